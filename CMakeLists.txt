@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.22)
+project(regraft VERSION 0.1.0 LANGUAGES CXX)
+
+option(REGRAFT_PYTHON "Build the Python extension" OFF)
+option(REGRAFT_TESTS "Build the C++ tests" OFF)
+option(REGRAFT_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+
+include(GNUInstallDirs)
+include(Layer)
+
+add_subdirectory(src)
+if(REGRAFT_PYTHON)
+  add_subdirectory(python)
+endif()
+if(REGRAFT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

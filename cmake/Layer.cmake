@@ -1,0 +1,26 @@
+# How each folder of src/ is compiled.
+
+find_package(fmt REQUIRED)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # Relative paths let every checkout share one cache, and the sloppiness admits the precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+endif()
+
+# Code that builds graphs gains little from more than -O1, and compiles in half the time. Kernels ask for more.
+if(NOT CMAKE_BUILD_TYPE)
+  add_compile_options(-O1)
+endif()
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition -fvisibility-inlines-hidden
+                    $<$<BOOL:${REGRAFT_WERROR}>:-Werror>)
+
+# regraft_layer(<folder> [<library>...]) compiles all sources under src/<folder> into the library.
+function(regraft_layer folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp)
+  add_library(regraft_${folder} OBJECT ${sources})
+  target_include_directories(regraft_${folder} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(regraft_${folder} PUBLIC fmt::fmt ${ARGN})
+  target_link_libraries(regraft PRIVATE regraft_${folder})
+endfunction()

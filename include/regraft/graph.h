@@ -1,0 +1,185 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "regraft/tensor.h"
+
+namespace regraft {
+
+namespace ir {
+class Graph;
+}
+
+/// Tensors by name, in a meaningful order.
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+
+/// What a run is asked for: a tensor to compute, or a node to run for its effect on the variables.
+using Fetch = std::variant<Tensor, Node>;
+using Feeds = std::vector<std::pair<Tensor, Array>>;
+
+struct RunOptions {
+  /// Turns on the dropout that a model leaves to its caller.
+  bool training = false;
+};
+
+/// A compiled part of a graph. It keeps the structure as it was when compiled, and shares the graph's weights.
+/// Several threads may call one Function at once.
+class Function {
+ public:
+  /// One array for each input, in order. Returns one for each fetch, and a null Array for a node.
+  std::vector<Array> operator()(const std::vector<Array>& arguments) const;
+
+  /// The library's own state; not part of the stable interface.
+  class Impl;
+  explicit Function(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Where a graft put a model: indexed with the model's own names, it gives tensors of the host graph.
+class Graft {
+ public:
+  Tensor operator[](const std::string& name) const;
+  /// The copy of one of the model's tensors.
+  Tensor operator[](Tensor original) const;
+  bool contains(const std::string& name) const;
+
+  NamedTensors inputs() const;
+  NamedTensors outputs() const;
+  NamedTensors weights() const;
+  Graph graph() const;
+
+  /// The library's own state; not part of the stable interface.
+  struct Impl;
+  explicit Graft(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+
+ private:
+  friend class Graph;
+  std::shared_ptr<const Impl> impl_;
+};
+
+struct GraftOptions {
+  /// Tensors of the host, by the name of the model's tensor that each stands in for.
+  NamedTensors inputs = {};
+  /// Put before every name, with a slash.
+  std::string scope = {};
+  /// An earlier graft of the same model into the same graph, whose weights this one uses.
+  std::optional<Graft> share_weights = {};
+};
+
+/// Why a node cannot run or be differentiated.
+struct Obstacle {
+  Node node;
+  std::string reason;
+};
+
+/// A computation. Copies of a Graph are handles to the same one.
+/// Build and edit it from one thread at a time; `run` may be called from several.
+class Graph {
+ public:
+  Graph();
+  explicit Graph(std::shared_ptr<ir::Graph> graph) : graph_(std::move(graph)) {}
+
+  bool operator==(const Graph&) const = default;
+
+  /// By signature key, ONNX value name, `op:0`, bare `op` or variable name. A miss suggests near names.
+  Tensor operator[](const std::string& name) const;
+  bool contains(const std::string& name) const;
+  Node node(const std::string& name) const;
+  std::vector<Node> nodes() const;
+
+  NamedTensors inputs() const;
+  NamedTensors outputs() const;
+  /// The trainable tensors: not batch-norm statistics, masks or scalar constants.
+  NamedTensors weights() const;
+  /// Every node that regraft cannot run, found without running anything.
+  std::vector<Obstacle> obstacles() const;
+
+  Tensor input(const std::string& name, const PartialShape& shape, DType dtype = DType::float32);
+  Tensor input(const std::string& name, std::initializer_list<Dim> shape, DType dtype = DType::float32);
+  Tensor constant(const Array& value, const std::string& name = {});
+  Tensor variable(const std::string& name, const Array& value, bool trainable = true);
+  void set_output(const std::string& name, Tensor tensor);
+  void remove_output(const std::string& name);
+
+  /// Overwrites a weight or a constant with a copy of `value`, which must have its shape.
+  void assign(Tensor tensor, const Array& value);
+
+  /// Copies `model` in. Its unbound inputs become inputs of this graph.
+  Graft graft(const Graph& model, const GraftOptions& options = {});
+
+  /// The gradient of `sum(ys[i] * grad_ys[i])` for each x, or a null Tensor where no path leads from x to a y.
+  /// A missing or null `grad_ys[i]` is all ones.
+  Tensors gradients(const Tensors& ys, const Tensors& xs, const Tensors& grad_ys = {});
+
+  /// Makes the readers of `old`, and outputs declared as `old`, use `replacement`. Nodes that `replacement` is itself
+  /// computed from keep reading `old`, so `replace(t, f(t))` inserts `f`.
+  void replace(Tensor old, Tensor replacement);
+
+  /// A new graph with what computes `outputs` from `inputs`, and copies of the weights.
+  Graph extract(const Tensors& inputs, const Tensors& outputs) const;
+
+  /// A new graph with the same inputs and outputs, in core ops alone and with every gradient spelt out.
+  Graph lower() const;
+
+  Function compile(const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options = {}) const;
+
+  /// As `compile`, but remembered until the graph is edited. `run` uses this.
+  Function cached(const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options = {}) const;
+
+  /// Any tensor outside a loop may be fed. Arrays are converted to its dtype, but never from floats to integers.
+  std::vector<Array> run(const std::vector<Fetch>& fetches, const Feeds& feeds = {},
+                         const RunOptions& options = {}) const;
+  Array run(Tensor fetch, const Feeds& feeds = {}, const RunOptions& options = {}) const;
+
+  /// The library's own view of the graph; not part of the stable interface.
+  ir::Graph* operator->() const { return graph_.get(); }
+
+ private:
+  std::shared_ptr<ir::Graph> graph_;
+};
+
+struct LoadOptions {
+  /// A TensorFlow checkpoint's prefix. By default it is looked for beside the model.
+  std::optional<std::string> checkpoint = {};
+  /// The signature and the tag set to take from a SavedModel or a MetaGraphDef.
+  std::optional<std::string> signature = {};
+  std::optional<std::vector<std::string>> tags = {};
+  /// Shapes that replace those which the file declares for its inputs.
+  std::map<std::string, Dims> input_shapes = {};
+};
+
+/// Reads a model, and tells its format from its content.
+Graph load(const std::string& path, const LoadOptions& options = {});
+
+struct WalkOptions {
+  /// If given, only these nodes are visited.
+  std::optional<std::vector<Node>> within = {};
+  /// A tensor here is not crossed; a node here is listed, but not passed.
+  std::vector<Fetch> stop_at = {};
+  /// Whether the seeds are listed.
+  bool inclusive = true;
+};
+
+/// The nodes downstream of the seeds, in the graph's order. A tensor stands for its consumers.
+std::vector<Node> forward_walk(const std::vector<Fetch>& seeds, const WalkOptions& options = {});
+/// The nodes upstream of the seeds, in the graph's order. A tensor stands for its producer.
+std::vector<Node> backward_walk(const std::vector<Fetch>& seeds, const WalkOptions& options = {});
+
+/// How many threads a run uses. The default is `REGRAFT_THREADS`, or else the cores that this process may use.
+void set_threads(int count);
+int get_threads();
+
+/// Restarts the random numbers of every graph. Without it they start from seed 0.
+void set_seed(uint64_t seed);
+
+std::string version();
+
+}  // namespace regraft

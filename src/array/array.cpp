@@ -1,0 +1,110 @@
+#include "regraft/array.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "array/convert.h"
+#include "array/fail.h"
+
+namespace regraft {
+namespace {
+
+constexpr size_t kAlignment = 64;
+
+std::shared_ptr<void> allocate(size_t bytes) {
+  // malloc, aligned by hand: aligned_alloc is several times slower for the small arrays that loops carry.
+  size_t space = bytes + kAlignment;
+  void* block = std::malloc(space);
+  if (!block) fail(Error::Kind::memory, "cannot allocate {} bytes", bytes);
+  void* start = block;
+  std::align(kAlignment, bytes, start, space);
+  return {start, [block](void*) { std::free(block); }};
+}
+
+}  // namespace
+
+int64_t element_count(const Shape& shape) {
+  // Leaves room to multiply by an element's size.
+  constexpr int64_t kLargest = int64_t{1} << 56;
+  int64_t count = 1;
+  for (const int64_t size : shape) {
+    if (size < 0) fail("the shape {} has a negative size", shape);
+    if (__builtin_mul_overflow(count, size, &count) || count > kLargest) fail("the shape {} is too large", shape);
+  }
+  return count;
+}
+
+std::string to_string(const Shape& shape) {
+  std::string result = "[";
+  for (size_t i = 0; i < shape.size(); ++i) result += (i > 0 ? ", " : "") + std::to_string(shape[i]);
+  return result + "]";
+}
+
+std::string to_string(const Array& array) { return to_string(array.dtype()) + to_string(array.shape()); }
+
+Array::Array(std::shared_ptr<void> data, DType dtype, Shape shape)
+    : data_(std::move(data)), shape_(std::move(shape)), size_(element_count(shape_)), dtype_(dtype) {
+  if (size_of(dtype) == 0) unsupported("arrays of dtype {} are not supported", dtype);
+}
+
+Array Array::empty(DType dtype, Shape shape) {
+  Array result(nullptr, dtype, std::move(shape));
+  result.data_ = allocate(result.bytes());
+  return result;
+}
+
+Array Array::zeros(DType dtype, Shape shape) {
+  Array result = empty(dtype, std::move(shape));
+  std::memset(result.mutable_data(), 0, result.bytes());
+  return result;
+}
+
+Array Array::view(const void* data, DType dtype, Shape shape) {
+  return {std::shared_ptr<void>(std::shared_ptr<void>(), const_cast<void*>(data)), dtype, std::move(shape)};
+}
+
+Array Array::copy_of(const void* data, size_t count, DType dtype, Shape shape) {
+  if (element_count(shape) != static_cast<int64_t>(count)) fail("{} values do not fill the shape {}", count, shape);
+  Array result = empty(dtype, std::move(shape));
+  if (count > 0) std::memcpy(result.mutable_data(), data, result.bytes());
+  return result;
+}
+
+Array Array::clone() const { return copy_of(data(), size_, dtype_, shape_); }
+
+Array Array::reshaped(Shape shape) const {
+  Array result(data_, dtype_, std::move(shape));
+  if (result.size_ != size_) fail("cannot reshape {} to {}", *this, result.shape_);
+  return result;
+}
+
+Array Array::cast(DType dtype) const {
+  if (dtype == dtype_) return *this;
+  Array result = empty(dtype, shape_);
+  convert(data(), dtype_, result.mutable_data(), dtype, size_);
+  return result;
+}
+
+std::vector<int64_t> Array::to_integers() const {
+  std::vector<int64_t> result(size_);
+  convert(data(), dtype_, result.data(), DType::int64, size_);
+  return result;
+}
+
+std::vector<double> Array::to_doubles() const {
+  std::vector<double> result(size_);
+  convert(data(), dtype_, result.data(), DType::float64, size_);
+  return result;
+}
+
+bool Array::operator==(const Array& other) const {
+  if (dtype_ != other.dtype_ || shape_ != other.shape_) return false;
+  return size_ == 0 || data() == other.data() || std::memcmp(data(), other.data(), bytes()) == 0;
+}
+
+void Array::expect(DType dtype) const {
+  if (dtype != dtype_) fail(Error::Kind::dtype, "expected an array of {}, got {}", dtype, *this);
+}
+
+}  // namespace regraft

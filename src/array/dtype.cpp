@@ -1,0 +1,37 @@
+#include "regraft/dtype.h"
+
+#include <iterator>
+
+#include "array/fail.h"
+
+namespace regraft {
+namespace {
+
+struct Description {
+  std::string_view name;
+  size_t bytes;
+};
+
+// In the order of the enum.
+constexpr Description kDTypes[] = {
+    {"unknown", 0}, {"bool", 1},     {"int8", 1},    {"int16", 2},   {"int32", 4},
+    {"int64", 8},   {"uint8", 1},    {"uint16", 2},  {"uint32", 4},  {"uint64", 8},
+    {"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}, {"string", 0},
+};
+static_assert(std::size(kDTypes) == static_cast<size_t>(DType::string) + 1);
+
+}  // namespace
+
+std::string to_string(DType dtype) { return std::string(kDTypes[static_cast<size_t>(dtype)].name); }
+
+size_t size_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].bytes; }
+
+DType parse_dtype(std::string_view name) {
+  for (size_t i = 0; i < std::size(kDTypes); ++i) {
+    if (kDTypes[i].name == name && kDTypes[i].bytes > 0) return static_cast<DType>(i);
+  }
+  fail(Error::Kind::dtype,
+       "the dtype {} is not supported: expected bool, a sized integer or a float, such as 'float32'", quote(name));
+}
+
+}  // namespace regraft

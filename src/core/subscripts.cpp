@@ -1,0 +1,102 @@
+// NumPy's indexing rules, in terms of slice, take and gather_nd.
+#include <algorithm>
+
+#include "core/control_flow.h"
+#include "core/indexing.h"
+#include "core/shape.h"
+#include "core/slicing.h"
+
+namespace regraft::ops {
+namespace {
+
+/// An axis that is indexed by integers.
+struct Pick {
+  int64_t axis;
+  Tensor indices;
+};
+
+int rank_of(const Operand& operand) { return operand.literal() ? operand.literal().rank() : operand.tensor().rank(); }
+
+bool is_mask(const Operand& operand) {
+  return (operand.literal() ? operand.literal().dtype() : operand.tensor().dtype()) == DType::boolean;
+}
+
+/// How many axes of the indexed tensor a subscript uses up.
+int axes_used(const Subscript& subscript) {
+  const auto* operand = std::get_if<Operand>(&subscript);
+  if (!operand) return std::holds_alternative<Slice>(subscript) ? 1 : 0;
+  if (is_mask(*operand) && rank_of(*operand) == 0) unsupported("indexing with a scalar boolean is not supported");
+  return is_mask(*operand) ? rank_of(*operand) : 1;
+}
+
+Tensor apply_slice(Tensor x, const Slice& range, int64_t axis) {
+  if (!range.start && !range.stop && range.step == 1) return x;
+  const bool forwards = range.step > 0;
+  return slice(x, {range.start.value_or(forwards ? 0 : kPastEnd)},
+               {range.stop.value_or(forwards ? kPastEnd : kBeforeStart)}, {axis}, {range.step});
+}
+
+/// The index arrays broadcast together. Their axes go where the indexed ones were if those are `adjacent`, else first.
+Tensor apply_picks(Tensor x, const std::vector<Pick>& picks, bool adjacent) {
+  if (std::ranges::all_of(picks, [](const Pick& pick) { return pick.indices.rank() == 0; }) || picks.size() == 1) {
+    for (auto pick = picks.rbegin(); pick != picks.rend(); ++pick) x = take(x, pick->indices, pick->axis);
+    return x;
+  }
+  Tensor together = picks[0].indices;
+  Axes order;
+  for (const Pick& pick : picks) {
+    together = together + pick.indices;
+    order.push_back(pick.axis);
+  }
+  std::vector<Operand> coordinates;
+  for (const Pick& pick : picks) coordinates.emplace_back(broadcast_to(pick.indices, shape_of(together)));
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (std::ranges::count(picks, axis, &Pick::axis) == 0) order.push_back(axis);
+  }
+  const Tensor gathered = gather_nd(transpose(x, order), stack(coordinates, -1));
+  if (!adjacent) return gathered;
+  order = axis_range(0, gathered.rank());
+  std::rotate(order.begin(), order.begin() + together.rank(), order.begin() + together.rank() + picks[0].axis);
+  return transpose(gathered, order);
+}
+
+}  // namespace
+
+Tensor index(Tensor x, const std::vector<Subscript>& subscripts) {
+  ir::Graph& graph = graph_of(x);
+  int unnamed = x.rank();
+  for (const Subscript& subscript : subscripts) unnamed -= axes_used(subscript);
+  if (unnamed < 0) fail("too many indices for {}", x);
+  const auto is_ellipsis = [](const Subscript& subscript) { return std::holds_alternative<Ellipsis>(subscript); };
+  if (std::ranges::count_if(subscripts, is_ellipsis) > 1) fail("an index can have only one ellipsis");
+
+  const Tensor original = x;
+  std::vector<Pick> picks;
+  int runs_of_picks = 0;
+  bool in_run = false;
+  int64_t axis = 0;
+  for (const Subscript& subscript : subscripts) {
+    const auto* operand = std::get_if<Operand>(&subscript);
+    runs_of_picks += operand && !in_run ? 1 : 0;
+    in_run = operand != nullptr;
+    if (is_ellipsis(subscript)) {
+      axis += unnamed;
+    } else if (std::holds_alternative<NewAxis>(subscript)) {
+      x = expand_dims(x, {axis++});
+    } else if (!operand) {
+      x = apply_slice(x, std::get<Slice>(subscript), axis++);
+    } else if (is_mask(*operand)) {
+      const Tensor mask = to_tensor(graph, *operand, DType::boolean);
+      x = require(x, all(equal(shape_of(mask), dims_between(x, axis, axis + mask.rank()))),
+                  text("the mask {} does not fit {} at axis {}", mask->type(), x->type(), axis));
+      const Tensor coordinates = argwhere(mask);
+      for (int k = 0; k < mask.rank(); ++k) picks.push_back({axis++, take(coordinates, k, 1)});
+    } else {
+      picks.push_back({axis++, to_indices(graph, *operand)});
+    }
+  }
+  x = apply_picks(x, picks, runs_of_picks == 1);
+  return x == original ? identity(x) : x;
+}
+
+}  // namespace regraft::ops

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "graph/op.h"
+
+// What the layers above plug into a graph.
+namespace regraft {
+
+namespace ir {
+class Graph;
+}
+
+/// Lowering in progress, as one node sees it.
+class Lowerer {
+ public:
+  virtual ~Lowerer() = default;
+
+  /// The graph being built, for `constant` and other ops without operands.
+  virtual ir::Graph& graph() const = 0;
+
+  /// Lowers a region's nodes at the current position, with `arguments` for its parameters, and returns its results.
+  /// Call it directly to inline a function, or inside the callbacks of `branch` and `loop`.
+  virtual Tensors inline_region(const ir::Graph& region, const Tensors& arguments) = 0;
+
+  /// RunOptions::training.
+  virtual bool training() const = 0;
+};
+
+/// The meaning of the nodes that came from one file.
+class Dialect {
+ public:
+  virtual ~Dialect() = default;
+
+  /// "onnx" or "tf".
+  virtual std::string_view name() const = 0;
+  /// The file's path, for messages.
+  virtual const std::string& file() const = 0;
+
+  /// Builds core ops that compute the node's outputs. The caller adds the file, node and op to any error.
+  /// An omitted input is null, and so may be an output that nothing reads.
+  virtual Tensors lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const = 0;
+
+  /// Why the node has no lowering, or nothing if it has one. The caller looks inside regions.
+  virtual std::optional<std::string> obstacle(const ir::Node& node) const = 0;
+
+  /// False for an input that is only read for its shape, its dtype or as a setting. In doubt, true.
+  virtual bool differentiable(const ir::Node& node, size_t input) const = 0;
+
+  /// Rewrites a private copy of the graph into acyclic data flow, before it is lowered. Called once for each dialect
+  /// name. Nodes that take over a tensor's place take over its `source` too.
+  virtual void restructure(ir::Graph& /*snapshot*/) const {}
+
+  /// Updates names held in attributes, after a copy of the node was put under `prefix` (which ends with a slash).
+  virtual void rescope(ir::Node& /*node*/, const std::string& /*prefix*/) const {}
+};
+
+/// The parts of the compiler that building a graph relies on.
+class Evaluator {
+ public:
+  virtual ~Evaluator() = default;
+
+  /// Runs one op on known inputs. Returns nothing if it has no kernel for them.
+  virtual std::vector<Array> evaluate(const OpDef& op, const Params& params, std::span<const Facts* const> inputs,
+                                      const Types& outputs) const = 0;
+
+  /// Sets the facts of every tensor of a source graph, by lowering it.
+  virtual void infer_facts(ir::Graph& graph) const = 0;
+};
+
+}  // namespace regraft

@@ -1,0 +1,60 @@
+#include "graph/order.h"
+
+#include <algorithm>
+
+namespace regraft::ir {
+
+Nodes ancestors(const Nodes& roots, const std::unordered_set<Tensor>& cut) {
+  if (roots.empty()) return {};
+  struct Visit {
+    Node* node;
+    size_t next_edge;
+  };
+  std::vector<bool> seen(roots.front()->graph().id_limit());
+  std::vector<Visit> stack;
+  const auto push = [&](Node& node) {
+    if (!seen[node.id()]) stack.push_back({&node, 0});
+    seen[node.id()] = true;
+  };
+
+  Nodes order;
+  for (Node* root : roots) {
+    push(*root);
+    while (!stack.empty()) {
+      Node& node = *stack.back().node;
+      const size_t edge = stack.back().next_edge++;
+      const size_t data_edges = node.inputs().size();
+      if (edge < data_edges) {
+        const Tensor input = node.input(edge);
+        if (input && !cut.contains(input)) push(input->producer());
+      } else if (edge < data_edges + node.control_inputs().size()) {
+        // Feeding a node's only output stands in for running it.
+        Node& before = *node.control_inputs()[edge - data_edges];
+        if (before.output_count() != 1 || !cut.contains(before.output())) push(before);
+      } else {
+        order.push_back(&node);
+        stack.pop_back();
+      }
+    }
+  }
+  return order;
+}
+
+Nodes live_nodes(const Graph& graph) {
+  Nodes live = ancestors({&graph.exit()});
+  live.pop_back();
+  // Visiting by position pulls a node forward only when an earlier one needs it.
+  std::ranges::stable_sort(live, {}, &Node::position);
+  return ancestors(live);
+}
+
+void remove_dead_nodes(Graph& graph) {
+  std::vector<bool> live(graph.id_limit());
+  for (const Node* node : ancestors({&graph.exit()})) live[node->id()] = true;
+  const Nodes nodes = graph.nodes();
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    if (!live[(*node)->id()] && (*node)->role != Role::input) graph.remove(**node);
+  }
+}
+
+}  // namespace regraft::ir
