@@ -1,0 +1,33 @@
+# How the file formats' schemas are compiled.
+include_guard(GLOBAL)
+
+# Newer protobufs need their own package file, which names the Abseil libraries. Older ones have none.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED)
+endif()
+
+# regraft_protos(<folder>) adds every .proto under src/<folder> to that layer, which regraft_layer must have made.
+# src/<folder>/name.proto is included as "<folder>/name.pb.h", and imported as "<folder>/name.proto".
+#
+# protobuf keeps one registry of file and message names for the whole process. So a schema's package starts with
+# `regraft.`, and its file is named after nothing that TensorFlow or onnx ship.
+function(regraft_protos folder)
+  set(generated ${PROJECT_BINARY_DIR}/generated)
+  file(MAKE_DIRECTORY ${generated})
+  file(GLOB_RECURSE schemas CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.proto)
+  foreach(schema IN LISTS schemas)
+    file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR}/src ${schema})
+    string(REGEX REPLACE "\\.proto$" "" stem ${generated}/${name})
+    add_custom_command(
+      OUTPUT ${stem}.pb.cc ${stem}.pb.h
+      COMMAND protobuf::protoc --proto_path=${PROJECT_SOURCE_DIR}/src --cpp_out=${generated} ${schema}
+      DEPENDS ${schemas}
+      COMMENT "Compiling ${name}"
+      VERBATIM)
+    target_sources(regraft_${folder} PRIVATE ${stem}.pb.cc ${stem}.pb.h)
+    set_source_files_properties(${stem}.pb.cc PROPERTIES COMPILE_OPTIONS "-w;-fvisibility=hidden")
+  endforeach()
+  target_include_directories(regraft_${folder} SYSTEM PRIVATE ${generated})
+  target_link_libraries(regraft_${folder} PUBLIC protobuf::libprotobuf)
+endfunction()
