@@ -9,3 +9,4 @@ set_target_properties(regraft PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINA
 regraft_layer(array)
 regraft_layer(graph)
 regraft_layer(core)
+regraft_layer(tf)

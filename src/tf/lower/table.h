@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "tf/lower/node.h"
+
+namespace regraft::tf {
+
+/// A function, or a lambda without captures, from a TfNode to its one output or to all of them.
+class LowerFunction {
+ public:
+  template <std::convertible_to<Tensor (*)(const TfNode&)> F>
+  constexpr LowerFunction(F function) : one_(function) {}
+  template <std::convertible_to<Tensors (*)(const TfNode&)> F>
+  constexpr LowerFunction(F function) : many_(function) {}
+
+  Tensors operator()(const TfNode& node) const { return one_ != nullptr ? Tensors{one_(node)} : many_(node); }
+
+ private:
+  Tensor (*one_)(const TfNode&) = nullptr;
+  Tensors (*many_)(const TfNode&) = nullptr;
+};
+
+/// All that regraft knows about one TensorFlow op.
+struct Lowering {
+  std::string_view op;
+  LowerFunction lower;
+  /// The inputs that a gradient can flow to, provided that they are floats.
+  Operands differentiable = Operands::all();
+  /// The names of the output arguments, such as "values indices" or "" for none, unless the op gives a single tensor.
+  /// "output*N" is a list, whose length is the attribute `N` if that is an integer, or else the length of `N`.
+  std::optional<std::string_view> outputs = {};
+
+  /// How many tensors a node with these attributes gives.
+  size_t output_count(const Attributes& attrs) const;
+  /// Which of them a function means by `node:argument:index`, or nothing if there is no such output.
+  std::optional<size_t> output_position(const Attributes& attrs, std::string_view argument, size_t index) const;
+};
+
+using Lowerings = std::span<const Lowering>;
+
+/// Null for an op that regraft cannot run.
+const Lowering* find_lowering(std::string_view op);
+
+// The families, each in the file of its name. table.cpp joins them.
+
+Lowerings elementwise_lowerings();
+
+}  // namespace regraft::tf
