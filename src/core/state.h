@@ -21,4 +21,13 @@ Tensor random_uniform(ir::Graph& graph, const Sizes& shape, DType dtype, std::op
 /// With mean 0 and variance 1.
 Tensor random_normal(ir::Graph& graph, const Sizes& shape, DType dtype, std::optional<int64_t> seed = {});
 
+// The parts of those two, for other distributions and for keys that a model makes itself. A key is an int64 scalar.
+
+Tensor random_key(ir::Graph& graph, std::optional<int64_t> seed);
+Tensor mix(const Operand& a, const Operand& b);
+/// Each element is 64 random bits, as an int64.
+Tensor bits_from(Tensor key, Tensor shape);
+Tensor uniform_from(Tensor key, Tensor shape, DType dtype);
+Tensor normal_from(Tensor key, Tensor shape, DType dtype);
+
 }  // namespace regraft::ops
