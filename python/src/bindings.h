@@ -1,0 +1,25 @@
+#pragma once
+
+#include "convert.h"
+
+namespace regraft::python {
+
+void bind_ops(nb::module_& module);
+void bind_control_flow(nb::module_& module);
+/// Tensor and Node. Tensor's methods are functions of `ops`, which must be bound first.
+void bind_handles(nb::module_& module, const nb::module_& ops);
+/// Graph, Graft and Function.
+void bind_graph(nb::module_& module);
+
+/// For signatures: an argument that may be left out.
+inline auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }
+
+/// A class that users know as `regraft.<name>`.
+template <class T>
+nb::class_<T> public_class(nb::module_& module, const char* name, const char* doc) {
+  nb::class_<T> type(module, name, doc, nb::is_weak_referenceable());
+  type.attr("__module__") = "regraft";
+  return type;
+}
+
+}  // namespace regraft::python

@@ -1,0 +1,296 @@
+// Graph, Graft and Function.
+#include "array/fail.h"
+#include "bindings.h"
+#include "held.h"
+#include "tree.h"
+
+namespace regraft::python {
+namespace {
+
+using namespace nb::literals;
+using Self = Held<Graph>&;
+
+std::string names_of(const NamedTensors& tensors) {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : tensors) names.push_back(name);
+  return names.empty() ? "none" : quote_all(names);
+}
+
+Tensor to_tensor(const Graph& graph, nb::handle source) {
+  if (is_tensor(source)) return from_python<Tensor>(source);
+  if (!nb::isinstance<nb::str>(source)) reject(source, "a regraft Tensor or the name of one");
+  return graph[from_python<std::string>(source)];
+}
+
+Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items) {
+  Tensors tensors;
+  for (const nb::object& item : items) tensors.push_back(to_tensor(graph, item));
+  return tensors;
+}
+
+/// A tensor, a name, or an array to make a constant of for use in place of `like`.
+Tensor to_tensor_like(Graph& graph, nb::handle source, Tensor like) {
+  if (is_tensor(source) || nb::isinstance<nb::str>(source)) return to_tensor(graph, source);
+  const Array value = to_stored(source);
+  const bool converts = is_float(like.dtype()) || (is_integer(like.dtype()) && is_integer(value.dtype()));
+  return graph.constant(converts ? from_python<Array>(source).cast(like.dtype()) : value);
+}
+
+// Running.
+
+Fetch to_fetch(const Graph& graph, nb::handle source) {
+  if (is_tensor(source)) return from_python<Tensor>(source);
+  if (is_node(source)) return from_python<Node>(source);
+  if (!nb::isinstance<nb::str>(source)) reject(source, "a regraft Tensor, a Node or a name to fetch");
+  const auto name = from_python<std::string>(source);
+  if (!graph.contains(name)) {
+    // A step such as `train_op` has no output to bear its name.
+    for (const Node node : graph.nodes()) {
+      if (node.name() == name) return node;
+    }
+  }
+  return graph[name];
+}
+
+std::vector<Fetch> to_fetches(const Graph& graph, const Tree& tree, nb::handle source) {
+  std::vector<Fetch> fetches;
+  for (const nb::object& leaf : tree.flatten(source, "the fetches changed while they were read")) {
+    fetches.push_back(to_fetch(graph, leaf));
+  }
+  return fetches;
+}
+
+Tensor to_fed(const Graph& graph, nb::handle key) {
+  try {
+    return to_tensor(graph, key);
+  } catch (const Error& error) {
+    fail(error.kind(), "cannot feed: {} (the inputs are {})", error.what(), names_of(graph.inputs()));
+  }
+}
+
+/// The arguments of one call, as views of Python's arrays.
+class Arguments {
+ public:
+  void add(nb::handle value, Tensor input) {
+    try {
+      BorrowedArray array(value);
+      // NumPy takes an empty list for floats, which an integer input would refuse.
+      const bool untyped = array.view.size() == 0 && is_collection(value);
+      views_.push_back(untyped ? array.view.cast(DType::int64) : std::move(array.view));
+      owners_.push_back(std::move(array.owner));
+    } catch (const Error& error) {
+      throw error.within("the feed for " + quote(input.name()));
+    }
+  }
+
+  nb::object call(const Function& function, const Tree& fetches) const {
+    std::vector<Array> results;
+    {
+      const nb::gil_scoped_release release;
+      results = function(views_);
+    }
+    return fetches.rebuild(std::move(results));
+  }
+
+ private:
+  std::vector<nb::object> owners_;
+  std::vector<Array> views_;
+};
+
+nb::object run(Self graph, nb::handle fetches, nb::handle feeds, bool training) {
+  const Tree tree(fetches);
+  const std::vector<Fetch> wanted = to_fetches(graph, tree, fetches);
+  Tensors inputs;
+  Arguments arguments;
+  for (const auto& [key, value] : items_of(feeds, "feeds")) {
+    inputs.push_back(to_fed(graph, key));
+    arguments.add(value, inputs.back());
+  }
+  return arguments.call(graph.cached(wanted, inputs, {.training = training}), tree);
+}
+
+struct Compiled {
+  Function function;
+  Tree fetches;
+  Tensors inputs;
+  /// Keeps `inputs` valid.
+  Graph graph;
+
+  std::string input_names() const {
+    NamedTensors named;
+    for (const Tensor input : inputs) named.emplace_back(input.name(), input);
+    return names_of(named);
+  }
+
+  nb::object call(const nb::args& values) const {
+    if (values.size() != inputs.size()) {
+      fail("the function takes {} arguments ({}), but got {}", inputs.size(), input_names(), values.size());
+    }
+    Arguments arguments;
+    for (size_t i = 0; i < inputs.size(); ++i) arguments.add(values[i], inputs[i]);
+    return arguments.call(function, fetches);
+  }
+};
+
+Compiled compile(Self graph, nb::handle fetches, nb::handle inputs, bool training) {
+  const Tree tree(fetches);
+  const std::vector<nb::object> keys = one_or_many(inputs.is_none() ? to_python(graph.inputs()) : nb::borrow(inputs));
+  Tensors fed;
+  for (const nb::object& key : keys) fed.push_back(to_fed(graph, key));
+  return {graph.compile(to_fetches(graph, tree, fetches), fed, {.training = training}), tree, fed, graph};
+}
+
+// Building and editing.
+
+Array to_value(nb::handle value, nb::handle dtype) {
+  return dtype.is_none() ? to_stored(value) : from_python<Array>(value).cast(from_python<DType>(dtype));
+}
+
+Tensors gradients(Self graph, nb::handle ys, nb::handle xs, nb::handle grad_ys) {
+  const std::vector<nb::object> y_objects = one_or_many(ys);
+  const Tensors outputs = to_tensors(graph, y_objects);
+  std::vector<nb::object> given = grad_ys.is_none() ? std::vector<nb::object>() : one_or_many(grad_ys);
+  // For a lone y, a list of numbers is one array.
+  if (!is_collection(ys) && given.size() > 1) given = {nb::borrow(grad_ys)};
+  if (!grad_ys.is_none() && given.size() != outputs.size()) {
+    fail("there are {} ys, but {} grad_ys", outputs.size(), given.size());
+  }
+  Tensors seeds;
+  for (size_t i = 0; i < given.size(); ++i) {
+    seeds.push_back(given[i].is_none() ? Tensor() : to_tensor_like(graph, given[i], outputs[i]));
+  }
+  return graph.gradients(outputs, to_tensors(graph, one_or_many(xs)), seeds);
+}
+
+Graft graft(Self graph, const Graph& model, nb::handle inputs, const std::string& scope, nb::handle share_weights) {
+  GraftOptions options{.scope = scope};
+  if (!share_weights.is_none()) {
+    if (!nb::isinstance<Graft>(share_weights)) reject(share_weights, "an earlier Graft for share_weights");
+    options.share_weights = nb::cast<Graft>(share_weights);
+  }
+  for (const auto& [key, value] : items_of(inputs, "inputs")) {
+    const Tensor original = to_tensor(model, key);
+    if (original.graph() != model) fail("the keys of inputs name tensors of the model, but {} is not one", original);
+    const std::string name = is_tensor(key) ? original.name() : from_python<std::string>(key);
+    options.inputs.emplace_back(name, to_tensor_like(graph, value, original));
+  }
+  return graph.graft(model, options);
+}
+
+bool contains(Self graph, nb::handle key) {
+  if (is_tensor(key)) return from_python<Tensor>(key).graph() == graph;
+  if (is_node(key)) return from_python<Node>(key).graph() == graph;
+  return nb::isinstance<nb::str>(key) && graph.contains(from_python<std::string>(key));
+}
+
+nb::list obstacles(Self graph) {
+  nb::list pairs;
+  for (const Obstacle& obstacle : graph.obstacles()) {
+    pairs.append(nb::make_tuple(obstacle.node, to_printable(obstacle.reason)));
+  }
+  return pairs;
+}
+
+void bind_lookup(nb::class_<Held<Graph>>& type) {
+  const auto outputs = [](nb::handle self) { return nb::module_::import_("regraft._outputs").attr("Outputs")(self); };
+  const auto represent = [](Self graph) {
+    return to_printable(text("<Graph of {} nodes; inputs {}; outputs {}>", graph.nodes().size(),
+                             names_of(graph.inputs()), names_of(graph.outputs())));
+  };
+  type.def("__getitem__", &Graph::operator[], "name"_a)
+      .def("__contains__", contains, "key"_a.none())
+      .def("node", &Graph::node, "name"_a, "The node of this name.")
+      .def_prop_ro("nodes", &Graph::nodes)
+      .def_prop_ro("inputs", &Graph::inputs)
+      .def_prop_ro("outputs", outputs, "The declared outputs. Assign to a key to declare one.")
+      .def_prop_ro("weights", &Graph::weights, "The trainable tensors.")
+      .def("obstacles", obstacles, "A (node, reason) pair for each node that cannot run.")
+      .def("_outputs", &Graph::outputs)
+      .def("_set_output", &Graph::set_output)
+      .def("_remove_output", &Graph::remove_output)
+      .def("__repr__", represent);
+  // Or Python would iterate by asking for graph[0], graph[1], ...
+  type.attr("__iter__") = nb::none();
+}
+
+void bind_editing(nb::class_<Held<Graph>>& type) {
+  const auto input = [](Self graph, const std::string& name, const PartialShape& shape, DType dtype) {
+    return graph.input(name, shape, dtype);
+  };
+  const auto constant = [](Self graph, nb::handle value, nb::handle dtype, const std::string& name) {
+    return graph.constant(to_value(value, dtype), name);
+  };
+  const auto variable = [](Self graph, const std::string& name, nb::handle value, nb::handle dtype, bool trainable) {
+    return graph.variable(name, to_value(value, dtype), trainable);
+  };
+  const auto assign = [](Self graph, nb::handle tensor, nb::handle value) {
+    graph.assign(to_tensor(graph, tensor), from_python<Array>(value));
+  };
+  const auto replace = [](Self graph, nb::handle old, nb::handle replacement) {
+    const Tensor replaced = to_tensor(graph, old);
+    graph.replace(replaced, to_tensor_like(graph, replacement, replaced));
+  };
+  const auto extract = [](Self graph, nb::handle inputs, nb::handle outputs) {
+    return graph.extract(to_tensors(graph, one_or_many(inputs)), to_tensors(graph, one_or_many(outputs)));
+  };
+  type.def("input", input, "name"_a, "shape"_a.none(), "dtype"_a = "float32",
+           "A new input. None or a string is a dynamic size, and a shape of None has an unknown rank.")
+      .def("constant", constant, "value"_a.none(), optional("dtype"), "name"_a = "", "A copy of an array.")
+      .def("variable", variable, "name"_a, "value"_a.none(), optional("dtype"), "trainable"_a = true, "A new weight.")
+      .def("assign", assign, "tensor"_a.none(), "value"_a.none(), "Overwrites a weight or a constant.")
+      .def("graft", graft, "model"_a, optional("inputs"), "scope"_a = "", optional("share_weights"),
+           "Copies a model in, with `inputs` standing in for its tensors of those names.")
+      .def("gradients", gradients, "ys"_a.none(), "xs"_a.none(), optional("grad_ys"),
+           "The gradient of sum(ys * grad_ys) for each x, or None where no path leads from x to a y.")
+      .def("replace", replace, "old"_a.none(), "new"_a.none(), "Makes the readers of `old` read `new`.")
+      .def("extract", extract, "inputs"_a.none(), "outputs"_a.none(),
+           "A new graph with what computes `outputs` from `inputs`.")
+      .def("lower", &Graph::lower, "A new graph in core ops alone, with every gradient spelt out.");
+}
+
+void bind_graft(nb::module_& module) {
+  using Placed = const Graft&;
+  const auto get_item = [](Placed placed, nb::handle key) {
+    return is_tensor(key) ? placed[from_python<Tensor>(key)] : placed[from_python<std::string>(key)];
+  };
+  const auto has = [](Placed placed, nb::handle key) {
+    return nb::isinstance<nb::str>(key) && placed.contains(from_python<std::string>(key));
+  };
+  auto type = public_class<Graft>(module, "Graft", "Maps a grafted model's names to tensors; iterates its outputs.");
+  type.def("__getitem__", get_item, "key"_a)
+      .def("__contains__", has, "key"_a.none())
+      .def("__iter__", [](Placed placed) { return nb::iter(to_python(placed.outputs())); })
+      .def("__len__", [](Placed placed) { return placed.outputs().size(); })
+      .def("__repr__", [](Placed placed) { return to_printable(text("<Graft of {}>", names_of(placed.outputs()))); })
+      .def_prop_ro("inputs", &Graft::inputs)
+      .def_prop_ro("outputs", &Graft::outputs)
+      .def_prop_ro("weights", &Graft::weights)
+      .def_prop_ro("graph", &Graft::graph, "The host.");
+  const nb::object mapping = nb::module_::import_("collections.abc").attr("Mapping");
+  for (const char* name : {"get", "keys", "values", "items"}) type.attr(name) = mapping.attr(name);
+  mapping.attr("register")(type);
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  auto type = public_class<Held<Graph>>(module, "Graph", "A computation, to build, edit, differentiate and run.");
+  const auto create = [](nb::pointer_and_handle<Held<Graph>> self) {
+    const Graph graph;
+    new (self.p) Held<Graph>(graph, graph, self.h);
+  };
+  type.def("__init__", create)
+      .def("run", run, "fetches"_a.none(), optional("feeds"), nb::kw_only(), "training"_a = false,
+           "Computes tensors, names or nodes, alone or nested in lists and dicts, and mirrors them in NumPy arrays.")
+      .def("compile", compile, "fetches"_a.none(), optional("inputs"), nb::kw_only(), "training"_a = false,
+           "A Function from arrays for `inputs`, by default the graph's, to the fetches.");
+  bind_lookup(type);
+  bind_editing(type);
+  bind_graft(module);
+
+  public_class<Compiled>(module, "Function", "A compiled part of a graph. Several threads may call it at once.")
+      .def("__call__", &Compiled::call)
+      .def("__repr__", [](const Compiled& self) { return to_printable(text("<Function of {}>", self.input_names())); });
+}
+
+}  // namespace regraft::python

@@ -1,0 +1,94 @@
+// The module, and its free functions.
+#include "array/fail.h"
+#include "bindings.h"
+
+namespace regraft::python {
+namespace {
+
+using namespace nb::literals;
+
+std::string to_path(nb::handle source) {
+  if (!nb::isinstance<nb::str>(source) && !nb::hasattr(source, "__fspath__")) reject(source, "a path");
+  const auto bytes = nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(source));
+  std::string path(bytes.c_str(), bytes.size());
+  if (path.find('\0') != std::string::npos) fail("the path {} contains a null character", quote(path));
+  return path;
+}
+
+Graph load_model(nb::handle path, nb::handle checkpoint, nb::handle signature, nb::handle tags,
+                 nb::handle input_shapes) {
+  LoadOptions options{.signature = unless_none<std::string>(signature)};
+  if (!checkpoint.is_none()) options.checkpoint = to_path(checkpoint);
+  if (!tags.is_none()) {
+    options.tags.emplace();
+    for (const nb::object& tag : one_or_many(tags)) options.tags->push_back(from_python<std::string>(tag));
+  }
+  for (const auto& [name, sizes] : items_of(input_shapes, "input_shapes")) {
+    const PartialShape shape = from_python<PartialShape>(sizes);
+    if (!shape) fail("input_shapes has no shape for {}", quote(from_python<std::string>(name)));
+    options.input_shapes[from_python<std::string>(name)] = *shape;
+  }
+  const std::string file = to_path(path);
+  const nb::gil_scoped_release release;
+  return load(file, options);
+}
+
+std::vector<Fetch> to_places(const std::vector<nb::object>& items) {
+  std::vector<Fetch> places;
+  for (const nb::object& item : items) {
+    if (is_node(item)) {
+      places.emplace_back(from_python<Node>(item));
+    } else if (is_tensor(item)) {
+      places.emplace_back(from_python<Tensor>(item));
+    } else {
+      reject(item, "a regraft Node or Tensor (look one up with graph.node(name) or graph[name])");
+    }
+  }
+  return places;
+}
+
+void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) walk, const char* doc) {
+  const auto call = [walk](nb::handle seeds, nb::handle within, nb::handle stop_at, bool inclusive) {
+    // What a generator yields may be all that keeps its graph alive, so it is held until the end.
+    const std::vector<nb::object> starts = one_or_many(seeds);
+    const std::vector<nb::object> stops = one_or_many(stop_at);
+    const std::vector<nb::object> allowed = one_or_many(within);
+    WalkOptions options{.inclusive = inclusive};
+    if (!stop_at.is_none()) options.stop_at = to_places(stops);
+    if (!within.is_none()) {
+      options.within.emplace();
+      for (const nb::object& node : allowed) options.within->push_back(from_python<Node>(node));
+    }
+    return to_python(walk(to_places(starts), options));
+  };
+  module.def(name, call, "seeds"_a.none(), optional("within"), "stop_at"_a.none() = nb::tuple(), "inclusive"_a = true,
+             doc);
+}
+
+void bind_functions(nb::module_& module) {
+  module.def("load", load_model, "path"_a, nb::kw_only(), optional("checkpoint"), optional("signature"),
+             optional("tags"), optional("input_shapes"), "Reads a model, and tells its format from its content.");
+  bind_walk(module, "forward_walk", forward_walk, "The nodes downstream of the seeds, in the graph's order.");
+  bind_walk(module, "backward_walk", backward_walk, "The nodes upstream of the seeds, in the graph's order.");
+  module.def("set_threads", set_threads, "count"_a, "Sets how many threads a run uses.");
+  module.def("get_threads", get_threads, "How many threads a run uses.");
+  module.def("set_seed", set_seed, "seed"_a, "Restarts the random numbers of every graph.");
+  module.attr("__version__") = version();
+}
+
+}  // namespace
+}  // namespace regraft::python
+
+NB_MODULE(_core, module) {
+  using namespace regraft::python;
+  // Scripts may well hold tensors until the interpreter is gone.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& exception, void*) { translate(exception); });
+
+  nb::module_ ops = module.def_submodule("ops");
+  bind_ops(ops);
+  bind_control_flow(ops);
+  bind_handles(module, ops);
+  bind_graph(module);
+  bind_functions(module);
+}

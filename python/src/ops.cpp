@@ -1,0 +1,346 @@
+// regraft.ops: the functions of regraft/ops.h, with NumPy's names and defaults.
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "array/fail.h"
+#include "bindings.h"
+
+namespace regraft::python {
+namespace {
+
+using namespace nb::literals;
+using ops::Axes;
+using ops::Operand;
+using ops::Sizes;
+
+template <class Function>
+struct Entry {
+  const char* name;
+  Function* function;
+  const char* doc = "";
+};
+
+constexpr Entry<Tensor(Tensor)> kUnary[] = {
+    {"negative", ops::negative},
+    {"abs", ops::abs},
+    {"sign", ops::sign},
+    {"floor", ops::floor},
+    {"ceil", ops::ceil},
+    {"round", ops::round, "Halves go to the even neighbour."},
+    {"square", ops::square},
+    {"sqrt", ops::sqrt},
+    {"exp", ops::exp},
+    {"expm1", ops::expm1},
+    {"log", ops::log},
+    {"log1p", ops::log1p},
+    {"sin", ops::sin},
+    {"cos", ops::cos},
+    {"tan", ops::tan},
+    {"arcsin", ops::arcsin},
+    {"arccos", ops::arccos},
+    {"arctan", ops::arctan},
+    {"sinh", ops::sinh},
+    {"cosh", ops::cosh},
+    {"tanh", ops::tanh},
+    {"arcsinh", ops::arcsinh},
+    {"arccosh", ops::arccosh},
+    {"arctanh", ops::arctanh},
+    {"erf", ops::erf},
+    {"erfc", ops::erfc},
+    {"isnan", ops::isnan},
+    {"isinf", ops::isinf},
+    {"isfinite", ops::isfinite},
+    {"invert", ops::invert},
+    {"identity", ops::identity, "A new tensor with the same value, whose gradient can be asked for separately."},
+    {"stop_gradient", ops::stop_gradient, "The same value, through which no gradient flows."},
+    {"relu", ops::relu},
+    {"sigmoid", ops::sigmoid},
+    {"softplus", ops::softplus},
+    {"shape_of", ops::shape_of, "The shape at run time, as an int64 vector."},
+    {"zeros_like", ops::zeros_like},
+    {"ones_like", ops::ones_like},
+    {"argwhere", ops::argwhere},
+};
+
+constexpr Entry<Tensor(const Operand&, const Operand&)> kBinary[] = {
+    {"add", ops::add},
+    {"subtract", ops::subtract},
+    {"multiply", ops::multiply},
+    {"divide", ops::divide, "Integers are divided as float32."},
+    {"floor_divide", ops::floor_divide},
+    {"mod", ops::mod, "Has the sign of `b`, as Python's `%`."},
+    {"fmod", ops::fmod, "Has the sign of `a`, as C's `%`."},
+    {"power", ops::power},
+    {"maximum", ops::maximum, "NaN wins. At a tie each side gets half of the gradient."},
+    {"minimum", ops::minimum, "NaN wins. At a tie each side gets half of the gradient."},
+    {"arctan2", ops::arctan2},
+    {"equal", ops::equal},
+    {"not_equal", ops::not_equal},
+    {"less", ops::less},
+    {"less_equal", ops::less_equal},
+    {"greater", ops::greater},
+    {"greater_equal", ops::greater_equal},
+    {"bitwise_and", ops::bitwise_and},
+    {"bitwise_or", ops::bitwise_or},
+    {"bitwise_xor", ops::bitwise_xor},
+    {"left_shift", ops::left_shift},
+    {"right_shift", ops::right_shift},
+    {"matmul", ops::matmul},
+};
+
+constexpr Entry<Tensor(const Operand&, const Operand&)> kLogical[] = {
+    {"logical_and", ops::bitwise_and},
+    {"logical_or", ops::bitwise_or},
+    {"logical_xor", ops::bitwise_xor},
+};
+
+constexpr Entry<Tensor(Tensor, const ops::Over&, bool)> kReductions[] = {
+    {"sum", ops::sum, "Booleans are counted, as int64. Every other dtype is kept."},
+    {"prod", ops::prod},
+    {"max", ops::max, "Equal maxima share the gradient."},
+    {"min", ops::min, "Equal minima share the gradient."},
+    {"mean", ops::mean},
+    {"var", ops::var, "Divides by the count, not by one less."},
+    {"norm", ops::norm, "The Euclidean norm. Its gradient at zero is zero."},
+    {"logsumexp", ops::logsumexp},
+    {"all", ops::all},
+    {"any", ops::any},
+};
+
+constexpr Entry<Tensor(Tensor, int64_t)> kAlongLastAxis[] = {
+    {"softmax", ops::softmax},
+    {"log_softmax", ops::log_softmax},
+    {"sort", ops::sort, "Ascending, with NaN last."},
+    {"argsort", ops::argsort, "Ascending and stable, with NaN last."},
+};
+
+/// NumPy's second names.
+constexpr std::pair<const char*, const char*> kAliases[] = {
+    {"absolute", "abs"}, {"concat", "concatenate"}, {"pow", "power"}, {"remainder", "mod"}, {"shape", "shape_of"},
+};
+
+template <class Enum>
+Enum choose(const std::string& choice, const std::vector<std::string>& names, const char* what) {
+  const auto found = std::ranges::find(names, choice);
+  if (found == names.end()) fail("{} must be one of {}, got {}", what, quote_all(names), quote(choice));
+  return static_cast<Enum>(found - names.begin());
+}
+
+Axes every_axis(Tensor x) {
+  Axes axes(x.rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+/// An axis of None means the flattened tensor.
+std::pair<Tensor, int64_t> along(Tensor x, nb::handle axis) {
+  if (axis.is_none()) return {ops::reshape(x, {-1}), 0};
+  return {x, from_python<int64_t>(axis)};
+}
+
+Operand truth(const Operand& x) {
+  if (x.literal()) return x.literal().cast(DType::boolean);
+  return x.tensor().dtype() == DType::boolean ? x.tensor() : ops::cast(x.tensor(), DType::boolean);
+}
+
+Tensor clip(const Operand& x, nb::handle min, nb::handle max) {
+  const std::optional<Operand> low = unless_none<Operand>(min);
+  const std::optional<Operand> high = unless_none<Operand>(max);
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if ((low && high) || (x.tensor() && is_float(x.tensor().dtype()))) {
+    return ops::clip(x, low.value_or(-kInfinity), high.value_or(kInfinity));
+  }
+  // An infinite bound would turn integers into floats.
+  return low ? ops::maximum(x, *low) : ops::minimum(x, high.value_or(x));
+}
+
+void bind_elementwise(nb::module_& module) {
+  for (const auto& entry : kUnary) module.def(entry.name, entry.function, "x"_a, entry.doc);
+  for (const auto& entry : kBinary) module.def(entry.name, entry.function, "a"_a, "b"_a, entry.doc);
+  for (const auto& entry : kLogical) {
+    const auto call = [&entry](const Operand& a, const Operand& b) { return entry.function(truth(a), truth(b)); };
+    module.def(entry.name, call, "a"_a, "b"_a);
+  }
+  const auto logical_not = [](Tensor x) { return ops::invert(truth(x).tensor()); };
+  const auto where = [](const Operand& condition, const Operand& x, const Operand& y) {
+    return ops::where(truth(condition), x, y);
+  };
+  module.def("logical_not", logical_not, "x"_a)
+      .def("clip", clip, "x"_a, optional("min"), optional("max"), "`x` gets the gradient wherever min <= x <= max.")
+      .def("where", where, "condition"_a, "x"_a, "y"_a)
+      .def("cast", ops::cast, "x"_a, "dtype"_a, "Floats saturate at an integer type's limits, and NaN becomes 0.")
+      .def("gelu", ops::gelu, "x"_a, "approximate"_a = false);
+}
+
+void bind_reductions(nb::module_& module) {
+  for (const auto& entry : kReductions) {
+    module.def(entry.name, entry.function, "x"_a, optional("axis"), "keepdims"_a = false, entry.doc);
+  }
+  for (const auto& entry : kAlongLastAxis) module.def(entry.name, entry.function, "x"_a, "axis"_a = -1, entry.doc);
+  for (const auto& entry : {Entry<decltype(ops::argmax)>{"argmax", ops::argmax}, {"argmin", ops::argmin}}) {
+    const auto call = [function = entry.function](Tensor x, nb::handle axis, bool keepdims) {
+      if (!axis.is_none()) return function(x, from_python<int64_t>(axis), keepdims);
+      const Tensor position = function(ops::reshape(x, {-1}), 0, false);
+      return keepdims ? ops::expand_dims(position, every_axis(x)) : position;
+    };
+    module.def(entry.name, call, "x"_a, optional("axis"), "keepdims"_a = false);
+  }
+  for (const auto& entry : {Entry<decltype(ops::cumsum)>{"cumsum", ops::cumsum}, {"cumprod", ops::cumprod}}) {
+    const auto call = [function = entry.function](Tensor x, nb::handle axis) {
+      return std::apply(function, along(x, axis));
+    };
+    module.def(entry.name, call, "x"_a, optional("axis"));
+  }
+  const auto top_k = [](Tensor x, const Operand& k, int64_t axis) {
+    const auto [values, indices] = ops::top_k(x, k, axis);
+    return nb::make_tuple(values, indices);
+  };
+  module.def("top_k", top_k, "x"_a, "k"_a, "axis"_a = -1, "The values and indices of the k largest, largest first.");
+}
+
+Tensor transpose(Tensor x, nb::handle axes) {
+  if (!axes.is_none()) return ops::transpose(x, from_python<Axes>(axes));
+  const Axes order = every_axis(x);
+  return ops::transpose(x, {order.rbegin(), order.rend()});
+}
+
+Tensor squeeze(Tensor x, nb::handle axis) {
+  if (!axis.is_none()) return ops::squeeze(x, from_python<Axes>(axis));
+  Axes axes = every_axis(x);
+  std::erase_if(axes, [dims = x.shape().value()](int64_t candidate) { return dims[candidate] != 1; });
+  return ops::squeeze(x, axes);
+}
+
+Tensors split(Tensor x, nb::handle sections, int64_t axis) {
+  if (!is_collection(sections) && nb::cast<int>(nb::getattr(sections, "ndim", nb::int_(0))) == 0) {
+    return ops::split(x, from_python<int64_t>(sections), axis);
+  }
+  if (axis < -x.rank() || axis >= x.rank()) fail("axis {} is out of range for {}", axis, x);
+  std::vector<ops::Subscript> subscripts(x.rank(), ops::Slice{});
+  auto& part = std::get<ops::Slice>(subscripts[axis < 0 ? axis + x.rank() : axis]);
+  Tensors parts;
+  for (const nb::handle end : sections) {
+    part = {part.stop, from_python<Operand>(end)};
+    parts.push_back(ops::index(x, subscripts));
+  }
+  part = {part.stop};
+  parts.push_back(ops::index(x, subscripts));
+  return parts;
+}
+
+Tensor pad(Tensor x, nb::handle pad_width, const std::string& mode, const Operand& value) {
+  // NumPy broadcasts pad_width to a (before, after) pair for each axis.
+  const auto members = [](nb::handle source) {
+    return one_or_many(nb::hasattr(source, "tolist") ? source.attr("tolist")() : nb::borrow(source));
+  };
+  std::vector<nb::object> rows = members(pad_width);
+  if (std::ranges::none_of(rows, is_collection)) rows = {nb::borrow(pad_width)};
+  if (rows.size() == 1) rows.assign(x.rank(), nb::object(rows[0]));
+  std::vector<Operand> before;
+  std::vector<Operand> after;
+  for (const nb::object& row : rows) {
+    const std::vector<nb::object> pair = members(row);
+    if (pair.empty() || pair.size() > 2) fail("pad_width must be a number, a pair, or a pair for each axis");
+    before.push_back(from_python<Operand>(pair.front()));
+    after.push_back(from_python<Operand>(pair.back()));
+  }
+  const auto kind = choose<ops::PadMode>(mode, {"constant", "edge", "reflect", "symmetric", "wrap"}, "mode");
+  return ops::pad(x, Sizes(before), Sizes(after), kind, value);
+}
+
+void bind_shapes(nb::module_& module) {
+  const auto flip = [](Tensor x, nb::handle axis) {
+    return ops::flip(x, axis.is_none() ? every_axis(x) : from_python<Axes>(axis));
+  };
+  const auto roll = [](Tensor x, const Operand& shift, nb::handle axis) {
+    if (!axis.is_none()) return ops::roll(x, shift, from_python<int64_t>(axis));
+    return ops::reshape(ops::roll(ops::reshape(x, {-1}), shift, 0), ops::shape_of(x));
+  };
+  const auto arange = [](const Operand& start, nb::handle stop, const Operand& step) {
+    return stop.is_none() ? ops::arange(0, start, step) : ops::arange(start, from_python<Operand>(stop), step);
+  };
+  module.def("dim_of", ops::dim_of, "x"_a, "axis"_a, "One size at run time, as an int64 scalar.")
+      .def("reshape", ops::reshape, "x"_a, "shape"_a)
+      .def("broadcast_to", ops::broadcast_to, "x"_a, "shape"_a)
+      .def("transpose", transpose, "x"_a, optional("axes"))
+      .def("swapaxes", ops::swapaxes, "x"_a, "axis1"_a, "axis2"_a)
+      .def("moveaxis", ops::moveaxis, "x"_a, "source"_a, "destination"_a)
+      .def("expand_dims", ops::expand_dims, "x"_a, "axis"_a)
+      .def("squeeze", squeeze, "x"_a, optional("axis"), "With no axis, drops those that are known to have size 1.")
+      .def("concatenate", ops::concatenate, "arrays"_a, "axis"_a = 0)
+      .def("stack", ops::stack, "arrays"_a, "axis"_a = 0)
+      .def("split", split, "x"_a, "indices_or_sections"_a, "axis"_a = 0)
+      .def("tile", ops::tile, "x"_a, "reps"_a)
+      .def("flip", flip, "x"_a, optional("axis"))
+      .def("roll", roll, "x"_a, "shift"_a, optional("axis"))
+      .def("pad", pad, "x"_a, "pad_width"_a, "mode"_a = "constant", "constant_values"_a = 0, "A negative width crops.")
+      .def("full_like", ops::full_like, "x"_a, "fill_value"_a)
+      .def("arange", arange, "start"_a, optional("stop"), "step"_a = 1, "At least one argument must be a tensor.");
+}
+
+void bind_indexing(nb::module_& module) {
+  const auto take = [](Tensor x, const Operand& indices, nb::handle axis) {
+    const auto [source, chosen] = along(x, axis);
+    return ops::take(source, indices, chosen);
+  };
+  module.def("take", take, "x"_a, "indices"_a, optional("axis"))
+      .def("take_along_axis", ops::take_along_axis, "x"_a, "indices"_a, "axis"_a = -1)
+      .def("one_hot", ops::one_hot, "indices"_a, "depth"_a, "dtype"_a = "float32",
+           "Appends an axis of length `depth`. An index outside [0, depth) gives a row of zeros.")
+      .def("tril", ops::tril, "x"_a, "k"_a = 0)
+      .def("triu", ops::triu, "x"_a, "k"_a = 0);
+}
+
+/// One number stands for all the spatial axes of `x`, and None for the default.
+Shape per_axis(nb::handle source, const Operand& x) {
+  if (source.is_none()) return {};
+  Shape numbers = from_python<Shape>(source);
+  if (numbers.size() != 1) return numbers;
+  const int rank = x.literal() ? x.literal().rank() : x.tensor().rank();
+  return Shape(std::max(rank - 2, 1), numbers[0]);
+}
+
+Tensor resize(Tensor x, const Sizes& sizes, const std::string& method, nb::handle axes, bool align_corners,
+              bool antialias) {
+  const auto kind = choose<ops::Interpolation>(method, {"nearest", "linear", "cubic"}, "method");
+  return ops::resize(x, sizes, {kind, unless_none<Axes>(axes), align_corners, antialias});
+}
+
+void bind_products(nb::module_& module) {
+  const auto einsum = [](const std::string& equation, const nb::args& operands) {
+    return ops::einsum(equation, from_python<std::vector<Operand>>(operands));
+  };
+  const auto conv = [](const Operand& x, const Operand& weights, nb::handle strides, nb::handle padding,
+                       nb::handle dilations, int64_t groups) {
+    const Operand& ranked = x.tensor() && x.tensor().has_rank() ? x : weights;
+    const ops::Sliding sliding{per_axis(strides, ranked), per_axis(padding, ranked), per_axis(dilations, ranked)};
+    return ops::conv(x, weights, sliding, groups);
+  };
+  module.def("einsum", einsum, "subscripts"_a, "operands"_a)
+      .def("conv", conv, "x"_a, "weights"_a, optional("strides"), optional("padding"), optional("dilations"),
+           "groups"_a = 1, "Cross-correlates [batch, channels, ...] with [filters, channels / groups, kernel...].")
+      .def("resize", resize, "x"_a, "sizes"_a, "method"_a = "linear", optional("axes"), "align_corners"_a = false,
+           "antialias"_a = false, "As PyTorch's `interpolate`, over `axes`: by default the last ones.");
+  for (const auto& entry : {Entry<decltype(ops::max_pool)>{"max_pool", ops::max_pool}, {"avg_pool", ops::avg_pool}}) {
+    const auto call = [function = entry.function](Tensor x, nb::handle kernel, nb::handle strides, nb::handle padding,
+                                                  nb::handle dilations) {
+      return function(x, per_axis(kernel, x), {per_axis(strides, x), per_axis(padding, x), per_axis(dilations, x)});
+    };
+    module.def(entry.name, call, "x"_a, "kernel"_a, optional("strides"), optional("padding"), optional("dilations"),
+               "Pools [batch, channels, ...]. Strides default to the kernel's size, and padding is not counted.");
+  }
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  bind_elementwise(module);
+  bind_reductions(module);
+  bind_shapes(module);
+  bind_indexing(module);
+  bind_products(module);
+  for (const auto& [alias, name] : kAliases) module.attr(alias) = module.attr(name);
+}
+
+}  // namespace regraft::python
