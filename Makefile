@@ -1,0 +1,56 @@
+# The everyday commands. DEVELOPERS.md describes them.
+
+# oneDNN's CMake package asks for OpenCL, and so needs ocl-icd-opencl-dev.
+PACKAGES = g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev \
+           libprotobuf-dev protobuf-compiler libsnappy-dev libcli11-dev nlohmann-json3-dev libzip-dev libstb-dev \
+           libgtest-dev
+LINT_PACKAGES = clang-tidy libomp-dev
+
+WERROR ?= OFF
+BUILD = build/dev
+VENV = build/venv
+PYTHON = $(CURDIR)/$(VENV)/bin/python
+RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
+CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
+
+.PHONY: build deps venv demo test test-wheel lint format bench
+
+build: venv
+	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
+	      -DPython_EXECUTABLE=$(PYTHON)
+	cmake --build $(BUILD)
+
+deps:
+	@tools/install-packages $(PACKAGES)
+
+venv: deps
+	@tools/make-venv tests/requirements.txt $(VENV)
+
+demo: deps
+	cmake -S . -B build/demo -G Ninja
+	cmake --build build/demo --target regraft_demo
+	build/demo/bin/regraft_demo examples/shapes.onnx build/demo.png
+
+test: build
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
+	$(RUN_PYTHON) -m pytest -q
+
+test-wheel: venv
+	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR)
+
+# clang-tidy reads the build's commands, its generated headers and its lists of includes.
+lint: build
+	@tools/install-packages $(LINT_PACKAGES)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	$(PYTHON) .ci/tidy.py $(BUILD)
+
+format: venv
+	@$(VENV)/bin/clang-format -i $(CXX_FILES)
+	$(PYTHON) -m ruff check --select I --fix --quiet
+	$(PYTHON) -m ruff format
+
+bench: build
+	$(RUN_PYTHON) bench/gradients.py
