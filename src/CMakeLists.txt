@@ -9,4 +9,13 @@ set_target_properties(regraft PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINA
 regraft_layer(array)
 regraft_layer(graph)
 regraft_layer(core)
+regraft_layer(transform)
 regraft_layer(tf)
+regraft_layer(runtime)
+
+find_package(OpenMP REQUIRED)
+find_package(dnnl CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+regraft_layer(cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
+target_compile_options(regraft_cpu PRIVATE -O3 -fno-math-errno)
+target_compile_definitions(regraft_cpu PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")

@@ -74,6 +74,19 @@ struct GraftOptions {
   std::optional<Graft> share_weights = {};
 };
 
+struct SaveOptions {
+  /// "onnx", "graphdef" (frozen; text if the path ends in .pbtxt), "metagraph", "savedmodel" or "tensorboard".
+  /// By default it follows from the path.
+  std::optional<std::string> format = {};
+  /// The file's interface, under the names that it is to have there. By default the graph's own.
+  std::optional<NamedTensors> inputs = {};
+  std::optional<NamedTensors> outputs = {};
+  /// For ONNX.
+  std::optional<int> opset = {};
+  /// Saves only the nodes under this scope, without its prefix.
+  std::optional<std::string> scope = {};
+};
+
 /// Why a node cannot run or be differentiated.
 struct Obstacle {
   Node node;
@@ -128,6 +141,9 @@ class Graph {
 
   /// A new graph with the same inputs and outputs, in core ops alone and with every gradient spelt out.
   Graph lower() const;
+
+  /// Writes a model file or folder. Whatever was at `path` stays intact unless all of it could be written.
+  void save(const std::string& path, const SaveOptions& options = {}) const;
 
   Function compile(const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options = {}) const;
 

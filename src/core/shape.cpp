@@ -44,11 +44,22 @@ void check_broadcast(const Dims& from, const Dims& to) {
 }  // namespace
 
 // Both are structural because they also pass lists. Simplification removes them.
+// An identity may pass several values: a composite turns into one when it is decomposed in place.
 constinit const OpDef identity_op{
     .name = "identity",
     .kind = OpKind::structural,
-    .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad()}; },
-    .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors { return {identity(inputs[0])}; },
+    .vjp =
+        [](const VjpArgs& op) {
+          Tensors grads;
+          for (int i = 0; i < op.count(); ++i) grads.push_back(op.grad(i));
+          return grads;
+        },
+    .expand =
+        [](const ir::Node&, const Tensors& inputs, Lowerer&) {
+          Tensors outputs;
+          for (const Tensor input : inputs) outputs.push_back(identity(input));
+          return outputs;
+        },
 };
 
 constinit const OpDef stop_gradient_op{

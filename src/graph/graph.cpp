@@ -29,10 +29,11 @@ void Graph::remove(Node& node) {
   for (const Tensor output : node.outputs()) tensors_by_name_.erase(output->name());
 }
 
-Nodes Graph::nodes() const {
+Nodes Graph::nodes(size_t first) const {
   Nodes result;
-  result.reserve(nodes_.size());
-  for (Node& node : nodes_) {
+  result.reserve(nodes_.size() - first);
+  for (size_t id = first; id < nodes_.size(); ++id) {
+    Node& node = nodes_[id];
     if (!node.removed() && &node != exit_) result.push_back(&node);
   }
   return result;

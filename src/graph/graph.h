@@ -39,8 +39,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Node& add(Operation operation, const Tensors& inputs, size_t output_count);
   /// Disconnects a node whose outputs nothing reads, and frees its names.
   void remove(Node& node);
-  /// In the order they were added.
-  Nodes nodes() const;
+  /// In the order they were added, from the id `first` on.
+  Nodes nodes(size_t first = 0) const;
   /// One more than the largest id.
   size_t id_limit() const { return nodes_.size(); }
 

@@ -40,12 +40,19 @@ Nodes ancestors(const Nodes& roots, const std::unordered_set<Tensor>& cut) {
   return order;
 }
 
-Nodes live_nodes(const Graph& graph) {
-  Nodes live = ancestors({&graph.exit()});
-  live.pop_back();
+Nodes ancestors_by_position(const Nodes& roots) {
+  Nodes nodes = ancestors(roots);
   // Visiting by position pulls a node forward only when an earlier one needs it.
-  std::ranges::stable_sort(live, {}, &Node::position);
-  return ancestors(live);
+  std::ranges::stable_sort(nodes, {}, &Node::position);
+  return ancestors(nodes);
+}
+
+Nodes live_nodes(const Graph& graph) {
+  Nodes roots = graph.exit().control_inputs();
+  for (const Tensor result : graph.results()) {
+    if (result) roots.push_back(&result->producer());
+  }
+  return ancestors_by_position(roots);
 }
 
 void remove_dead_nodes(Graph& graph) {

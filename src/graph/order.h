@@ -11,6 +11,9 @@ namespace regraft::ir {
 /// tensors in `cut` are not followed. In a cycle, which only a TF1 loop may form, one edge points backwards.
 Nodes ancestors(const Nodes& roots, const std::unordered_set<Tensor>& cut = {});
 
+/// As `ancestors`, but by position wherever the edges allow.
+Nodes ancestors_by_position(const Nodes& roots);
+
 /// What the results and effects of a region need, each node after its inputs and otherwise by position.
 Nodes live_nodes(const Graph& graph);
 

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+
+// The one thread pool, which is OpenMP's and is shared with oneDNN.
+namespace regraft::cpu {
+
+/// Sets the size of the calling thread's team for as long as it lives. Other users of OpenMP keep their own setting.
+class ThreadScope {
+ public:
+  explicit ThreadScope(int threads);
+  ThreadScope(const ThreadScope&) = delete;
+  ThreadScope& operator=(const ThreadScope&) = delete;
+  ~ThreadScope();
+
+ private:
+  int saved_;
+};
+
+/// The size of the team. A kernel always runs with the size that it was made for.
+int thread_count();
+
+/// How many threads `count` items are worth, if each costs about `cost` simple operations on one element.
+int threads_for(int64_t count, int64_t cost);
+
+/// A consecutive share of the items, and the number of the thread that has it.
+struct Share {
+  int64_t begin;
+  int64_t end;
+  int thread;
+};
+
+namespace detail {
+void run_shares(int threads, int64_t count, const void* body, void (*call)(const void*, Share));
+}
+
+/// Calls `body(Share)` on up to `threads_for(count, cost)` threads. Small jobs stay on this one. `body` must not throw.
+template <class Body>
+void parallel_for(int64_t count, int64_t cost, const Body& body) {
+  const int threads = threads_for(count, cost);
+  if (threads == 1) return body(Share{0, count, 0});
+  detail::run_shares(threads, count, &body, [](const void* f, Share share) { (*static_cast<const Body*>(f))(share); });
+}
+
+}  // namespace regraft::cpu

@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/control_flow.h"
+#include "core/state.h"
+#include "graph/order.h"
+#include "runtime/dynamic_call.h"
+#include "runtime/program.h"
+
+namespace regraft {
+namespace {
+
+bool is_static(const ir::Node& node) {
+  for (size_t i = 0; i < node.inputs().size(); ++i) {
+    if (!node.input(i)->type().is_static() || (node.def->shape_operands.contains(i) && !node.input(i)->known()))
+      return false;
+  }
+  return std::ranges::all_of(node.outputs(), [](Tensor output) { return output->type().is_static(); });
+}
+
+Step::Kind kind_of(const ir::Node& node) {
+  if (node.is(ops::while_op)) return Step::Kind::loop;
+  if (node.is(ops::if_op)) return Step::Kind::branch;
+  if (node.is(ops::run_key_op)) return Step::Kind::run_key;
+  if (node.is(ops::fail_op)) return Step::Kind::fail;
+  if (node.def->kind == OpKind::structural) return Step::Kind::list;
+  if (!is_static(node)) return Step::Kind::dynamic;
+  return node.def->kind == OpKind::view ? Step::Kind::view : Step::Kind::kernel;
+}
+
+int64_t total_elements(const Tensors& tensors) {
+  int64_t total = 0;
+  for (const Tensor tensor : tensors) total += tensor->type().element_count().size();
+  return total;
+}
+
+class Compiler {
+ public:
+  Compiler(const Backend& backend, std::vector<std::shared_ptr<Cell>>& cells) : backend_(backend), cells_(cells) {}
+
+  std::unique_ptr<Program> compile(const ir::Graph& region, size_t owned_parameters) {
+    for (const Tensor parameter : region.parameters()) {
+      const bool owned = program_->parameters.size() < owned_parameters;
+      program_->parameters.push_back(add_slot(parameter, owned ? Slot::Home::heap : Slot::Home::borrowed));
+    }
+    for (const ir::Node* node : ir::live_nodes(region)) {
+      if (node->is(constant_op)) {
+        program_->constants.emplace_back(add_slot(node->output(), Slot::Home::prepared), node->output()->known());
+      } else if (node->is(variable_op)) {
+        program_->variables.emplace_back(add_slot(node->output(), Slot::Home::prepared), cells_.size());
+        cells_.push_back(node->cell);
+      } else if (node->role != ir::Role::input) {
+        add_step(*node);
+      }
+    }
+    for (const Tensor result : region.results()) program_->results.push_back(slot_of_.at(result));
+    list_prepared_inputs();
+    plan_memory(*program_, backend_);
+    return std::move(program_);
+  }
+
+ private:
+  int add_slot(Tensor value, Slot::Home home) {
+    const Type& type = value->type();
+    program_->slots.push_back({home, type.dtype, type.is_static() ? type.static_shape() : Shape{}});
+    return slot_of_[value] = static_cast<int>(program_->slots.size() - 1);
+  }
+
+  bool is_prepared(int slot) const { return program_->slots[slot].home == Slot::Home::prepared; }
+
+  bool can_be_prepared(const Step& step) const {
+    if (step.kind != Step::Kind::kernel && step.kind != Step::Kind::view) return false;
+    if (!std::ranges::all_of(step.inputs, [&](int slot) { return is_prepared(slot); })) return false;
+    // A large broadcast is quicker to write again than to keep.
+    constexpr int64_t kAlwaysKept = 1 << 16;
+    return !backend_.is_heavy(*step.node) &&
+           total_elements(step.node->outputs()) <= std::max(kAlwaysKept, 2 * total_elements(step.node->inputs()));
+  }
+
+  void add_step(const ir::Node& node) {
+    Step step{kind_of(node), &node};
+    for (const Tensor input : node.inputs()) step.inputs.push_back(slot_of_.at(input));
+    if (step.kind == Step::Kind::kernel) step.kernel = make_kernel(node);
+    for (const ir::Region& region : node.regions) {
+      const size_t owned = region.graph->parameters().size() - (step.kind == Step::Kind::loop ? node.captures : 0);
+      step.regions.push_back(compile_region(*region.graph, owned, backend_, cells_));
+    }
+
+    const bool prepared = can_be_prepared(step);
+    const bool plannable = step.kind == Step::Kind::kernel || step.kind == Step::Kind::view;
+    const Slot::Home in_the_run = plannable ? Slot::Home::arena : Slot::Home::heap;
+    for (const Tensor output : node.outputs())
+      step.outputs.push_back(add_slot(output, prepared ? Slot::Home::prepared : in_the_run));
+    (prepared ? program_->preparation : program_->steps).push_back(std::move(step));
+  }
+
+  Kernel make_kernel(const ir::Node& node) const {
+    std::vector<const Facts*> inputs;
+    Types outputs;
+    for (const Tensor input : node.inputs()) inputs.push_back(&input->facts());
+    for (const Tensor output : node.outputs()) outputs.push_back(output->type());
+    try {
+      return kernel_for(backend_, {*node.def, node.params, inputs, outputs});
+    } catch (const Error& error) {
+      throw error.within(node.describe());
+    }
+  }
+
+  void list_prepared_inputs() {
+    std::vector<int> read = program_->results;
+    for (const Step& step : program_->steps) read.insert(read.end(), step.inputs.begin(), step.inputs.end());
+    std::erase_if(read, [&](int slot) { return !is_prepared(slot); });
+    std::ranges::sort(read);
+    program_->prepared_inputs.assign(read.begin(), std::unique(read.begin(), read.end()));
+  }
+
+  const Backend& backend_;
+  std::vector<std::shared_ptr<Cell>>& cells_;
+  std::unique_ptr<Program> program_ = std::make_unique<Program>();
+  std::unordered_map<Tensor, int> slot_of_;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> compile_region(const ir::Graph& region, size_t owned_parameters, const Backend& backend,
+                                        std::vector<std::shared_ptr<Cell>>& cells) {
+  return Compiler(backend, cells).compile(region, owned_parameters);
+}
+
+}  // namespace regraft

@@ -1,0 +1,164 @@
+#include "runtime/frame.h"
+
+#include <utility>
+
+#include "core/control_flow.h"
+#include "runtime/lists.h"
+
+namespace regraft {
+namespace {
+
+bool is_true(const Datum& datum) { return *static_cast<const uint8_t*>(datum.array.data()) != 0; }
+
+}  // namespace
+
+Frame::Frame(const Program& program)
+    : program_(program),
+      arena_(Array::empty(DType::uint8, {static_cast<int64_t>(program.arena_bytes)})),
+      slots_(program.slots.size()),
+      states_(program.steps.size()),
+      movable_results_(program.results.size()) {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const Slot& slot = program.slots[i];
+    if (slot.home != Slot::Home::arena) continue;
+    slots_[i].array = Array::view(arena_.values<uint8_t>().data() + slot.offset, slot.dtype, slot.shape);
+  }
+  std::vector<bool> taken_later(slots_.size());
+  for (size_t i = program.results.size(); i-- > 0;) {
+    const int slot = program.results[i];
+    movable_results_[i] = program.slots[slot].home == Slot::Home::heap && !taken_later[slot];
+    taken_later[slot] = true;
+  }
+}
+
+Datum Frame::take_result(size_t index) {
+  Datum& slot = slots_[program_.results[index]];
+  return (movable_results_[index] ? std::exchange(slot, {}) : Datum(slot)).owned();
+}
+
+void Frame::clear() {
+  for (const int slot : program_.parameters) slots_[slot] = {};
+}
+
+Datum Frame::take_input(const Step& step, size_t index) {
+  Datum& slot = slots_[step.inputs[index]];
+  return step.last_use[index] ? std::exchange(slot, {}) : slot;
+}
+
+Frame::State& Frame::state_of(const Step& step) {
+  std::unique_ptr<State>& state = states_[&step - program_.steps.data()];
+  if (!state) state = std::make_unique<State>(State{{}, std::vector<std::unique_ptr<Frame>>(step.regions.size())});
+  return *state;
+}
+
+Frame& Frame::frame_for(const Step& step, size_t region) {
+  std::unique_ptr<Frame>& frame = state_of(step).regions[region];
+  if (!frame) frame = std::make_unique<Frame>(*step.regions[region]);
+  return *frame;
+}
+
+void Frame::load_prepared(const Run& run) {
+  const bool is_loaded = !loaded_.owner_before(run.reading) && !run.reading.owner_before(loaded_);
+  if (is_loaded) return;
+  // Stale weights go first, so that they and their successors are not in memory together.
+  for (const int slot : program_.prepared_inputs) slots_[slot] = {};
+  const std::shared_ptr<const Prepared> prepared = program_.prepare(*run.reading);
+  for (const int slot : program_.prepared_inputs) slots_[slot].array = prepared->values[slot];
+  loaded_ = run.reading;
+}
+
+void Frame::execute(const Run& run) {
+  load_prepared(run);
+  for (const Step& step : program_.steps) {
+    try {
+      run_step(step, run);
+    } catch (const Error& error) {
+      const bool names_its_node = !step.regions.empty() || step.kind == Step::Kind::fail;
+      if (names_its_node) throw;
+      throw error.within(step.node->describe());
+    }
+    for (const int slot : step.released) slots_[slot] = {};
+  }
+}
+
+void Frame::run_step(const Step& step, const Run& run) {
+  switch (step.kind) {
+    case Step::Kind::kernel: return run_kernel(step);
+    case Step::Kind::dynamic: return run_dynamic(step, run);
+    case Step::Kind::loop: return run_loop(step, run);
+    case Step::Kind::branch: return run_branch(step, run);
+    case Step::Kind::view:
+      if (const Slot& output = program_.slots[step.outputs[0]]; output.home == Slot::Home::heap) {
+        slots_[step.outputs[0]].array = slots_[step.inputs[0]].array.reshaped(output.shape);
+      }
+      return;
+    case Step::Kind::list:
+      for (size_t i = 0; i < step.inputs.size(); ++i) operands_.push_back(take_input(step, i));
+      slots_[step.outputs[0]] = run_list_op(*step.node, operands_, run.backend, state_of(step).call);
+      return operands_.clear();
+    case Step::Kind::run_key:
+      if (!run.key) run.key = run.draw_key();
+      slots_[step.outputs[0]].array = Array::scalar(*run.key);
+      return;
+    case Step::Kind::fail: {
+      const auto& failure = step.node->params.as<ops::Failure>();
+      throw Error(failure.kind, failure.message);
+    }
+  }
+}
+
+void Frame::run_kernel(const Step& step) {
+  sources_.clear();
+  destinations_.clear();
+  for (const int slot : step.inputs) sources_.push_back(slots_[slot].array.data());
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const Slot& slot = program_.slots[step.outputs[i]];
+    Array& output = slots_[step.outputs[i]].array;
+    if (slot.home == Slot::Home::heap) {
+      Array* donor = step.donors[i] < 0 ? nullptr : &slots_[step.inputs[step.donors[i]]].array;
+      output = donor && donor->is_sole_owner() ? std::move(*donor) : Array::empty(slot.dtype, slot.shape);
+    }
+    destinations_.push_back(output.mutable_data());
+  }
+  step.kernel.run(
+      {sources_.data(), destinations_.data(), static_cast<std::byte*>(arena_.mutable_data()) + step.scratch_offset});
+}
+
+void Frame::run_dynamic(const Step& step, const Run& run) {
+  std::vector<Array> inputs;
+  inputs.reserve(step.inputs.size());
+  for (size_t i = 0; i < step.inputs.size(); ++i) inputs.push_back(take_input(step, i).array);
+  std::vector<Array> outputs =
+      state_of(step).call(run.backend, *step.node->def, step.node->params, inputs, step.donors[0]);
+  for (size_t i = 0; i < outputs.size(); ++i) slots_[step.outputs[i]].array = std::move(outputs[i]);
+}
+
+void Frame::run_loop(const Step& step, const Run& run) {
+  Frame& body = frame_for(step, 0);
+  bool go_on = is_true(slots_[step.inputs[0]]);
+  for (size_t i = 1; i < step.inputs.size(); ++i) body.parameter(i) = take_input(step, i);
+
+  // All results are taken before any parameter is set, since one may be another's slot.
+  std::vector<Datum> next(step.outputs.size());
+  int64_t trip = 0;
+  for (; go_on; ++trip) {
+    body.parameter(0).array = Array::scalar(trip);
+    body.execute(run);
+    for (size_t i = 0; i < next.size(); ++i) next[i] = body.take_result(i);
+    go_on = is_true(next[0]);
+    for (size_t i = 1; i < next.size(); ++i) body.parameter(i) = std::move(next[i]);
+  }
+  slots_[step.outputs[0]].array = Array::scalar(trip);
+  for (size_t i = 1; i < step.outputs.size(); ++i) slots_[step.outputs[i]] = std::move(body.parameter(i)).owned();
+  body.clear();
+}
+
+void Frame::run_branch(const Step& step, const Run& run) {
+  Frame& branch = frame_for(step, is_true(slots_[step.inputs[0]]) ? 0 : 1);
+  for (size_t i = 1; i < step.inputs.size(); ++i) branch.parameter(i - 1) = take_input(step, i);
+  branch.execute(run);
+  for (size_t i = 0; i < step.outputs.size(); ++i) slots_[step.outputs[i]] = branch.take_result(i);
+  branch.clear();
+}
+
+}  // namespace regraft

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/datum.h"
+#include "runtime/dynamic_call.h"
+#include "runtime/executable.h"
+#include "runtime/program.h"
+
+namespace regraft {
+
+/// What all regions share during one run.
+struct Run {
+  const Backend& backend;
+  std::shared_ptr<const Reading> reading;
+  const KeySource& draw_key;
+  /// Drawn when first needed, so that runs without random numbers do not move the sequence on.
+  mutable std::optional<int64_t> key = {};
+};
+
+/// The memory in which one caller runs a Program. It is reused from run to run and from trip to trip, but not after an
+/// exception.
+class Frame {
+ public:
+  explicit Frame(const Program& program);
+
+  Datum& parameter(size_t index) { return slots_[program_.parameters[index]]; }
+  void execute(const Run& run);
+  /// The result is the caller's own. Take each once, in order.
+  Datum take_result(size_t index);
+  /// Lets go of the parameters.
+  void clear();
+
+ private:
+  /// What a step keeps between runs.
+  struct State {
+    DynamicCall call;
+    std::vector<std::unique_ptr<Frame>> regions;
+  };
+
+  void load_prepared(const Run& run);
+  void run_step(const Step& step, const Run& run);
+  void run_kernel(const Step& step);
+  void run_dynamic(const Step& step, const Run& run);
+  void run_loop(const Step& step, const Run& run);
+  void run_branch(const Step& step, const Run& run);
+
+  /// Moves the value out if this is its last use, so that the receiver may change it in place.
+  Datum take_input(const Step& step, size_t index);
+  State& state_of(const Step& step);
+  Frame& frame_for(const Step& step, size_t region);
+
+  const Program& program_;
+  Array arena_;
+  std::vector<Datum> slots_;
+  std::vector<std::unique_ptr<State>> states_;
+  /// For each result, whether it can be moved out: it is on the heap, and no later result is the same slot.
+  std::vector<bool> movable_results_;
+  std::weak_ptr<const Reading> loaded_;
+
+  // Kept only for their capacity.
+  std::vector<const void*> sources_;
+  std::vector<void*> destinations_;
+  std::vector<Datum> operands_;
+};
+
+}  // namespace regraft

@@ -1,0 +1,79 @@
+#include <algorithm>
+#include <utility>
+
+#include "runtime/dynamic_call.h"
+#include "runtime/program.h"
+
+namespace regraft {
+namespace {
+
+/// Empties the values that depend on a variable whose version has changed.
+void drop_stale_values(const Program& program, const Reading& reading, Prepared& prepared) {
+  std::vector<bool> stale(program.slots.size());
+  for (const auto& [slot, index] : program.variables) stale[slot] = prepared.versions[index] != reading.versions[index];
+  for (const Step& step : program.preparation) {
+    if (std::ranges::none_of(step.inputs, [&](int slot) { return stale[slot]; })) continue;
+    for (const int slot : step.outputs) {
+      stale[slot] = true;
+      prepared.values[slot] = {};
+    }
+  }
+}
+
+void run_step(const Program& program, const Step& step, std::vector<Array>& values) {
+  if (step.kind == Step::Kind::view) {
+    values[step.outputs[0]] = values[step.inputs[0]].reshaped(program.slots[step.outputs[0]].shape);
+    return;
+  }
+  std::vector<Array> inputs;
+  std::vector<Array> outputs;
+  for (const int slot : step.inputs) inputs.push_back(values[slot]);
+  for (const int slot : step.outputs)
+    outputs.push_back(Array::empty(program.slots[slot].dtype, program.slots[slot].shape));
+  try {
+    call_kernel(step.kernel, inputs, outputs);
+  } catch (const Error& error) {
+    throw error.within(step.node->describe());
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) values[step.outputs[i]] = outputs[i];
+}
+
+/// Computes the values that the run reads and that are missing, and keeps no others.
+void fill_in(const Program& program, std::vector<Array>& values) {
+  std::vector<int> readers(values.size());
+  for (const int slot : program.prepared_inputs) ++readers[slot];
+  std::vector<const Step*> needed;
+  for (auto step = program.preparation.rbegin(); step != program.preparation.rend(); ++step) {
+    if (std::ranges::none_of(step->outputs, [&](int slot) { return readers[slot] > 0 && !values[slot]; })) continue;
+    needed.push_back(&*step);
+    for (const int slot : step->inputs) ++readers[slot];
+  }
+  for (auto step = needed.rbegin(); step != needed.rend(); ++step) {
+    run_step(program, **step, values);
+    for (const int slot : (*step)->inputs) {
+      if (--readers[slot] == 0) values[slot] = {};
+    }
+  }
+  for (size_t slot = 0; slot < values.size(); ++slot) {
+    if (readers[slot] == 0) values[slot] = {};
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const Prepared> Program::prepare(const Reading& reading) const {
+  const std::lock_guard lock(mutex_);
+  if (prepared_ && prepared_->versions == reading.versions) return prepared_;
+  Prepared next{std::vector<Array>(slots.size()), {}};
+  if (prepared_) {
+    next = *std::exchange(prepared_, nullptr);
+    drop_stale_values(*this, reading, next);
+  }
+  next.versions = reading.versions;
+  for (const auto& [slot, value] : constants) next.values[slot] = value;
+  for (const auto& [slot, index] : variables) next.values[slot] = reading.values[index];
+  fill_in(*this, next.values);
+  return prepared_ = std::make_shared<const Prepared>(std::move(next));
+}
+
+}  // namespace regraft

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/backend.h"
+
+// A compiled region: steps in order, over numbered slots whose memory has been planned.
+namespace regraft {
+
+struct Program;
+
+struct Slot {
+  enum class Home : uint8_t {
+    /// At a fixed offset in the frame's arena.
+    arena,
+    /// Owned by the slot from the step that makes it until its last use: a result, a loop variable, a list, or a tensor
+    /// whose size is not known in advance.
+    heap,
+    /// A constant, a variable, or something prepared from those alone.
+    prepared,
+    /// Lent by the caller for the whole run: a feed, or what a loop captures.
+    borrowed,
+  };
+
+  Home home = Home::arena;
+  DType dtype = DType::unknown;
+  /// Only if the type is static.
+  Shape shape = {};
+  size_t offset = 0;
+};
+
+struct Step {
+  enum class Kind : uint8_t { kernel, dynamic, view, list, loop, branch, run_key, fail };
+
+  Kind kind;
+  const ir::Node* node;
+  std::vector<int> inputs = {};
+  std::vector<int> outputs = {};
+
+  /// For each input, whether this is the last use of a heap slot, so that its value can be moved or overwritten.
+  std::vector<bool> last_use = {};
+  /// For each output, the input whose memory it takes over, or -1.
+  std::vector<int> donors = {};
+  /// The heap slots to empty afterwards.
+  std::vector<int> released = {};
+
+  Kernel kernel = {};
+  size_t scratch_offset = 0;
+  std::vector<std::unique_ptr<Program>> regions = {};
+};
+
+/// The values of every variable that a compiled graph reads, as they were at the start of one run.
+struct Reading {
+  std::vector<Array> values;
+  std::vector<uint64_t> versions;
+};
+
+/// The contents of a program's prepared slots for one Reading, by slot. Those that no step of the run reads are null.
+struct Prepared {
+  std::vector<Array> values;
+  std::vector<uint64_t> versions;
+};
+
+struct Program {
+  std::vector<Slot> slots;
+  std::vector<int> parameters;
+  std::vector<int> results;
+
+  std::vector<std::pair<int, Array>> constants;
+  /// A slot, and the variable's index in a Reading.
+  std::vector<std::pair<int, size_t>> variables;
+  /// Run only when a variable that they read has changed: transposed or repacked weights, folded statistics, tables.
+  std::vector<Step> preparation;
+  /// The prepared slots that the run reads.
+  std::vector<int> prepared_inputs;
+
+  std::vector<Step> steps;
+  size_t arena_bytes = 0;
+
+  /// Brings the prepared values up to date. Safe to call from several threads.
+  std::shared_ptr<const Prepared> prepare(const Reading& reading) const;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const Prepared> prepared_;
+};
+
+/// Schedules an optimised region, makes its kernels and plans its memory. The first `owned_parameters` are handed over
+/// by the caller, and the rest are lent. The cells of the variables that it reads are added to `cells`.
+std::unique_ptr<Program> compile_region(const ir::Graph& region, size_t owned_parameters, const Backend& backend,
+                                        std::vector<std::shared_ptr<Cell>>& cells);
+
+/// Decides where each slot lives, what is done in place, and when memory is released.
+void plan_memory(Program& program, const Backend& backend);
+
+}  // namespace regraft

@@ -1,0 +1,128 @@
+#include "transform/differentiate.h"
+
+#include <algorithm>
+
+#include "core/control_flow.h"
+#include "core/list.h"
+#include "core/shape.h"
+#include "graph/order.h"
+
+namespace regraft {
+namespace {
+
+Tensor zeros_for(Tensor value) {
+  return value->type().is_list() ? ops::list_zeros_like(value) : ops::zeros_like(value);
+}
+
+class NodeVjp final : public VjpArgs {
+ public:
+  NodeVjp(const ir::Node& node, const Mask& active, Cotangents& cotangents)
+      : VjpArgs(node.inputs(), node.params), node_(node), active_(active), cotangents_(cotangents) {}
+
+  Tensor output(int i) const override { return node_.output(i); }
+  Tensor grad(int i) const override { return cotangents_.get(node_.output(i)); }
+  bool wants(int i) const override { return active_[i] && node_.def->differentiable.contains(i); }
+
+  Tensor take_accumulated(int i) const override {
+    const Tensor gathered = cotangents_.take(input(i));
+    return gathered ? gathered : zeros_for(input(i));
+  }
+
+ private:
+  const ir::Node& node_;
+  const Mask& active_;
+  Cotangents& cotangents_;
+};
+
+void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents) {
+  if (!node.def->vjp) unsupported("the op {} has no derivative", node.op);
+  const NodeVjp args(node, active, cotangents);
+  const Tensors grads = node.def->vjp(args);
+  for (int i = 0; i < std::ssize(grads); ++i) {
+    if (!grads[i] || !args.wants(i)) continue;
+    const Tensor input = node.input(i);
+    const Tensor grad = node.def->kind == OpKind::elementwise ? ops::sum_like(grads[i], input) : grads[i];
+    if (!compatible(grad->type(), input->type())) {
+      fail("internal error: the derivative of {} gives {} for an input of {}", node.op, grad->type(), input->type());
+    }
+    cotangents.add(input, grad);
+  }
+}
+
+/// Turns a composite into an identity on its decomposition, so that both passes share the work.
+void decompose_in_place(ir::Node& node) {
+  const CursorScope beside(node);
+  const Tensors parts = node.def->decompose(OpArgs(node.inputs(), node.params));
+  while (!node.inputs().empty()) node.erase_input(node.inputs().size() - 1);
+  for (const Tensor part : parts) node.add_input(part);
+  static_cast<ir::Operation&>(node) = {.op = std::string(ops::identity_op.name), .def = &ops::identity_op};
+}
+
+/// The nodes that lead to the ys, in order, and the values among them that depend on an x.
+struct Path {
+  ir::Nodes nodes;
+  TensorSet active;
+};
+
+Path find_path(const Tensors& ys, const Tensors& xs) {
+  ir::Nodes roots;
+  for (const Tensor y : ys) roots.push_back(&y->producer());
+  while (true) {
+    Path path{ir::ancestors_by_position(roots), {xs.begin(), xs.end()}};
+    spread_forwards(path.nodes, path.active);
+    bool changed = false;
+    for (ir::Node* node : path.nodes) {
+      if (node->def->vjp || !node->def->decompose || !any(mask_of(node->inputs(), path.active))) continue;
+      decompose_in_place(*node);
+      changed = true;
+    }
+    if (!changed) return path;
+  }
+}
+
+}  // namespace
+
+Tensor Cotangents::get(Tensor value) const {
+  const auto found = gradients_.find(value);
+  return found == gradients_.end() ? Tensor() : found->second;
+}
+
+Tensor Cotangents::get_or_zeros(Tensor value) const { return get(value) ? get(value) : zeros_for(value); }
+
+void Cotangents::add(Tensor value, Tensor gradient) {
+  if (const Tensor before = get(value))
+    gradient = value->type().is_list() ? ops::list_add(before, gradient) : before + gradient;
+  gradients_[value] = gradient;
+}
+
+Tensor Cotangents::take(Tensor value) {
+  const Tensor gathered = get(value);
+  gradients_.erase(value);
+  return gathered;
+}
+
+void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs) {
+  const Path path = find_path(ys, xs);
+  for (auto next = path.nodes.rbegin(); next != path.nodes.rend(); ++next) {
+    ir::Node& node = **next;
+    const Mask active = mask_of(node.inputs(), path.active);
+    const auto has_gradient = [&](Tensor output) { return cotangents.get(output) && path.active.contains(output); };
+    if (!any(active) || std::ranges::none_of(node.outputs(), has_gradient) || !any(affected_outputs(node, active)))
+      continue;
+
+    const CursorScope scope(node.graph(), {&node.graph(), node.origin});
+    try {
+      if (node.is(ops::while_op)) {
+        backpropagate_while(node, active, cotangents);
+      } else if (node.is(ops::if_op)) {
+        backpropagate_if(node, active, cotangents);
+      } else {
+        apply_rule(node, active, cotangents);
+      }
+    } catch (const Error& error) {
+      throw error.within(node.describe());
+    }
+  }
+}
+
+}  // namespace regraft

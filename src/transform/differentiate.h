@@ -1,0 +1,35 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "graph/graph.h"
+#include "transform/dependence.h"
+
+// Reverse-mode differentiation of a lowered graph. It adds ordinary nodes, which can be differentiated again.
+namespace regraft {
+
+/// The gradient that each value has gathered. One that is zero is absent, so it costs nothing and cannot meet a NaN.
+class Cotangents {
+ public:
+  /// Null if there is none.
+  Tensor get(Tensor value) const;
+  Tensor get_or_zeros(Tensor value) const;
+  void add(Tensor value, Tensor gradient);
+  /// Removes and returns the gradient, or null, for a caller that adds to it and then hands it back.
+  Tensor take(Tensor value);
+
+ private:
+  std::unordered_map<Tensor, Tensor> gradients_;
+};
+
+/// Carries the cotangents of `ys` back to `xs`, all of which lie in the region at the cursor.
+void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs);
+
+// The derivatives of control flow. `active` flags the inputs that depend on an x.
+
+/// Adds tapes to the loop, and builds a second one that undoes its trips in reverse.
+void backpropagate_while(ir::Node& loop, const Mask& active, Cotangents& cotangents);
+/// Builds a second If, whose branches run the original ones again and then backwards.
+void backpropagate_if(const ir::Node& branching, const Mask& active, Cotangents& cotangents);
+
+}  // namespace regraft

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "graph/graph.h"
+
+// Joins elementwise ops of one shape into single nodes, which a back end evaluates without leaving the cache.
+namespace regraft {
+
+/// Every output has the broadcast shape of the inputs.
+extern const OpDef fused_op;
+
+/// Values are numbered: first the inputs, then the result of each instruction.
+struct Fused {
+  struct Instruction {
+    const OpDef* op;
+    DType dtype;
+    std::vector<int> operands;
+    bool operator==(const Instruction&) const = default;
+  };
+
+  std::vector<Instruction> instructions;
+  std::vector<int> outputs;
+
+  bool operator==(const Fused&) const = default;
+  Attributes describe() const;
+};
+
+/// Whether an elementwise op costs less per element than a trip to memory.
+using IsCheap = bool (*)(const ir::Node&);
+
+/// The last pass: it computes cheap values again where that saves keeping them, so nothing may merge nodes afterwards.
+void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap);
+
+}  // namespace regraft

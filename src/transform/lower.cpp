@@ -1,0 +1,224 @@
+#include "transform/lower.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/builder.h"
+#include "graph/order.h"
+#include "transform/gradient.h"
+
+namespace regraft {
+namespace {
+
+class Lowering : public Lowerer {
+ public:
+  Lowering(ir::Graph& target, bool training) : target_(target), training_(training) {}
+
+  ir::Graph& graph() const override { return target_; }
+  bool training() const override { return training_; }
+
+  Tensors inline_region(const ir::Graph& region, const Tensors& arguments) override {
+    if (arguments.size() != region.parameters().size()) {
+      fail("a subgraph or function has {} inputs, but is given {}", region.parameters().size(), arguments.size());
+    }
+    constexpr int kDeepestNesting = 200;
+    if (depth_ >= kDeepestNesting) unsupported("subgraphs and functions nest more than {} deep", kDeepestNesting);
+    const Nesting nesting(depth_);
+    ir::TensorMap mapping;
+    for (size_t i = 0; i < arguments.size(); ++i) bind(region.parameters()[i], arguments[i], mapping);
+    lower_nodes(ir::live_nodes(region), mapping);
+    return look_up(region.results(), mapping);
+  }
+
+  void lower_nodes(const ir::Nodes& nodes, ir::TensorMap& mapping) {
+    for (const ir::Node* node : nodes) {
+      if (node->role != ir::Role::input || !mapping.contains(node->output())) lower_node(*node, mapping);
+    }
+  }
+
+  decltype(Lowered::constants) constants;
+
+ protected:
+  virtual void bind(Tensor value, Tensor lowered, ir::TensorMap& mapping) {
+    // Lowering may map several tensors to one, and each x of a gradient must collect only its own part.
+    mapping[value] = lowered && is_differentiated_against(value) ? ops::identity(lowered) : lowered;
+  }
+
+  virtual void lower_node(const ir::Node& node, ir::TensorMap& mapping) {
+    const bool is_source = node.graph().stage() == ir::Graph::Stage::source;
+    ir::Graph::Cursor cursor = target_.cursor;
+    cursor.origin = is_source ? std::make_shared<const std::string>(node.describe()) : node.origin;
+    const CursorScope scope(target_, cursor);
+    try {
+      const Tensors outputs = build(node, look_up(node.inputs(), mapping));
+      for (size_t i = 0; i < node.output_count(); ++i) {
+        const Tensor lowered = i < outputs.size() ? outputs[i] : Tensor();
+        if (!lowered && !node.output(i)->users().empty()) unsupported("output {} is not supported", i);
+        bind(node.output(i), lowered, mapping);
+      }
+    } catch (const Error& error) {
+      // Only the innermost node is named.
+      if (!is_source || error.what() == last_message_) throw;
+      last_message_ = error.within(*cursor.origin).what();
+      throw Error(error.kind(), last_message_);
+    }
+  }
+
+  virtual Tensors build(const ir::Node& node, const Tensors& inputs) {
+    if (node.role == ir::Role::input) fail("this input is needed, but was not fed");
+    if (node.role != ir::Role::computed) return {read_stored(node)};
+    if (node.dialect) return node.dialect->lower(node, inputs, *this);
+    if (node.def->expand) return node.def->expand(node, inputs, *this);
+    return emit_many(target_, *node.def, inputs, node.params);
+  }
+
+  int depth() const { return depth_; }
+
+ private:
+  struct Nesting {
+    explicit Nesting(int& counter) : depth(++counter) {}
+    ~Nesting() { --depth; }
+    int& depth;
+  };
+
+  static Tensors look_up(const Tensors& values, const ir::TensorMap& mapping) {
+    Tensors lowered;
+    lowered.reserve(values.size());
+    for (const Tensor value : values) {
+      const auto found = mapping.find(value);
+      if (value && found == mapping.end()) fail("{} depends on itself: the graph has a cycle", quote(value->name()));
+      lowered.push_back(value ? found->second : Tensor());
+    }
+    return lowered;
+  }
+
+  Tensor read_stored(const ir::Node& node) {
+    if (node.role != ir::Role::constant) return emit_stored(target_, node.cell, node.role);
+    if (node.graph().stage() == ir::Graph::Stage::source) constants.emplace_back(node.cell, node.cell->version());
+    return constant(target_, node.cell->read());
+  }
+
+  ir::Graph& target_;
+  bool training_;
+  int depth_ = 0;
+  std::string last_message_;
+};
+
+/// Lowers only to learn types, which it writes back to the user's graph.
+class Inference : public Lowering {
+ public:
+  explicit Inference(ir::Graph& target) : Lowering(target, false) {}
+
+  void run(const ir::Graph& snapshot) {
+    ir::TensorMap mapping;
+    for (const Tensor parameter : snapshot.parameters())
+      bind(parameter, stand_in(parameter->source->declared), mapping);
+    lower_nodes(ir::ancestors(snapshot.nodes()), mapping);
+  }
+
+ private:
+  void bind(Tensor value, Tensor lowered, ir::TensorMap& mapping) override {
+    mapping[value] = lowered;
+    if (lowered && value->source) value->source->set_facts(lowered->facts());
+  }
+
+  void lower_node(const ir::Node& node, ir::TensorMap& mapping) override {
+    if (depth() > 0) return Lowering::lower_node(node, mapping);
+    std::shared_ptr<const Error> cause;
+    bool has_inputs = true;
+    for (const Tensor input : node.inputs()) {
+      if (!input) continue;
+      const auto found = mapping.find(input);
+      has_inputs &= found != mapping.end() && found->second;
+      if (!cause && (found == mapping.end() || !found->second || !found->second.has_rank())) cause = input->failure;
+    }
+    try {
+      if (has_inputs) Lowering::lower_node(node, mapping);
+    } catch (const Error& error) {
+      has_inputs = false;
+      if (!cause) cause = std::make_shared<const Error>(error);
+    }
+    for (const Tensor output : node.outputs()) {
+      if (!has_inputs) bind(output, stand_in(output->declared), mapping);
+      if (has_inputs && mapping[output] && mapping[output].has_rank()) continue;
+      output->failure = cause;
+      if (output->source) output->source->failure = cause;
+    }
+  }
+
+  Tensors build(const ir::Node& node, const Tensors& inputs) override {
+    if (!node.is(gradient_op)) return Lowering::build(node, inputs);
+    Tensors gradients;
+    for (const Tensor x : gradient_operands(node, inputs).xs) gradients.push_back(stand_in(x->type()));
+    return gradients;
+  }
+
+  /// A value of which only the type is known, or null if not even that.
+  Tensor stand_in(const Type& type) {
+    if (type.dtype == DType::unknown) return {};
+    return emit_typed(graph(), {.def = &ir::input_op}, {}, {facts_for(type)}).output();
+  }
+};
+
+/// A snapshot of every node: the inputs are fed, and whatever nothing reads is asked for.
+std::shared_ptr<ir::Graph> snapshot_of_everything(const ir::Graph& graph) {
+  Tensors feeds;
+  Tensors fetches;
+  ir::Nodes targets;
+  for (ir::Node* node : graph.nodes()) {
+    const Tensors outputs = node->outputs();
+    const bool is_read = std::ranges::any_of(outputs, [](Tensor output) { return !output->users().empty(); });
+    if (node->role == ir::Role::input) {
+      feeds.push_back(node->output());
+    } else if (!is_read && node->control_users().empty()) {
+      fetches.insert(fetches.end(), outputs.begin(), outputs.end());
+      if (outputs.empty()) targets.push_back(node);
+    }
+  }
+  return ir::snapshot(graph, feeds, fetches, targets);
+}
+
+}  // namespace
+
+void restructure(ir::Graph& snapshot) {
+  std::set<std::string_view> seen;
+  std::vector<std::shared_ptr<const Dialect>> dialects;
+  for (const ir::Node* node : snapshot.nodes()) {
+    if (node->dialect && seen.insert(node->dialect->name()).second) dialects.push_back(node->dialect);
+  }
+  for (const auto& dialect : dialects) dialect->restructure(snapshot);
+}
+
+Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, bool training) {
+  auto graph = std::make_shared<ir::Graph>(snapshot.evaluator(), ir::Graph::Stage::lowered);
+  for (const Facts& facts : feeds) graph->add_parameter(facts);
+  Lowering lowering(*graph, training);
+  for (const Tensor result : lowering.inline_region(snapshot, graph->parameters())) graph->exit().add_input(result);
+  return {graph, std::move(lowering.constants)};
+}
+
+void infer_facts(ir::Graph& graph) {
+  for (const ir::Node* node : graph.nodes()) {
+    for (const Tensor output : node->outputs()) {
+      output->set_facts({node->cell ? Type::of(node->cell->read()) : output->declared});
+      output->failure = nullptr;
+    }
+  }
+  std::shared_ptr<ir::Graph> snapshot = snapshot_of_everything(graph);
+  try {
+    restructure(*snapshot);
+  } catch (const Error&) {
+    // The faulty part may never be run. Everything outside loops and branches can still be typed.
+    snapshot = snapshot_of_everything(graph);
+  }
+  ir::Graph scratch(graph.evaluator(), ir::Graph::Stage::lowered);
+  Inference(scratch).run(*snapshot);
+}
+
+void replay(ir::Graph& target, const Tensors& wanted, ir::TensorMap& mapping) {
+  ir::Nodes roots;
+  for (const Tensor value : wanted) roots.push_back(&value->producer());
+  Lowering(target, false).lower_nodes(ir::ancestors_by_position(roots), mapping);
+}
+
+}  // namespace regraft

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "graph/copy.h"
+#include "graph/graph.h"
+
+// From a user's graph to core ops alone, with every Gradient node expanded.
+namespace regraft {
+
+/// Lets each dialect turn a snapshot into acyclic data flow. Call it once, before `lower`.
+void restructure(ir::Graph& snapshot);
+
+struct Lowered {
+  std::shared_ptr<ir::Graph> graph;
+  /// The user's constants that went into it, each with the version that was read.
+  std::vector<std::pair<std::shared_ptr<const Cell>, uint64_t>> constants;
+};
+
+/// `feeds` says what is known of each parameter of the snapshot.
+Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, bool training);
+
+/// Sets the facts of every tensor of a user's graph. Where lowering fails, it records why and carries on.
+void infer_facts(ir::Graph& graph);
+
+/// Emits again, at the cursor, the nodes of a lowered region that `wanted` needs. `mapping` must hold the parameters
+/// that those read, and gains every value that is copied.
+void replay(ir::Graph& target, const Tensors& wanted, ir::TensorMap& mapping);
+
+}  // namespace regraft
