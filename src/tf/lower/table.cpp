@@ -8,7 +8,11 @@ namespace regraft::tf {
 namespace {
 
 constexpr Lowerings (*kFamilies[])() = {
-    elementwise_lowerings,
+    activation_lowerings, colour_lowerings,       convolution_lowerings, detection_lowerings,     elementwise_lowerings,
+    fourier_lowerings,    indexing_lowerings,     matrix_lowerings,      normalization_lowerings, padding_lowerings,
+    pooling_lowerings,    quantization_lowerings, ragged_lowerings,      random_lowerings,        recurrent_lowerings,
+    reduction_lowerings,  resize_lowerings,       segment_lowerings,     shape_lowerings,         slicing_lowerings,
+    solving_lowerings,    sorting_lowerings,      special_lowerings,     stateless_lowerings,
 };
 
 /// A node's outputs are allocated when it is read, so a damaged length must not be believed.

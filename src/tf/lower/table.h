@@ -44,8 +44,31 @@ using Lowerings = std::span<const Lowering>;
 /// Null for an op that regraft cannot run.
 const Lowering* find_lowering(std::string_view op);
 
-// The families, each in the file of its name. table.cpp joins them.
+// The families, a file for each. table.cpp joins them.
 
+Lowerings activation_lowerings();
+Lowerings colour_lowerings();
+Lowerings convolution_lowerings();
+Lowerings detection_lowerings();
 Lowerings elementwise_lowerings();
+Lowerings fourier_lowerings();
+Lowerings indexing_lowerings();
+Lowerings matrix_lowerings();
+Lowerings normalization_lowerings();
+Lowerings padding_lowerings();
+Lowerings pooling_lowerings();
+Lowerings quantization_lowerings();
+Lowerings ragged_lowerings();
+Lowerings random_lowerings();
+Lowerings recurrent_lowerings();
+Lowerings reduction_lowerings();
+Lowerings resize_lowerings();
+Lowerings segment_lowerings();
+Lowerings shape_lowerings();
+Lowerings slicing_lowerings();
+Lowerings solving_lowerings();
+Lowerings sorting_lowerings();
+Lowerings special_lowerings();
+Lowerings stateless_lowerings();
 
 }  // namespace regraft::tf

@@ -1,0 +1,72 @@
+#include "tf/lower/derivatives.h"
+
+#include "core/shape.h"
+#include "transform/differentiate.h"
+
+namespace regraft::tf {
+namespace {
+
+using namespace ops;
+
+Types first_type(const InferArgs& op) { return {op.input(0)}; }
+Tensors first_input(const OpArgs& op) { return {op.input(0)}; }
+
+constinit const OpDef differentiate_as_op{
+    .name = "differentiate_as",
+    .infer = first_type,
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      return {{}, op.grad()};
+    },
+    .decompose = first_input,
+    .differentiable = {1},
+};
+
+struct Forbidden {
+  std::string reason;
+  bool operator==(const Forbidden&) const = default;
+  Attributes describe() const { return {{"reason", reason}}; }
+};
+
+constinit const OpDef forbid_gradient_op{
+    .name = "forbid_gradient",
+    .infer = first_type,
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      fail("the model forbids a gradient through this node: {}", quote(op.params<Forbidden>().reason));
+    },
+    .decompose = first_input,
+};
+
+/// Unlike `emit`, keeps the node even if its operands are constants, since those can be differentiated against too.
+Tensor emit_unfolded(const OpDef& op, const Tensors& inputs, Params params = {}) {
+  if (!is_float(inputs[0].dtype())) return inputs[0];
+  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = std::move(params)}, inputs, {inputs[0]->facts()})
+      .output();
+}
+
+}  // namespace
+
+Tensor differentiate_as(Tensor value, Tensor surrogate) {
+  return emit_unfolded(differentiate_as_op, {value, surrogate});
+}
+
+Tensor forbid_gradient(Tensor x, const std::string& reason) {
+  return emit_unfolded(forbid_gradient_op, {x}, Forbidden{reason});
+}
+
+Tensor pull_back(Tensor x, Tensor grad, const std::function<Tensor(Tensor)>& function) {
+  // A tensor of its own, in the region being built, which nothing but the function reads.
+  x = identity(x);
+  const Tensor y = function(x);
+  if (!compatible({y.dtype(), grad.shape()}, y->type()))
+    fail("expected a gradient of {}, got {}", y->type(), grad->type());
+  Cotangents cotangents;
+  cotangents.add(y, to_tensor(graph_of(x), grad, y.dtype()));
+  backpropagate(cotangents, {y}, {x});
+  return cotangents.get_or_zeros(x);
+}
+
+Tensor pull_back_linear(const Sizes& shape, Tensor grad, const std::function<Tensor(Tensor)>& function) {
+  return pull_back(full(graph_of(grad), shape, 0, grad.dtype()), grad, function);
+}
+
+}  // namespace regraft::tf
