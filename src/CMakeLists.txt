@@ -19,3 +19,6 @@ find_package(hwy CONFIG REQUIRED)
 regraft_layer(cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
 target_compile_options(regraft_cpu PRIVATE -O3 -fno-math-errno)
 target_compile_definitions(regraft_cpu PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
+
+regraft_layer(api)
+set_source_files_properties(api/engine.cpp PROPERTIES COMPILE_DEFINITIONS REGRAFT_VERSION="${PROJECT_VERSION}")

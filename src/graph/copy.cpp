@@ -5,6 +5,34 @@
 #include "graph/order.h"
 
 namespace regraft::ir {
+namespace {
+
+bool is_name_taken(const Node& original, const Graph& target, const std::string& prefix) {
+  const auto is_taken = [&](Tensor output) { return static_cast<bool>(target.find_tensor(prefix + output->name())); };
+  return target.find_node(prefix + original.name()) || std::ranges::any_of(original.outputs(), is_taken);
+}
+
+void name_as(const Node& original, Node& copy, const std::string& prefix) {
+  copy.graph().set_name(copy, prefix + original.name());
+  for (size_t i = 0; i < copy.output_count(); ++i) {
+    if (!original.output(i)->name().empty()) copy.graph().set_name(copy.output(i), prefix + original.output(i)->name());
+  }
+}
+
+void name_apart(const Node& original, Node& copy, const std::string& prefix) {
+  Graph& target = copy.graph();
+  const std::string name = target.unique_name(prefix + original.name());
+  for (size_t i = 0; i < copy.output_count(); ++i) {
+    const std::string& own = original.output(i)->name();
+    const bool follows_node = own == original.name() || own.starts_with(original.name() + ":");
+    if (!own.empty())
+      target.set_name(copy.output(i),
+                      target.unique_name(follows_node ? name + own.substr(original.name().size()) : prefix + own));
+  }
+  target.set_name(copy, name);
+}
+
+}  // namespace
 
 Nodes copy_nodes(const Nodes& nodes, Graph& target, TensorMap& mapping) {
   if (nodes.empty()) return {};
@@ -24,6 +52,27 @@ Nodes copy_nodes(const Nodes& nodes, Graph& target, TensorMap& mapping) {
     for (const Node* before : nodes[i]->control_inputs()) {
       if (Node* copy = copy_by_id[before->id()]) copies[i]->add_control_input(*copy);
     }
+  }
+  return copies;
+}
+
+Nodes transplant(const Nodes& nodes, Graph& target, TensorMap& mapping, const std::string& prefix) {
+  if (nodes.empty()) return {};
+  std::vector<bool> clashes;
+  for (const Node* node : nodes) clashes.push_back(is_name_taken(*node, target, prefix));
+  Nodes copies = copy_nodes(nodes, target, mapping);
+  // Free names go first, or a suffix could take one of them.
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!clashes[i]) name_as(*nodes[i], *copies[i], prefix);
+    if (copies[i]->cell) copies[i]->cell = std::make_shared<Cell>(nodes[i]->cell->read());
+  }
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (clashes[i]) name_apart(*nodes[i], *copies[i], prefix);
+  }
+  for (const auto& [alias, tensor] : NamedTensors(nodes.front()->graph().aliases())) {
+    const auto found = mapping.find(tensor);
+    const bool is_copied = found != mapping.end() && found->second->producer().id() >= copies.front()->id();
+    if (is_copied) target.add_alias(prefix + alias, found->second);
   }
   return copies;
 }

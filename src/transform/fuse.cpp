@@ -12,8 +12,6 @@
 namespace regraft {
 namespace {
 
-/// Beyond this, a group's intermediate blocks no longer fit the first-level cache.
-constexpr size_t kLargestGroup = 48;
 constexpr size_t kLongestRecomputation = 8;
 
 bool is_fusable(const ir::Node& node) {
@@ -77,7 +75,7 @@ class Grouping {
       Group* other = group_of(input);
       if (!other || other == own) continue;
       other->open &=
-          own && same_shape(input, node.output()) && own->members.size() + other->members.size() < kLargestGroup;
+          own && same_shape(input, node.output()) && own->members.size() + other->members.size() < kLargestFusion;
       if (!other->open) continue;
       for (ir::Node* member : std::exchange(other->members, {})) add(*member, *own);
     }

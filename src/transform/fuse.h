@@ -8,6 +8,9 @@ namespace regraft {
 /// Every output has the broadcast shape of the inputs.
 extern const OpDef fused_op;
 
+/// The most instructions in one node. Beyond it, their intermediate blocks no longer fit the first-level cache.
+inline constexpr size_t kLargestFusion = 48;
+
 /// Values are numbered: first the inputs, then the result of each instruction.
 struct Fused {
   struct Instruction {

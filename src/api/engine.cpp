@@ -1,0 +1,88 @@
+#include "api/engine.h"
+
+#include <sched.h>
+
+#include <atomic>
+#include <charconv>
+#include <cstdlib>
+#include <thread>
+
+#include "array/fail.h"
+#include "cpu/backend.h"
+#include "cpu/parallel.h"
+#include "regraft/graph.h"
+#include "runtime/dynamic_call.h"
+#include "transform/lower.h"
+
+namespace regraft {
+namespace {
+
+class CpuEvaluator final : public Evaluator {
+ public:
+  std::vector<Array> evaluate(const OpDef& op, const Params& params, std::span<const Facts* const> inputs,
+                              const Types& outputs) const override {
+    const KernelRequest request{op, params, inputs, outputs};
+    if (!cpu::backend().has_kernel(request)) return {};
+    std::vector<Array> arguments;
+    std::vector<Array> results;
+    for (const Facts* input : inputs) arguments.push_back(input->known);
+    for (const Type& type : outputs) results.push_back(Array::empty(type.dtype, type.static_shape()));
+    const cpu::ThreadScope alone(1);
+    call_kernel(kernel_for(cpu::backend(), request), arguments, results);
+    return results;
+  }
+
+  void infer_facts(ir::Graph& graph) const override { regraft::infer_facts(graph); }
+};
+
+constexpr int kMostThreads = 4096;
+
+int usable_cores() {
+#ifdef __linux__
+  if (cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+}
+
+int default_threads() {
+  const char* setting = std::getenv("REGRAFT_THREADS");
+  const std::string_view digits = setting ? setting : "";
+  if (digits.empty()) return usable_cores();
+  int count = 0;
+  const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), count).ptr;
+  if (end != digits.data() + digits.size() || count < 1 || count > kMostThreads) {
+    fail("REGRAFT_THREADS must be a number from 1 to {}, but is {}", kMostThreads, quote(digits));
+  }
+  return count;
+}
+
+/// 0 until it is set or first needed.
+std::atomic<int> threads = 0;
+std::atomic<uint64_t> next_key = 0;
+
+}  // namespace
+
+const Evaluator& evaluator() {
+  static const CpuEvaluator cpu;
+  return cpu;
+}
+
+void set_threads(int count) {
+  if (count < 1 || count > kMostThreads)
+    fail("the number of threads must be from 1 to {}, got {}", kMostThreads, count);
+  threads = count;
+}
+
+int get_threads() {
+  if (threads == 0) threads = default_threads();
+  return threads;
+}
+
+// The odd multiplier puts the runs of neighbouring seeds far apart.
+void set_seed(uint64_t seed) { next_key = seed * 0x9e3779b97f4a7c15; }
+
+int64_t draw_run_key() { return static_cast<int64_t>(next_key++); }
+
+std::string version() { return REGRAFT_VERSION; }
+
+}  // namespace regraft

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "graph/dialect.h"
+
+// The state that all graphs share.
+namespace regraft {
+
+/// Folds constants with the CPU's kernels, and infers types by lowering.
+const Evaluator& evaluator();
+
+/// The key of the next run that needs random numbers.
+int64_t draw_run_key();
+
+}  // namespace regraft

@@ -1,0 +1,151 @@
+#include "api/function.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "api/engine.h"
+#include "array/fail.h"
+#include "cpu/backend.h"
+#include "cpu/parallel.h"
+#include "graph/lookup.h"
+#include "graph/order.h"
+
+namespace regraft {
+namespace {
+
+constexpr size_t kKeptSpecializations = 16;
+constexpr int64_t kLargestBakedArgument = 64;
+
+/// The name that the graph's interface has for a tensor, or else its own.
+const std::string& public_name(const ir::Graph& graph, Tensor tensor) {
+  const auto found = std::ranges::find(graph.inputs, tensor, &NamedTensors::value_type::second);
+  return found == graph.inputs.end() ? tensor->name() : found->first;
+}
+
+void check_all_fed(const ir::Graph& graph, const ir::Graph& snapshot) {
+  const std::unordered_set<Tensor> fed(snapshot.parameters().begin(), snapshot.parameters().end());
+  std::string missing;
+  for (const ir::Node* node : ir::live_nodes(snapshot)) {
+    if (node->role != ir::Role::input || fed.contains(node->output())) continue;
+    const Tensor input = node->output()->source;
+    missing += text("{}{} ({})", missing.empty() ? "" : ", ", quote(public_name(graph, input)), input->declared);
+  }
+  if (!missing.empty()) fail("missing a feed for {}", missing);
+}
+
+bool has_shape(const Array& array, const PartialShape& shape) {
+  return !shape || std::ranges::equal(array.shape(), *shape, [](int64_t size, const Dim& wanted) {
+    return !wanted.is_static() || wanted.size() == size;
+  });
+}
+
+}  // namespace
+
+Array conform(const Array& array, const Type& wanted, const std::string& what) {
+  if (!array) fail("{} must be {}, but no array was given", what, wanted);
+  if (!has_shape(array, wanted.shape))
+    fail("{} must have the shape {}, but has {}", what, *wanted.shape, array.shape());
+  if (wanted.dtype == array.dtype() || wanted.dtype == DType::unknown) return array;
+  if (wanted.is_list() || size_of(wanted.dtype) == 0) unsupported("{} is a {}, which no array can hold", what, wanted);
+  if (is_float(array.dtype()) && !is_float(wanted.dtype)) {
+    fail(Error::Kind::dtype, "{} must be {}, but is {}; floats are never rounded to integers", what, wanted.dtype,
+         array.dtype());
+  }
+  Array converted = array.cast(wanted.dtype);
+  if (!is_float(wanted.dtype) && converted.to_doubles() != array.to_doubles()) {
+    fail(Error::Kind::dtype, "{} must be {}, but has {} values that do not fit", what, wanted.dtype, array.dtype());
+  }
+  return converted;
+}
+
+Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
+                     const RunOptions& options)
+    : options_(options) {
+  std::unordered_set<Tensor> seen;
+  for (const Tensor input : inputs) {
+    ir::check_member(graph, input);
+    inputs_.push_back({"the feed for " + quote(public_name(graph, input)), ir::expected_type(input)});
+    if (!seen.insert(input).second) fail("{} is given twice", inputs_.back().description);
+    if (inputs_.back().type.is_list()) unsupported("{} is a list, which no array can hold", inputs_.back().description);
+  }
+  Tensors results;
+  ir::Nodes targets;
+  for (const Fetch& fetch : fetches) {
+    is_tensor_.push_back(std::holds_alternative<Tensor>(fetch));
+    if (is_tensor_.back()) {
+      ir::check_member(graph, results.emplace_back(std::get<Tensor>(fetch)));
+    } else {
+      ir::check_member(graph, *targets.emplace_back(std::get<Node>(fetch).operator->()));
+    }
+  }
+  snapshot_ = ir::snapshot(graph, inputs, results, targets);
+  restructure(*snapshot_);
+  check_all_fed(graph, *snapshot_);
+}
+
+bool Function::Impl::Specialization::fits(const std::vector<Array>& given, int given_threads) const {
+  return threads == given_threads && std::ranges::equal(arguments, given, [](const auto& key, const Array& array) {
+           return key.dtype == array.dtype() && key.shape == array.shape() && (!key.baked || key.baked == array);
+         });
+}
+
+bool Function::Impl::Specialization::is_stale() const {
+  return std::ranges::any_of(constants,
+                             [](const auto& constant) { return constant.first->version() != constant.second; });
+}
+
+Function::Impl::Specialization Function::Impl::specialize(const std::vector<Array>& arguments, int threads) const {
+  Specialization result{{}, threads};
+  std::vector<Facts> feeds;
+  for (const Array& argument : arguments) {
+    const bool is_baked = argument.size() <= kLargestBakedArgument &&
+                          baking_ >= (is_float(argument.dtype()) ? Baking::everything : Baking::integers);
+    feeds.push_back({Type::of(argument), is_baked ? argument.clone() : Array()});
+    result.arguments.push_back({argument.dtype(), argument.shape(), feeds.back().known});
+  }
+  Lowered lowered = lower(*snapshot_, feeds, options_.training);
+  result.constants = std::move(lowered.constants);
+  result.executable = std::make_shared<Executable>(std::move(lowered.graph), cpu::backend());
+  return result;
+}
+
+std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Array>& arguments, int threads) {
+  const std::lock_guard lock(mutex_);
+  const auto found =
+      std::ranges::find_if(specializations_, [&](const Specialization& each) { return each.fits(arguments, threads); });
+  if (found != specializations_.end() && !found->is_stale()) {
+    specializations_.splice(specializations_.begin(), specializations_, found);
+    return found->executable;
+  }
+  if (found != specializations_.end()) specializations_.erase(found);
+  if (specializations_.size() == kKeptSpecializations) specializations_.pop_back();
+  while (true) {
+    try {
+      return specializations_.emplace_front(specialize(arguments, threads)).executable;
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::needs_constant || baking_ == Baking::everything) throw;
+      baking_ = baking_ == Baking::nothing ? Baking::integers : Baking::everything;
+    }
+  }
+}
+
+std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments) {
+  if (arguments.size() != inputs_.size())
+    fail("the function takes {} arguments, but got {}", inputs_.size(), arguments.size());
+  std::vector<Array> converted;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    converted.push_back(conform(arguments[i], inputs_[i].type, inputs_[i].description));
+  }
+  const int threads = get_threads();
+  const cpu::ThreadScope team(threads);
+  std::vector<Array> computed = executable_for(converted, threads)->run(converted, draw_run_key);
+  std::vector<Array> results(is_tensor_.size());
+  for (size_t i = 0, next = 0; i < results.size(); ++i) {
+    if (is_tensor_[i]) results[i] = std::move(computed[next++]);
+  }
+  return results;
+}
+
+std::vector<Array> Function::operator()(const std::vector<Array>& arguments) const { return impl_->call(arguments); }
+
+}  // namespace regraft

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "graph/graph.h"
+#include "regraft/graph.h"
+#include "runtime/executable.h"
+#include "transform/lower.h"
+
+namespace regraft {
+
+/// The array in the dtype of `wanted`, whose shape it must have. `what` names the receiver in errors.
+Array conform(const Array& array, const Type& wanted, const std::string& what);
+
+/// A snapshot of the user's graph, and the programs compiled from it for the shapes that it has been called with.
+class Function::Impl {
+ public:
+  Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options);
+
+  std::vector<Array> call(const std::vector<Array>& arguments);
+
+ private:
+  struct Input {
+    std::string description;
+    Type type;
+  };
+
+  /// Which small arguments are compiled in, because an op needs a value, such as its axes, before the run.
+  enum class Baking : uint8_t { nothing, integers, everything };
+
+  struct Specialization {
+    struct Argument {
+      DType dtype;
+      Shape shape;
+      Array baked;
+    };
+
+    std::vector<Argument> arguments;
+    int threads;
+    decltype(Lowered::constants) constants;
+    std::shared_ptr<Executable> executable;
+
+    bool fits(const std::vector<Array>& given, int given_threads) const;
+    bool is_stale() const;
+  };
+
+  std::shared_ptr<Executable> executable_for(const std::vector<Array>& arguments, int threads);
+  Specialization specialize(const std::vector<Array>& arguments, int threads) const;
+
+  std::shared_ptr<ir::Graph> snapshot_;
+  std::vector<Input> inputs_;
+  /// For each fetch, whether it gives an array.
+  std::vector<bool> is_tensor_;
+  RunOptions options_;
+
+  std::mutex mutex_;
+  Baking baking_ = Baking::nothing;
+  /// The most recently used comes first.
+  std::list<Specialization> specializations_;
+};
+
+}  // namespace regraft

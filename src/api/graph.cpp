@@ -1,0 +1,140 @@
+// Looking into a graph, and adding leaves and gradients to it.
+#include "regraft/graph.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "api/function.h"
+#include "array/fail.h"
+#include "graph/emit.h"
+#include "graph/lookup.h"
+#include "transform/gradient.h"
+
+namespace regraft {
+namespace {
+
+void check_free(const ir::Graph& graph, const std::string& name) {
+  if (name.empty()) fail("a name cannot be empty");
+  if (graph.find_tensor(name) || graph.find_node(name)) fail("the graph already has something named {}", quote(name));
+}
+
+Tensor named(Tensor leaf, const std::string& name) {
+  if (leaf->name() == name) return leaf;
+  leaf->graph().set_name(leaf->producer(), name);
+  leaf->graph().set_name(leaf, name);
+  return leaf;
+}
+
+/// Leaves belong to the whole graph, even if they are made while a loop's body is being built.
+Tensor add_stored(ir::Graph& graph, const Array& value, ir::Role role) {
+  if (!value) fail("expected an array, got none");
+  const CursorScope outermost(graph, {});
+  return emit_stored(graph, std::make_shared<Cell>(value.clone()), role);
+}
+
+std::optional<std::string> find_obstacle(const ir::Node& node, std::unordered_set<const ir::Graph*>& clear_regions) {
+  if (node.dialect && node.role == ir::Role::computed) {
+    if (std::optional<std::string> reason = node.dialect->obstacle(node)) return reason;
+  }
+  for (const ir::Region& region : node.regions) {
+    if (clear_regions.contains(region.graph.get())) continue;
+    for (const ir::Node* inner : region.graph->nodes()) {
+      if (const auto reason = find_obstacle(*inner, clear_regions))
+        return text("in its {}, node {}: {}", region.name, quote(inner->name()), *reason);
+    }
+    clear_regions.insert(region.graph.get());
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Tensor Graph::operator[](const std::string& name) const { return ir::tensor_named(*graph_, name); }
+bool Graph::contains(const std::string& name) const { return static_cast<bool>(graph_->find_tensor(name)); }
+Node Graph::node(const std::string& name) const { return Node(&ir::node_named(*graph_, name)); }
+
+std::vector<Node> Graph::nodes() const {
+  const ir::Nodes all = graph_->nodes();
+  return {all.begin(), all.end()};
+}
+
+NamedTensors Graph::inputs() const { return graph_->inputs; }
+NamedTensors Graph::outputs() const { return graph_->outputs; }
+NamedTensors Graph::weights() const { return graph_->weights(); }
+
+std::vector<Obstacle> Graph::obstacles() const {
+  std::vector<Obstacle> found;
+  std::unordered_set<const ir::Graph*> clear_regions;
+  for (ir::Node* node : graph_->nodes()) {
+    if (std::optional<std::string> reason = find_obstacle(*node, clear_regions))
+      found.push_back({Node(node), std::move(*reason)});
+  }
+  return found;
+}
+
+Tensor Graph::input(const std::string& name, const PartialShape& shape, DType dtype) {
+  check_free(*graph_, name);
+  if (size_of(dtype) == 0) unsupported("the input {} cannot have the dtype {}", quote(name), dtype);
+  const auto is_negative = [](const Dim& size) { return size.is_static() && size.size() < 0; };
+  if (shape && std::ranges::any_of(*shape, is_negative)) {
+    fail("the input {} cannot have the shape {}; a dynamic size is a name, or unknown (None)", quote(name), *shape);
+  }
+  const CursorScope outermost(*graph_, {});
+  const Tensor input =
+      emit_typed(*graph_, {.def = &ir::input_op, .role = ir::Role::input}, {}, {facts_for({dtype, shape})}).output();
+  input->declared = {dtype, shape};
+  graph_->inputs.emplace_back(name, named(input, name));
+  return input;
+}
+
+Tensor Graph::input(const std::string& name, std::initializer_list<Dim> shape, DType dtype) {
+  return input(name, PartialShape(Dims(shape)), dtype);
+}
+
+Tensor Graph::constant(const Array& value, const std::string& name) {
+  if (name.empty()) return add_stored(*graph_, value, ir::Role::constant);
+  check_free(*graph_, name);
+  return named(add_stored(*graph_, value, ir::Role::constant), name);
+}
+
+Tensor Graph::variable(const std::string& name, const Array& value, bool trainable) {
+  check_free(*graph_, name);
+  return named(add_stored(*graph_, value, trainable && is_float(value.dtype()) ? ir::Role::weight : ir::Role::state),
+               name);
+}
+
+void Graph::set_output(const std::string& name, Tensor tensor) {
+  ir::check_member(*graph_, tensor);
+  if (name.empty()) fail("a name cannot be empty");
+  const auto found = std::ranges::find(graph_->outputs, name, &NamedTensors::value_type::first);
+  (found == graph_->outputs.end() ? graph_->outputs.emplace_back() : *found) = {name, tensor};
+}
+
+void Graph::remove_output(const std::string& name) {
+  if (std::erase_if(graph_->outputs, [&](const auto& output) { return output.first == name; }) == 0) {
+    fail(Error::Kind::not_found, "the graph has no output named {}", quote(name));
+  }
+}
+
+void Graph::assign(Tensor tensor, const Array& value) {
+  ir::check_member(*graph_, tensor);
+  const ir::Node& leaf = tensor->producer();
+  if (!leaf.cell) fail("{} is not a weight or a constant, so it cannot be assigned; feed it instead", tensor);
+  const Array converted = conform(value, Type::of(leaf.cell->read()), "the value for " + quote(tensor.name()));
+  leaf.cell->write(converted.data() == value.data() ? value.clone() : converted);
+  // Shapes may follow from a constant.
+  if (leaf.role == ir::Role::constant) graph_->invalidate_facts();
+}
+
+Tensors Graph::gradients(const Tensors& ys, const Tensors& xs, const Tensors& grad_ys) {
+  if (!grad_ys.empty() && grad_ys.size() != ys.size())
+    fail("there are {} ys, but {} grad_ys", ys.size(), grad_ys.size());
+  for (const Tensors* tensors : {&ys, &xs, &grad_ys}) {
+    for (const Tensor tensor : *tensors) {
+      if ((tensor || tensors != &grad_ys) && &graph_of(tensor) != graph_.get()) ir::check_member(*graph_, tensor);
+    }
+  }
+  return add_gradient({ys, xs, grad_ys.empty() ? Tensors(ys.size()) : grad_ys});
+}
+
+}  // namespace regraft

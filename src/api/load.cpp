@@ -1,0 +1,47 @@
+#include <algorithm>
+
+#include "api/diagnose.h"
+#include "array/fail.h"
+#include "graph/graph.h"
+#include "regraft/graph.h"
+
+namespace regraft {
+namespace {
+
+void set_input_shapes(ir::Graph& graph, const std::string& path, const std::map<std::string, Dims>& shapes) {
+  if (shapes.empty()) return;
+  for (const auto& [name, shape] : shapes) {
+    const Tensor input = graph.find_tensor(name);
+    if (!input || input->producer().role != ir::Role::input) {
+      std::vector<std::string> names;
+      for (const auto& [known, tensor] : graph.inputs) names.push_back(known);
+      fail(Error::Kind::not_found, "{}: input_shapes names {}, but the inputs are {}", path, quote(name),
+           quote_all(names));
+    }
+    if (std::ranges::any_of(shape, [](const Dim& size) { return size.is_static() && size.size() < 0; })) {
+      fail("{}: input_shapes gives {} the shape {}, which has a negative size", path, quote(name), shape);
+    }
+    input->declared.shape = shape;
+  }
+  // What the file says of other shapes was said of its own inputs.
+  for (const ir::Node* node : graph.nodes()) {
+    if (node->role != ir::Role::computed) continue;
+    for (const Tensor output : node->outputs()) {
+      if (PartialShape& shape = output->declared.shape) shape = Dims(shape->size(), Dim::unknown());
+    }
+  }
+}
+
+}  // namespace
+
+Graph load(const std::string& path, const LoadOptions& options) {
+  refuse_known_non_models(path);
+  Graph model;
+  ir::Graph& graph = *model.operator->();
+  fail("{} is not an ONNX or TensorFlow model", path);
+  set_input_shapes(graph, path, options.input_shapes);
+  graph.invalidate_facts();
+  return model;
+}
+
+}  // namespace regraft

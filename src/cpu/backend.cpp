@@ -1,0 +1,123 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/elementwise.h"
+#include "core/matmul.h"
+#include "cpu/convolution.h"
+#include "cpu/element_loops.h"
+#include "cpu/kernels.h"
+#include "transform/fuse.h"
+#include "transform/simplify.h"
+
+namespace regraft::cpu {
+namespace {
+
+using namespace ops;
+
+/// Null if the op has no kernel.
+const KernelEntry* entry_for(const OpDef& op) {
+  static const auto entries = [] {
+    std::unordered_map<const OpDef*, KernelEntry> all;
+    for (const KernelTable table : {movement_kernels(), indexing_kernels(), reduction_kernels(), scanning_kernels(),
+                                    matmul_kernels(), convolution_kernels(), pooling_kernels()}) {
+      for (const KernelEntry& entry : table) all.emplace(entry.op, entry);
+    }
+    for (const OpDef* takes_any_dtype : {&cast_op, &where_op, &fused_op})
+      all[takes_any_dtype] = {takes_any_dtype, make_elementwise, true};
+    return all;
+  }();
+  static constexpr KernelEntry kArithmetic{nullptr, make_elementwise};
+  if (const auto found = entries.find(&op); found != entries.end()) return &found->second;
+  return op.kind == OpKind::elementwise ? &kArithmetic : nullptr;
+}
+
+bool is_half(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
+
+/// Computes on 16-bit floats in float32. A composite is widened whole, and so rounds only once.
+Tensors widen_halves(const ir::Node& node) {
+  const KernelEntry* entry = entry_for(*node.def);
+  const bool computes = entry ? !entry->only_moves : node.def->decompose != nullptr;
+  if (!computes || std::ranges::none_of(node.inputs(), is_half, &Tensor::dtype)) return {};
+  Tensors inputs = node.inputs();
+  for (Tensor& input : inputs) input = is_half(input.dtype()) ? cast(input, DType::float32) : input;
+  Tensors outputs = emit_many(graph_of(inputs[0]), *node.def, inputs, node.params);
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = cast(outputs[i], node.output(i).dtype());
+  return outputs;
+}
+
+Tensors legalize(const ir::Node& node) {
+  Tensors widened = widen_halves(node);
+  return !widened.empty() || entry_for(*node.def) ? widened : decompose(node);
+}
+
+Tensors fuse_comparison(const ir::Node& node) {
+  if (!node.is(where_op) || node.output().dtype() != DType::float32) return {};
+  const ir::Node& test = node.input(0)->producer();
+  if ((!test.is(less_op) && !test.is(less_equal_op)) || test.input(0).dtype() != DType::float32) return {};
+  // A mask that others read, or a small one that is broadcast, is worth making once.
+  if (test.output()->users().size() > 1 || test.output()->type().shape != node.output()->type().shape) return {};
+  return {emit(test.is(less_op) ? select_less_op : select_less_equal_op,
+               {test.input(0), test.input(1), node.input(1), node.input(2)})};
+}
+
+Tensors fuse_neighbours(const ir::Node& node) {
+  Tensors fused = fuse_bias(node);
+  return fused.empty() ? fuse_comparison(node) : fused;
+}
+
+bool is_cheap(const ir::Node& node) {
+  constexpr const OpDef* kCheap[] = {&add_op,  &subtract_op,   &multiply_op, &negative_op,    &abs_op,
+                                     &relu_op, &clip_op,       &maximum_op,  &minimum_op,     &equal_op,
+                                     &less_op, &less_equal_op, &where_op,    &select_less_op, &select_less_equal_op};
+  return std::ranges::count(kCheap, node.def) > 0;
+}
+
+/// Whether no instruction reads the input after the one that writes the output.
+bool is_done_with(const ir::Node& node, size_t input, size_t output) {
+  const auto& [instructions, outputs] = node.params.as<Fused>();
+  const auto writer = instructions.begin() + (outputs[output] - std::ssize(node.inputs()));
+  return std::none_of(writer + 1, instructions.end(), [&](const Fused::Instruction& later) {
+    return std::ranges::count(later.operands, static_cast<int>(input)) > 0;
+  });
+}
+
+class Cpu final : public Backend {
+ public:
+  void optimize(ir::Graph& graph) const override {
+    simplify(graph, legalize);
+    assign_layouts(graph, place_convolution);
+    simplify(graph, legalize);
+    simplify(graph, fuse_neighbours);
+    fuse_elementwise(graph, is_cheap);
+  }
+
+  bool has_kernel(const KernelRequest& request) const override {
+    const KernelEntry* entry = entry_for(request.op);
+    const auto holds_halves = [](const Facts* input) { return is_half(input->type.dtype); };
+    return entry && (entry->only_moves || std::ranges::none_of(request.inputs, holds_halves));
+  }
+
+  Kernel make_kernel(const KernelRequest& request) const override {
+    if (!has_kernel(request)) unsupported("the CPU has no kernel for {} on {}", request.op.name, request.dtype());
+    return entry_for(request.op)->make(request);
+  }
+
+  bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
+    if (node.is(fused_op)) return is_done_with(node, input, output);
+    const KernelEntry* entry = entry_for(*node.def);
+    return node.def->kind == OpKind::elementwise || (entry && entry->in_place && input == 0 && output == 0);
+  }
+
+  bool is_heavy(const ir::Node& node) const override { return node.is(matmul_op) || node.is(tuned_conv_op); }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const Cpu cpu;
+  return cpu;
+}
+
+}  // namespace regraft::cpu

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "graph/op.h"
+
+// The innermost loops of elementwise ops. Broadcasting, tiling and threads are left to elementwise.cpp.
+namespace regraft::cpu {
+
+/// Computes `count` consecutive elements. The result may be the memory of an operand of its own dtype.
+using ElementLoop = void (*)(void* result, const void* const* operands, int64_t count);
+
+/// where(a < b, x, y) and where(a <= b, x, y) on float32, which need no mask in memory.
+extern const OpDef select_less_op, select_less_equal_op;
+
+/// A float32 loop in the best instruction set of this processor, or null if the op has none.
+ElementLoop vector_loop(const OpDef& op);
+/// Likewise for a cast.
+ElementLoop vector_cast(DType from, DType to);
+
+/// A plain loop for any op but a cast. `dtype` is that of the last operand.
+ElementLoop scalar_loop(const OpDef& op, DType dtype);
+
+}  // namespace regraft::cpu

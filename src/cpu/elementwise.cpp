@@ -1,0 +1,257 @@
+// Runs a chain of elementwise ops tile by tile, so that its intermediate values never leave the first-level cache.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "array/convert.h"
+#include "array/dispatch.h"
+#include "core/elementwise.h"
+#include "cpu/element_loops.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "transform/fuse.h"
+
+namespace regraft::cpu {
+namespace {
+
+constexpr int64_t kTile = 512;
+constexpr size_t kMostOperands = 4;
+constexpr size_t kMostValues = kLargestFusion * (kMostOperands + 1);
+
+/// Writes `rows` rows of `columns` elements, from an operand whose strides are given in elements.
+using Expand = void (*)(void* tile, const void* source, int64_t rows, int64_t row_stride, int64_t columns,
+                        int64_t column_stride);
+
+template <class T>
+void expand(void* tile, const void* source, int64_t rows, int64_t row_stride, int64_t columns, int64_t column_stride) {
+  auto* to = static_cast<T*>(tile);
+  const auto* from = static_cast<const T*>(source);
+  if (row_stride != 0) {
+    for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * columns, columns, from[row]);
+  } else if (column_stride == 0) {
+    std::fill_n(to, rows * columns, *from);
+  } else {
+    std::copy_n(from, columns, to);
+    const int64_t total = rows * columns;
+    for (int64_t done = columns; done < total; done *= 2) std::copy_n(to, std::min(done, total - done), to + done);
+  }
+}
+
+class Elementwise {
+ public:
+  Elementwise(const Fused& fused, const KernelRequest& request) {
+    collapse_axes(request);
+    const int64_t columns = shape_.end()[-1];
+    const int64_t rows = shape_.end()[-2];
+    // Equal tiles, of whole vectors.
+    column_tiles_ = (columns + kTile - 1) / kTile;
+    tile_columns_ = column_tiles_ == 1 ? columns : ((columns + column_tiles_ - 1) / column_tiles_ + 15) / 16 * 16;
+    column_tiles_ = (columns + tile_columns_ - 1) / tile_columns_;
+    tile_rows_ = std::min(rows, kTile / tile_columns_);
+    row_tiles_ = (rows + tile_rows_ - 1) / tile_rows_;
+    tiles_ = element_count({shape_.begin(), shape_.end() - 2}) * row_tiles_ * column_tiles_;
+    plan_inputs(request);
+    plan_steps(fused, request);
+    cost_ = tile_rows_ * tile_columns_ * std::ssize(steps_);
+  }
+
+  size_t scratch_bytes() const { return thread_bytes_ * threads_for(tiles_, cost_); }
+
+  void operator()(const Buffers& buffers) const {
+    parallel_for(tiles_, cost_, [&](Share share) { run(buffers, share); });
+  }
+
+ private:
+  struct Input {
+    /// In elements, and 0 along an axis that is broadcast.
+    Shape strides = {};
+    int64_t width = 0;
+    /// Null if the tiles can be read where they are.
+    Expand expand = nullptr;
+    size_t buffer = 0;
+  };
+
+  struct Step {
+    /// Null for a cast that has no loop of its own.
+    ElementLoop loop;
+    DType from;
+    DType to;
+    int64_t width;
+    std::vector<int> operands;
+    /// The output that it writes, or -1 if it writes to its buffer.
+    int output = -1;
+    size_t buffer = 0;
+  };
+
+  /// Joins neighbouring axes along which the same operands are broadcast, and leaves at least two.
+  void collapse_axes(const KernelRequest& request) {
+    const Shape full = request.output_shape();
+    std::vector<Shape> shapes;
+    for (size_t i = 0; i < request.inputs.size(); ++i) {
+      shapes.push_back(request.shape(i));
+      shapes[i].insert(shapes[i].begin(), full.size() - shapes[i].size(), 1);
+    }
+    std::vector<std::vector<bool>> spans;
+    for (size_t axis = 0; axis < full.size(); ++axis) {
+      if (full[axis] == 1) continue;
+      std::vector<bool> span;
+      for (const Shape& shape : shapes) span.push_back(shape[axis] != 1);
+      if (spans.empty() || spans.back() != span) {
+        spans.push_back(span);
+        shape_.push_back(1);
+      }
+      shape_.back() *= full[axis];
+    }
+    while (shape_.size() < 2) {
+      shape_.insert(shape_.begin(), 1);
+      spans.insert(spans.begin(), std::vector<bool>(shapes.size(), true));
+    }
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      Shape strides(shape_.size());
+      for (int64_t axis = std::ssize(shape_) - 1, stride = 1; axis >= 0; --axis) {
+        if (spans[axis][i]) strides[axis] = std::exchange(stride, stride * shape_[axis]);
+      }
+      inputs_.push_back({strides, static_cast<int64_t>(size_of(request.dtype(i)))});
+    }
+  }
+
+  size_t add_buffer(int64_t width) {
+    return std::exchange(thread_bytes_, thread_bytes_ + (tile_rows_ * tile_columns_ * width + 63) / 64 * 64);
+  }
+
+  void plan_inputs(const KernelRequest& request) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      Input& input = inputs_[i];
+      if (input.strides.end()[-1] != 0 && (tile_rows_ == 1 || input.strides.end()[-2] != 0)) continue;
+      input.expand = dispatch_width(request.dtype(i), []<class T>(T) -> Expand { return expand<T>; });
+      input.buffer = add_buffer(input.width);
+    }
+  }
+
+  static ElementLoop find_loop(const OpDef& op, DType from, DType to) {
+    if (&op == &ops::cast_op) return vector_cast(from, to);
+    const ElementLoop vectorized = from == DType::float32 ? vector_loop(op) : nullptr;
+    return vectorized ? vectorized : scalar_loop(op, from);
+  }
+
+  void plan_steps(const Fused& fused, const KernelRequest& request) {
+    const int first = static_cast<int>(inputs_.size());
+    std::vector<size_t> last_reader(first + fused.instructions.size());
+    for (size_t i = 0; i < fused.instructions.size(); ++i) {
+      for (const int operand : fused.instructions[i].operands) last_reader[operand] = i;
+    }
+    // Steps whose buffers are free again.
+    std::vector<int> finished;
+    for (const auto& [op, dtype, operands] : fused.instructions) {
+      const DType from = operands.back() < first ? request.dtype(operands.back()) : steps_[operands.back() - first].to;
+      Step step{find_loop(*op, from, dtype), from, dtype, static_cast<int64_t>(size_of(dtype)), operands};
+      for (const int operand : operands) {
+        const bool ends =
+            operand >= first && last_reader[operand] == steps_.size() && steps_[operand - first].output < 0;
+        if (ends && std::ranges::count(finished, operand - first) == 0) finished.push_back(operand - first);
+      }
+      const auto output = std::ranges::find(fused.outputs, first + std::ssize(steps_));
+      const auto spare = std::ranges::find(finished, dtype, [&](int index) { return steps_[index].to; });
+      if (output != fused.outputs.end()) {
+        step.output = static_cast<int>(output - fused.outputs.begin());
+      } else if (spare != finished.end()) {
+        step.buffer = steps_[*spare].buffer;
+        finished.erase(spare);
+      } else {
+        step.buffer = add_buffer(step.width);
+      }
+      steps_.push_back(std::move(step));
+    }
+  }
+
+  /// Where a matrix of the last two axes starts in an input.
+  const std::byte* matrix_start(const Buffers& buffers, size_t input, int64_t matrix) const {
+    int64_t offset = 0;
+    for (int64_t axis = std::ssize(shape_) - 3; axis >= 0; matrix /= shape_[axis--]) {
+      offset += matrix % shape_[axis] * inputs_[input].strides[axis];
+    }
+    return buffers.in<std::byte>(input) + offset * inputs_[input].width;
+  }
+
+  void run(const Buffers& buffers, Share share) const {
+    std::byte* const scratch = static_cast<std::byte*>(buffers.scratch) + share.thread * thread_bytes_;
+    const int64_t all_rows = shape_.end()[-2];
+    const int64_t all_columns = shape_.end()[-1];
+    const void* values[kMostValues];
+    const std::byte* starts[kMostValues];
+    // What each input's buffer holds. A scalar or a bias is expanded once, and then serves many tiles.
+    const std::byte* expanded[kMostValues];
+    int64_t expanded_count[kMostValues];
+    std::fill_n(expanded, inputs_.size(), nullptr);
+
+    int64_t matrix = share.begin / column_tiles_ / row_tiles_;
+    int64_t row = share.begin / column_tiles_ % row_tiles_ * tile_rows_;
+    int64_t column = share.begin % column_tiles_ * tile_columns_;
+    for (int64_t tile = share.begin; tile < share.end; ++tile) {
+      const int64_t rows = std::min(tile_rows_, all_rows - row);
+      const int64_t columns = std::min(tile_columns_, all_columns - column);
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        const Input& input = inputs_[i];
+        const int64_t row_stride = input.strides.end()[-2];
+        const int64_t column_stride = input.strides.end()[-1];
+        if (tile == share.begin || (row == 0 && column == 0)) starts[i] = matrix_start(buffers, i, matrix);
+        const std::byte* source = starts[i] + (row * row_stride + column * column_stride) * input.width;
+        values[i] = input.expand ? scratch + input.buffer : source;
+        if (!input.expand || (expanded[i] == source && expanded_count[i] >= rows * columns)) continue;
+        input.expand(scratch + input.buffer, source, rows, row_stride, columns, column_stride);
+        expanded[i] = source;
+        expanded_count[i] = rows * columns;
+      }
+      run_steps(buffers, scratch, values, (matrix * all_rows + row) * all_columns + column, rows * columns);
+
+      if ((column += columns) < all_columns) continue;
+      column = 0;
+      if ((row += rows) < all_rows) continue;
+      row = 0;
+      ++matrix;
+    }
+  }
+
+  void run_steps(const Buffers& buffers, std::byte* scratch, const void** values, int64_t offset, int64_t count) const {
+    size_t next = inputs_.size();
+    for (const Step& step : steps_) {
+      const void* operands[kMostOperands] = {};
+      for (size_t k = 0; k < step.operands.size(); ++k) operands[k] = values[step.operands[k]];
+      void* result =
+          step.output < 0 ? scratch + step.buffer : buffers.out<std::byte>(step.output) + offset * step.width;
+      if (step.loop) {
+        step.loop(result, operands, count);
+      } else {
+        convert(operands[0], step.from, result, step.to, count);
+      }
+      values[next++] = result;
+    }
+  }
+
+  Shape shape_;
+  std::vector<Input> inputs_;
+  std::vector<Step> steps_;
+  int64_t tile_rows_;
+  int64_t tile_columns_;
+  int64_t row_tiles_;
+  int64_t column_tiles_;
+  int64_t tiles_;
+  int64_t cost_;
+  size_t thread_bytes_ = 0;
+};
+
+Fused alone(const KernelRequest& request) {
+  Fused::Instruction instruction{&request.op, request.outputs[0].dtype, {}};
+  for (int i = 0; i < std::ssize(request.inputs); ++i) instruction.operands.push_back(i);
+  return {{instruction}, {static_cast<int>(request.inputs.size())}};
+}
+
+}  // namespace
+
+Kernel make_elementwise(const KernelRequest& request) {
+  Elementwise kernel(&request.op == &fused_op ? request.params<Fused>() : alone(request), request);
+  const size_t scratch_bytes = kernel.scratch_bytes();
+  return {std::move(kernel), scratch_bytes};
+}
+
+}  // namespace regraft::cpu
