@@ -128,6 +128,7 @@ void Graph::refresh_facts() {
 
 void replace_uses(Tensor old, Tensor replacement) {
   if (old == replacement) return;
+  if (replacement && replacement->label.empty()) replacement->label = std::move(old->label);
   while (!old->users().empty()) {
     Node& user = *old->users().back();
     user.set_input(std::ranges::find(user.inputs(), old) - user.inputs().begin(), replacement);

@@ -41,6 +41,8 @@ class Value {
   std::shared_ptr<const Error> failure;
   /// In a snapshot, the value that this one stands for in the user's graph.
   Tensor source;
+  /// In a graph lowered for saving, the name that the file should give the value. Rewrites pass it on.
+  std::string label;
 
  private:
   friend class Graph;

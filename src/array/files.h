@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+// Writing files so that a crash or a full disk never harms what was there.
+namespace regraft {
+
+/// A file being written. Every failure is an Error that names it.
+class FileWriter {
+ public:
+  /// Messages call the file `name`.
+  FileWriter(const std::string& path, std::string name);
+  FileWriter(const FileWriter&) = delete;
+  FileWriter& operator=(const FileWriter&) = delete;
+  ~FileWriter();
+
+  void write(std::string_view bytes);
+  size_t size() const { return size_; }
+  /// Returns once the bytes are on the disk.
+  void finish();
+
+ private:
+  std::string name_;
+  int descriptor_;
+  size_t size_ = 0;
+};
+
+using WriteContent = std::function<void(FileWriter&)>;
+
+/// Writes beside `path`, and then renames. A symbolic link is followed, and the old file's permissions are kept.
+void replace_file(const std::string& path, const WriteContent& write);
+void replace_file(const std::string& path, std::string_view content);
+
+/// Has `fill` write into an empty folder beside `path`, and then swaps the two. Whatever was at `path` is deleted, so
+/// check first that it may be.
+void replace_folder(const std::string& path, const std::function<void(const std::string& folder)>& fill);
+
+}  // namespace regraft

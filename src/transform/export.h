@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "graph/graph.h"
+#include "regraft/graph.h"
+
+// The part of saving that all formats share.
+namespace regraft {
+
+struct ExportTarget {
+  /// Whether a node from a file can be written as it is. It is not asked about inputs, weights and constants.
+  std::function<bool(const ir::Node&)> keeps;
+  /// Rewrites the lowered part, which has been simplified, into the ops and layouts that the format can raise.
+  std::function<void(ir::Graph& lowered)> optimize;
+};
+
+/// A private graph with all that a file is to hold, for a writer to walk in the order of `ir::ancestors(nodes())`.
+///
+/// Its nodes are those that the target keeps, core nodes lowered from all others with symbolic sizes, and leaves.
+/// A leaf may be of any dialect, so write it by its role unless it is your own. Every node and tensor outside regions
+/// has facts and a unique name, the user's wherever the value survived. `inputs` and `outputs` are the file's
+/// interface: giving their keys to the tensors, and renaming what clashes with them, is left to the writer.
+///
+/// Nodes that no output needs, such as a saver, stay if they can be kept, unless the options choose the interface.
+std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target);
+
+}  // namespace regraft
