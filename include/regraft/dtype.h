@@ -24,6 +24,19 @@ enum class DType : uint8_t {
   bfloat16,
   float32,
   float64,
+  // The storage types of quantised models, named as in ml_dtypes. They can be moved and cast, and take a byte each.
+  float8_e4m3fn,
+  float8_e4m3fnuz,
+  float8_e5m2,
+  float8_e5m2fnuz,
+  float8_e8m0fnu,
+  float6_e2m3fn,
+  float6_e3m2fn,
+  float4_e2m1fn,
+  int4,
+  uint4,
+  int2,
+  uint2,
   string,
 };
 
@@ -37,6 +50,7 @@ size_t size_of(DType dtype);
 constexpr bool is_float(DType dtype) { return dtype >= DType::float16 && dtype <= DType::float64; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::int8 && dtype <= DType::uint64; }
 constexpr bool is_unsigned(DType dtype) { return dtype >= DType::uint8 && dtype <= DType::uint64; }
+constexpr bool is_storage(DType dtype) { return dtype > DType::float64 && dtype < DType::string; }
 constexpr bool is_numeric(DType dtype) { return is_float(dtype) || is_integer(dtype); }
 
 template <class T>

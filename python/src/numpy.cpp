@@ -48,6 +48,9 @@ Array try_view(nb::handle array) {
 
 std::string str_of(nb::handle object) { return from_python<std::string>(nb::str(object)); }
 
+/// These are not NumPy's own, and have no buffer format. They come and go as float32, which holds them exactly.
+bool travels_as_float32(DType dtype) { return dtype == DType::bfloat16 || is_storage(dtype); }
+
 bool is_ndarray(nb::handle source) { return std::string_view(Py_TYPE(source.ptr())->tp_name) == "numpy.ndarray"; }
 
 nb::object as_ndarray(nb::handle source) {
@@ -78,7 +81,7 @@ BorrowedArray::BorrowedArray(nb::handle source) : owner(as_ndarray(source)), vie
   if (!is_ndarray(source) && (dtype == "object" || dtype.starts_with("str") || dtype.starts_with("bytes"))) {
     reject(source, "numbers");
   }
-  if (parse_dtype(dtype) == DType::bfloat16) dtype = "float32";
+  if (travels_as_float32(parse_dtype(dtype))) dtype = "float32";
   owner = numpy("array")(owner, dtype, nb::arg("order") = "C");
   view = try_view(owner);
 }
@@ -92,8 +95,8 @@ Array to_stored(nb::handle source) {
   const Array array = from_python<Array>(source);
   const nb::object dtype = nb::getattr(source, "dtype", nb::none());
   if (dtype.is_none()) return array.dtype() == DType::float64 ? array.cast(DType::float32) : array;
-  // bfloat16 has no buffer format, so it came as float32.
-  return str_of(dtype) == "bfloat16" ? array.cast(DType::bfloat16) : array;
+  const bool is_numpy_dtype = nb::isinstance(dtype, numpy("dtype"));
+  return is_numpy_dtype ? array.cast(parse_dtype(name_of(dtype))) : array;
 }
 
 template <>
@@ -110,12 +113,12 @@ DType from_python(nb::handle source) {
 
 nb::object to_python(DType dtype) {
   const nb::object name = to_python(to_string(dtype));
-  return size_of(dtype) == 0 || dtype == DType::bfloat16 ? name : numpy("dtype")(name);
+  return size_of(dtype) == 0 || travels_as_float32(dtype) ? name : numpy("dtype")(name);
 }
 
 nb::object to_python(Array array) {
   if (!array) return nb::none();
-  if (array.dtype() == DType::bfloat16) array = array.cast(DType::float32);
+  if (travels_as_float32(array.dtype())) array = array.cast(DType::float32);
   if (!array.is_sole_owner()) array = array.clone();
   const std::vector<size_t> shape(array.shape().begin(), array.shape().end());
   const nb::dlpack::dtype dtype = to_dlpack(array.dtype());

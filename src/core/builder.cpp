@@ -33,7 +33,8 @@ constinit const OpDef deferred_op{
 }  // namespace
 
 DType promote(DType a, DType b) {
-  if (a == b) return a;
+  if (a == b || b == DType::boolean) return a;
+  if (a == DType::boolean) return b;
   if (category(a) != category(b)) return category(a) > category(b) ? a : b;
   if (size_of(a) < size_of(b)) std::swap(a, b);
   if (is_float(a)) return size_of(a) == size_of(b) ? DType::float32 : a;
