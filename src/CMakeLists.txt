@@ -1,3 +1,5 @@
+include(Protos)
+
 add_library(regraft SHARED)
 add_library(regraft::regraft ALIAS regraft)
 target_compile_features(regraft PUBLIC cxx_std_20)
@@ -11,6 +13,8 @@ regraft_layer(array)
 regraft_layer(graph)
 regraft_layer(core)
 regraft_layer(transform)
+regraft_layer(onnx)
+regraft_protos(onnx)
 regraft_layer(tf)
 regraft_layer(runtime)
 

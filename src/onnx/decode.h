@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+
+#include "graph/type.h"
+#include "onnx/file.h"
+#include "regraft/tensor.h"
+
+// From the messages for tensors, types and attributes to regraft's own values.
+namespace regraft::onnx {
+
+/// These throw an Error of the kind `unsupported` for strings and complex numbers.
+Array decode_tensor(const proto::TensorProto& tensor, const ModelFile& file);
+Array decode_tensor(const proto::SparseTensorProto& tensor, const ModelFile& file);
+
+/// Sequences and optionals are both lists.
+Type decode_type(const proto::TypeProto& type);
+
+/// The oldest files do not say which field holds the value.
+proto::AttributeProto::AttributeType type_of(const proto::AttributeProto& attribute);
+
+/// A type becomes its dtype. Gives nothing for graphs, and for lists of tensors or types.
+std::optional<Attribute> decode_attribute(const proto::AttributeProto& attribute, const ModelFile& file);
+
+/// Frees the elements of a tensor that was decoded.
+void drop_data(proto::TensorProto& tensor);
+
+}  // namespace regraft::onnx

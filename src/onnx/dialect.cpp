@@ -1,0 +1,49 @@
+#include "onnx/dialect.h"
+
+#include "graph/graph.h"
+#include "onnx/lower/table.h"
+
+namespace regraft::onnx {
+namespace {
+
+/// A call may leave off trailing inputs.
+Tensors inline_call(const ir::Node& call, Tensors arguments, Lowerer& lowerer) {
+  arguments.resize(std::max(arguments.size(), call.region().parameters().size()));
+  return lowerer.inline_region(call.region(), arguments);
+}
+
+}  // namespace
+
+const Record* record_of(const ir::Node& node) {
+  return node.dialect && node.dialect->name() == "onnx" ? static_cast<const Record*>(node.extra.get()) : nullptr;
+}
+
+bool is_standard(const ir::Node& node, std::string_view op) {
+  const Record* record = node.op == op ? record_of(node) : nullptr;
+  return record && record->domain.empty() && !record->is_call;
+}
+
+Tensors OnnxDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
+  if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
+  if (record_of(node)->is_call) return inline_call(node, inputs, lowerer);
+  const OnnxNode view(node, inputs, lowerer);
+  Tensors outputs = find_lowering(node)->lower(view);
+  view.check_all_was_read();
+  return outputs;
+}
+
+std::optional<std::string> OnnxDialect::obstacle(const ir::Node& node) const {
+  const Record& record = *record_of(node);
+  if (!record.obstacle.empty()) return record.obstacle;
+  if (node.role != ir::Role::computed || record.is_call || find_lowering(node)) return std::nullopt;
+  const std::string domain = quote(record.domain.empty() ? "ai.onnx" : record.domain);
+  if (record.opset == 0) return text("the model does not import an opset of this op's domain, {}", domain);
+  return text("this op is not supported in opset {} of {}; feed or replace its outputs", record.opset, domain);
+}
+
+bool OnnxDialect::differentiable(const ir::Node& node, size_t input) const {
+  const Lowering* lowering = find_lowering(node);
+  return !lowering || lowering->differentiable.contains(input);
+}
+
+}  // namespace regraft::onnx

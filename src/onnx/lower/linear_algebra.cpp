@@ -1,0 +1,58 @@
+#include "core/core.h"
+#include "onnx/lower/table.h"
+
+namespace regraft::onnx {
+namespace {
+
+using namespace ops;
+
+Tensor gemm(const OnnxNode& n) {
+  const Tensor a = n.input(0);
+  const Tensor b = n.input(1);
+  if (a.rank() != 2 || b.rank() != 2) fail("expected two matrices, got {} and {}", a, b);
+  n.ignore("broadcast");  // Before opset 7 it only allows what is always allowed since.
+  const auto scaled = [](Tensor x, double factor) { return factor == 1 ? x : x * factor; };
+  const Tensor product = scaled(matrix_product(a, b, {n.flag("transA"), n.flag("transB")}), n.attr("alpha", 1.0f));
+  const Tensor c = n.optional_input(2);
+  const double beta = n.attr("beta", 1.0f);
+  return as(c && beta != 0 ? product + scaled(c, beta) : product, a.dtype());
+}
+
+Tensor lower_einsum(const OnnxNode& n) {
+  const Tensors operands = n.inputs_from(0);
+  return einsum(n.attr<std::string>("equation"), {operands.begin(), operands.end()});
+}
+
+/// Gaussian elimination with partial pivoting.
+Tensor det(const OnnxNode& n) {
+  const Tensor x = widened(n.input(0));
+  const Tensor size = require(dim_of(x, -1), equal(dim_of(x, -1), dim_of(x, -2)), "the matrices must be square");
+  const Tensor rows = iota_along(x, -2);
+  const Tensor one = full(n.graph(), {dims_between(x, 0, x.rank() - 2), 1, 1}, 1, x.dtype());
+  const Tensors done = repeat(size, {x, one}, [&](Tensor k, const Tensors& state) -> Tensors {
+    const auto column_of = [&](Tensor matrix) { return expand_dims(take(matrix, k, -1), {-1}); };
+    const Tensor best = argmax(where(rows < k, -1, abs(column_of(state[0]))), -2, keep_dims);
+    const Tensor swapped =
+        take_along_axis(state[0], where(equal(rows, k), best, where(equal(rows, best), k, rows)), -2);
+    const Tensor pivot_row = expand_dims(take(swapped, k, -2), {-2});
+    const Tensor pivot = column_of(pivot_row);
+    const Tensor factors = where(rows > k, column_of(swapped) / where(equal(pivot, 0), 1, pivot), 0);
+    return {swapped - factors * pivot_row, state[1] * where(equal(best, k), pivot, -pivot)};
+  });
+  return as(squeeze(done[1], {-2, -1}), n.input(0).dtype());
+}
+
+constexpr Operands kAll = Operands::all();
+
+constexpr Lowering kLinearAlgebra[] = {
+    {"MatMul", 1, [](const OnnxNode& n) { return matmul(n.input(0), n.input(1)); }, kAll, kAll},
+    {"Gemm", 1, gemm, kAll, kAll},
+    {"Einsum", 12, lower_einsum, kAll, kAll},
+    {"Det", 11, det},
+};
+
+}  // namespace
+
+Lowerings linear_algebra_lowerings() { return kLinearAlgebra; }
+
+}  // namespace regraft::onnx

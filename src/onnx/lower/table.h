@@ -1,0 +1,60 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "onnx/lower/node.h"
+
+namespace regraft::onnx {
+
+/// A function, or a lambda without captures, from an OnnxNode to its one output or to all of them.
+class LowerFunction {
+ public:
+  template <std::convertible_to<Tensor (*)(const OnnxNode&)> F>
+  constexpr LowerFunction(F function) : one_(function) {}
+  template <std::convertible_to<Tensors (*)(const OnnxNode&)> F>
+  constexpr LowerFunction(F function) : many_(function) {}
+
+  Tensors operator()(const OnnxNode& node) const { return one_ != nullptr ? Tensors{one_(node)} : many_(node); }
+
+ private:
+  Tensor (*one_)(const OnnxNode&) = nullptr;
+  Tensors (*many_)(const OnnxNode&) = nullptr;
+};
+
+/// All that regraft knows about one form of an op.
+struct Lowering {
+  /// Outside the standard domain, `domain.Op`.
+  std::string_view op;
+  /// The row holds from this opset until that of the op's next row.
+  int since;
+  LowerFunction lower;
+  /// The inputs that a gradient can flow to, provided that they are floats.
+  Operands differentiable = Operands::all();
+  /// The inputs where a stored tensor is a trained weight.
+  Operands parameters = Operands::none();
+};
+
+using Lowerings = std::span<const Lowering>;
+
+/// Null for a call, and for an op that regraft cannot run.
+const Lowering* find_lowering(const ir::Node& node);
+
+// The families, each in the file of its name. table.cpp joins them.
+
+Lowerings activation_lowerings();
+Lowerings control_flow_lowerings();
+Lowerings convolution_lowerings();
+Lowerings elementwise_lowerings();
+Lowerings generator_lowerings();
+Lowerings indexing_lowerings();
+Lowerings linear_algebra_lowerings();
+Lowerings loss_lowerings();
+Lowerings normalization_lowerings();
+Lowerings recurrent_lowerings();
+Lowerings reduction_lowerings();
+Lowerings resampling_lowerings();
+Lowerings sequence_lowerings();
+Lowerings shape_lowerings();
+
+}  // namespace regraft::onnx

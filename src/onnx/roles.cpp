@@ -1,0 +1,171 @@
+#include "onnx/roles.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "array/convert.h"
+#include "onnx/dialect.h"
+#include "onnx/dtypes.h"
+#include "onnx/lower/table.h"
+
+namespace regraft::onnx {
+namespace {
+
+/// How a stored tensor, or what is computed from stored tensors alone, meets the data. Later ones outrank earlier ones.
+enum class Use : uint8_t {
+  /// No gradient leads to it from an output.
+  none,
+  /// A bound, an initial state, a table of angles.
+  setting,
+  /// Arithmetic: a bias, a scale or a position embedding, but perhaps a mask or a mean.
+  operand,
+  /// Added straight to the result of a product.
+  bias,
+  /// Where an op takes its weights.
+  parameter,
+  /// The running mean or variance of a batch normalisation.
+  statistic,
+};
+
+using Uses = std::vector<Use>;
+
+bool is_any_of(const ir::Node& node, std::initializer_list<std::string_view> ops) {
+  return std::ranges::any_of(ops, [&](std::string_view op) { return is_standard(node, op); });
+}
+
+bool passes_gradient(const ir::Node& node, size_t input) {
+  if (!node.input(input)) return false;
+  if (const auto to = node.attrs.find("to"); to != node.attrs.end() && std::holds_alternative<int64_t>(to->second)) {
+    if (!is_float(dtype_of_code(std::get<int64_t>(to->second)))) return false;
+  }
+  // A gradient does reach the scales of a quantisation, but they were measured and not trained.
+  if (input > 0 && is_any_of(node, {"QuantizeLinear", "DequantizeLinear"})) return false;
+  return node.dialect->differentiable(node, input);
+}
+
+Use use_by(const ir::Node& node, size_t input) {
+  // An embedding. A vector is more likely a table of values, such as a schedule or the leaves of a tree.
+  if (is_standard(node, "Gather"))
+    return node.input(0)->declared.shape.value_or(Dims()).size() == 1 ? Use::setting : Use::parameter;
+  const Lowering* lowering = find_lowering(node);
+  if (!lowering) return Use::operand;
+  if (lowering->parameters.contains(input)) return Use::parameter;
+  if (is_standard(node, "BatchNormalization") && input >= 3) return Use::statistic;
+  const auto is_product = [](Tensor x) { return x && is_any_of(x->producer(), {"MatMul", "Gemm", "Conv"}); };
+  if (is_standard(node, "Add") && std::ranges::any_of(node.inputs(), is_product)) return Use::bias;
+  return is_any_of(node, {"Add", "Sub", "Mul", "Div", "Sum", "Concat"}) ? Use::operand : Use::setting;
+}
+
+/// The uses of every tensor in a graph whose nodes are in order.
+class Survey {
+ public:
+  /// `stored` says which parameters are computed from stored tensors alone.
+  Survey(const ir::Graph& graph, const std::vector<bool>& stored, const Tensors& results) {
+    const ir::Nodes nodes = graph.nodes();
+    for (size_t i = 0; i < stored.size(); ++i) {
+      if (stored[i]) stored_.insert(graph.parameters()[i]);
+    }
+    for (const ir::Node* node : nodes) {
+      if (!is_stored(*node)) continue;
+      for (const Tensor output : node->outputs()) stored_.insert(output);
+    }
+    for (const Tensor result : results) uses_[result] = Use::setting;
+    std::for_each(nodes.rbegin(), nodes.rend(), [&](const ir::Node* node) { pass_back(*node); });
+  }
+
+  Use use_of(Tensor tensor) const {
+    const auto found = uses_.find(tensor);
+    return found == uses_.end() ? Use::none : found->second;
+  }
+
+ private:
+  /// A shape from the data, as in expanding a class token to the batch, does not count.
+  bool is_stored(const ir::Node& node) const {
+    if (node.role == ir::Role::input || !node.regions.empty()) return false;
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      if (passes_gradient(node, i) && !stored_.contains(node.input(i))) return false;
+    }
+    // An embedding is looked up by the data, and what is made from a shape or a comparison is data too.
+    if (is_standard(node, "Gather")) return node.inputs().size() == 2 && stored_.contains(node.input(1));
+    return node.inputs().empty() || stored_.contains(node.input(0));
+  }
+
+  void pass_back(const ir::Node& node) {
+    Use of_outputs = Use::none;
+    for (const Tensor output : node.outputs()) of_outputs = std::max(of_outputs, use_of(output));
+    if (of_outputs == Use::none) return;
+    const Uses inside = uses_in_regions(node);
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      if (!passes_gradient(node, i)) continue;
+      Use use = stored_.contains(node.output()) ? of_outputs : use_by(node, i);
+      if (!node.regions.empty()) use = inside[i];
+      Use& recorded = uses_[node.input(i)];
+      recorded = std::max(recorded, use);
+    }
+  }
+
+  /// The arguments of a call are its first parameters, and captures are the last. The rest are initial values.
+  Uses uses_in_regions(const ir::Node& node) const {
+    const size_t inputs = node.inputs().size();
+    Uses uses(node.regions.empty() ? 0 : inputs, Use::setting);
+    for (const ir::Region& region : node.regions) {
+      const Tensors& parameters = region.graph->parameters();
+      const size_t count = record_of(node)->is_call ? inputs : node.captures;
+      const size_t first_input = inputs - count;
+      const size_t first_parameter = record_of(node)->is_call ? 0 : parameters.size() - count;
+      std::vector<bool> stored(parameters.size());
+      for (size_t i = 0; i < count; ++i) stored[first_parameter + i] = stored_.contains(node.input(first_input + i));
+      const Survey inner(*region.graph, stored, region.graph->results());
+      for (size_t i = 0; i < count; ++i) {
+        uses[first_input + i] = std::max(uses[first_input + i], inner.use_of(parameters[first_parameter + i]));
+      }
+    }
+    return uses;
+  }
+
+  std::unordered_set<Tensor> stored_;
+  std::unordered_map<Tensor, Use> uses_;
+};
+
+/// A mask has two values: 0 and 1 to multiply by, or 0 and something hugely negative to add.
+bool is_mask(const Array& array) {
+  constexpr double kHuge = 1e4;
+  bool has_zero = false;
+  bool has_other = false;
+  for (int64_t i = 0; i < array.size(); ++i) {
+    double value = 0;
+    convert(static_cast<const char*>(array.data()) + i * size_of(array.dtype()), array.dtype(), &value, DType::float64,
+            1);
+    if (value != 0 && value != 1 && value > -kHuge) return false;
+    (value == 0 ? has_zero : has_other) = true;
+  }
+  return has_zero && has_other;
+}
+
+/// Exporters that have initializers keep the weights there, and use Constant nodes for literals.
+ir::Role role_for(const Array& value, Use use, bool where_weights_are) {
+  if (!is_float(value.dtype()) || value.rank() == 0 || value.size() == 0) return ir::Role::constant;
+  if (use == Use::statistic) return ir::Role::state;
+  if (use == Use::parameter) return ir::Role::weight;
+  const bool is_plausible = use == Use::bias || (use == Use::operand && value.size() > 1);
+  return is_plausible && where_weights_are && !is_mask(value) ? ir::Role::weight : ir::Role::constant;
+}
+
+}  // namespace
+
+void assign_roles(const ir::Graph& graph) {
+  Tensors outputs;
+  for (const auto& [name, tensor] : graph.outputs) outputs.push_back(tensor);
+  const Survey survey(graph, {}, outputs);
+  const ir::Nodes nodes = graph.nodes();
+  const bool has_initializers = std::ranges::any_of(nodes, [](const ir::Node* node) {
+    return node->op == kInitializerOp && is_float(node->output()->declared.dtype);
+  });
+  for (ir::Node* node : nodes) {
+    if (!node->cell) continue;
+    const bool where_weights_are = !has_initializers || node->op == kInitializerOp;
+    node->role = role_for(node->cell->read(), survey.use_of(node->output()), where_weights_are);
+  }
+}
+
+}  // namespace regraft::onnx
