@@ -74,6 +74,8 @@ class Node {
   /// An omitted optional input is a null Tensor. What a loop or a branch captures comes last.
   Tensors inputs() const;
   Tensors outputs() const;
+  /// Nodes that must run first, though no data flows from them. TensorFlow graphs have these.
+  std::vector<Node> control_inputs() const;
   Attributes attrs() const;
   Graph graph() const;
 

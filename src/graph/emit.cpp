@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "array/fail.h"
+#include "graph/lookup.h"
 
 namespace regraft {
 
@@ -22,6 +23,7 @@ ir::Graph& region_at_cursor(ir::Graph& graph) {
 
 /// The tensor as `region` sees it.
 Tensor visible_in(ir::Graph& region, Tensor tensor) {
+  if (tensor->producer().removed()) ir::check_member(region, tensor);
   if (&tensor->graph() == &region) return tensor;
   if (region.builder) return region.builder->capture(tensor);
   if (&graph_of(tensor) == &region.root()) {

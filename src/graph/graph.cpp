@@ -67,6 +67,10 @@ void Graph::add_alias(const std::string& name, Tensor tensor) {
   if (tensors_by_name_.emplace(name, tensor).second) aliases_.emplace_back(name, tensor);
 }
 
+void Graph::remove_aliases(const std::function<bool(Tensor)>& test) {
+  std::erase_if(aliases_, [&](const auto& alias) { return test(alias.second) && tensors_by_name_.erase(alias.first); });
+}
+
 std::string Graph::unique_name(const std::string& base) {
   std::string name = base;
   while (nodes_by_name_.contains(name) || tensors_by_name_.contains(name)) {

@@ -61,6 +61,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   void set_name(Tensor tensor, const std::string& name);
   /// A second name for a tensor, such as a variable's. Ignored if the name is taken.
   void add_alias(const std::string& name, Tensor tensor);
+  /// Frees the aliases of the tensors for which `test` holds. `remove` leaves them, as it would have to search.
+  void remove_aliases(const std::function<bool(Tensor)>& test);
   /// `base`, or `base_1`, `base_2`, ...: the first that no node or tensor has.
   std::string unique_name(const std::string& base);
   /// Names a node and its outputs `base`, `base:1`, ... after making `base` unique.

@@ -47,6 +47,11 @@ std::string Node::dialect() const { return std::string(node_->dialect ? node_->d
 Tensors Node::inputs() const { return node_->inputs(); }
 Tensors Node::outputs() const { return node_->outputs(); }
 Attributes Node::attrs() const { return node_->dialect ? node_->attrs : node_->params.describe(); }
+
+std::vector<Node> Node::control_inputs() const {
+  return {node_->control_inputs().begin(), node_->control_inputs().end()};
+}
+
 Graph Node::graph() const { return Graph(node_->graph().root().shared_from_this()); }
 
 std::string to_string(const Tensor& tensor) {

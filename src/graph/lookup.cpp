@@ -65,7 +65,10 @@ Node& node_named(const Graph& graph, const std::string& name) {
 }
 
 void check_member(const Graph& graph, const Node& node) {
-  if (node.removed()) fail("{} has been removed from its graph", node.describe());
+  if (node.removed()) {
+    fail("{} has been removed from its graph; if an edit put another in its place, look the name up again",
+         node.describe());
+  }
   if (&node.graph() == &graph) return;
   if (&node.graph().root() == &graph) {
     fail("{} is inside a loop or a branch; return its value from there to use it outside", node.describe());

@@ -66,6 +66,11 @@ void Node::clear_control_inputs() {
   control_inputs_.clear();
 }
 
+void Node::erase_control_input(Node& node) {
+  erase_one(control_inputs_, &node);
+  erase_one(node.control_users_, this);
+}
+
 Tensor Node::add_output(Facts facts) {
   outputs_.push_back(std::make_unique<Value>(*this, static_cast<int>(outputs_.size())));
   outputs_.back()->set_facts(std::move(facts));

@@ -125,6 +125,7 @@ class Node : public Operation {
   void erase_input(size_t i);
   void add_control_input(Node& node);
   void clear_control_inputs();
+  void erase_control_input(Node& node);
   Tensor add_output(Facts facts = {});
   /// Only for an output that nothing reads.
   void erase_output(size_t i);
