@@ -16,6 +16,12 @@ include(GNUInstallDirs)
 include(Layer)
 
 add_subdirectory(src)
+add_subdirectory(src/cli)
+# A wheel has a layout of its own.
+if(NOT SKBUILD)
+  add_subdirectory(examples)
+  include(Install)
+endif()
 if(REGRAFT_PYTHON)
   add_subdirectory(python)
 endif()

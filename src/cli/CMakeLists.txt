@@ -1,0 +1,19 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+# stb has no CMake package, and that of libzip fails on Debian unless its tools are installed too.
+find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
+find_library(STB_LIBRARY stb REQUIRED)
+find_path(ZIP_INCLUDE_DIR zip.h REQUIRED)
+find_library(ZIP_LIBRARY zip REQUIRED)
+
+# Array and image files, which the demo reads and writes too.
+file(GLOB file_sources CONFIGURE_DEPENDS files/*.cpp)
+add_library(regraft_files STATIC ${file_sources})
+target_include_directories(regraft_files PUBLIC ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(regraft_files SYSTEM PUBLIC ${STB_INCLUDE_DIR} PRIVATE ${ZIP_INCLUDE_DIR})
+target_link_libraries(regraft_files PUBLIC regraft::regraft fmt::fmt PRIVATE ${STB_LIBRARY} ${ZIP_LIBRARY})
+
+file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(regraft_cli ${command_sources})
+target_link_libraries(regraft_cli PRIVATE regraft_files CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_target_properties(regraft_cli PROPERTIES OUTPUT_NAME regraft RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

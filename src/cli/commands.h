@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "regraft/graph.h"
+
+// Each command and its arguments, apart from how main.cpp parses them.
+namespace regraft::cli {
+
+/// A command line that is wrong in itself, as opposed to a failure while carrying it out.
+class Misuse : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct ModelArguments {
+  std::string path;
+  std::optional<std::string> checkpoint;
+  std::optional<std::string> signature;
+  std::vector<std::string> tags;
+  /// Each is NAME=SIZES.
+  std::vector<std::string> shapes;
+};
+
+enum class Layout { detect, channels_first, channels_last };
+
+/// A pixel in [0, 1] is fed as `(pixel * scale - mean) / deviation`.
+struct ImageArguments {
+  Layout layout = Layout::detect;
+  std::optional<double> scale;
+  /// One value, or one for each channel.
+  std::vector<double> mean = {0};
+  std::vector<double> deviation = {1};
+  bool bgr = false;
+};
+
+struct FeedArguments {
+  /// An .npz file, keyed by tensor name.
+  std::optional<std::string> archive;
+  /// Each is [NAME=]FILE.
+  std::vector<std::string> files;
+  ImageArguments images;
+};
+
+struct InspectArguments {
+  ModelArguments model;
+  bool json = false;
+};
+
+struct RunArguments {
+  ModelArguments model;
+  FeedArguments feeds;
+  std::vector<std::string> fetches;
+  std::optional<std::string> output;
+};
+
+struct GradArguments {
+  ModelArguments model;
+  FeedArguments feeds;
+  std::optional<std::string> of;
+  std::optional<std::string> index;
+  std::vector<std::string> wrt;
+  std::optional<std::string> output;
+  std::optional<std::string> picture;
+};
+
+Graph load_model(const ModelArguments& arguments);
+
+void inspect(const InspectArguments& arguments);
+void run(const RunArguments& arguments);
+void grad(const GradArguments& arguments);
+
+}  // namespace regraft::cli

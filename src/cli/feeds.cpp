@@ -1,0 +1,155 @@
+#include "cli/feeds.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "array/fail.h"
+#include "cli/files/csv.h"
+#include "cli/files/file.h"
+#include "cli/files/image.h"
+#include "cli/files/npy.h"
+#include "cli/files/npz.h"
+#include "cli/images.h"
+#include "cli/parsing.h"
+#include "cli/terminal.h"
+
+namespace regraft::cli {
+namespace {
+
+struct NamedFile {
+  std::string name;
+  std::string path;
+};
+
+bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+/// Names and paths may both hold an equals sign, so [NAME=]FILE is split where most of it makes sense.
+NamedFile parse_input(const Graph& graph, const std::string& argument) {
+  std::optional<NamedFile> best;
+  int best_score = -1;
+  for (size_t equals = argument.find('='); equals != std::string::npos; equals = argument.find('=', equals + 1)) {
+    const NamedFile split = {argument.substr(0, equals), argument.substr(equals + 1)};
+    const int score = (graph.contains(split.name) ? 1 : 0) + (exists(split.path) ? 1 : 0);
+    if (score == 2) return split;
+    if (score >= best_score) std::tie(best, best_score) = std::pair(split, score);
+  }
+  if (best && !exists(argument)) return *best;
+  const NamedTensors inputs = graph.inputs();
+  if (inputs.size() != 1) {
+    throw Misuse(text("-i {}: expected NAME=FILE, since the model has {} inputs: {}", argument, inputs.size(),
+                      quote_names(inputs)));
+  }
+  return {inputs[0].first, argument};
+}
+
+bool fits(const Shape& shape, const Dims& dims) {
+  return std::ranges::equal(shape, dims, [](int64_t size, const Dim& dim) { return !dim.is_static() || dim == size; });
+}
+
+/// A table has no rank of its own, so it takes that of the input. Its values never change their order.
+Array table_for(Tensor input, const Array& table) {
+  const PartialShape dims = input.shape();
+  if (!dims) return table;
+  const int64_t rows = table.shape()[0];
+  const int64_t columns = table.shape()[1];
+
+  // First choice: each row is one example.
+  Shape examples = {rows};
+  for (size_t i = 1; i < dims->size(); ++i) examples.push_back((*dims)[i].is_static() ? (*dims)[i].size() : 0);
+  std::vector<Shape> candidates = {examples, {rows, columns}, {rows, columns, 1}};
+  if (rows == 1 || columns == 1) candidates.insert(candidates.end(), {{table.size()}, {}});
+
+  for (Shape& shape : candidates) {
+    while (shape.size() < dims->size()) shape.insert(shape.begin(), 1);
+    if (element_count(shape) == table.size() && fits(shape, *dims)) return table.reshaped(shape);
+  }
+  fail("{} rows of {} values do not fit {}", rows, columns, input);
+}
+
+Array pick(const files::NamedArrays& arrays, const std::string& name) {
+  std::vector<std::string> keys;
+  for (const auto& [key, array] : arrays) {
+    if (key == name || arrays.size() == 1) return array;
+    keys.push_back(key);
+  }
+  fail(Error::Kind::not_found, "expected an array named {}, found {}", quote(name), quote_all(keys));
+}
+
+Array decode(Tensor input, const NamedFile& file, std::string_view bytes, const ImageArguments& images) {
+  if (files::is_npy(bytes)) return files::decode_npy(bytes);
+  if (files::is_npz(bytes)) return pick(files::decode_npz(bytes), file.name);
+  if (files::is_image(bytes)) return image_for(input, file.path, bytes, images);
+  const std::string extension = files::extension_of(file.path);
+  if (extension != ".csv" && extension != ".tsv" && extension != ".txt") {
+    fail(Error::Kind::file, "expected a NumPy array (.npy, .npz), a PNG or JPEG image, or a table named .csv");
+  }
+  const files::Csv csv = files::decode_csv(bytes);
+  if (csv.heading_lines > 0) print_note(text("skipped {} heading line(s) of {}", csv.heading_lines, file.path));
+  return table_for(input, csv.numbers);
+}
+
+void add(Feeds& feeds, Tensor tensor, const Array& array) {
+  if (std::ranges::count(feeds, tensor, &Feeds::value_type::first) > 0) throw Misuse(text("{} is fed twice", tensor));
+  feeds.emplace_back(tensor, array);
+}
+
+Feeds read_archive(const Graph& graph, const std::string& path) {
+  const std::string bytes = files::read_file(path);
+  try {
+    if (!files::is_npz(bytes)) fail(Error::Kind::file, "--inputs expects an .npz archive; give other files with -i");
+    const files::NamedArrays arrays = files::decode_npz(bytes);
+    const NamedTensors inputs = graph.inputs();
+    // What numpy.savez calls an array that was given no name.
+    if (arrays.size() == 1 && inputs.size() == 1 && arrays[0].first == "arr_0") {
+      return {{inputs[0].second, arrays[0].second}};
+    }
+    Feeds feeds;
+    for (const auto& [name, array] : arrays) {
+      if (!graph.contains(name)) {
+        fail(Error::Kind::not_found, "the model has no tensor named {}; its inputs are {}", quote(name),
+             quote_names(inputs));
+      }
+      add(feeds, graph[name], array);
+    }
+    return feeds;
+  } catch (const Error& error) {
+    throw error.within(path);
+  }
+}
+
+bool adjusts_images(const ImageArguments& images) {
+  const ImageArguments plain;
+  return images.scale || images.bgr || images.mean != plain.mean || images.deviation != plain.deviation;
+}
+
+}  // namespace
+
+LoadedFeeds load_feeds(const Graph& graph, const FeedArguments& arguments) {
+  LoadedFeeds loaded;
+  bool has_image = false;
+  for (const std::string& argument : arguments.files) {
+    const NamedFile file = parse_input(graph, argument);
+    const Tensor input = graph[file.name];
+    const std::string bytes = files::read_file(file.path);
+    try {
+      add(loaded.feeds, input, decode(input, file, bytes, arguments.images));
+    } catch (const Error& error) {
+      throw error.within(file.path);
+    }
+    has_image = has_image || files::is_image(bytes);
+    loaded.paths.push_back(file.path);
+  }
+  if (!has_image && adjusts_images(arguments.images)) {
+    throw Misuse("--scale, --mean, --std and --bgr apply to PNG and JPEG inputs, and there is none");
+  }
+  if (arguments.archive) {
+    for (const auto& feed : read_archive(graph, *arguments.archive)) {
+      if (std::ranges::count(loaded.feeds, feed.first, &Feeds::value_type::first) == 0) loaded.feeds.push_back(feed);
+    }
+    loaded.paths.push_back(*arguments.archive);
+  }
+  return loaded;
+}
+
+}  // namespace regraft::cli

@@ -1,0 +1,171 @@
+#include "cli/files/csv.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <optional>
+
+#include "array/fail.h"
+
+namespace regraft::files {
+namespace {
+
+struct Line {
+  int number;
+  std::string_view content;
+};
+
+using Cells = std::vector<std::string>;
+
+/// Drops a byte-order mark. UTF-16 is narrowed to ASCII, which is all that numbers need.
+std::string plain_text(std::string_view bytes) {
+  if (bytes.starts_with("\xef\xbb\xbf")) return std::string(bytes.substr(3));
+  const bool big_endian = bytes.starts_with("\xfe\xff");
+  if (!big_endian && !bytes.starts_with("\xff\xfe")) return std::string(bytes);
+  std::string narrow;
+  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
+    narrow += bytes[big_endian ? i : i + 1] == 0 ? bytes[big_endian ? i + 1 : i] : '?';
+  }
+  return narrow;
+}
+
+/// The lines that are neither empty rows nor comments.
+std::vector<Line> filled_lines(std::string_view rest) {
+  std::vector<Line> lines;
+  for (int number = 1; !rest.empty(); ++number) {
+    const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(rest.size(), 1));
+    // A spreadsheet's errors, such as #N/A and #DIV/0!, are bad values and not comments.
+    const bool comment = line.starts_with('#') && (line.size() == 1 || line[1] < 'A' || line[1] > 'Z');
+    if (!comment && line.find_first_not_of(" \t,;\"") != std::string_view::npos) lines.push_back({number, line});
+  }
+  return lines;
+}
+
+std::string_view trimmed(std::string_view cell) {
+  cell.remove_prefix(std::min(cell.find_first_not_of(" \t"), cell.size()));
+  return cell.substr(0, cell.find_last_not_of(" \t") + 1);
+}
+
+/// Commas come late, since they may be decimal marks.
+char delimiter_of(std::string_view line) {
+  for (const char candidate : {';', '\t', '|', ','}) {
+    if (trimmed(line).find(candidate) != std::string_view::npos) return candidate;
+  }
+  return ' ';
+}
+
+Cells split(std::string_view line, char delimiter) {
+  Cells cells(1);
+  bool quoted = false;
+  for (const char character : line) {
+    if (character == '"') {
+      quoted = !quoted;
+    } else if (character != delimiter || quoted) {
+      cells.back() += character;
+    } else if (delimiter != ' ' || !cells.back().empty()) {
+      cells.emplace_back();
+    }
+  }
+  for (std::string& cell : cells) cell = std::string(trimmed(cell));
+  while (!cells.empty() && cells.back().empty()) cells.pop_back();
+  return cells;
+}
+
+template <class T>
+std::optional<T> parse_all(std::string_view cell) {
+  if (cell.starts_with('+') && !cell.starts_with("+-")) cell.remove_prefix(1);
+  T value = 0;
+  const auto [end, error] = std::from_chars(cell.data(), cell.data() + cell.size(), value);
+  if (error != std::errc() || end != cell.data() + cell.size()) return std::nullopt;
+  return value;
+}
+
+std::optional<double> parse_number(std::string cell, char decimal_mark) {
+  if (strcasecmp(cell.c_str(), "true") == 0) return 1;
+  if (strcasecmp(cell.c_str(), "false") == 0) return 0;
+  // Beside decimal commas, a point would separate thousands.
+  if (decimal_mark != '.' && cell.find('.') != std::string::npos) return std::nullopt;
+  std::ranges::replace(cell, decimal_mark, '.');
+  return parse_all<double>(cell);
+}
+
+/// Whether a comma has exactly three digits after it, as it would between thousands.
+bool may_separate_thousands(const std::string& cell) {
+  const size_t comma = cell.find(',');
+  const size_t first_digit = cell.find_first_not_of("+-");
+  return cell.size() == comma + 4 && comma - first_digit <= 3 && cell[first_digit] != '0';
+}
+
+/// Semicolons are what spreadsheets use where the comma is the decimal mark. Elsewhere it takes a value to prove it.
+char decimal_mark_of(std::span<const Line> lines, char delimiter) {
+  for (const Line& line : lines) {
+    for (const std::string& cell : split(line.content, delimiter)) {
+      if (cell.find(',') != std::string::npos && (delimiter == ';' || !may_separate_thousands(cell))) return ',';
+    }
+  }
+  return '.';
+}
+
+/// pandas and R write the row labels under an empty name.
+bool names_an_index(const Cells& cells, size_t width) { return cells.size() == width && width > 1 && cells[0].empty(); }
+
+bool is_heading(const Cells& cells) {
+  const auto starts_as_number = [](const std::string& cell) {
+    const size_t digit = cell.find_first_not_of("+-.,");
+    return parse_number(cell, '.') || (digit < cell.size() && cell[digit] >= '0' && cell[digit] <= '9');
+  };
+  if (std::ranges::none_of(cells, starts_as_number)) return true;
+  // pandas numbers the columns that have no names.
+  for (size_t i = 0; i < cells.size(); ++i) {
+    if (cells[i] != (i == 0 ? "" : std::to_string(i - 1))) return false;
+  }
+  return true;
+}
+
+Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column) {
+  const char decimal_mark = decimal_mark_of(lines, delimiter);
+  const size_t width = split(lines[0].content, delimiter).size();
+  std::vector<double> reals;
+  std::vector<int64_t> integers;
+  for (const Line& line : lines) {
+    const Cells cells = split(line.content, delimiter);
+    if (cells.size() != width) {
+      fail("line {}: expected {} values, as on line {}, got {}", line.number, width, lines[0].number, cells.size());
+    }
+    for (size_t column = first_column; column < width; ++column) {
+      const std::string& cell = cells[column];
+      const std::optional<double> value = parse_number(cell, decimal_mark);
+      if (!value) {
+        fail("line {}, column {}: expected a plain number such as 1234{}5, got {}", line.number, column + 1,
+             decimal_mark, quote(cell.substr(0, 40)));
+      }
+      reals.push_back(*value);
+      if (const std::optional<int64_t> exact = parse_all<int64_t>(cell)) {
+        integers.push_back(*exact);
+      } else if (*value == std::trunc(*value) && std::abs(*value) < 0x1p63) {
+        integers.push_back(static_cast<int64_t>(*value));
+      }
+    }
+  }
+  const Shape shape = {std::ssize(lines), static_cast<int64_t>(width - first_column)};
+  return integers.size() == reals.size() ? Array(integers, shape) : Array(reals, shape);
+}
+
+}  // namespace
+
+Csv decode_csv(std::string_view bytes) {
+  const std::string contents = plain_text(bytes);
+  const std::vector<Line> lines = filled_lines(contents);
+  const char delimiter = lines.empty() ? ',' : delimiter_of(lines.back().content);
+  const auto cells_of = [&](const Line& line) { return split(line.content, delimiter); };
+  const auto first = std::ranges::find_if_not(lines, is_heading, cells_of);
+  if (first == lines.end()) fail("expected rows of numbers, found none");
+  const bool indexed = first != lines.begin() && names_an_index(cells_of(first[-1]), cells_of(*first).size());
+  return {read_rows({first, lines.end()}, delimiter, indexed ? 1 : 0), static_cast<int>(first - lines.begin())};
+}
+
+}  // namespace regraft::files

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "regraft/array.h"
+
+// Images are float32 [height, width, channels] arrays with values in [0, 1].
+namespace regraft::files {
+
+/// PNG or JPEG.
+bool is_image(std::string_view bytes);
+
+/// `channels` is 1 for grey, 3 for RGB, 4 for RGBA, or 0 for what the file has.
+Array decode_image(std::string_view bytes, int channels);
+
+/// With 8 bits to a channel.
+std::string encode_png(const Array& image);
+
+/// An RGB picture of where a [height, width, channels] gradient is large: black through red to yellow, by the largest
+/// magnitude among each pixel's channels. NaN and infinity are cyan.
+Array saliency_map(const Array& gradient);
+
+}  // namespace regraft::files

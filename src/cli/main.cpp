@@ -1,0 +1,202 @@
+// The command line. CLI11 is slow to compile, so only this file sees it.
+#include <CLI/CLI.hpp>
+#include <cmath>
+#include <cstdio>
+
+#include "array/fail.h"
+#include "cli/commands.h"
+#include "cli/files/file.h"
+#include "cli/terminal.h"
+
+namespace regraft::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kMisuse = 2;
+
+/// Takes one value each time it is given, so that it never swallows MODEL.
+template <class T>
+CLI::Option* add_repeated(CLI::App& command, const std::string& flags, std::vector<T>& values,
+                          const std::string& help) {
+  return command.add_option(flags, values, help)->allow_extra_args(false);
+}
+
+CLI::Option* add_optional(CLI::App& command, const std::string& flags, std::optional<std::string>& value,
+                          const std::string& help) {
+  return command.add_option_function<std::string>(
+      flags, [&value](const std::string& given) { value = given; }, help);
+}
+
+/// A slip such as `-o model.onnx` then overwrites nothing.
+CLI::Validator ends_in(const std::vector<std::string>& extensions) {
+  const auto complaint = [extensions](const std::string& path) -> std::string {
+    if (std::ranges::count(extensions, files::extension_of(path)) > 0) return {};
+    return text("expected a name that ends in {}, got {}", CLI::detail::join(extensions, " or "), quote(path));
+  };
+  return {complaint, ""};
+}
+
+CLI::Validator number(const std::string& expected, bool (*accepts)(double)) {
+  const auto complaint = [=](const std::string& given) -> std::string {
+    char* end = nullptr;
+    const double value = std::strtod(given.c_str(), &end);
+    if (!given.empty() && *end == '\0' && std::isfinite(value) && accepts(value)) return {};
+    return text("expected {}, got {}", expected, quote(given));
+  };
+  return {complaint, ""};
+}
+
+void add_model_options(CLI::App& command, ModelArguments& model) {
+  command.add_option("MODEL", model.path, "An ONNX or TensorFlow file, or a SavedModel folder")
+      ->required()
+      ->type_name("");
+  command.add_option_function<int>("--threads", set_threads, "Default: REGRAFT_THREADS, or every core")
+      ->type_name("N")
+      ->check(number("a count of 1 or more", [](double count) { return count >= 1; }));
+  command.option_defaults()->group("Loading");
+  add_repeated(command, "--shape", model.shapes, "Replace an input's declared shape: image=1,3,224,224")
+      ->type_name("NAME=SIZES");
+  add_optional(command, "--checkpoint", model.checkpoint, "TensorFlow weights; default: those beside the model")
+      ->type_name("PREFIX");
+  add_optional(command, "--signature", model.signature, "The TensorFlow signature to use")->type_name("KEY");
+  add_repeated(command, "--tag", model.tags, "The tags of the SavedModel's graph to use")
+      ->type_name("TAG")
+      ->delimiter(',');
+}
+
+void add_feed_options(CLI::App& command, FeedArguments& feeds) {
+  command.option_defaults()->group("Inputs");
+  add_optional(command, "--inputs", feeds.archive, "Arrays keyed by tensor name")->type_name("IN.npz");
+  add_repeated(command, "-i,--input", feeds.files, "A .npy, .npz, .png, .jpg or .csv file; one input needs no NAME")
+      ->type_name("[NAME=]FILE");
+
+  ImageArguments& images = feeds.images;
+  const CLI::Validator any_number = number("a number", [](double) { return true; });
+  command.option_defaults()->group("Images, fed as (pixel * scale - mean) / std with pixel in [0, 1]");
+  command
+      .add_option_function<double>(
+          "--scale", [&images](double scale) { images.scale = scale; }, "Default: 1, or 255 for an integer input")
+      ->type_name("X")
+      ->check(any_number);
+  add_repeated(command, "--mean", images.mean, "One value, or one for each channel")
+      ->type_name("X[,X,X]")
+      ->delimiter(',')
+      ->check(any_number);
+  add_repeated(command, "--std", images.deviation, "One value, or one for each channel")
+      ->type_name("X[,X,X]")
+      ->delimiter(',')
+      ->check(number("a number above 0", [](double deviation) { return deviation > 0; }));
+  command.add_flag("--bgr", images.bgr, "Feed blue first and red last");
+  const auto set_layout = [&images](const std::string& name) {
+    images.layout = name == "chw" ? Layout::channels_first : Layout::channels_last;
+  };
+  command
+      .add_option_function<std::string>("--layout", set_layout, "Channels first or last, if the shape does not tell")
+      ->type_name("chw|hwc")
+      ->check(CLI::IsMember({"chw", "hwc"}).description(""));
+}
+
+void add_output_option(CLI::App& command, std::optional<std::string>& output) {
+  add_optional(command, "-o,--output", output, "Write the arrays, keyed by name, and print no summary; or one .npy")
+      ->type_name("OUT.npz")
+      ->check(ends_in({".npz", ".npy"}));
+}
+
+void add_inspect(CLI::App& app, InspectArguments& arguments) {
+  CLI::App& command =
+      *app.add_subcommand("inspect", "List a model's inputs, outputs, weights and ops, and what cannot run");
+  command.add_flag("--json", arguments.json, "Print JSON");
+  add_model_options(command, arguments.model);
+  command.footer("Example:\n  regraft inspect model.onnx --shape image=1,3,224,224");
+  command.callback([&arguments] { inspect(arguments); });
+}
+
+void add_run(CLI::App& app, RunArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("run", "Compute a model's outputs, or any of its tensors");
+  add_repeated(command, "--fetch", arguments.fetches, "A tensor to compute; default: every output")->type_name("NAME");
+  add_output_option(command, arguments.output);
+  add_model_options(command, arguments.model);
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "Examples:\n"
+      "  regraft run model.onnx --inputs in.npz -o out.npz\n"
+      "  regraft run model.onnx -i cat.jpg --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225");
+  command.callback([&arguments] { run(arguments); });
+}
+
+void add_grad(CLI::App& app, GradArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("grad", "Compute the gradient of one tensor with respect to others");
+  add_optional(command, "--of", arguments.of, "The tensor whose sum is differentiated; default: the only output")
+      ->type_name("NAME");
+  add_optional(command, "--index", arguments.index, "One element in place of the sum: 281, 0,281 or max")
+      ->type_name("INDEX");
+  add_repeated(command, "--wrt", arguments.wrt, "An input, weight or inner tensor; default: the only float input")
+      ->type_name("NAME");
+  add_output_option(command, arguments.output);
+  add_optional(command, "--picture", arguments.picture, "Draw the first gradient as a saliency map")
+      ->type_name("OUT.png")
+      ->check(ends_in({".png"}));
+  add_model_options(command, arguments.model);
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "Examples:\n"
+      "  regraft grad model.onnx -i cat.jpg --index max --picture saliency.png\n"
+      "  regraft grad model.onnx --inputs in.npz --of loss --wrt x --wrt dense/kernel -o gradients.npz");
+  command.callback([&arguments] { grad(arguments); });
+}
+
+void parse_and_run(int argc, char** argv) {
+  CLI::App app("Runs ONNX and TensorFlow models, and differentiates through them, without their frameworks.",
+               "regraft");
+  app.set_version_flag("--version", "regraft " + version(), "Print the version and exit");
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(34);
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  app.group("Commands");
+  app.footer("'regraft COMMAND --help' lists a command's options. Exit status: 0, 1 for a failure, 2 for misuse.");
+
+  InspectArguments inspect_arguments;
+  RunArguments run_arguments;
+  GradArguments grad_arguments;
+  add_inspect(app, inspect_arguments);
+  add_run(app, run_arguments);
+  add_grad(app, grad_arguments);
+
+  const auto misuse = [&](const std::string& problem) {
+    if (!app.get_subcommands().empty()) {
+      return Misuse(text("{}; see 'regraft {} --help'", problem, app.get_subcommands()[0]->get_name()));
+    }
+    std::vector<std::string> commands;
+    for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+    return Misuse(text("expected a command ({}){}; see 'regraft --help'", CLI::detail::join(commands, ", "),
+                       argc > 1 ? ", got " + quote(argv[1]) : ""));
+  };
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw misuse({});
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw misuse(error.what());
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout)) fail(Error::Kind::file, "cannot write to standard output");
+}
+
+}  // namespace
+}  // namespace regraft::cli
+
+int main(int argc, char** argv) {
+  using namespace regraft::cli;
+  try {
+    parse_and_run(argc, argv);
+    return 0;
+  } catch (const Misuse& misuse) {
+    print_error(misuse.what());
+    return kMisuse;
+  } catch (const std::bad_alloc&) {
+    print_error("out of memory");
+  } catch (const std::exception& error) {
+    print_error(error.what());
+  }
+  return kFailure;
+}

@@ -1,0 +1,43 @@
+#include "cli/parsing.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "array/fail.h"
+
+namespace regraft::cli {
+
+std::vector<std::string> split_list(std::string_view list) {
+  std::vector<std::string> items(list.empty() ? 0 : 1);
+  for (const char character : list) {
+    if (character == ',') {
+      items.emplace_back();
+    } else if (character != ' ' || !items.back().empty()) {
+      items.back() += character;
+    }
+  }
+  return items;
+}
+
+std::optional<int64_t> parse_integer(std::string_view digits) {
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (error != std::errc() || end != digits.data() + digits.size()) return std::nullopt;
+  return value;
+}
+
+NamedTensors look_up(const Graph& graph, const std::vector<std::string>& names) {
+  NamedTensors tensors;
+  for (auto name = names.begin(); name != names.end(); ++name) {
+    if (std::find(names.begin(), name, *name) == name) tensors.emplace_back(*name, graph[*name]);
+  }
+  return tensors;
+}
+
+std::string quote_names(const NamedTensors& tensors) {
+  std::vector<std::string> names(tensors.size());
+  std::ranges::transform(tensors, names.begin(), &NamedTensors::value_type::first);
+  return quote_all(names);
+}
+
+}  // namespace regraft::cli

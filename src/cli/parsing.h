@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "regraft/graph.h"
+
+// Small parsers and look-ups that the commands share.
+namespace regraft::cli {
+
+/// "1, 2,3" has three items and "" has none.
+std::vector<std::string> split_list(std::string_view list);
+
+std::optional<int64_t> parse_integer(std::string_view digits);
+
+/// The tensors with these names, each name once.
+NamedTensors look_up(const Graph& graph, const std::vector<std::string>& names);
+
+/// "'a', 'b'", for messages.
+std::string quote_names(const NamedTensors& tensors);
+
+}  // namespace regraft::cli

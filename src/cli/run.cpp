@@ -1,0 +1,17 @@
+#include "cli/commands.h"
+#include "cli/feeds.h"
+#include "cli/parsing.h"
+#include "cli/results.h"
+
+namespace regraft::cli {
+
+void run(const RunArguments& arguments) {
+  const Graph graph = load_model(arguments.model);
+  const NamedTensors fetches = arguments.fetches.empty() ? graph.outputs() : look_up(graph, arguments.fetches);
+  if (fetches.empty()) throw Misuse("the model declares no outputs; name a tensor with --fetch");
+  const auto [feeds, sources] = load_feeds(graph, arguments.feeds);
+  check_destination(arguments.output, fetches.size(), sources);
+  deliver(compute(graph, fetches, feeds), arguments.output);
+}
+
+}  // namespace regraft::cli
