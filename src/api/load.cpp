@@ -4,6 +4,7 @@
 #include "array/fail.h"
 #include "graph/graph.h"
 #include "regraft/graph.h"
+#include "tf/read.h"
 
 namespace regraft {
 namespace {
@@ -38,7 +39,8 @@ Graph load(const std::string& path, const LoadOptions& options) {
   refuse_known_non_models(path);
   Graph model;
   ir::Graph& graph = *model.operator->();
-  fail("{} is not an ONNX or TensorFlow model", path);
+  if (!tf::recognizes(path)) fail("{} is not an ONNX or TensorFlow model", path);
+  tf::read(path, options, graph);
   set_input_shapes(graph, path, options.input_shapes);
   graph.invalidate_facts();
   return model;

@@ -13,6 +13,9 @@ constexpr Lowerings (*kFamilies[])() = {
     pooling_lowerings,    quantization_lowerings, ragged_lowerings,      random_lowerings,        recurrent_lowerings,
     reduction_lowerings,  resize_lowerings,       segment_lowerings,     shape_lowerings,         slicing_lowerings,
     solving_lowerings,    sorting_lowerings,      special_lowerings,     stateless_lowerings,
+
+    array_lowerings,      control_flow_lowerings, leaf_lowerings,        list_lowerings,          optimizer_lowerings,
+    variable_lowerings,
 };
 
 /// A node's outputs are allocated when it is read, so a damaged length must not be believed.

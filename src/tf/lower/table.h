@@ -32,6 +32,9 @@ struct Lowering {
   /// The names of the output arguments, such as "values indices" or "" for none, unless the op gives a single tensor.
   /// "output*N" is a list, whose length is the attribute `N` if that is an integer, or else the length of `N`.
   std::optional<std::string_view> outputs = {};
+  /// How many of the first inputs are variables, arrays or stacks that the op changes. `lower` is given their contents,
+  /// and returns the new ones after the op's own outputs.
+  size_t updates = 0;
 
   /// How many tensors a node with these attributes gives.
   size_t output_count(const Attributes& attrs) const;
@@ -70,5 +73,14 @@ Lowerings solving_lowerings();
 Lowerings sorting_lowerings();
 Lowerings special_lowerings();
 Lowerings stateless_lowerings();
+
+// What a graph is built around: leaves, control flow and state.
+
+Lowerings array_lowerings();
+Lowerings control_flow_lowerings();
+Lowerings leaf_lowerings();
+Lowerings list_lowerings();
+Lowerings optimizer_lowerings();
+Lowerings variable_lowerings();
 
 }  // namespace regraft::tf

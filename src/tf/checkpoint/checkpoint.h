@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "regraft/array.h"
+
+namespace regraft::tf {
+
+/// The saved values of a model's variables.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  /// DType::unknown if there is no such tensor, or if regraft lacks its dtype.
+  virtual DType dtype(const std::string& key) const = 0;
+  /// The whole tensor, even if it was saved in parts. Its dtype must be one that an Array holds.
+  virtual Array read(const std::string& key) const = 0;
+};
+
+/// Null if there is none. `path` is a prefix, one of the checkpoint's files, or a folder with a `checkpoint` file.
+std::unique_ptr<Checkpoint> open_checkpoint(const std::string& path);
+
+/// Version 2: `prefix.index` lists what lies where in the files `prefix.data-*`.
+std::unique_ptr<Checkpoint> open_bundle(const std::string& prefix);
+/// Version 1: each file is a table that holds the values themselves.
+std::unique_ptr<Checkpoint> open_slice_tables(const std::vector<std::string>& paths);
+
+/// "-00001-of-00003".
+std::string shard_suffix(int shard, int count);
+
+}  // namespace regraft::tf

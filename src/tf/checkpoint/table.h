@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+// The sorted table, in LevelDB's layout, that both checkpoint formats are made of.
+namespace regraft::tf {
+
+/// Calls `visit(key, value)` for every entry in order, after verifying the checksum of its block.
+void read_table(const std::string& path, const std::function<void(const std::string&, std::string_view)>& visit);
+
+[[noreturn]] void damaged(const std::string& path, std::string_view reason);
+
+}  // namespace regraft::tf

@@ -1,0 +1,59 @@
+#include "tf/dialect.h"
+
+#include "tf/flow/passes.h"
+#include "tf/lower/table.h"
+#include "tf/nodes.h"
+
+namespace regraft::tf {
+namespace {
+
+/// Why the functions that a node names are not all there as its regions.
+std::optional<std::string> missing_function(const ir::Node& node) {
+  size_t named = 0;
+  for (const char* name : {"f", "body", "cond", "then_branch", "else_branch"}) named += node.attrs.count(name);
+  named += attribute_or(node, "branches", std::vector<std::string>()).size();
+  if (node.regions.size() >= named) return std::nullopt;
+  return "a function that it uses is missing from the file, or calls itself";
+}
+
+}  // namespace
+
+Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
+  if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
+  if (is_call(node)) return lowerer.inline_region(node.region(), inputs);
+  return find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
+}
+
+std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {
+  if (node.role != ir::Role::computed || is_call(node)) return std::nullopt;
+  if (is_variable(node)) return "this variable has no value; load the model with the option 'checkpoint'";
+  if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace it";
+  return missing_function(node);
+}
+
+bool TfDialect::differentiable(const ir::Node& node, size_t input) const {
+  const Lowering* row = find_lowering(node.op);
+  return row == nullptr || row->differentiable.contains(input);
+}
+
+void TfDialect::restructure(ir::Graph& snapshot) const {
+  fold_control_flow(snapshot);
+  thread_state(snapshot);
+}
+
+void TfDialect::rescope(ir::Node& node, const std::string& prefix) const {
+  for (const char* name : {"frame_name", "shared_name"}) {
+    const std::string old = attribute_or(node, name, std::string());
+    if (!old.empty()) node.attrs[name] = prefix + old;
+  }
+  constexpr std::string_view kColocation = "loc:@";
+  if (const auto* old = find_attribute<std::vector<std::string>>(node, "_class")) {
+    std::vector<std::string> groups = *old;
+    for (std::string& group : groups) {
+      if (group.starts_with(kColocation)) group.insert(kColocation.size(), prefix);
+    }
+    node.attrs["_class"] = groups;
+  }
+}
+
+}  // namespace regraft::tf

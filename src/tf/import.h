@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "graph/graph.h"
+#include "tf/schema/model.pb.h"
+
+namespace regraft::tf {
+
+/// Adds the file's nodes to an empty graph, with the functions that they use as regions. Variables have no values yet.
+/// The elements of constants move out of `meta_graph` into cells.
+void import_graph(const std::shared_ptr<proto::MetaGraphDef>& meta_graph, std::shared_ptr<const Dialect> dialect,
+                  ir::Graph& graph);
+
+/// Adds outputs to a node of an unknown op, until it has the one that `name` asks for. `name` is `node` or `node:k`.
+/// Throws if there is no such tensor.
+Tensor resolve_tensor(ir::Graph& graph, std::string_view name);
+
+}  // namespace regraft::tf

@@ -1,0 +1,140 @@
+#include "tf/interface.h"
+
+#include <algorithm>
+
+#include "array/fail.h"
+#include "graph/order.h"
+#include "tf/import.h"
+#include "tf/model_file.h"
+#include "tf/nodes.h"
+#include "tf/values.h"
+
+namespace regraft::tf {
+namespace {
+
+/// A sparse or a ragged tensor is listed by its parts.
+void add_tensors(const std::string& key, const proto::TensorInfo& info, ir::Graph& graph, ir::NamedTensors& tensors) {
+  if (info.has_coo_sparse()) {
+    tensors.emplace_back(key + "/indices", resolve_tensor(graph, info.coo_sparse().indices_tensor_name()));
+    tensors.emplace_back(key + "/values", resolve_tensor(graph, info.coo_sparse().values_tensor_name()));
+    tensors.emplace_back(key + "/dense_shape", resolve_tensor(graph, info.coo_sparse().dense_shape_tensor_name()));
+  } else if (info.has_composite_tensor()) {
+    const auto& parts = info.composite_tensor().components();
+    for (int i = 0; i < parts.size(); ++i) add_tensors(text("{}/{}", key, i), parts[i], graph, tensors);
+  } else {
+    const Tensor tensor = resolve_tensor(graph, info.name());
+    Type& declared = tensor->declared;
+    if (declared.dtype == DType::unknown) declared.dtype = to_dtype(info.dtype());
+    // A signature that was written by hand may have an empty shape just because it says nothing.
+    if (!declared.shape && !info.tensor_shape().dim().empty()) declared.shape = to_partial_shape(info.tensor_shape());
+    tensors.emplace_back(key, tensor);
+  }
+}
+
+void apply_signature(const proto::SignatureDef& signature, ir::Graph& graph) {
+  for (const std::string& key : sorted_keys(signature.inputs())) {
+    add_tensors(key, signature.inputs().at(key), graph, graph.inputs);
+  }
+  for (const std::string& key : sorted_keys(signature.outputs())) {
+    add_tensors(key, signature.outputs().at(key), graph, graph.outputs);
+  }
+}
+
+/// A placeholder, or the end of an input pipeline, which has to be fed in its place.
+bool is_source(const ir::Node& node) {
+  return node.role == ir::Role::input || node.op.starts_with("IteratorGetNext") || node.op.starts_with("QueueDequeue");
+}
+
+/// Whether the node serves to train, save, initialise or watch the model, and not to compute its results.
+bool is_machinery(const ir::Node& node) {
+  const std::string scoped = "/" + node.name();
+  const bool in_gradient = scoped.find("/gradients/") != std::string::npos ||
+                           scoped.find("/gradients_") != std::string::npos;  // Only the name scope tells.
+  return in_gradient || node.output_count() == 0 || updated_inputs(node) > 0 || node.op.ends_with("Summary") ||
+         node.op.starts_with("Restore") || is_op(node, {"VarIsInitializedOp", "IsVariableInitialized"}) ||
+         (node.output()->declared.dtype == DType::string && !is_source(node));
+}
+
+/// Whether the node is one of the loose ends that building a loop or a branch leaves behind.
+bool is_loose_end(const ir::Node& node) {
+  if (is_switch(node) || is_enter(node) || is_next_iteration(node)) return true;
+  if (is_identity(node)) return is_switch(node.input(0)->producer());
+  if (!is_exit(node) || node.inputs().empty() || node.input(0)->producer().inputs().size() != 2) return false;
+  // The last value of a loop variable is a result only if that of no other is used.
+  for (const ir::Node* sibling : node.input(0)->producer().input(1)->users()) {
+    for (const ir::Node* exit : successors(*sibling)) {
+      if (is_exit(*exit) && !exit->output()->users().empty()) return true;
+    }
+  }
+  return false;
+}
+
+void add_by_name(Tensor tensor, ir::NamedTensors& tensors) {
+  tensors.emplace_back(tensor->index() == 0 ? tensor->producer().name() : tensor->name(), tensor);
+}
+
+/// The outputs are what the model computes from its sources and uses no further. The inputs are the sources they need.
+void infer_interface(ir::Graph& graph) {
+  const ir::Nodes nodes = graph.nodes();
+  const bool has_sources = std::ranges::any_of(nodes, [](const ir::Node* node) { return is_source(*node); });
+  std::vector<bool> machinery(graph.id_limit());
+  std::vector<bool> computed(graph.id_limit());
+  for (const ir::Node* node : ir::ancestors(nodes)) {
+    machinery[node->id()] = is_machinery(*node);
+    for (const Tensor input : node->inputs()) {
+      const ir::Node& before = input->producer();
+      // A model may well compute from strings, or from what an assignment gives.
+      const bool taints = before.output()->declared.dtype != DType::string && updated_inputs(before) == 0;
+      if (machinery[before.id()] && taints && !is_source(*node)) machinery[node->id()] = true;
+      if (computed[before.id()] || is_source(before) || !has_sources) computed[node->id()] = true;
+    }
+  }
+
+  ir::Nodes sinks;
+  for (ir::Node* node : nodes) {
+    const auto is_model = [&](const ir::Node* after) { return !machinery[after->id()]; };
+    const bool is_used = std::ranges::any_of(successors(*node), is_model);
+    if (computed[node->id()] && is_model(node) && !is_used && !is_source(*node) && !is_loose_end(*node)) {
+      sinks.push_back(node);
+    }
+  }
+  for (const ir::Node* node : sinks) {
+    const bool has_side_outputs = is_merge(*node) || node->op.starts_with("FusedBatchNorm");
+    for (const Tensor output : node->outputs()) {
+      if (output->index() == 0 || !has_side_outputs) add_by_name(output, graph.outputs);
+    }
+  }
+
+  std::unordered_set<Tensor> fed;
+  for (const ir::Node* node : nodes) {
+    for (const Tensor output : is_source(*node) ? node->outputs() : Tensors()) fed.insert(output);
+  }
+  std::unordered_set<Tensor> needed;
+  for (const ir::Node* node : ir::ancestors(sinks, fed)) needed.insert(node->inputs().begin(), node->inputs().end());
+  for (const ir::Node* node : nodes) {
+    for (const Tensor output : node->outputs()) {
+      if (fed.contains(output) && (sinks.empty() || needed.contains(output))) add_by_name(output, graph.inputs);
+    }
+  }
+}
+
+}  // namespace
+
+void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
+                       ir::Graph& graph) {
+  std::vector<std::string> keys = sorted_keys(meta_graph.signature_def());
+  std::erase_if(keys, [](const std::string& key) { return key.starts_with("__saved_model_"); });
+  const std::string key = signature.value_or(keys.size() == 1 ? keys[0] : "serving_default");
+  if (std::ranges::find(keys, key) == keys.end()) {
+    if (!signature) return infer_interface(graph);
+    fail(Error::Kind::not_found, "there is no signature {}; {}", quote(key),
+         keys.empty() ? "the file has none" : "the signatures are " + quote_all(keys, keys.size()));
+  }
+  try {
+    apply_signature(meta_graph.signature_def().at(key), graph);
+  } catch (const Error& error) {
+    throw error.within(text("signature {}", quote(key)));
+  }
+}
+
+}  // namespace regraft::tf

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "graph/graph.h"
+#include "tf/schema/model.pb.h"
+
+namespace regraft::tf {
+
+/// Sets the graph's inputs and outputs: from the signature that is asked for, else from `serving_default` or the only
+/// one, and failing that from how the nodes are connected.
+void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
+                       ir::Graph& graph);
+
+}  // namespace regraft::tf

@@ -1,0 +1,175 @@
+#include "tf/model_file.h"
+
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <climits>
+#include <set>
+
+#include "array/fail.h"
+#include "tf/bytes.h"
+#include "tf/wire.h"
+
+namespace regraft::tf {
+namespace {
+
+/// Enough to get past the list of ops that precedes a MetaGraphDef's graph.
+constexpr uint64_t kSniffedBytes = 4 << 20;
+constexpr int kDeepestText = 100;
+
+struct Encoding {
+  FileKind kind;
+  bool is_text;
+};
+
+bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+
+/// Takes a length-delimited field, as far as it is there, if the bytes start with it.
+std::optional<std::string_view> take_field(std::string_view& bytes, int number) {
+  if (!bytes.starts_with(static_cast<char>(number << 3 | 2))) return std::nullopt;
+  bytes.remove_prefix(1);
+  const std::optional<uint64_t> length = take_varint(bytes);
+  return length ? take_bytes(bytes, std::min<uint64_t>(*length, bytes.size())) : std::nullopt;
+}
+
+bool starts_graph(std::string_view bytes) {
+  std::optional<std::string_view> node = take_field(bytes, 1);
+  if (!node || !take_field(*node, 1)) return false;
+  const std::optional<std::string_view> op = take_field(*node, 2);
+  return op && !op->empty() &&
+         std::ranges::all_of(*op, [](char c) { return is_word_character(c) || c == '>' || c == '.'; });
+}
+
+bool starts_meta_graph(std::string_view bytes) {
+  take_field(bytes, 1);
+  const std::optional<std::string_view> graph = take_field(bytes, 2);
+  return graph && starts_graph(*graph);
+}
+
+bool starts_saved_model(std::string_view bytes) {
+  constexpr std::string_view kSchemaVersion = "\x08\x01";
+  if (bytes.starts_with(kSchemaVersion)) bytes.remove_prefix(kSchemaVersion.size());
+  const std::optional<std::string_view> meta_graph = take_field(bytes, 2);
+  return meta_graph && starts_meta_graph(*meta_graph);
+}
+
+/// The name of the field that a text file starts with, or nothing.
+std::string_view first_text_field(std::string_view bytes) {
+  const auto skip_to = [&](size_t position) { bytes.remove_prefix(std::min(position, bytes.size())); };
+  const auto skip_blanks = [&] {
+    for (skip_to(bytes.find_first_not_of(" \t\r\n")); bytes.starts_with('#');) {
+      skip_to(bytes.find('\n'));
+      skip_to(bytes.find_first_not_of(" \t\r\n"));
+    }
+  };
+  skip_blanks();
+  const std::string_view word = bytes.substr(0, std::ranges::find_if_not(bytes, is_word_character) - bytes.begin());
+  skip_to(word.size());
+  skip_blanks();
+  return bytes.find_first_of("{<:") == 0 ? word : std::string_view();
+}
+
+std::optional<Encoding> sniff(std::string_view bytes) {
+  if (starts_graph(bytes)) return Encoding{FileKind::graph, false};
+  if (starts_meta_graph(bytes)) return Encoding{FileKind::meta_graph, false};
+  if (starts_saved_model(bytes)) return Encoding{FileKind::saved_model, false};
+  const std::string_view field = first_text_field(bytes);
+  if (field == "node" || field == "library" || field == "versions") return Encoding{FileKind::graph, true};
+  if (field == "meta_info_def" || field == "graph_def") return Encoding{FileKind::meta_graph, true};
+  if (field == "saved_model_schema_version" || field == "meta_graphs") return Encoding{FileKind::saved_model, true};
+  return std::nullopt;
+}
+
+/// The path itself, or the model inside a SavedModel's folder.
+std::optional<std::string> find_model_file(const std::string& path) {
+  const std::string folder = path.ends_with('/') ? path : path + "/";
+  for (const std::string& candidate : {path, folder + "saved_model.pb", folder + "saved_model.pbtxt"}) {
+    if (is_file(candidate)) return candidate;
+  }
+  return std::nullopt;
+}
+
+class FirstTextError : public google::protobuf::io::ErrorCollector {
+ public:
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int line, int /*column*/, absl::string_view reason) override {
+#else
+  void AddError(int line, int /*column*/, const std::string& reason) override {
+#endif
+    if (message.empty()) message = text("line {}: {}", line + 1, quote({reason.data(), reason.size()}));
+  }
+
+  std::string message;
+};
+
+void parse(google::protobuf::Message& message, const std::string& content, bool is_text) {
+  const std::string name(message.GetDescriptor()->name());
+  if (!is_text) {
+    if (!parse_quietly(message, content)) fail("this {} is damaged or cut short", name);
+    return;
+  }
+  FirstTextError error;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  parser.AllowUnknownField(true);
+  parser.SetRecursionLimit(kDeepestText);
+  if (!parser.ParseFromString(content, &message)) fail("this {} in text form is damaged: {}", name, error.message);
+  // Only the binary parser checks that names are UTF-8, which every message and binding relies on.
+  if (!parse_quietly(message, message.SerializeAsString())) fail("this {} has a name that is not UTF-8", name);
+}
+
+std::set<std::string> tags_of(const proto::MetaGraphDef& meta_graph) {
+  return {meta_graph.meta_info_def().tags().begin(), meta_graph.meta_info_def().tags().end()};
+}
+
+std::string describe_tags(const std::set<std::string>& tags) {
+  return "[" + (tags.empty() ? "" : quote_all({tags.begin(), tags.end()})) + "]";
+}
+
+proto::MetaGraphDef& choose(proto::SavedModel& model, const std::optional<std::vector<std::string>>& tags) {
+  if (model.meta_graphs().empty()) fail("this SavedModel holds no graph");
+  if (!tags && model.meta_graphs_size() == 1) return *model.mutable_meta_graphs(0);
+  const std::set<std::string> wanted = tags ? std::set(tags->begin(), tags->end()) : std::set<std::string>{"serve"};
+  std::string present;
+  for (proto::MetaGraphDef& meta_graph : *model.mutable_meta_graphs()) {
+    if (tags_of(meta_graph) == wanted) return meta_graph;
+    present += (present.empty() ? "" : ", ") + describe_tags(tags_of(meta_graph));
+  }
+  fail(Error::Kind::not_found, "no graph has the tags {}; the tag sets are {}", describe_tags(wanted), present);
+}
+
+}  // namespace
+
+bool parse_quietly(google::protobuf::MessageLite& message, std::string_view bytes) {
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+  const google::protobuf::LogSilencer silence;
+#endif
+  return bytes.size() <= INT_MAX && message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+}
+
+bool looks_like_model(const std::string& path) {
+  const std::optional<std::string> file = find_model_file(path);
+  return file && (*file != path || sniff(read_file(*file, kSniffedBytes)));
+}
+
+ModelFile parse_model(const std::string& path, const std::optional<std::vector<std::string>>& tags) {
+  const std::string file = find_model_file(path).value_or(path);
+  if (file_size(file) > INT_MAX) unsupported("a graph cannot be larger than 2 GiB");
+  const std::string content = read_file(file);
+  const std::optional<Encoding> encoding = sniff(content);
+  if (!encoding) fail("{} is not a GraphDef, a MetaGraphDef or a SavedModel", quote(file));
+
+  proto::SavedModel model;
+  switch (encoding->kind) {
+    case FileKind::graph: parse(*model.add_meta_graphs()->mutable_graph_def(), content, encoding->is_text); break;
+    case FileKind::meta_graph: parse(*model.add_meta_graphs(), content, encoding->is_text); break;
+    case FileKind::saved_model: parse(model, content, encoding->is_text); break;
+  }
+  auto meta_graph = std::make_shared<proto::MetaGraphDef>(std::move(choose(model, tags)));
+  if (meta_graph->graph_def().node().empty()) fail("the graph has no nodes");
+  return {encoding->kind, file, std::move(meta_graph)};
+}
+
+}  // namespace regraft::tf

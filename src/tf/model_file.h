@@ -1,0 +1,41 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tf/schema/model.pb.h"
+
+namespace regraft::tf {
+
+enum class FileKind : uint8_t { graph, meta_graph, saved_model };
+
+struct ModelFile {
+  FileKind kind;
+  /// The file that was parsed. For a SavedModel, it lies inside the folder.
+  std::string path;
+  /// A bare GraphDef is wrapped in an otherwise empty one.
+  std::shared_ptr<proto::MetaGraphDef> meta_graph;
+};
+
+/// Looks only at how the file starts, so a damaged model is still told apart from something else.
+bool looks_like_model(const std::string& path);
+
+/// Parses the binary or the text form, and picks the MetaGraphDef that has `tags`.
+ModelFile parse_model(const std::string& path, const std::optional<std::vector<std::string>>& tags);
+
+/// Parses without the complaints that protobuf would print.
+bool parse_quietly(google::protobuf::MessageLite& message, std::string_view bytes);
+
+/// The keys of a protobuf map, whose own order differs from run to run.
+template <class Map>
+std::vector<std::string> sorted_keys(const Map& map) {
+  std::vector<std::string> keys;
+  for (const auto& entry : map) keys.push_back(entry.first);
+  std::ranges::sort(keys);
+  return keys;
+}
+
+}  // namespace regraft::tf

@@ -1,0 +1,24 @@
+#include "tf/read.h"
+
+#include "tf/dialect.h"
+#include "tf/import.h"
+#include "tf/interface.h"
+#include "tf/model_file.h"
+#include "tf/variables.h"
+
+namespace regraft::tf {
+
+bool recognizes(const std::string& path) { return looks_like_model(path); }
+
+void read(const std::string& path, const LoadOptions& options, ir::Graph& graph) {
+  try {
+    const ModelFile file = parse_model(path, options.tags);
+    import_graph(file.meta_graph, std::make_shared<TfDialect>(path, file.meta_graph), graph);
+    declare_interface(*file.meta_graph, options.signature, graph);
+    restore_variables(file, options.checkpoint, graph);
+  } catch (const Error& error) {
+    throw error.within(path);
+  }
+}
+
+}  // namespace regraft::tf
