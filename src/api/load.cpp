@@ -3,6 +3,7 @@
 #include "api/diagnose.h"
 #include "array/fail.h"
 #include "graph/graph.h"
+#include "onnx/read.h"
 #include "regraft/graph.h"
 #include "tf/read.h"
 
@@ -39,8 +40,16 @@ Graph load(const std::string& path, const LoadOptions& options) {
   refuse_known_non_models(path);
   Graph model;
   ir::Graph& graph = *model.operator->();
-  if (!tf::recognizes(path)) fail("{} is not an ONNX or TensorFlow model", path);
-  tf::read(path, options, graph);
+  if (onnx::recognizes(path)) {
+    if (options.checkpoint || options.signature || options.tags) {
+      fail("{} is an ONNX model; a checkpoint, a signature and tags are only for TensorFlow models", path);
+    }
+    onnx::read(path, graph);
+  } else if (tf::recognizes(path)) {
+    tf::read(path, options, graph);
+  } else {
+    fail("{} is not an ONNX or TensorFlow model", path);
+  }
   set_input_shapes(graph, path, options.input_shapes);
   graph.invalidate_facts();
   return model;
