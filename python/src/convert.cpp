@@ -212,4 +212,12 @@ void translate(const std::exception_ptr& exception) {
   }
 }
 
+std::string to_path(nb::handle source) {
+  if (!nb::isinstance<nb::str>(source) && !nb::hasattr(source, "__fspath__")) reject(source, "a path");
+  const auto bytes = nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(source));
+  std::string path(bytes.c_str(), bytes.size());
+  if (path.find('\0') != std::string::npos) fail("the path {} contains a null character", quote(path));
+  return path;
+}
+
 }  // namespace regraft::python

@@ -100,6 +100,9 @@ std::vector<nb::object> one_or_many(nb::handle source);
 /// The items of a mapping; None has none.
 std::vector<std::pair<nb::object, nb::object>> items_of(nb::handle mapping, const char* what);
 
+/// From text or an os.PathLike.
+std::string to_path(nb::handle source);
+
 /// Such as "an object of type numpy.ndarray", for error messages.
 std::string describe(nb::handle object);
 [[noreturn]] void reject(nb::handle object, const char* expected);

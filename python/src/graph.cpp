@@ -1,4 +1,6 @@
 // Graph, Graft and Function.
+#include <algorithm>
+
 #include "array/fail.h"
 #include "bindings.h"
 #include "held.h"
@@ -177,6 +179,24 @@ Graft graft(Self graph, const Graph& model, nb::handle inputs, const std::string
   return graph.graft(model, options);
 }
 
+std::optional<int> to_opset(nb::handle source) {
+  if (source.is_none()) return std::nullopt;
+  return static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(source), INT32_MIN, INT32_MAX));
+}
+
+void save(Self graph, nb::handle path, nb::handle format, nb::handle inputs, nb::handle outputs, nb::handle opset,
+          nb::handle scope) {
+  const auto to_interface = [&](nb::handle source, const char* what) -> std::optional<NamedTensors> {
+    if (source.is_none()) return std::nullopt;
+    NamedTensors tensors;
+    for (const auto& [name, tensor] : items_of(source, what))
+      tensors.emplace_back(from_python<std::string>(name), to_tensor(graph, tensor));
+    return tensors;
+  };
+  graph.save(to_path(path), {unless_none<std::string>(format), to_interface(inputs, "inputs"),
+                             to_interface(outputs, "outputs"), to_opset(opset), unless_none<std::string>(scope)});
+}
+
 bool contains(Self graph, nb::handle key) {
   if (is_tensor(key)) return from_python<Tensor>(key).graph() == graph;
   if (is_node(key)) return from_python<Node>(key).graph() == graph;
@@ -245,6 +265,10 @@ void bind_editing(nb::class_<Held<Graph>>& type) {
       .def("replace", replace, "old"_a.none(), "new"_a.none(), "Makes the readers of `old` read `new`.")
       .def("extract", extract, "inputs"_a.none(), "outputs"_a.none(),
            "A new graph with what computes `outputs` from `inputs`.")
+      .def("save", save, "path"_a, optional("format"), optional("inputs"), optional("outputs"), optional("opset"),
+           optional("scope"),
+           "Writes the graph as 'onnx', 'graphdef', 'metagraph', 'savedmodel' or 'tensorboard'; by default the path "
+           "tells.")
       .def("lower", &Graph::lower, "A new graph in core ops alone, with every gradient spelt out.");
 }
 

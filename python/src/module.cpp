@@ -7,14 +7,6 @@ namespace {
 
 using namespace nb::literals;
 
-std::string to_path(nb::handle source) {
-  if (!nb::isinstance<nb::str>(source) && !nb::hasattr(source, "__fspath__")) reject(source, "a path");
-  const auto bytes = nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(source));
-  std::string path(bytes.c_str(), bytes.size());
-  if (path.find('\0') != std::string::npos) fail("the path {} contains a null character", quote(path));
-  return path;
-}
-
 Graph load_model(nb::handle path, nb::handle checkpoint, nb::handle signature, nb::handle tags,
                  nb::handle input_shapes) {
   LoadOptions options{.signature = unless_none<std::string>(signature)};

@@ -149,7 +149,7 @@ Graph Graph::lower() const {
   for (const auto& [name, output] : graph_->outputs) fetches.push_back(output);
   const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph_, feeds, fetches, {});
   restructure(*snapshot);
-  const std::shared_ptr<ir::Graph> lowered = regraft::lower(*snapshot, facts, false).graph;
+  const std::shared_ptr<ir::Graph> lowered = regraft::lower(*snapshot, facts).graph;
   // A model's own assignments are no part of its outputs.
   lowered->exit().clear_control_inputs();
   prune(*lowered);

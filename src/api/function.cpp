@@ -103,7 +103,7 @@ Function::Impl::Specialization Function::Impl::specialize(const std::vector<Arra
     feeds.push_back({Type::of(argument), is_baked ? argument.clone() : Array()});
     result.arguments.push_back({argument.dtype(), argument.shape(), feeds.back().known});
   }
-  Lowered lowered = lower(*snapshot_, feeds, options_.training);
+  Lowered lowered = lower(*snapshot_, feeds, {.training = options_.training});
   result.constants = std::move(lowered.constants);
   result.executable = std::make_shared<Executable>(std::move(lowered.graph), cpu::backend());
   return result;

@@ -9,6 +9,7 @@
 #include "cpu/element_loops.h"
 #include "cpu/kernels.h"
 #include "transform/fuse.h"
+#include "transform/loops.h"
 #include "transform/simplify.h"
 
 namespace regraft::cpu {
@@ -87,6 +88,8 @@ class Cpu final : public Backend {
  public:
   void optimize(ir::Graph& graph) const override {
     simplify(graph, legalize);
+    hoist_invariants(graph);
+    read_variables_in_regions(graph);
     assign_layouts(graph, place_convolution);
     simplify(graph, legalize);
     simplify(graph, fuse_neighbours);

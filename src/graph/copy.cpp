@@ -7,27 +7,36 @@
 namespace regraft::ir {
 namespace {
 
-bool is_name_taken(const Node& original, const Graph& target, const std::string& prefix) {
-  const auto is_taken = [&](Tensor output) { return static_cast<bool>(target.find_tensor(prefix + output->name())); };
-  return target.find_node(prefix + original.name()) || std::ranges::any_of(original.outputs(), is_taken);
+struct Renaming {
+  const std::string& old_prefix;
+  const std::string& prefix;
+
+  std::string operator()(const std::string& name) const {
+    return prefix + name.substr(name.starts_with(old_prefix) ? old_prefix.size() : 0);
+  }
+};
+
+bool is_name_taken(const Node& original, const Graph& target, const Renaming& renamed) {
+  const auto is_taken = [&](Tensor output) { return static_cast<bool>(target.find_tensor(renamed(output->name()))); };
+  return target.find_node(renamed(original.name())) || std::ranges::any_of(original.outputs(), is_taken);
 }
 
-void name_as(const Node& original, Node& copy, const std::string& prefix) {
-  copy.graph().set_name(copy, prefix + original.name());
+void name_as(const Node& original, Node& copy, const Renaming& renamed) {
+  copy.graph().set_name(copy, renamed(original.name()));
   for (size_t i = 0; i < copy.output_count(); ++i) {
-    if (!original.output(i)->name().empty()) copy.graph().set_name(copy.output(i), prefix + original.output(i)->name());
+    if (!original.output(i)->name().empty()) copy.graph().set_name(copy.output(i), renamed(original.output(i)->name()));
   }
 }
 
-void name_apart(const Node& original, Node& copy, const std::string& prefix) {
+void name_apart(const Node& original, Node& copy, const Renaming& renamed) {
   Graph& target = copy.graph();
-  const std::string name = target.unique_name(prefix + original.name());
+  const std::string name = target.unique_name(renamed(original.name()));
   for (size_t i = 0; i < copy.output_count(); ++i) {
     const std::string& own = original.output(i)->name();
     const bool follows_node = own == original.name() || own.starts_with(original.name() + ":");
     if (!own.empty())
       target.set_name(copy.output(i),
-                      target.unique_name(follows_node ? name + own.substr(original.name().size()) : prefix + own));
+                      target.unique_name(follows_node ? name + own.substr(original.name().size()) : renamed(own)));
   }
   target.set_name(copy, name);
 }
@@ -56,23 +65,25 @@ Nodes copy_nodes(const Nodes& nodes, Graph& target, TensorMap& mapping) {
   return copies;
 }
 
-Nodes transplant(const Nodes& nodes, Graph& target, TensorMap& mapping, const std::string& prefix) {
+Nodes transplant(const Nodes& nodes, Graph& target, TensorMap& mapping, const std::string& prefix,
+                 const std::string& old_prefix) {
   if (nodes.empty()) return {};
+  const Renaming renamed{old_prefix, prefix};
   std::vector<bool> clashes;
-  for (const Node* node : nodes) clashes.push_back(is_name_taken(*node, target, prefix));
+  for (const Node* node : nodes) clashes.push_back(is_name_taken(*node, target, renamed));
   Nodes copies = copy_nodes(nodes, target, mapping);
   // Free names go first, or a suffix could take one of them.
   for (size_t i = 0; i < nodes.size(); ++i) {
-    if (!clashes[i]) name_as(*nodes[i], *copies[i], prefix);
+    if (!clashes[i]) name_as(*nodes[i], *copies[i], renamed);
     if (copies[i]->cell) copies[i]->cell = std::make_shared<Cell>(nodes[i]->cell->read());
   }
   for (size_t i = 0; i < nodes.size(); ++i) {
-    if (clashes[i]) name_apart(*nodes[i], *copies[i], prefix);
+    if (clashes[i]) name_apart(*nodes[i], *copies[i], renamed);
   }
   for (const auto& [alias, tensor] : NamedTensors(nodes.front()->graph().aliases())) {
     const auto found = mapping.find(tensor);
     const bool is_copied = found != mapping.end() && found->second->producer().id() >= copies.front()->id();
-    if (is_copied) target.add_alias(prefix + alias, found->second);
+    if (is_copied) target.add_alias(renamed(alias), found->second);
   }
   return copies;
 }

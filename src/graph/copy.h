@@ -14,8 +14,9 @@ using TensorMap = std::unordered_map<Tensor, Tensor>;
 Nodes copy_nodes(const Nodes& nodes, Graph& target, TensorMap& mapping);
 
 /// As `copy_nodes`, for a graph that a user will hold. Weights get cells of their own, and names and aliases come along
-/// under `prefix`, with a suffix where they are taken.
-Nodes transplant(const Nodes& nodes, Graph& target, TensorMap& mapping, const std::string& prefix = {});
+/// with `prefix` for `old_prefix`, with a suffix where they are taken.
+Nodes transplant(const Nodes& nodes, Graph& target, TensorMap& mapping, const std::string& prefix = {},
+                 const std::string& old_prefix = {});
 
 /// A private copy of what is needed to compute `fetches` and to run `targets` when `feeds` are given. The feeds become
 /// its parameters, the fetches its results, and the targets control inputs of its exit. Names are kept.

@@ -180,6 +180,10 @@ Tensor Layouts::in_layout(Tensor logical, const Layout& layout) const {
 
 void Layouts::place(Tensor logical, Tensor physical, const Layout& layout) {
   const Tensor plain = convert(physical, layout, Layout::plain(logical.rank()));
+  if (plain != physical && layout.block == 0 && physical->label.empty() && !logical->label.empty()) {
+    physical->label = logical->label + "/axes_";
+    for (const int64_t axis : layout.order) physical->label += std::to_string(axis);
+  }
   ir::replace_uses(logical, plain);
   if (!layout.is_plain()) placements_[plain] = {physical, layout};
 }

@@ -12,10 +12,10 @@ namespace {
 
 class Lowering : public Lowerer {
  public:
-  Lowering(ir::Graph& target, bool training) : target_(target), training_(training) {}
+  explicit Lowering(ir::Graph& target, const LowerOptions& options = {}) : target_(target), options_(options) {}
 
   ir::Graph& graph() const override { return target_; }
-  bool training() const override { return training_; }
+  bool training() const override { return options_.training; }
 
   Tensors inline_region(const ir::Graph& region, const Tensors& arguments) override {
     if (arguments.size() != region.parameters().size()) {
@@ -42,6 +42,7 @@ class Lowering : public Lowerer {
   virtual void bind(Tensor value, Tensor lowered, ir::TensorMap& mapping) {
     // Lowering may map several tensors to one, and each x of a gradient must collect only its own part.
     mapping[value] = lowered && is_differentiated_against(value) ? ops::identity(lowered) : lowered;
+    if (options_.labels && lowered && value->source && lowered->label.empty()) lowered->label = value->source->name();
   }
 
   virtual void lower_node(const ir::Node& node, ir::TensorMap& mapping) {
@@ -99,7 +100,7 @@ class Lowering : public Lowerer {
   }
 
   ir::Graph& target_;
-  bool training_;
+  LowerOptions options_;
   int depth_ = 0;
   std::string last_message_;
 };
@@ -107,7 +108,7 @@ class Lowering : public Lowerer {
 /// Lowers only to learn types, which it writes back to the user's graph.
 class Inference : public Lowering {
  public:
-  explicit Inference(ir::Graph& target) : Lowering(target, false) {}
+  explicit Inference(ir::Graph& target) : Lowering(target) {}
 
   void run(const ir::Graph& snapshot) {
     ir::TensorMap mapping;
@@ -189,10 +190,10 @@ void restructure(ir::Graph& snapshot) {
   for (const auto& dialect : dialects) dialect->restructure(snapshot);
 }
 
-Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, bool training) {
+Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, const LowerOptions& options) {
   auto graph = std::make_shared<ir::Graph>(snapshot.evaluator(), ir::Graph::Stage::lowered);
   for (const Facts& facts : feeds) graph->add_parameter(facts);
-  Lowering lowering(*graph, training);
+  Lowering lowering(*graph, options);
   for (const Tensor result : lowering.inline_region(snapshot, graph->parameters())) graph->exit().add_input(result);
   return {graph, std::move(lowering.constants)};
 }
@@ -218,7 +219,7 @@ void infer_facts(ir::Graph& graph) {
 void replay(ir::Graph& target, const Tensors& wanted, ir::TensorMap& mapping) {
   ir::Nodes roots;
   for (const Tensor value : wanted) roots.push_back(&value->producer());
-  Lowering(target, false).lower_nodes(ir::ancestors_by_position(roots), mapping);
+  Lowering(target).lower_nodes(ir::ancestors_by_position(roots), mapping);
 }
 
 }  // namespace regraft

@@ -19,8 +19,14 @@ struct Lowered {
   std::vector<std::pair<std::shared_ptr<const Cell>, uint64_t>> constants;
 };
 
+struct LowerOptions {
+  bool training = false;
+  /// Whether values are labelled with the names of the tensors that they compute.
+  bool labels = false;
+};
+
 /// `feeds` says what is known of each parameter of the snapshot.
-Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, bool training);
+Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, const LowerOptions& options = {});
 
 /// Sets the facts of every tensor of a user's graph. Where lowering fails, it records why and carries on.
 void infer_facts(ir::Graph& graph);

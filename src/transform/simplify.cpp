@@ -47,10 +47,7 @@ class Simplifier {
       for (size_t i = 0; i < node.output_count(); ++i) ir::replace_uses(node.output(i), replacements[i]);
       for (ir::Node* added : graph_.nodes(first_new)) visit(*added);
     } else if (!node.regions.empty()) {
-      for (const ir::Region& region : node.regions) {
-        read_variables_inside(node, *region.graph);
-        Simplifier(*region.graph, target_).run();
-      }
+      for (const ir::Region& region : node.regions) Simplifier(*region.graph, target_).run();
     } else if (node.role != ir::Role::input && node.control_users().empty()) {
       merge_with_twin(node);
     }
@@ -72,16 +69,6 @@ class Simplifier {
       throw error.within(node.describe());
     }
     return {};
-  }
-
-  /// A variable has one value for the whole run, so a region can read it itself, and prepare it ahead of the run.
-  static void read_variables_inside(const ir::Node& owner, ir::Graph& region) {
-    const CursorScope inside(region, {&region, owner.origin, 0});
-    for (int back = 1; back <= owner.captures; ++back) {
-      if (const ir::Node* variable = owner.inputs().end()[-back]->produced_by(variable_op)) {
-        ir::replace_uses(region.parameters().end()[-back], emit_stored(region, variable->cell, variable->role));
-      }
-    }
   }
 
   void merge_with_twin(ir::Node& node) {

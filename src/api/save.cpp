@@ -1,0 +1,52 @@
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+
+#include "array/fail.h"
+#include "graph/graph.h"
+#include "regraft/graph.h"
+
+namespace regraft {
+namespace {
+
+struct Format {
+  std::string name;
+  /// Those that imply it. A folder has none.
+  std::vector<std::string> extensions;
+  void (*write)(ir::Graph&, const std::string& path, const SaveOptions&);
+};
+
+const Format& choose_format(const std::string& path, const std::optional<std::string>& name) {
+  static const Format formats[] = {
+      {"onnx", {".onnx"}, nullptr},      {"graphdef", {".pb", ".pbtxt"}, nullptr},
+      {"metagraph", {".meta"}, nullptr}, {"savedmodel", {""}, nullptr},
+      {"tensorboard", {}, nullptr},
+  };
+  std::error_code ignored;
+  std::string extension =
+      std::filesystem::is_directory(path, ignored) ? "" : std::filesystem::path(path).extension().string();
+  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  std::vector<std::string> names;
+  for (const Format& format : formats) {
+    if (name ? *name == format.name : std::ranges::count(format.extensions, extension) > 0) return format;
+    names.push_back(format.name);
+  }
+  if (name) fail("there is no format {}; there are {}", quote(*name), quote_all(names));
+  fail("cannot tell a format from the extension of {}; name one of {}", path, quote_all(names));
+}
+
+}  // namespace
+
+void Graph::save(const std::string& path, const SaveOptions& options) const {
+  if (path.empty()) fail("cannot save to an empty path");
+  const Format& format = choose_format(path, options.format);
+  if (options.opset && format.name != "onnx") fail("an opset is for ONNX, but {} is to be a {}", path, format.name);
+  const bool has_outputs = options.outputs ? !options.outputs->empty() : options.scope || !graph_->outputs.empty();
+  if (!has_outputs && (format.name == "onnx" || format.name == "savedmodel")) {
+    fail("cannot save {}: the graph declares no outputs; declare some, or pass them as `outputs`", path);
+  }
+  if (!format.write) unsupported("cannot write {}: the format {} is not supported", path, format.name);
+  format.write(*graph_, path, options);
+}
+
+}  // namespace regraft

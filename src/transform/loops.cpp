@@ -1,0 +1,77 @@
+#include "transform/loops.h"
+
+#include <algorithm>
+
+#include "core/control_flow.h"
+#include "core/convolution.h"
+#include "core/matmul.h"
+#include "core/reduction.h"
+#include "core/shape.h"
+#include "core/slicing.h"
+#include "graph/copy.h"
+#include "graph/order.h"
+
+namespace regraft {
+namespace {
+
+using namespace ops;
+
+/// A loop of no trips must not fail on what it never computes, such as an index that is out of range.
+bool cannot_fail(const ir::Node& node) {
+  const auto is_static = [](Tensor tensor) { return tensor->type().is_static(); };
+  if (node.is(transpose_op) || node.is(shape_of_op) || node.is(sum_op)) return true;
+  const bool has_only_shape_rules = node.def->kind == OpKind::elementwise || node.is(matmul_op) || node.is(conv_op);
+  const auto has_known_shapes = [&] {
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      if (node.def->shape_operands.contains(i) && !node.input(i)->known()) return false;
+    }
+    return std::ranges::all_of(node.inputs(), is_static);
+  };
+  return (has_only_shape_rules || node.def->kind == OpKind::view || node.is(concatenate_op)) && has_known_shapes();
+}
+
+void hoist_out_of(ir::Node& loop) {
+  ir::Graph& body = loop.region();
+  ir::TensorMap outside;
+  for (int back = 1; back <= loop.captures; ++back)
+    outside[body.parameters().end()[-back]] = loop.inputs().end()[-back];
+  const auto is_invariant = [&](Tensor value) { return outside.contains(value) || value->produced_by(constant_op); };
+  const CursorScope beside(loop);
+  for (const ir::Node* node : ir::live_nodes(body)) {
+    if (node->inputs().empty() || !std::ranges::all_of(node->inputs(), is_invariant) || !cannot_fail(*node)) continue;
+    Tensors inputs;
+    for (const Tensor input : node->inputs())
+      inputs.push_back(outside.contains(input) ? outside[input] : constant(loop.graph(), input->known()));
+    ir::Node& hoisted = emit_typed(loop.graph(), *node, inputs, {node->output()->facts()});
+    hoisted.origin = node->origin;
+    const Tensor parameter = body.add_parameter(hoisted.output()->facts());
+    loop.add_input(outside[parameter] = hoisted.output());
+    ++loop.captures;
+    ir::replace_uses(node->output(), parameter);
+  }
+}
+
+}  // namespace
+
+void hoist_invariants(ir::Graph& graph) {
+  for (ir::Node* node : ir::live_nodes(graph)) {
+    for (const ir::Region& region : node->regions) hoist_invariants(*region.graph);
+    if (node->is(while_op)) hoist_out_of(*node);
+  }
+}
+
+void read_variables_in_regions(ir::Graph& graph) {
+  for (const ir::Node* owner : ir::live_nodes(graph)) {
+    for (const auto& [name, region] : owner->regions) {
+      const CursorScope inside(*region, {region.get(), owner->origin, 0});
+      for (int back = 1; back <= owner->captures; ++back) {
+        if (const ir::Node* variable = owner->inputs().end()[-back]->produced_by(variable_op)) {
+          ir::replace_uses(region->parameters().end()[-back], emit_stored(*region, variable->cell, variable->role));
+        }
+      }
+      read_variables_in_regions(*region);
+    }
+  }
+}
+
+}  // namespace regraft
