@@ -6,6 +6,8 @@ import functools
 import hashlib
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regraft" / "tidy"
 # The commands are g++'s. Its warnings are for the build to report, and some of its options mean nothing to clang.
 TIDY = ["clang-tidy", "--quiet", "--extra-arg=-w", "--extra-arg=-Qunused-arguments"]
+PRECOMPILED = re.compile(r" -Winvalid-pch -include (.*cmake_pch\.hxx)")
 
 
 def output_of(*command: str | Path) -> str:
@@ -27,7 +30,7 @@ def digest(path: Path) -> str:
 
 
 def files_read(build: Path) -> dict[Path, list[Path]]:
-    """For each source, itself and every header that the compiler opened for it."""
+    """For each source, itself and every header that the compiler opened for it, but for precompiled ones."""
     records = (record.splitlines()[1:] for record in output_of("ninja", "-C", build, "-t", "deps").split("\n\n"))
     lists = [[Path(os.path.normpath(build / line.strip())) for line in record] for record in records]
     return {files[0]: files for files in lists if files}
@@ -39,8 +42,11 @@ def fingerprint(command: str, files: list[Path], version: str) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
-def check(build: Path, source: Path, mark: Path) -> bool:
-    result = subprocess.run([*TIDY, "-p", build, source], capture_output=True, text=True, errors="replace")
+def check(entry: dict[str, str], mark: Path) -> bool:
+    # clang cannot read g++'s precompiled header, and without it a missing include shows.
+    options = shlex.split(PRECOMPILED.sub("", entry["command"]).split(" -o ")[0])[1:]
+    command = [*TIDY, entry["file"], "--", *options]
+    result = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True, errors="replace")
     if result.returncode == 0:
         mark.touch()
     else:
@@ -60,6 +66,7 @@ def main() -> int:
     version = output_of("clang-tidy", "--version").split("Host CPU")[0]
     read = files_read(build)
     marks = {}
+    entries = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
         chosen = any(source.is_relative_to(path.resolve()) for path in arguments.paths)
@@ -67,14 +74,16 @@ def main() -> int:
             continue
         if source not in read:
             parser.error(f"{source} has not been built")
-        marks[source] = PASSED / fingerprint(entry["command"], read[source], version)
+        precompiled = [file for header in PRECOMPILED.findall(entry["command"]) for file in read[Path(header + ".cxx")]]
+        marks[source] = PASSED / fingerprint(entry["command"], read[source] + precompiled, version)
+        entries[source] = entry
     if not marks:
         parser.error("the build has no such sources")
 
     pending = [source for source, mark in marks.items() if not mark.exists()]
     print(f"clang-tidy: checking {len(pending)} of {len(marks)} files", flush=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(lambda source: check(build, source, marks[source]), pending))
+        results = list(pool.map(lambda source: check(entries[source], marks[source]), pending))
     return 0 if all(results) else 1
 
 

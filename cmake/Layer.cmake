@@ -16,6 +16,10 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition -fvisibility-inlines-hidden
                     $<$<BOOL:${REGRAFT_WERROR}>:-Werror>)
 
+# Parsing these is half the work of compiling a typical file. clang-tidy runs without them, so it finds missing includes.
+set(REGRAFT_COMMON_HEADERS <algorithm> <cmath> <cstring> <filesystem> <functional> <map> <numeric> <optional> <set> <span>
+                           <unordered_map> <unordered_set> <utility> <array/fail.h> <regraft/ops.h>)
+
 # regraft_layer(<folder> [<library>...]) compiles all sources under src/<folder> into the library.
 function(regraft_layer folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp)
@@ -23,4 +27,10 @@ function(regraft_layer folder)
   target_include_directories(regraft_${folder} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(regraft_${folder} PUBLIC fmt::fmt ${ARGN})
   target_link_libraries(regraft PRIVATE regraft_${folder})
+  # The first layer compiles the header for all, but for the kernels, whose options differ.
+  if(folder MATCHES "^(array|cpu)$")
+    target_precompile_headers(regraft_${folder} PRIVATE ${REGRAFT_COMMON_HEADERS} <core/builder.h>)
+  else()
+    target_precompile_headers(regraft_${folder} REUSE_FROM regraft_array)
+  endif()
 endfunction()

@@ -26,7 +26,8 @@ function(regraft_protos folder)
       COMMENT "Compiling ${name}"
       VERBATIM)
     target_sources(regraft_${folder} PRIVATE ${stem}.pb.cc ${stem}.pb.h)
-    set_source_files_properties(${stem}.pb.cc PROPERTIES COMPILE_OPTIONS "-w;-fvisibility=hidden")
+    set_source_files_properties(${stem}.pb.cc PROPERTIES COMPILE_OPTIONS "-w;-fvisibility=hidden"
+                                                         SKIP_PRECOMPILE_HEADERS ON)
   endforeach()
   target_include_directories(regraft_${folder} SYSTEM PRIVATE ${generated})
   target_link_libraries(regraft_${folder} PUBLIC protobuf::libprotobuf)

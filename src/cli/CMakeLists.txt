@@ -17,3 +17,7 @@ file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(regraft_cli ${command_sources})
 target_link_libraries(regraft_cli PRIVATE regraft_files CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(regraft_cli PROPERTIES OUTPUT_NAME regraft RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+foreach(target regraft_files regraft_cli)
+  target_precompile_headers(${target} PRIVATE ${REGRAFT_COMMON_HEADERS})
+endforeach()
