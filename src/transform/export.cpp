@@ -176,6 +176,7 @@ class Conversion {
       if (name != stored_names_.end()) node->output()->label = name->second;
     }
     fold_stored_values(*lowered, shared);
+    if (target_.raise) target_.raise(*lowered);
     return lowered;
   }
 

@@ -14,6 +14,8 @@ struct ExportTarget {
   std::function<bool(const ir::Node&)> keeps;
   /// Rewrites the lowered part, which has been simplified, into the ops and layouts that the format can raise.
   std::function<void(ir::Graph& lowered)> optimize;
+  /// Has the last word on the lowered part, once its constants are folded and its weights rearranged.
+  std::function<void(ir::Graph& lowered)> raise = {};
 };
 
 /// A private graph with all that a file is to hold, for a writer to walk in the order of `ir::ancestors(nodes())`.

@@ -28,7 +28,7 @@ size_t hash_of(const ir::Node& node) {
 bool computes_the_same(const ir::Node& a, const ir::Node& b) {
   if (a.def != b.def) return false;
   if (a.is(constant_op)) return a.output()->known() == b.output()->known();
-  return a.cell == b.cell && a.inputs() == b.inputs() && a.params == b.params;
+  return a.cell == b.cell && a.inputs() == b.inputs() && a.params == b.params && a.op == b.op && a.attrs == b.attrs;
 }
 
 class Simplifier {
