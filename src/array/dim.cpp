@@ -86,8 +86,12 @@ int64_t Dim::size() const {
 }
 
 std::optional<std::string> Dim::name() const {
-  if (!terms_ || !terms_->named) return std::nullopt;
-  return terms_->terms.begin()->first.front();
+  if (!terms_ || terms_->terms.size() != 1) return std::nullopt;
+  const auto& [atoms, factor] = *terms_->terms.begin();
+  if (factor != 1 || atoms.size() != 1) return std::nullopt;
+  // Arithmetic may cancel down to a name again, as in `6 * batch / 6`. Fresh symbols and functions are not names.
+  const bool is_name = terms_->named || atoms[0].find_first_of("?(") == std::string::npos;
+  return is_name ? std::optional(atoms[0]) : std::nullopt;
 }
 
 bool Dim::is_nonnegative() const {
