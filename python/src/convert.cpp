@@ -1,5 +1,7 @@
 #include "convert.h"
 
+#include <algorithm>
+
 #include "array/fail.h"
 #include "held.h"
 
@@ -24,6 +26,12 @@ template <class Handle>
 Handle unwrap(nb::handle source, const char* expected) {
   if (!nb::isinstance<Held<Handle>>(source) || !nb::inst_ready(source)) reject(source, expected);
   return *nb::inst_ptr<Held<Handle>>(source);
+}
+
+/// Whether this is a list such as `[0, n - 1]`, which stands for its members stacked.
+bool holds_tensors(nb::handle source) {
+  return (nb::isinstance<nb::list>(source) || nb::isinstance<nb::tuple>(source)) &&
+         std::ranges::any_of(one_or_many(source), is_tensor);
 }
 
 const char* class_for(Error::Kind kind) {
@@ -105,6 +113,7 @@ Graph from_python(nb::handle source) {
 template <>
 ops::Operand from_python(nb::handle source) {
   if (is_tensor(source)) return from_python<Tensor>(source);
+  if (holds_tensors(source)) return ops::stack(from_python<std::vector<ops::Operand>>(source));
   return from_python<Array>(source);
 }
 

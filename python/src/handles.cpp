@@ -110,7 +110,11 @@ void bind_tensor(nb::module_& module, const nb::module_& ops) {
       .def("__repr__", represent);
   bind_operators(type);
   bind_method(type, "astype", ops.attr("cast"));
-  for (const char* name : {"sum", "mean", "max", "min"}) bind_method(type, name, ops.attr(name));
+  bind_method(type, "flatten", ops.attr("ravel"));
+  for (const char* name : {"sum", "prod", "mean", "var", "std", "max", "min", "all", "any", "argmax", "argmin", "clip",
+                           "ravel", "squeeze"}) {
+    bind_method(type, name, ops.attr(name));
+  }
   for (const char* name : {"reshape", "transpose"}) bind_method(type, name, ops.attr(name), true);
 }
 

@@ -133,9 +133,11 @@ Axes every_axis(Tensor x) {
   return axes;
 }
 
+Tensor ravel(Tensor x) { return ops::reshape(x, {-1}); }
+
 /// An axis of None means the flattened tensor.
 std::pair<Tensor, int64_t> along(Tensor x, nb::handle axis) {
-  if (axis.is_none()) return {ops::reshape(x, {-1}), 0};
+  if (axis.is_none()) return {ravel(x), 0};
   return {x, from_python<int64_t>(axis)};
 }
 
@@ -177,11 +179,15 @@ void bind_reductions(nb::module_& module) {
   for (const auto& entry : kReductions) {
     module.def(entry.name, entry.function, "x"_a, optional("axis"), "keepdims"_a = false, entry.doc);
   }
+  const auto deviation = [](Tensor x, const ops::Over& over, bool keepdims) {
+    return ops::sqrt(ops::var(x, over, keepdims));
+  };
+  module.def("std", deviation, "x"_a, optional("axis"), "keepdims"_a = false, "The square root of `var`.");
   for (const auto& entry : kAlongLastAxis) module.def(entry.name, entry.function, "x"_a, "axis"_a = -1, entry.doc);
   for (const auto& entry : {Entry<decltype(ops::argmax)>{"argmax", ops::argmax}, {"argmin", ops::argmin}}) {
     const auto call = [function = entry.function](Tensor x, nb::handle axis, bool keepdims) {
       if (!axis.is_none()) return function(x, from_python<int64_t>(axis), keepdims);
-      const Tensor position = function(ops::reshape(x, {-1}), 0, false);
+      const Tensor position = function(ravel(x), 0, false);
       return keepdims ? ops::expand_dims(position, every_axis(x)) : position;
     };
     module.def(entry.name, call, "x"_a, optional("axis"), "keepdims"_a = false);
@@ -216,9 +222,12 @@ Tensors split(Tensor x, nb::handle sections, int64_t axis) {
   if (!is_collection(sections) && nb::cast<int>(nb::getattr(sections, "ndim", nb::int_(0))) == 0) {
     return ops::split(x, from_python<int64_t>(sections), axis);
   }
-  if (axis < -x.rank() || axis >= x.rank()) fail("axis {} is out of range for {}", axis, x);
-  std::vector<ops::Subscript> subscripts(x.rank(), ops::Slice{});
-  auto& part = std::get<ops::Slice>(subscripts[axis < 0 ? axis + x.rank() : axis]);
+  constexpr int kMostAxes = 64;
+  const int rank = x.has_rank() ? x.rank() : kMostAxes;
+  if (axis < -rank || axis >= rank) fail("axis {} is out of range for {}", axis, x);
+  std::vector<ops::Subscript> subscripts(std::abs(axis) + 1, ops::Slice{});
+  if (axis < 0) subscripts[0] = ops::Ellipsis{};
+  auto& part = std::get<ops::Slice>(subscripts[axis < 0 ? 1 : axis]);
   Tensors parts;
   for (const nb::handle end : sections) {
     part = {part.stop, from_python<Operand>(end)};
@@ -255,13 +264,14 @@ void bind_shapes(nb::module_& module) {
   };
   const auto roll = [](Tensor x, const Operand& shift, nb::handle axis) {
     if (!axis.is_none()) return ops::roll(x, shift, from_python<int64_t>(axis));
-    return ops::reshape(ops::roll(ops::reshape(x, {-1}), shift, 0), ops::shape_of(x));
+    return ops::reshape(ops::roll(ravel(x), shift, 0), ops::shape_of(x));
   };
   const auto arange = [](const Operand& start, nb::handle stop, const Operand& step) {
     return stop.is_none() ? ops::arange(0, start, step) : ops::arange(start, from_python<Operand>(stop), step);
   };
   module.def("dim_of", ops::dim_of, "x"_a, "axis"_a, "One size at run time, as an int64 scalar.")
       .def("reshape", ops::reshape, "x"_a, "shape"_a)
+      .def("ravel", ravel, "x"_a)
       .def("broadcast_to", ops::broadcast_to, "x"_a, "shape"_a)
       .def("transpose", transpose, "x"_a, optional("axes"))
       .def("swapaxes", ops::swapaxes, "x"_a, "axis1"_a, "axis2"_a)

@@ -91,9 +91,19 @@ int64_t coordinate_count(Tensor coordinates, int64_t available) {
 }
 
 Tensor triangle(Tensor x, const Operand& diagonal, bool upper) {
-  const Tensor offset = iota_along(x, -1) - iota_along(x, -2);
-  const Tensor k = to_indices(graph_of(x), diagonal);
-  return where(upper ? offset >= k : offset <= k, x, to_tensor(graph_of(x), 0, x.dtype()));
+  const Tensors inputs{x, to_indices(graph_of(x), diagonal), to_tensor(graph_of(x), 0, x.dtype())};
+  return when_ranked(upper ? "triu" : "tril", inputs, x.dtype(), [upper](const Tensors& in) {
+    const Tensor offset = iota_along(in[0], -1) - iota_along(in[0], -2);
+    return where(upper ? offset >= in[1] : offset <= in[1], in[0], in[2]);
+  });
+}
+
+Tensor gather_broadcasting(Tensor x, Tensor positions, int64_t axis) {
+  if (positions.rank() != x.rank()) fail("expected indices with the rank of {}, got {}", x, positions);
+  const Tensor on_axis = equal(constant(graph_of(x), Array(axis_range(0, x.rank()))), wrap_axis(axis, x.rank()));
+  const Tensor common = where(equal(shape_of(x), 1), shape_of(positions), shape_of(x));
+  return gather_elements(broadcast_to(x, where(on_axis, shape_of(x), common)),
+                         broadcast_to(positions, where(on_axis, shape_of(positions), common)), axis);
 }
 
 }  // namespace
@@ -161,16 +171,14 @@ Tensor take(Tensor x, const Operand& indices, int64_t axis) {
 }
 
 Tensor gather_elements(Tensor x, Tensor indices, int64_t axis) {
-  return emit(take_along_axis_op, {x, to_indices(graph_of(x), indices)}, OnAxis{wrap_axis(axis, x.rank())});
+  return when_ranked("take_along_axis", {x, to_indices(graph_of(x), indices)}, x.dtype(), [axis](const Tensors& in) {
+    return emit(take_along_axis_op, in, OnAxis{wrap_axis(axis, in[0].rank())});
+  });
 }
 
 Tensor take_along_axis(Tensor x, const Operand& indices, int64_t axis) {
-  const Tensor positions = to_indices(graph_of(x), indices);
-  if (positions.rank() != x.rank()) fail("expected indices with the rank of {}, got {}", x, positions);
-  const Tensor on_axis = equal(constant(graph_of(x), Array(axis_range(0, x.rank()))), wrap_axis(axis, x.rank()));
-  const Tensor common = where(equal(shape_of(x), 1), shape_of(positions), shape_of(x));
-  return gather_elements(broadcast_to(x, where(on_axis, shape_of(x), common)),
-                         broadcast_to(positions, where(on_axis, shape_of(positions), common)), axis);
+  return when_ranked("take_along_axis", {x, to_indices(graph_of(x), indices)}, x.dtype(),
+                     [axis](const Tensors& in) { return gather_broadcasting(in[0], in[1], axis); });
 }
 
 Tensor put(Tensor base, const Operand& indices, Tensor updates, int64_t axis, Combine combine) {
@@ -206,7 +214,9 @@ Tensor scatter_nd(Tensor base, Tensor coordinates, Tensor updates, Combine combi
 
 Tensor argwhere(Tensor x) {
   const Tensor mask = to_tensor(graph_of(x), x, DType::boolean);
-  return emit(argwhere_op, {mask, sum(mask)});
+  return when_ranked("argwhere", {mask}, DType::int64, [](const Tensors& in) {
+    return emit(argwhere_op, {in[0], sum(in[0])});
+  });
 }
 
 Tensor one_hot(Tensor indices, const Operand& depth, DType dtype) {

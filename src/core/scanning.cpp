@@ -58,15 +58,20 @@ constinit const OpDef arg_top_op{
 
 Tensor running_sum(Tensor x, int64_t axis, bool exclusive, bool reverse) {
   if (x.dtype() == DType::boolean) x = cast(x, DType::int64);
-  if (exclusive) x = shift_in(x, axis, reverse, 0);
-  return emit(cumsum_op, {x}, Running{wrap_axis(axis, x.rank()), reverse});
+  return when_ranked("cumsum", {x}, x.dtype(), [=](const Tensors& in) {
+    const Tensor terms = exclusive ? shift_in(in[0], axis, reverse, 0) : in[0];
+    return emit(cumsum_op, {terms}, Running{wrap_axis(axis, terms.rank()), reverse});
+  });
 }
 
 Tensor running_product(Tensor x, int64_t axis, bool exclusive, bool reverse) {
   if (x.dtype() == DType::boolean) x = cast(x, DType::int64);
-  if (exclusive) x = shift_in(x, axis, reverse, 1);
-  const Tensor is_first = equal(iota_along(x, axis), reverse ? Operand(dim_of(x, axis) - 1) : 0);
-  return emit(recurrence_op, {x, where(is_first, x, 0)}, Running{wrap_axis(axis, x.rank()), reverse});
+  return when_ranked("cumprod", {x}, x.dtype(), [=](const Tensors& in) {
+    const Tensor factors = exclusive ? shift_in(in[0], axis, reverse, 1) : in[0];
+    const Tensor is_first = equal(iota_along(factors, axis), reverse ? Operand(dim_of(factors, axis) - 1) : 0);
+    return emit(recurrence_op, {factors, where(is_first, factors, 0)},
+                Running{wrap_axis(axis, factors.rank()), reverse});
+  });
 }
 
 Tensor cumsum(Tensor x, int64_t axis) { return running_sum(x, axis, false, false); }
@@ -83,7 +88,9 @@ Tensor argmax(Tensor x, int64_t axis, bool keepdims) { return arg_extreme(x, axi
 Tensor argmin(Tensor x, int64_t axis, bool keepdims) { return arg_extreme(x, axis, false, false, keepdims); }
 
 Tensor arg_top(Tensor x, const Operand& k, int64_t axis, bool largest) {
-  return emit(arg_top_op, {x, to_indices(graph_of(x), k)}, Ranking{wrap_axis(axis, x.rank()), largest});
+  return when_ranked("arg_top", {x, to_indices(graph_of(x), k)}, DType::int64, [=](const Tensors& in) {
+    return emit(arg_top_op, in, Ranking{wrap_axis(axis, in[0].rank()), largest});
+  });
 }
 
 Tensor argsort(Tensor x, int64_t axis) { return arg_top(x, dim_of(x, axis), axis, false); }

@@ -41,6 +41,21 @@ void check_broadcast(const Dims& from, const Dims& to) {
   }
 }
 
+Tensor tile_ranked(Tensor x, Tensor counts) {
+  const int64_t missing = counts->type().dim(0).size() - x.rank();
+  if (missing > 0) x = expand_dims(x, axis_range(0, missing));
+  if (missing < 0) counts = to_vector(graph_of(x), {Array(Shape(-missing, 1)), counts});
+
+  // [a, b] is broadcast to [repeats, a, repeats, b].
+  Axes copies;
+  std::vector<Operand> interleaved;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    copies.push_back(2 * axis);
+    interleaved.insert(interleaved.end(), {take(counts, axis), dim_of(x, axis)});
+  }
+  return reshape(broadcast_to(expand_dims(x, copies), Sizes(interleaved)), counts * shape_of(x));
+}
+
 }  // namespace
 
 // Both are structural because they also pass lists. Simplification removes them.
@@ -184,6 +199,7 @@ Tensor iota_along(Tensor x, int64_t axis) { return align_with_axis(iota(dim_of(x
 Tensor arange(const Operand& start, const Operand& stop, const Operand& step) {
   const Tensors x = unify({start, stop, step});
   const DType dtype = x[0].dtype();
+  if (x[2]->known() && x[2]->known().to_doubles() == std::vector{0.0}) fail("the step of a range cannot be zero");
   const Tensor span = x[1] - x[0];
   Tensor count;
   if (is_float(dtype)) {
@@ -252,32 +268,27 @@ Tensor transpose(Tensor x, const Axes& order) {
 }
 
 Tensor swapaxes(Tensor x, int64_t a, int64_t b) {
-  Axes order = axis_range(0, x.rank());
-  std::swap(order[wrap_axis(a, x.rank())], order[wrap_axis(b, x.rank())]);
-  return transpose(x, order);
+  return when_ranked("swapaxes", {x}, x.dtype(), [a, b](const Tensors& in) {
+    const int rank = in[0].rank();
+    Axes order = axis_range(0, rank);
+    std::swap(order[wrap_axis(a, rank)], order[wrap_axis(b, rank)]);
+    return transpose(in[0], order);
+  });
 }
 
 Tensor moveaxis(Tensor x, int64_t from, int64_t to) {
-  Axes order = axis_range(0, x.rank());
-  order.erase(order.begin() + wrap_axis(from, x.rank()));
-  order.insert(order.begin() + wrap_axis(to, x.rank()), wrap_axis(from, x.rank()));
-  return transpose(x, order);
+  return when_ranked("moveaxis", {x}, x.dtype(), [from, to](const Tensors& in) {
+    const int rank = in[0].rank();
+    Axes order = axis_range(0, rank);
+    order.erase(order.begin() + wrap_axis(from, rank));
+    order.insert(order.begin() + wrap_axis(to, rank), wrap_axis(from, rank));
+    return transpose(in[0], order);
+  });
 }
 
 Tensor tile(Tensor x, const Sizes& repeats) {
-  Tensor counts = to_vector(graph_of(x), repeats);
-  const int64_t missing = counts->type().dim(0).size() - x.rank();
-  if (missing > 0) x = expand_dims(x, axis_range(0, missing));
-  if (missing < 0) counts = to_vector(graph_of(x), {Array(Shape(-missing, 1)), counts});
-
-  // [a, b] is broadcast to [repeats, a, repeats, b].
-  Axes copies;
-  std::vector<Operand> interleaved;
-  for (int64_t axis = 0; axis < x.rank(); ++axis) {
-    copies.push_back(2 * axis);
-    interleaved.insert(interleaved.end(), {take(counts, axis), dim_of(x, axis)});
-  }
-  return reshape(broadcast_to(expand_dims(x, copies), Sizes(interleaved)), counts * shape_of(x));
+  return when_ranked("tile", {x, to_vector(graph_of(x), repeats)}, x.dtype(),
+                     [](const Tensors& in) { return tile_ranked(in[0], in[1]); });
 }
 
 Axes inverse_permutation(const Axes& order) {

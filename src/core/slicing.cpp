@@ -112,6 +112,18 @@ Tensor padding_sources(Tensor size, Tensor before, Tensor after, PadMode mode) {
   return minimum(phase, period - outside - phase);
 }
 
+Tensor pad_with_copies(Tensor x, Tensor low, Tensor high, PadMode mode) {
+  x = pad(x, minimum(low, 0), minimum(high, 0));
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const Tensor first = maximum(take(low, axis), 0);
+    const Tensor last = maximum(take(high, axis), 0);
+    const Array added = (first + last)->known();
+    if (added && added.to_integers()[0] == 0) continue;
+    x = take(x, padding_sources(dim_of(x, axis), first, last, mode), axis);
+  }
+  return x;
+}
+
 }  // namespace
 
 SliceRange resolve_slice(const Dim& size, const Dim& start, const Dim& stop, int64_t step) {
@@ -180,7 +192,8 @@ constinit const OpDef pad_op{
 
 Tensor slice(Tensor x, const Sizes& starts, const Sizes& stops, const Axes& axes, const Shape& steps) {
   ir::Graph& graph = graph_of(x);
-  return emit(slice_op, {x, to_vector(graph, starts), to_vector(graph, stops)}, make_slicing(x, axes, steps));
+  return when_ranked("slice", {x, to_vector(graph, starts), to_vector(graph, stops)}, x.dtype(),
+                     [axes, steps](const Tensors& in) { return emit(slice_op, in, make_slicing(in[0], axes, steps)); });
 }
 
 Tensor slice_add(Tensor base, const Sizes& starts, const Sizes& stops, const Axes& axes, const Shape& steps,
@@ -229,19 +242,10 @@ Tensors split(Tensor x, int64_t count, int64_t axis) {
 
 Tensor pad(Tensor x, const Sizes& before, const Sizes& after, PadMode mode, const Operand& value) {
   ir::Graph& graph = graph_of(x);
-  const Tensor low = to_vector(graph, before);
-  const Tensor high = to_vector(graph, after);
-  if (mode == PadMode::constant) return emit(pad_op, {x, low, high, to_tensor(graph, value, x.dtype())});
-
-  x = pad(x, minimum(low, 0), minimum(high, 0));
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    const Tensor first = maximum(take(low, axis), 0);
-    const Tensor last = maximum(take(high, axis), 0);
-    const Array added = (first + last)->known();
-    if (added && added.to_integers()[0] == 0) continue;
-    x = take(x, padding_sources(dim_of(x, axis), first, last, mode), axis);
-  }
-  return x;
+  const Tensors inputs{x, to_vector(graph, before), to_vector(graph, after), to_tensor(graph, value, x.dtype())};
+  return when_ranked("pad", inputs, x.dtype(), [mode](const Tensors& in) {
+    return mode == PadMode::constant ? emit(pad_op, in) : pad_with_copies(in[0], in[1], in[2], mode);
+  });
 }
 
 Tensor shift_in(Tensor x, int64_t axis, bool reverse, const Operand& fill) {

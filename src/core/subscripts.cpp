@@ -60,9 +60,7 @@ Tensor apply_picks(Tensor x, const std::vector<Pick>& picks, bool adjacent) {
   return transpose(gathered, order);
 }
 
-}  // namespace
-
-Tensor index(Tensor x, const std::vector<Subscript>& subscripts) {
+Tensor index_ranked(Tensor x, const std::vector<Subscript>& subscripts) {
   ir::Graph& graph = graph_of(x);
   int unnamed = x.rank();
   for (const Subscript& subscript : subscripts) unnamed -= axes_used(subscript);
@@ -97,6 +95,33 @@ Tensor index(Tensor x, const std::vector<Subscript>& subscripts) {
   }
   x = apply_picks(x, picks, runs_of_picks == 1);
   return x == original ? identity(x) : x;
+}
+
+/// The places in the subscripts that hold tensors.
+std::vector<Operand*> tensors_in(std::vector<Subscript>& subscripts) {
+  std::vector<Operand*> found;
+  for (Subscript& subscript : subscripts) {
+    if (auto* operand = std::get_if<Operand>(&subscript)) found.push_back(operand);
+    auto* range = std::get_if<Slice>(&subscript);
+    if (range && range->start) found.push_back(&*range->start);
+    if (range && range->stop) found.push_back(&*range->stop);
+  }
+  std::erase_if(found, [](const Operand* operand) { return static_cast<bool>(operand->literal()); });
+  return found;
+}
+
+}  // namespace
+
+Tensor index(Tensor x, const std::vector<Subscript>& subscripts) {
+  std::vector<Subscript> pattern = subscripts;
+  Tensors inputs{x};
+  for (const Operand* operand : tensors_in(pattern)) inputs.push_back(operand->tensor());
+  return when_ranked("index", inputs, x.dtype(), [pattern](const Tensors& in) {
+    std::vector<Subscript> filled = pattern;
+    auto next = in.begin();
+    for (Operand* operand : tensors_in(filled)) *operand = *++next;
+    return index_ranked(in[0], filled);
+  });
 }
 
 }  // namespace regraft::ops
