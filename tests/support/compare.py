@@ -14,6 +14,13 @@ def declare(graph, arrays, dynamic=False):
     return {graph.input(f"x{i}", shape, array.dtype): array for i, (shape, array) in enumerate(zip(shapes, arrays))}
 
 
+def lower(graph, tensors, feeds):
+    """The same three for the lowered graph. A run lowers for the sizes that it is fed; this leaves them symbolic."""
+    graph.outputs.update({f"result{i}": tensor for i, tensor in enumerate(tensors)})
+    lowered = graph.lower()
+    return lowered, list(lowered.outputs.values()), {lowered[tensor.name]: array for tensor, array in feeds.items()}
+
+
 def evaluate(function, *arrays, dynamic=False):
     """Runs `function(*tensors)`, and checks that each result has the dtype and shape that its tensor declared."""
     graph = rg.Graph()
