@@ -1,0 +1,102 @@
+"""Times gradients beside PyTorch, and forward passes beside onnxruntime, after checking that the results agree."""
+
+import argparse
+import copy
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from timing import time_in_turns
+from workloads import WORKLOADS, Workload, build
+
+import regraft as rg
+
+
+def check_agreement(what: str, got: list, expected: list) -> None:
+    """In the 2-norm over all arrays, since rounding moves a few activations across a kink."""
+    error = sum(float(np.square(np.asarray(a) - np.asarray(b)).sum()) for a, b in zip(got, expected, strict=True))
+    scale = sum(float(np.square(np.asarray(b)).sum()) for b in expected)
+    if not error <= 1e-4 * scale or scale == 0:
+        raise SystemExit(f"{what} differs: the squared error is {error:.3g}, against a squared norm of {scale:.3g}")
+
+
+def torch_gradient(workload: Workload, seed: torch.Tensor, channels_last=False, compiled=False) -> Callable[[], list]:
+    model, x = copy.deepcopy(workload.model), workload.example.clone()
+    if channels_last:
+        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+    model.requires_grad_(not workload.of_input)
+    targets = [x.requires_grad_()] if workload.of_input else list(model.parameters())
+    forward = torch.compile(model) if compiled else model
+    return lambda: list(torch.autograd.grad(forward(x), targets, seed))
+
+
+def measure(name: str, seconds: float, compiled: bool) -> dict:
+    workload = build(name)
+    path = workload.export(name)
+    x = workload.example.numpy()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = rg.get_threads()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options)
+    y = session.run(None, {"x": x})[0]
+    seed = torch.randn(y.shape)
+
+    graph = rg.load(path)
+    targets = ["x"] if workload.of_input else [weight for weight, _ in workload.model.named_parameters()]
+    upstream = graph.input("upstream", y.shape)
+    gradient = graph.compile(graph.gradients("y", targets, [upstream]), ["x", upstream])
+    forward = graph.compile("y", ["x"])
+
+    rivals = {"regraft": lambda: gradient(x, seed.numpy()), "eager": torch_gradient(workload, seed)}
+    has_images = x.ndim == 4
+    if has_images:
+        rivals["channels-last"] = torch_gradient(workload, seed, channels_last=True)
+    # torch.compile would unroll the loop's thousand trips.
+    if compiled and name != "loop":
+        rivals["compiled"] = torch_gradient(workload, seed, channels_last=has_images, compiled=True)
+    check_agreement(f"{name}: the output", [forward(x)], [y])
+    for rival in list(rivals)[1:]:
+        check_agreement(f"{name}: the gradient of {rival}", rivals["regraft"](), rivals[rival]())
+
+    forwards = {"regraft": lambda: forward(x), "onnxruntime": lambda: session.run(None, {"x": x})}
+    return {
+        "title": workload.title,
+        "gradient": time_in_turns(rivals, seconds),
+        "forward": time_in_turns(forwards, seconds / 3),
+    }
+
+
+def speedup(times: dict[str, float]) -> float:
+    return min(seconds for rival, seconds in times.items() if rival != "regraft") / times["regraft"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--seconds", type=float, default=10, help="for each workload's gradients")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--json", type=Path, help="also write the times here")
+    arguments = parser.parse_args()
+    torch.set_num_threads(rg.get_threads())
+
+    results = {}
+    for name in arguments.workloads or WORKLOADS:
+        result = results[name] = measure(name, arguments.seconds, not arguments.no_compile)
+        print(result["title"])
+        for kind in ("gradient", "forward"):
+            times = ", ".join(f"{rival} {1000 * seconds:.1f} ms" for rival, seconds in result[kind].items())
+            print(f"  {kind:8} {speedup(result[kind]):5.2f} times the best rival's speed: {times}", flush=True)
+    networks = [result for name, result in results.items() if name != "loop"]
+    for kind in ("gradient", "forward") if networks else ():
+        mean = statistics.geometric_mean(speedup(result[kind]) for result in networks)
+        print(f"{kind}: {mean:.2f} times as fast, as a geometric mean over {len(networks)} networks")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
