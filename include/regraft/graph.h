@@ -26,6 +26,36 @@ using Feeds = std::vector<std::pair<Tensor, Array>>;
 struct RunOptions {
   /// Turns on the dropout that a model leaves to its caller.
   bool training = false;
+  /// Bounds the working memory of a run, in bytes, by computing values again where it cannot keep them. That covers
+  /// activations, gradients in flight, scratch and repacked weights, but not weights, feeds or results.
+  std::optional<int64_t> memory_budget = {};
+  /// Tensors that are not to be computed twice to meet the budget.
+  Tensors keep = {};
+
+  bool operator==(const RunOptions&) const = default;
+};
+
+/// What a run will need, as far as that is known before it.
+struct MemoryPlan {
+  /// The working memory, in bytes.
+  int64_t peak = 0;
+  /// The estimated time that meeting the budget adds, as a share of the time without one.
+  double extra_work = 0;
+  /// False if the two leave out sizes and trip counts that only the run will tell, such as those of a loop's tape.
+  bool is_complete = true;
+};
+
+/// Where the time of one run went.
+struct OpProfile {
+  /// The op that the back end ran, and the user's node that it came from.
+  std::string op;
+  std::string origin;
+  /// The type of its first result.
+  std::string result;
+  int64_t calls = 0;
+  double seconds = 0;
+  /// Counted for products and convolutions.
+  double flops = 0;
 };
 
 /// A compiled part of a graph. It keeps the structure as it was when compiled, and shares the graph's weights.
@@ -34,6 +64,11 @@ class Function {
  public:
   /// One array for each input, in order. Returns one for each fetch, and a null Array for a node.
   std::vector<Array> operator()(const std::vector<Array>& arguments) const;
+
+  /// Compiles for these arguments, and runs nothing.
+  MemoryPlan plan(const std::vector<Array>& arguments) const;
+  /// Runs once, and times every op. The slowest comes first.
+  std::vector<OpProfile> profile(const std::vector<Array>& arguments) const;
 
   /// The library's own state; not part of the stable interface.
   class Impl;

@@ -3,6 +3,7 @@
 
 #include "array/fail.h"
 #include "bindings.h"
+#include "costs.h"
 #include "held.h"
 #include "tree.h"
 
@@ -94,12 +95,23 @@ class Arguments {
     return fetches.rebuild(std::move(results));
   }
 
+  /// Calls another method of Function.
+  template <class Result>
+  Result ask(const Function& function, Result (Function::*method)(const std::vector<Array>&) const) const {
+    const nb::gil_scoped_release release;
+    return (function.*method)(views_);
+  }
+
  private:
   std::vector<nb::object> owners_;
   std::vector<Array> views_;
 };
 
-nb::object run(Self graph, nb::handle fetches, nb::handle feeds, bool training) {
+RunOptions to_run_options(const Graph& graph, nb::handle budget, bool training, nb::handle keep) {
+  return {training, to_budget(budget), keep.is_none() ? Tensors() : to_tensors(graph, one_or_many(keep))};
+}
+
+nb::object run(Self graph, nb::handle fetches, nb::handle feeds, nb::handle budget, bool training, nb::handle keep) {
   const Tree tree(fetches);
   const std::vector<Fetch> wanted = to_fetches(graph, tree, fetches);
   Tensors inputs;
@@ -108,7 +120,7 @@ nb::object run(Self graph, nb::handle fetches, nb::handle feeds, bool training) 
     inputs.push_back(to_fed(graph, key));
     arguments.add(value, inputs.back());
   }
-  return arguments.call(graph.cached(wanted, inputs, {.training = training}), tree);
+  return arguments.call(graph.cached(wanted, inputs, to_run_options(graph, budget, training, keep)), tree);
 }
 
 struct Compiled {
@@ -124,22 +136,33 @@ struct Compiled {
     return names_of(named);
   }
 
-  nb::object call(const nb::args& values) const {
+  Arguments to_arguments(const nb::args& values) const {
     if (values.size() != inputs.size()) {
       fail("the function takes {} arguments ({}), but got {}", inputs.size(), input_names(), values.size());
     }
     Arguments arguments;
     for (size_t i = 0; i < inputs.size(); ++i) arguments.add(values[i], inputs[i]);
-    return arguments.call(function, fetches);
+    return arguments;
+  }
+
+  nb::object call(const nb::args& values) const { return to_arguments(values).call(function, fetches); }
+  MemoryPlan plan(const nb::args& values) const { return to_arguments(values).ask(function, &Function::plan); }
+
+  nb::list profile(const nb::args& values) const {
+    nb::list entries;
+    for (const OpProfile& entry : to_arguments(values).ask(function, &Function::profile))
+      entries.append(nb::cast(entry, nb::rv_policy::copy));
+    return entries;
   }
 };
 
-Compiled compile(Self graph, nb::handle fetches, nb::handle inputs, bool training) {
+Compiled compile(Self graph, nb::handle fetches, nb::handle inputs, nb::handle budget, bool training, nb::handle keep) {
   const Tree tree(fetches);
   const std::vector<nb::object> keys = one_or_many(inputs.is_none() ? to_python(graph.inputs()) : nb::borrow(inputs));
   Tensors fed;
   for (const nb::object& key : keys) fed.push_back(to_fed(graph, key));
-  return {graph.compile(to_fetches(graph, tree, fetches), fed, {.training = training}), tree, fed, graph};
+  return {graph.compile(to_fetches(graph, tree, fetches), fed, to_run_options(graph, budget, training, keep)), tree,
+          fed, graph};
 }
 
 // Building and editing.
@@ -304,16 +327,22 @@ void bind_graph(nb::module_& module) {
     new (self.p) Held<Graph>(graph, graph, self.h);
   };
   type.def("__init__", create)
-      .def("run", run, "fetches"_a.none(), optional("feeds"), nb::kw_only(), "training"_a = false,
+      .def("run", run, "fetches"_a.none(), optional("feeds"), optional("memory_budget"), "training"_a = false,
+           nb::kw_only(), optional("keep"),
            "Computes tensors, names or nodes, alone or nested in lists and dicts, and mirrors them in NumPy arrays.")
-      .def("compile", compile, "fetches"_a.none(), optional("inputs"), nb::kw_only(), "training"_a = false,
+      .def("compile", compile, "fetches"_a.none(), optional("inputs"), optional("memory_budget"), "training"_a = false,
+           nb::kw_only(), optional("keep"),
            "A Function from arrays for `inputs`, by default the graph's, to the fetches.");
   bind_lookup(type);
   bind_editing(type);
   bind_graft(module);
+  bind_costs(module);
 
   public_class<Compiled>(module, "Function", "A compiled part of a graph. Several threads may call it at once.")
       .def("__call__", &Compiled::call)
+      .def("plan", &Compiled::plan,
+           "Compiles for these arguments, runs nothing, and tells the memory that a run needs.")
+      .def("profile", &Compiled::profile, "Runs once, and lists the time of every op, the slowest first.")
       .def("__repr__", [](const Compiled& self) { return to_printable(text("<Function of {}>", self.input_names())); });
 }
 

@@ -61,6 +61,8 @@ Array conform(const Array& array, const Type& wanted, const std::string& what) {
 Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
                      const RunOptions& options)
     : options_(options) {
+  if (options.memory_budget && *options.memory_budget < 0) fail("a memory budget cannot be {}", *options.memory_budget);
+  for (const Tensor kept : options.keep) ir::check_member(graph, kept);
   std::unordered_set<Tensor> seen;
   for (const Tensor input : inputs) {
     ir::check_member(graph, input);
@@ -103,9 +105,10 @@ Function::Impl::Specialization Function::Impl::specialize(const std::vector<Arra
     feeds.push_back({Type::of(argument), is_baked ? argument.clone() : Array()});
     result.arguments.push_back({argument.dtype(), argument.shape(), feeds.back().known});
   }
-  Lowered lowered = lower(*snapshot_, feeds, {.training = options_.training});
+  const auto label_if_kept = [&](Tensor tensor) { return std::ranges::count(options_.keep, tensor) > 0 ? "kept" : ""; };
+  Lowered lowered = lower(*snapshot_, feeds, {options_.training, label_if_kept});
   result.constants = std::move(lowered.constants);
-  result.executable = std::make_shared<Executable>(std::move(lowered.graph), cpu::backend());
+  result.executable = std::make_shared<Executable>(std::move(lowered.graph), cpu::backend(), options_.memory_budget);
   return result;
 }
 
@@ -129,13 +132,18 @@ std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Arr
   }
 }
 
-std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments) {
+std::vector<Array> Function::Impl::conform_all(const std::vector<Array>& arguments) const {
   if (arguments.size() != inputs_.size())
     fail("the function takes {} arguments, but got {}", inputs_.size(), arguments.size());
   std::vector<Array> converted;
   for (size_t i = 0; i < arguments.size(); ++i) {
     converted.push_back(conform(arguments[i], inputs_[i].type, inputs_[i].description));
   }
+  return converted;
+}
+
+std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments) {
+  const std::vector<Array> converted = conform_all(arguments);
   const int threads = get_threads();
   const cpu::ThreadScope team(threads);
   std::vector<Array> computed = executable_for(converted, threads)->run(converted, draw_run_key);
@@ -144,6 +152,31 @@ std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments) {
     if (is_tensor_[i]) results[i] = std::move(computed[next++]);
   }
   return results;
+}
+
+MemoryPlan Function::Impl::plan(const std::vector<Array>& arguments) {
+  const cpu::ThreadScope team(get_threads());
+  return executable_for(conform_all(arguments), cpu::thread_count())->plan();
+}
+
+std::vector<OpProfile> Function::Impl::profile(const std::vector<Array>& arguments) {
+  const std::vector<Array> converted = conform_all(arguments);
+  const cpu::ThreadScope team(get_threads());
+  const std::shared_ptr<Executable> executable = executable_for(converted, cpu::thread_count());
+  Timings timings;
+  executable->run(converted, draw_run_key, &timings);
+  std::vector<OpProfile> profile;
+  for (const auto& [node, timing] : timings) {
+    const std::string result = node->output_count() > 0 ? to_string(node->output()->type()) : "";
+    profile.push_back({node->op, node->describe(), result, timing.calls, timing.seconds, timing.flops});
+  }
+  std::ranges::sort(profile, std::greater(), &OpProfile::seconds);
+  return profile;
+}
+
+MemoryPlan Function::plan(const std::vector<Array>& arguments) const { return impl_->plan(arguments); }
+std::vector<OpProfile> Function::profile(const std::vector<Array>& arguments) const {
+  return impl_->profile(arguments);
 }
 
 std::vector<Array> Function::operator()(const std::vector<Array>& arguments) const { return impl_->call(arguments); }

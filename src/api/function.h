@@ -21,6 +21,9 @@ class Function::Impl {
 
   std::vector<Array> call(const std::vector<Array>& arguments);
 
+  MemoryPlan plan(const std::vector<Array>& arguments);
+  std::vector<OpProfile> profile(const std::vector<Array>& arguments);
+
  private:
   struct Input {
     std::string description;
@@ -46,6 +49,7 @@ class Function::Impl {
     bool is_stale() const;
   };
 
+  std::vector<Array> conform_all(const std::vector<Array>& arguments) const;
   std::shared_ptr<Executable> executable_for(const std::vector<Array>& arguments, int threads);
   Specialization specialize(const std::vector<Array>& arguments, int threads) const;
 

@@ -43,7 +43,7 @@ Function Graph::cached(const std::vector<Fetch>& fetches, const Tensors& inputs,
   const std::lock_guard lock(mutex);
   if (std::exchange(version, graph_->version()) != graph_->version()) entries.clear();
   const auto found = std::ranges::find_if(entries, [&](const FunctionCache::Entry& entry) {
-    return entry.fetches == fetches && entry.inputs == inputs && entry.options.training == options.training;
+    return entry.fetches == fetches && entry.inputs == inputs && entry.options == options;
   });
   if (found != entries.end()) {
     entries.splice(entries.begin(), entries, found);

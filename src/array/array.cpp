@@ -1,9 +1,12 @@
 #include "regraft/array.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
+#include "array/allowance.h"
 #include "array/convert.h"
 #include "array/fail.h"
 
@@ -12,14 +15,28 @@ namespace {
 
 constexpr size_t kAlignment = 64;
 
+/// Faulting a large result in by small pages takes as long as computing it.
+void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{1} << 21;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, block, bytes))
+    madvise(block, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 std::shared_ptr<void> allocate(size_t bytes) {
   // malloc, aligned by hand: aligned_alloc is several times slower for the small arrays that loops carry.
   size_t space = bytes + kAlignment;
+  Allowance::charge(bytes);
   void* block = std::malloc(space);
   if (!block) fail(Error::Kind::memory, "cannot allocate {} bytes", bytes);
+  prefer_huge_pages(block, space);
   void* start = block;
   std::align(kAlignment, bytes, start, space);
-  return {start, [block](void*) { std::free(block); }};
+  return {start, [block, bytes](void*) {
+            std::free(block);
+            Allowance::refund(bytes);
+          }};
 }
 
 }  // namespace

@@ -1,15 +1,18 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <unordered_map>
 
 #include "core/elementwise.h"
-#include "core/matmul.h"
+
 #include "cpu/convolution.h"
 #include "cpu/element_loops.h"
 #include "cpu/kernels.h"
+#include "cpu/matmul.h"
 #include "transform/fuse.h"
 #include "transform/loops.h"
+#include "transform/prune.h"
 #include "transform/simplify.h"
 
 namespace regraft::cpu {
@@ -64,8 +67,16 @@ Tensors fuse_comparison(const ir::Node& node) {
 }
 
 Tensors fuse_neighbours(const ir::Node& node) {
-  Tensors fused = fuse_bias(node);
-  return fused.empty() ? fuse_comparison(node) : fused;
+  for (const auto rewrite : {fuse_epilogue, tune_product, fuse_comparison}) {
+    if (Tensors fused = rewrite(node); !fused.empty()) return fused;
+  }
+  return {};
+}
+
+/// For telling a fault in a model from one in an optimisation.
+bool is_optimization_off() {
+  const char* setting = std::getenv("REGRAFT_OPTIMIZE");
+  return setting && std::string_view(setting) == "0";
 }
 
 bool is_cheap(const ir::Node& node) {
@@ -84,15 +95,25 @@ bool is_done_with(const ir::Node& node, size_t input, size_t output) {
   });
 }
 
+double elements_of(Tensor tensor) { return static_cast<double>(tensor->type().element_count().size()); }
+
+double flops_of(const ir::Node& node) {
+  if (node.is(tuned_conv_op)) return node.params.as<ConvolutionProblem>().flops();
+  return product_flops(node);
+}
+
 class Cpu final : public Backend {
  public:
   void optimize(ir::Graph& graph) const override {
     simplify(graph, legalize);
+    if (is_optimization_off()) return;
     hoist_invariants(graph);
     read_variables_in_regions(graph);
     assign_layouts(graph, place_convolution);
     simplify(graph, legalize);
     simplify(graph, fuse_neighbours);
+    hoist_invariants(graph);
+    prune(graph);
     fuse_elementwise(graph, is_cheap);
   }
 
@@ -109,11 +130,22 @@ class Cpu final : public Backend {
 
   bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
     if (node.is(fused_op)) return is_done_with(node, input, output);
+    if (node.is(tuned_conv_op)) return input >= 2 && node.params.as<ConvolutionProblem>().is_winograd;
     const KernelEntry* entry = entry_for(*node.def);
     return node.def->kind == OpKind::elementwise || (entry && entry->in_place && input == 0 && output == 0);
   }
 
-  bool is_heavy(const ir::Node& node) const override { return node.is(matmul_op) || node.is(tuned_conv_op); }
+  Cost cost_of(const ir::Node& node) const override {
+    constexpr double kFlopsPerSecond = 1e11;
+    constexpr double kElementsPerSecond = 4e9;
+    constexpr double kCall = 1e-7;
+    double elements = 0;
+    for (const Tensors& tensors : {node.inputs(), node.outputs()}) {
+      for (const Tensor tensor : tensors) elements += elements_of(tensor);
+    }
+    const double flops = flops_of(node);
+    return {flops, flops / kFlopsPerSecond + elements / kElementsPerSecond + kCall};
+  }
 };
 
 }  // namespace

@@ -4,9 +4,11 @@
 
 #include "array/dispatch.h"
 #include "core/elementwise.h"
+#include "cpu/element_loops.h"
 #include "cpu/kernels.h"
 #include "cpu/onednn.h"
 #include "cpu/parallel.h"
+#include "cpu/winograd.h"
 
 namespace regraft::cpu {
 namespace {
@@ -134,14 +136,52 @@ Tensor emit_static(const OpDef& op, const ConvolutionProblem& problem, const Ten
       .output();
 }
 
+Kernel make_tuned(const KernelRequest& request) {
+  const auto& problem = request.params<ConvolutionProblem>();
+  return problem.is_winograd ? winograd::make_convolution(problem) : onednn::make_convolution(problem);
+}
+
+Kernel make_packer(const KernelRequest& request) {
+  const auto& problem = request.params<ConvolutionProblem>();
+  return problem.is_winograd ? winograd::make_weight_packer(problem) : onednn::make_weight_packer(problem);
+}
+
+/// `operands` are the images and the plain weights, and then those of the epilogue.
+Tensor emit_tuned(const ConvolutionProblem& problem, Tensors operands, const Shape& result) {
+  const int64_t count =
+      problem.is_winograd ? winograd::packed_weight_count(problem) : onednn::packed_weight_count(problem);
+  operands[1] = emit_static(pack_weights_op, problem, {operands[1]}, {count});
+  return emit_static(tuned_conv_op, problem, operands, result);
+}
+
+bool is_zero(Tensor x) { return x->known() && x->known().size() == 1 && x->known().to_doubles()[0] == 0; }
+
+/// Adds `node`, which reads a convolution as its operand `side`, to the epilogue. Returns whether it could.
+bool extend_epilogue(ConvolutionProblem& problem, Tensors& operands, const ir::Node& node, size_t side) {
+  Epilogue& epilogue = problem.epilogue;
+  if (epilogue.relu || epilogue.gate) return false;
+  const auto is_whole = [&](Tensor operand) { return problem.is_winograd && operand.shape() == node.output().shape(); };
+  if (node.is(ops::relu_op)) return epilogue.relu = problem.is_winograd;
+  if (node.is(select_less_equal_op)) {
+    operands.push_back(node.input(0));
+    return epilogue.gate = side == 3 && is_whole(node.input(0)) && is_zero(node.input(1)) && is_zero(node.input(2));
+  }
+  if (!node.is(ops::add_op) || epilogue.addend) return false;
+  const Tensor other = operands.emplace_back(node.input(1 - side));
+  if (is_whole(other)) return epilogue.addend = true;
+  Shape channels(problem.y.size(), 1);
+  channels[1] = problem.y[1];
+  const bool is_bias =
+      other->type().is_static() && other->type().static_shape() == problem.y_layout.physical_shape(channels);
+  return epilogue.bias = is_bias && !epilogue.bias && problem.direction == Direction::forward;
+}
+
 constexpr KernelEntry kKernels[] = {
     {&ops::conv_op, make_convolution},
     {&ops::conv_input_grad_op, make_convolution},
     {&ops::conv_weights_grad_op, make_convolution},
-    {&tuned_conv_op,
-     [](const KernelRequest& request) { return onednn::make_convolution(request.params<ConvolutionProblem>()); }},
-    {&pack_weights_op,
-     [](const KernelRequest& request) { return onednn::make_weight_packer(request.params<ConvolutionProblem>()); }},
+    {&tuned_conv_op, make_tuned},
+    {&pack_weights_op, make_packer},
 };
 
 }  // namespace
@@ -157,6 +197,11 @@ Attributes ConvolutionProblem::describe() const {
   return attributes;
 }
 
+double ConvolutionProblem::flops() const {
+  return 2 * static_cast<double>(element_count(y)) *
+         static_cast<double>(element_count({weights.begin() + 1, weights.end()}));
+}
+
 bool place_convolution(const ir::Node& node, Layouts& layouts) {
   if (!node.is(ops::conv_op) && !node.is(ops::conv_input_grad_op) && !node.is(ops::conv_weights_grad_op)) return false;
   const Types types{node.input(0)->type(), node.input(1)->type(), node.output()->type()};
@@ -164,7 +209,8 @@ bool place_convolution(const ir::Node& node, Layouts& layouts) {
   ConvolutionProblem problem = problem_of(*node.def, node.params.as<ops::Convolution>(), types[0].static_shape(),
                                           types[1].static_shape(), types[2].static_shape());
   if (!suits_onednn(problem, node.output().dtype())) return false;
-  onednn::choose_layouts(problem);
+  problem.is_winograd = winograd::suits(problem);
+  problem.is_winograd ? winograd::choose_layouts(problem) : onednn::choose_layouts(problem);
 
   if (problem.direction == Direction::weights_grad) {
     const Tensors inputs{layouts.in_layout(node.input(0), problem.x_layout),
@@ -176,27 +222,22 @@ bool place_convolution(const ir::Node& node, Layouts& layouts) {
   const bool forward = problem.direction == Direction::forward;
   const Layout& to = forward ? problem.y_layout : problem.x_layout;
   const Tensor images = layouts.in_layout(node.input(0), forward ? problem.x_layout : problem.y_layout);
-  const Tensor weights = emit_static(pack_weights_op, problem, {node.input(1)}, {onednn::packed_weight_count(problem)});
-  layouts.place(node.output(),
-                emit_static(tuned_conv_op, problem, {images, weights}, to.physical_shape(types[2].static_shape())), to);
+  layouts.place(node.output(), emit_tuned(problem, {images, node.input(1)}, to.physical_shape(types[2].static_shape())),
+                to);
   return true;
 }
 
-Tensors fuse_bias(const ir::Node& node) {
-  for (int side = 0; node.is(ops::add_op) && side < 2; ++side) {
+Tensors fuse_epilogue(const ir::Node& node) {
+  for (size_t side = 0; node.def->kind == OpKind::elementwise && side < node.inputs().size(); ++side) {
     const ir::Node* convolution = node.input(side)->produced_by(tuned_conv_op);
-    const Tensor bias = node.input(1 - side);
-    if (!convolution || convolution->output()->users().size() > 1 || !bias->type().is_static()) continue;
+    if (!convolution || convolution->output()->users().size() > 1 ||
+        convolution->output().shape() != node.output().shape())
+      continue;
     ConvolutionProblem problem = convolution->params.as<ConvolutionProblem>();
-    if (problem.direction != Direction::forward || problem.has_bias) continue;
-    Shape channels(problem.y.size(), 1);
-    channels[1] = problem.y[1];
-    if (bias->type().static_shape() != problem.y_layout.physical_shape(channels)) continue;
-    problem.has_bias = true;
-    const Tensor weights = emit_static(pack_weights_op, problem, convolution->input(1)->producer().inputs(),
-                                       {onednn::packed_weight_count(problem)});
-    return {emit_static(tuned_conv_op, problem, {convolution->input(0), weights, bias},
-                        node.output()->type().static_shape())};
+    Tensors operands = convolution->inputs();
+    if (problem.direction == Direction::weights_grad || !extend_epilogue(problem, operands, node, side)) continue;
+    operands[1] = operands[1]->producer().input(0);
+    return {emit_tuned(problem, operands, node.output()->type().static_shape())};
   }
   return {};
 }

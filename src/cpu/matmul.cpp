@@ -1,8 +1,11 @@
-#include "core/matmul.h"
+#include "cpu/matmul.h"
 
 #include <algorithm>
 
 #include "array/dispatch.h"
+#include "core/elementwise.h"
+#include "core/matmul.h"
+#include "cpu/blocked_product.h"
 #include "cpu/kernels.h"
 #include "cpu/onednn.h"
 #include "cpu/parallel.h"
@@ -10,22 +13,20 @@
 namespace regraft::cpu {
 namespace {
 
-/// For the dtypes that oneDNN lacks.
-template <class T>
-void multiply_plainly(const Product& product, const T* a, const T* b, T* c) {
-  const auto [m, n, k, transpose_a, transpose_b] = product;
-  // Wide and unsigned, so that integers wrap around.
-  using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  const int64_t b_step = transpose_b ? k : 1;
-  std::fill_n(c, m * n, T{});
-  for (int64_t i = 0; i < m; ++i, c += n) {
-    for (int64_t p = 0; p < k; ++p) {
-      const auto factor = static_cast<Sum>(transpose_a ? a[p * m + i] : a[i * k + p]);
-      const T* row = b + (transpose_b ? p : p * n);
-      for (int64_t j = 0; j < n; ++j) c[j] = static_cast<T>(c[j] + factor * row[j * b_step]);
-    }
-  }
-}
+using ops::Matmul;
+
+/// (start, a, b), where `start` is a scalar that stands for zeros, one row, or as large as the result.
+constinit const OpDef tuned_product_op{.name = "tuned_product"};
+constinit const OpDef pack_panels_op{.name = "pack_panels"};
+
+struct TunedProduct {
+  Matmul how;
+  /// The shape of b, even if it comes packed.
+  Shape b;
+  bool is_packed = false;
+  bool operator==(const TunedProduct&) const = default;
+  Attributes describe() const { return how.describe(); }
+};
 
 /// For each matrix of the result, the index of the operand's matrix that goes into it.
 Shape broadcast_indices(const Shape& operand, const Shape& result) {
@@ -41,50 +42,186 @@ Shape broadcast_indices(const Shape& operand, const Shape& result) {
   return indices;
 }
 
-template <class T>
-Kernel make_products(const KernelRequest& request) {
-  const auto [transpose_a, transpose_b] = request.params<ops::Matmul>();
-  const Shape result = request.output_shape();
-  Product product{result.end()[-2], result.end()[-1], request.shape(0).end()[transpose_a ? -2 : -1], transpose_a,
-                  transpose_b};
-  Shape from_a = broadcast_indices(request.shape(0), result);
-  Shape from_b = broadcast_indices(request.shape(1), result);
-  // With one matrix on the right, the whole batch is one tall product.
-  if (!transpose_a && from_b.back() == 0) {
-    product.m *= std::ssize(from_a);
+/// The products that make up one matmul.
+struct Batch {
+  Batch(const Matmul& how, const Shape& a, const Shape& b, const Shape& result)
+      : shape{result.end()[-2], result.end()[-1], a.end()[how.transpose_a ? -2 : -1], how.transpose_a, how.transpose_b},
+        from_a(broadcast_indices(a, result)),
+        from_b(broadcast_indices(b, result)) {
+    // With one matrix on the right, the whole batch is one tall product.
+    if (how.transpose_a || from_b.back() != 0) return;
+    shape.m *= std::ssize(from_a);
     from_a = from_b = {0};
   }
-  return {[product, from_a, from_b](const Buffers& buffers) {
-    const auto multiply = [&](Share share) {
+
+  int64_t count() const { return std::ssize(from_a); }
+  int64_t cost() const { return shape.m * shape.n * shape.k / 8; }
+  /// Whether threads take whole products. Otherwise they share each.
+  bool is_spread() const { return count() % thread_count() == 0 || count() > 4 * int64_t{thread_count()}; }
+
+  /// Calls `multiply(a, b, the result's offset, thread)` for each product.
+  template <class T, class Multiply>
+  void for_each(const T* a, const T* b, const Multiply& multiply) const {
+    parallel_for(count(), is_spread() ? cost() : 0, [&](Share share) {
       for (int64_t i = share.begin; i < share.end; ++i) {
-        const T* a = buffers.in<T>(0) + from_a[i] * product.m * product.k;
-        const T* b = buffers.in<T>(1) + from_b[i] * product.k * product.n;
-        T* c = buffers.out<T>() + i * product.m * product.n;
-        if constexpr (std::is_same_v<T, float>) {
-          if (product.k > 0) {
-            onednn::multiply(product, a, b, c);
-            continue;
-          }
-        }
-        multiply_plainly(product, a, b, c);
+        multiply(a + from_a[i] * shape.m * shape.k, b + from_b[i] * shape.k * shape.n, i * shape.m * shape.n,
+                 share.thread);
       }
-    };
-    // oneDNN spreads each of a few products over the threads itself.
-    const int64_t count = std::ssize(from_a);
-    const bool shares_evenly = count % thread_count() == 0 || count > 4 * int64_t{thread_count()};
-    parallel_for(count, shares_evenly ? product.m * product.n * product.k / 4 : 0, multiply);
+    });
+  }
+
+  ProductShape shape;
+  Shape from_a;
+  Shape from_b;
+};
+
+/// For the dtypes that have no tuned kernel.
+template <class T>
+Kernel make_plain_products(const Batch& batch) {
+  // Wide and unsigned, so that integers wrap around.
+  using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  return {[batch](const Buffers& buffers) {
+    batch.for_each(buffers.in<T>(0), buffers.in<T>(1), [&](const T* a, const T* b, int64_t offset, int /*thread*/) {
+      const auto [m, n, k, transpose_a, transpose_b] = batch.shape;
+      const int64_t b_step = transpose_b ? k : 1;
+      T* c = buffers.out<T>() + offset;
+      std::fill_n(c, m * n, T{});
+      for (int64_t i = 0; i < m; ++i, c += n) {
+        for (int64_t p = 0; p < k; ++p) {
+          const auto factor = static_cast<Sum>(transpose_a ? a[p * m + i] : a[i * k + p]);
+          const T* row = b + (transpose_b ? p : p * n);
+          for (int64_t j = 0; j < n; ++j) c[j] = static_cast<T>(c[j] + factor * row[j * b_step]);
+        }
+      }
+    });
   }};
 }
 
-Kernel make_matmul(const KernelRequest& request) {
-  if (is_float(request.dtype()))
-    return dispatch_float(request.dtype(), [&]<class T>(T) { return make_products<T>(request); });
-  return dispatch_width(request.dtype(), [&]<class T>(T) { return make_products<T>(request); });
+/// oneDNN has kernels for vectors, and wider tiles for AVX-512. Elsewhere ours is faster, as it packs less, starts
+/// from what is to be added, and costs nothing to call.
+bool suits_onednn(const ProductShape& shape) {
+  const bool is_thin = shape.m == 1 || shape.n <= 2;
+  const bool is_large = panel_width() > 16 && std::min({shape.m, shape.n, shape.k}) > 128;
+  return is_large || (is_thin && shape.m * shape.n * shape.k > 4096);
 }
 
-constexpr KernelEntry kKernels[] = {{&ops::matmul_op, make_matmul}};
+enum class Start : uint8_t { zeros, row, whole };
+
+Kernel make_float_products(const Batch& batch, size_t first_operand, Start start, bool is_packed) {
+  const int64_t n = batch.shape.n;
+  const auto start_at = [start, n](const Buffers& buffers, int64_t offset) {
+    if (start == Start::zeros) return Matrix{};
+    return start == Start::row ? Matrix{buffers.in<float>(0), 0} : Matrix{buffers.in<float>(0) + offset, n};
+  };
+  if (!is_packed && suits_onednn(batch.shape)) {
+    return {[=](const Buffers& buffers) {
+      batch.for_each(buffers.in<float>(first_operand), buffers.in<float>(first_operand + 1),
+                     [&](const float* a, const float* b, int64_t offset, int /*thread*/) {
+                       onednn::multiply(batch.shape, a, b, start_at(buffers, offset), buffers.out<float>() + offset);
+                     });
+    }};
+  }
+  const int outer_threads = batch.is_spread() ? threads_for(batch.count(), batch.cost()) : 1;
+  const BlockedProduct product(batch.shape, is_packed, outer_threads > 1 ? 1 : threads_for(batch.cost(), 1));
+  const auto run = [=](const Buffers& buffers) {
+    batch.for_each(buffers.in<float>(first_operand), buffers.in<float>(first_operand + 1),
+                   [&](const float* a, const float* b, int64_t offset, int thread) {
+                     product(a, b, start_at(buffers, offset), buffers.out<float>() + offset,
+                             static_cast<std::byte*>(buffers.scratch) + thread * product.scratch_bytes());
+                   });
+  };
+  return {run, outer_threads * product.scratch_bytes()};
+}
+
+Kernel make_matmul(const KernelRequest& request) {
+  const Batch batch(request.params<Matmul>(), request.shape(0), request.shape(1), request.output_shape());
+  if (request.dtype() == DType::float32 && batch.shape.k > 0) return make_float_products(batch, 0, Start::zeros, false);
+  if (is_float(request.dtype()))
+    return dispatch_float(request.dtype(), [&]<class T>(T) { return make_plain_products<T>(batch); });
+  return dispatch_width(request.dtype(), [&]<class T>(T) { return make_plain_products<T>(batch); });
+}
+
+Kernel make_tuned_product(const KernelRequest& request) {
+  const auto& [how, b, is_packed] = request.params<TunedProduct>();
+  const Shape start = request.shape(0);
+  const Start kind = start.empty() ? Start::zeros : start == request.output_shape() ? Start::whole : Start::row;
+  return make_float_products({how, request.shape(1), b, request.output_shape()}, 1, kind, is_packed);
+}
+
+Kernel make_packer(const KernelRequest& request) {
+  const Shape b = request.shape();
+  const bool transposed = request.params<TunedProduct>().how.transpose_b;
+  return {[k = b[transposed ? 1 : 0], n = b[transposed ? 0 : 1], transposed](const Buffers& buffers) {
+    pack_panels(transposed ? Matrix{buffers.in<float>(), 1, k} : Matrix{buffers.in<float>(), n}, k, n,
+                buffers.out<float>());
+  }};
+}
+
+bool is_tunable(const ir::Node& node) {
+  const auto has_elements = [](Tensor operand) {
+    return operand->type().is_static() && operand->type().element_count() != 0;
+  };
+  return node.is(ops::matmul_op) && node.output().dtype() == DType::float32 &&
+         std::ranges::all_of(node.inputs(), has_elements);
+}
+
+Tensor emit_static(const OpDef& op, const TunedProduct& params, const Tensors& inputs, const Type& type) {
+  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = params}, inputs, {{type}}).output();
+}
+
+TunedProduct params_of(const ir::Node& matmul) {
+  return {matmul.params.as<Matmul>(), matmul.input(1)->type().static_shape()};
+}
+
+Tensors pack_invariant_operand(const ir::Node& node) {
+  const Tensor b = node.input(1);
+  if (&node.graph() == &node.graph().root() || b->producer().role == ir::Role::computed || b.rank() != 2) return {};
+  TunedProduct params = params_of(node);
+  params.is_packed = true;
+  const int64_t panels = (node.output()->type().dim(-1).size() + panel_width() - 1) / panel_width();
+  const Type packed = Type::of(DType::float32, {panels, params.b[params.how.transpose_b ? 1 : 0], panel_width()});
+  const Tensor zero = constant(graph_of(b), Array::scalar(0.0F));
+  return {emit_static(tuned_product_op, params, {zero, node.input(0), emit_static(pack_panels_op, params, {b}, packed)},
+                      node.output()->type())};
+}
+
+Tensors start_from_addend(const ir::Node& sum) {
+  for (int side = 0; side < 2; ++side) {
+    const ir::Node& product = sum.input(side)->producer();
+    const Tensor addend = sum.input(1 - side);
+    const bool starts_from_zeros =
+        is_tunable(product) || (product.is(tuned_product_op) && product.input(0).rank() == 0);
+    if (!starts_from_zeros || product.output()->users().size() > 1 || !addend->type().is_static() || addend.rank() == 0)
+      continue;
+    const Type& result = product.output()->type();
+    const bool is_row = addend->type().dim(-1) == result.dim(-1) && addend->type().element_count() == result.dim(-1);
+    if (sum.output()->type().shape != result.shape || (!is_row && addend.shape() != result.shape)) continue;
+    const TunedProduct params = product.is(tuned_product_op) ? product.params.as<TunedProduct>() : params_of(product);
+    return {
+        emit_static(tuned_product_op, params, {addend, product.inputs().end()[-2], product.inputs().back()}, result)};
+  }
+  return {};
+}
+
+constexpr KernelEntry kKernels[] = {
+    {&ops::matmul_op, make_matmul},
+    {.op = &tuned_product_op, .make = make_tuned_product, .in_place = true},
+    {&pack_panels_op, make_packer},
+};
 
 }  // namespace
+
+Tensors tune_product(const ir::Node& node) {
+  if (node.is(ops::add_op)) return start_from_addend(node);
+  return is_tunable(node) ? pack_invariant_operand(node) : Tensors{};
+}
+
+double product_flops(const ir::Node& node) {
+  if (!node.is(ops::matmul_op) && !node.is(tuned_product_op)) return 0;
+  const Matmul& how = node.is(ops::matmul_op) ? node.params.as<Matmul>() : node.params.as<TunedProduct>().how;
+  const Dim& depth = node.inputs().end()[-2]->type().dim(how.transpose_a ? -2 : -1);
+  return 2 * static_cast<double>(node.output()->type().element_count().size()) * static_cast<double>(depth.size());
+}
 
 KernelTable matmul_kernels() { return kKernels; }
 

@@ -81,7 +81,7 @@ Plan make_plan(const ConvolutionProblem& problem, const Description& x, const De
   Shape gaps = window.dilations;
   for (int64_t& gap : gaps) --gap;
   const Description weights = any(grouped_weights(problem));
-  const Description bias = problem.has_bias ? Description({problem.y[1]}, kFloat, Tag::a) : Description();
+  const Description bias = problem.epilogue.bias ? Description({problem.y[1]}, kFloat, Tag::a) : Description();
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 
   const auto forward =
@@ -207,7 +207,8 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
       operands.emplace_back(roles[i].argument,
                             sequence.as(Sequence::input(i, given.*roles[i].tensor), plan.*roles[i].tensor));
     }
-    if (problem.has_bias) operands.emplace_back(DNNL_ARG_BIAS, Sequence::input(2, plan.implementation.weights_desc(1)));
+    if (problem.epilogue.bias)
+      operands.emplace_back(DNNL_ARG_BIAS, Sequence::input(2, plan.implementation.weights_desc(1)));
     const Sequence::Operand output = Sequence::output(given.*roles[2].tensor);
     const bool is_direct = output.description == plan.*roles[2].tensor;
     const Sequence::Operand result = is_direct ? output : sequence.temporary(plan.*roles[2].tensor);
@@ -220,10 +221,12 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
 
 }  // namespace
 
-void multiply(const Product& product, const float* a, const float* b, float* c) {
-  const auto [m, n, k, transpose_a, transpose_b] = product;
+void multiply(const ProductShape& shape, const float* a, const float* b, Matrix start, float* c) {
+  const auto [m, n, k, transpose_a, transpose_b] = shape;
+  for (int64_t row = 0; start.data && start.data != c && row < m; ++row)
+    std::copy_n(start.from(row, 0).data, n, c + row * n);
   dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, k, 1, a, transpose_a ? m : k, b,
-              transpose_b ? k : n, 0, c, n);
+              transpose_b ? k : n, start.data ? 1 : 0, c, n);
 }
 
 void choose_layouts(ConvolutionProblem& problem) {

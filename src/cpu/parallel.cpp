@@ -8,9 +8,6 @@
 namespace regraft::cpu {
 namespace {
 
-// Waking a thread and moving its data between caches costs about as much as this many operations.
-constexpr int64_t kWorkPerThread = 16384;
-
 // A forked child has none of the pool's threads, and would wait for them for ever.
 void pause_before_forks() {
   [[maybe_unused]] static const int registered =
@@ -31,7 +28,7 @@ ThreadScope::~ThreadScope() {
 int thread_count() { return omp_get_max_threads(); }
 
 int threads_for(int64_t count, int64_t cost) {
-  const int64_t affordable = std::min(count, count * cost / kWorkPerThread);
+  const int64_t affordable = std::min(count, count * cost / kWorthAThread);
   return affordable < 2 ? 1 : static_cast<int>(std::min<int64_t>(affordable, thread_count()));
 }
 

@@ -20,6 +20,9 @@ class ThreadScope {
 /// The size of the team. A kernel always runs with the size that it was made for.
 int thread_count();
 
+/// Waking a thread and moving its data between caches costs about as much as this many operations.
+inline constexpr int64_t kWorthAThread = 16384;
+
 /// How many threads `count` items are worth, if each costs about `cost` simple operations on one element.
 int threads_for(int64_t count, int64_t cost);
 

@@ -1,12 +1,30 @@
 #include "runtime/arena.h"
 
+#include <algorithm>
+#include <map>
+#include <set>
+
 namespace regraft {
 namespace {
 
 /// Whole cache lines, so that vectors are aligned and threads writing to different tensors never share one.
 size_t padded(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
-}  // namespace
+/// Hands out offsets in a block whose size is settled at the end. Best fit, so freed and still cached memory is reused.
+class ArenaPlanner {
+ public:
+  size_t allocate(size_t bytes);
+  void release(size_t offset, size_t bytes);
+  size_t size() const { return size_; }
+
+ private:
+  void add_gap(size_t offset, size_t bytes);
+  void remove_gap(std::map<size_t, size_t>::iterator gap);
+
+  std::map<size_t, size_t> gaps_by_offset_;
+  std::set<std::pair<size_t, size_t>> gaps_by_size_;
+  size_t size_ = 0;
+};
 
 void ArenaPlanner::add_gap(size_t offset, size_t bytes) {
   if (bytes == 0) return;
@@ -56,6 +74,48 @@ void ArenaPlanner::release(size_t offset, size_t bytes) {
     }
   }
   add_gap(offset, bytes);
+}
+
+size_t pack_in_order(const std::vector<Block>& blocks) {
+  ArenaPlanner arena;
+  std::multimap<int, const Block*> by_end;
+  for (const Block& block : blocks) {
+    for (; !by_end.empty() && by_end.begin()->first < block.first; by_end.erase(by_end.begin())) {
+      arena.release(*by_end.begin()->second->offset, by_end.begin()->second->bytes);
+    }
+    *block.offset = arena.allocate(block.bytes);
+    by_end.emplace(block.last, &block);
+  }
+  return arena.size();
+}
+
+size_t pack_by_size(std::vector<Block> blocks) {
+  std::ranges::stable_sort(blocks, std::greater(), &Block::bytes);
+  std::vector<Block> by_offset;
+  size_t size = 0;
+  for (const Block& block : blocks) {
+    size_t offset = 0;
+    for (const Block& other : by_offset) {
+      if (other.last < block.first || other.first > block.last) continue;
+      if (offset + padded(block.bytes) <= *other.offset) break;
+      offset = std::max(offset, *other.offset + padded(other.bytes));
+    }
+    *block.offset = offset;
+    by_offset.insert(std::ranges::upper_bound(by_offset, offset, {}, [](const Block& other) { return *other.offset; }),
+                     block);
+    size = std::max(size, offset + padded(block.bytes));
+  }
+  return size;
+}
+
+}  // namespace
+
+size_t pack(const std::vector<Block>& blocks, Packing packing) {
+  constexpr size_t kMostPackedTightly = 10000;
+  const size_t in_order = pack_in_order(blocks);
+  if (packing == Packing::quick || blocks.size() > kMostPackedTightly) return in_order;
+  const size_t by_size = pack_by_size(blocks);
+  return by_size < in_order ? by_size : pack_in_order(blocks);
 }
 
 }  // namespace regraft

@@ -1,25 +1,27 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
-#include <set>
+#include <cstdint>
+#include <vector>
 
 namespace regraft {
 
-/// Hands out offsets in a block whose size is settled at the end. Best fit, so freed and still cached memory is reused.
-class ArenaPlanner {
- public:
-  size_t allocate(size_t bytes);
-  void release(size_t offset, size_t bytes);
-  size_t size() const { return size_; }
-
- private:
-  void add_gap(size_t offset, size_t bytes);
-  void remove_gap(std::map<size_t, size_t>::iterator gap);
-
-  std::map<size_t, size_t> gaps_by_offset_;
-  std::set<std::pair<size_t, size_t>> gaps_by_size_;
-  size_t size_ = 0;
+/// Memory that is in use from the step `first` to the step `last`.
+struct Block {
+  size_t bytes;
+  int first;
+  int last;
+  size_t* offset;
 };
+
+enum class Packing : uint8_t {
+  /// In one pass, and reusing memory that is still in the cache.
+  quick,
+  /// Also tries placing the largest blocks first, which leaves fewer gaps but takes quadratic time.
+  tight,
+};
+
+/// Sets the offsets of blocks, which come in the order of `first`, and returns the size of their arena.
+size_t pack(const std::vector<Block>& blocks, Packing packing);
 
 }  // namespace regraft

@@ -49,6 +49,13 @@ struct Kernel {
   size_t scratch_bytes = 0;
 };
 
+struct Cost {
+  /// Only products and convolutions count. They are real work, which belongs in the run even if it reads only weights.
+  double flops = 0;
+  /// Rough, and only good for comparing nodes.
+  double seconds = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -63,8 +70,8 @@ class Backend {
   /// Whether the kernel is still right if this output is given the memory of this input, which has its shape.
   virtual bool may_overwrite(const ir::Node& node, size_t input, size_t output) const = 0;
 
-  /// Whether the node is real work, which belongs in the run even if it reads nothing but weights.
-  virtual bool is_heavy(const ir::Node& node) const = 0;
+  /// For a node of static types.
+  virtual Cost cost_of(const ir::Node& node) const = 0;
 };
 
 }  // namespace regraft

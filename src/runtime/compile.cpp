@@ -6,6 +6,7 @@
 #include "graph/order.h"
 #include "runtime/dynamic_call.h"
 #include "runtime/program.h"
+#include "runtime/tapes.h"
 
 namespace regraft {
 namespace {
@@ -36,8 +37,10 @@ int64_t total_elements(const Tensors& tensors) {
 
 class Compiler {
  public:
-  Compiler(const Backend& backend, std::vector<std::shared_ptr<Cell>>& cells) : backend_(backend), cells_(cells) {}
+  Compiler(const Backend& backend, const CompileOptions& options, std::vector<std::shared_ptr<Cell>>& cells)
+      : backend_(backend), options_(options), cells_(cells) {}
 
+  /// The first `owned_parameters` are handed over by the caller, and the rest are lent.
   std::unique_ptr<Program> compile(const ir::Graph& region, size_t owned_parameters) {
     for (const Tensor parameter : region.parameters()) {
       const bool owned = program_->parameters.size() < owned_parameters;
@@ -55,35 +58,43 @@ class Compiler {
     }
     for (const Tensor result : region.results()) program_->results.push_back(slot_of_.at(result));
     list_prepared_inputs();
-    plan_memory(*program_, backend_);
     return std::move(program_);
   }
 
  private:
   int add_slot(Tensor value, Slot::Home home) {
     const Type& type = value->type();
-    program_->slots.push_back({home, type.dtype, type.is_static() ? type.static_shape() : Shape{}});
+    Slot& slot = program_->slots.emplace_back(Slot{home, type.dtype});
+    if (type.is_static()) {
+      slot.shape = type.static_shape();
+      slot.bytes = element_count(slot.shape) * size_of(slot.dtype);
+    }
+    slot.is_kept = !value->label.empty();
     return slot_of_[value] = static_cast<int>(program_->slots.size() - 1);
   }
 
   bool is_prepared(int slot) const { return program_->slots[slot].home == Slot::Home::prepared; }
 
   bool can_be_prepared(const Step& step) const {
-    if (step.kind != Step::Kind::kernel && step.kind != Step::Kind::view) return false;
+    if (step.kind != Step::Kind::view && (step.kind != Step::Kind::kernel || !options_.prepares)) return false;
     if (!std::ranges::all_of(step.inputs, [&](int slot) { return is_prepared(slot); })) return false;
     // A large broadcast is quicker to write again than to keep.
     constexpr int64_t kAlwaysKept = 1 << 16;
-    return !backend_.is_heavy(*step.node) &&
+    return backend_.cost_of(*step.node).flops == 0 &&
            total_elements(step.node->outputs()) <= std::max(kAlwaysKept, 2 * total_elements(step.node->inputs()));
   }
 
   void add_step(const ir::Node& node) {
     Step step{kind_of(node), &node};
     for (const Tensor input : node.inputs()) step.inputs.push_back(slot_of_.at(input));
-    if (step.kind == Step::Kind::kernel) step.kernel = make_kernel(node);
+    if (step.kind == Step::Kind::kernel) {
+      step.kernel = std::make_shared<const Kernel>(make_kernel(node));
+      step.seconds = backend_.cost_of(node).seconds;
+    }
+    if (step.kind == Step::Kind::loop && options_.finds_tapes) step.tapes = find_tapes(node);
     for (const ir::Region& region : node.regions) {
       const size_t owned = region.graph->parameters().size() - (step.kind == Step::Kind::loop ? node.captures : 0);
-      step.regions.push_back(compile_region(*region.graph, owned, backend_, cells_));
+      step.regions.push_back(Compiler(backend_, options_, cells_).compile(*region.graph, owned));
     }
 
     const bool prepared = can_be_prepared(step);
@@ -115,6 +126,7 @@ class Compiler {
   }
 
   const Backend& backend_;
+  const CompileOptions& options_;
   std::vector<std::shared_ptr<Cell>>& cells_;
   std::unique_ptr<Program> program_ = std::make_unique<Program>();
   std::unordered_map<Tensor, int> slot_of_;
@@ -122,9 +134,11 @@ class Compiler {
 
 }  // namespace
 
-std::unique_ptr<Program> compile_region(const ir::Graph& region, size_t owned_parameters, const Backend& backend,
-                                        std::vector<std::shared_ptr<Cell>>& cells) {
-  return Compiler(backend, cells).compile(region, owned_parameters);
+std::unique_ptr<Program> compile_program(const ir::Graph& graph, const Backend& backend, const CompileOptions& options,
+                                         std::vector<std::shared_ptr<Cell>>& cells) {
+  std::unique_ptr<Program> program = Compiler(backend, options, cells).compile(graph, 0);
+  program->is_outermost = true;
+  return program;
 }
 
 }  // namespace regraft

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -8,7 +9,11 @@
 namespace regraft {
 
 /// A null Array is a hole. Every other owns its memory, which several lists may share.
-using List = std::vector<Array>;
+struct List : std::vector<Array> {
+  using vector::vector;
+  /// Set for a tape that was not kept. It makes the element at a position again.
+  std::function<Array(int64_t)> fill_hole;
+};
 
 /// What a slot holds during a run: a tensor or a list.
 struct Datum {

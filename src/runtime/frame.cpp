@@ -1,9 +1,12 @@
 #include "runtime/frame.h"
 
+#include <chrono>
 #include <utility>
 
+#include "array/allowance.h"
 #include "core/control_flow.h"
 #include "runtime/lists.h"
+#include "runtime/tapes.h"
 
 namespace regraft {
 namespace {
@@ -53,13 +56,15 @@ Frame::State& Frame::state_of(const Step& step) {
 
 Frame& Frame::frame_for(const Step& step, size_t region) {
   std::unique_ptr<Frame>& frame = state_of(step).regions[region];
-  if (!frame) frame = std::make_unique<Frame>(*step.regions[region]);
-  return *frame;
+  if (frame) return *frame;
+  const Allowance::Exemption planned;
+  return *(frame = std::make_unique<Frame>(*step.regions[region]));
 }
 
 void Frame::load_prepared(const Run& run) {
   const bool is_loaded = !loaded_.owner_before(run.reading) && !run.reading.owner_before(loaded_);
   if (is_loaded) return;
+  const Allowance::Exemption planned;
   // Stale weights go first, so that they and their successors are not in memory together.
   for (const int slot : program_.prepared_inputs) slots_[slot] = {};
   const std::shared_ptr<const Prepared> prepared = program_.prepare(*run.reading);
@@ -71,7 +76,9 @@ void Frame::execute(const Run& run) {
   load_prepared(run);
   for (const Step& step : program_.steps) {
     try {
-      run_step(step, run);
+      const Allowance::Exemption result(run.budget > 0 && step.regions.empty() && !step.outputs.empty() &&
+                                        program_.slots[step.outputs[0]].is_fetched);
+      run.timings ? run_timed(step, run) : run_step(step, run);
     } catch (const Error& error) {
       const bool names_its_node = !step.regions.empty() || step.kind == Step::Kind::fail;
       if (names_its_node) throw;
@@ -85,7 +92,7 @@ void Frame::run_step(const Step& step, const Run& run) {
   switch (step.kind) {
     case Step::Kind::kernel: return run_kernel(step);
     case Step::Kind::dynamic: return run_dynamic(step, run);
-    case Step::Kind::loop: return run_loop(step, run);
+    case Step::Kind::loop: return step.tapes.empty() ? run_loop(step, run) : run_taped_loop(step, run);
     case Step::Kind::branch: return run_branch(step, run);
     case Step::Kind::view:
       if (const Slot& output = program_.slots[step.outputs[0]]; output.home == Slot::Home::heap) {
@@ -107,6 +114,16 @@ void Frame::run_step(const Step& step, const Run& run) {
   }
 }
 
+void Frame::run_timed(const Step& step, const Run& run) {
+  const auto start = std::chrono::steady_clock::now();
+  run_step(step, run);
+  if (!step.regions.empty()) return;
+  Timing& timing = (*run.timings)[step.node];
+  timing.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  timing.flops += step.kernel ? run.backend.cost_of(*step.node).flops : 0;
+  ++timing.calls;
+}
+
 void Frame::run_kernel(const Step& step) {
   sources_.clear();
   destinations_.clear();
@@ -120,7 +137,7 @@ void Frame::run_kernel(const Step& step) {
     }
     destinations_.push_back(output.mutable_data());
   }
-  step.kernel.run(
+  step.kernel->run(
       {sources_.data(), destinations_.data(), static_cast<std::byte*>(arena_.mutable_data()) + step.scratch_offset});
 }
 
@@ -133,24 +150,38 @@ void Frame::run_dynamic(const Step& step, const Run& run) {
   for (size_t i = 0; i < outputs.size(); ++i) slots_[step.outputs[i]].array = std::move(outputs[i]);
 }
 
+void Frame::run_trip(int64_t trip, std::vector<Datum>& values, const Run& run) {
+  parameter(0).array = Array::scalar(trip);
+  for (size_t i = 1; i < values.size(); ++i) parameter(i) = std::move(values[i]);
+  execute(run);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = take_result(i);
+}
+
 void Frame::run_loop(const Step& step, const Run& run) {
   Frame& body = frame_for(step, 0);
-  bool go_on = is_true(slots_[step.inputs[0]]);
-  for (size_t i = 1; i < step.inputs.size(); ++i) body.parameter(i) = take_input(step, i);
-
-  // All results are taken before any parameter is set, since one may be another's slot.
-  std::vector<Datum> next(step.outputs.size());
+  std::vector<Datum> values(step.outputs.size());
+  for (size_t i = 0; i < step.inputs.size(); ++i)
+    (i < values.size() ? values[i] : body.parameter(i)) = take_input(step, i);
   int64_t trip = 0;
-  for (; go_on; ++trip) {
-    body.parameter(0).array = Array::scalar(trip);
-    body.execute(run);
-    for (size_t i = 0; i < next.size(); ++i) next[i] = body.take_result(i);
-    go_on = is_true(next[0]);
-    for (size_t i = 1; i < next.size(); ++i) body.parameter(i) = std::move(next[i]);
-  }
-  slots_[step.outputs[0]].array = Array::scalar(trip);
-  for (size_t i = 1; i < step.outputs.size(); ++i) slots_[step.outputs[i]] = std::move(body.parameter(i)).owned();
+  while (is_true(values[0])) body.run_trip(trip++, values, run);
   body.clear();
+  values[0].array = Array::scalar(trip);
+  for (size_t i = 0; i < values.size(); ++i) slots_[step.outputs[i]] = std::move(values[i]).owned();
+}
+
+void Frame::run_taped_loop(const Step& step, const Run& run) {
+  std::vector<Datum> values;
+  std::vector<Datum> captures;
+  for (size_t i = 0; i < step.inputs.size(); ++i)
+    (i < step.outputs.size() ? values : captures).push_back(take_input(step, i));
+  const auto run_trip = [&body = frame_for(step, 0), &run, captures](int64_t trip, std::vector<Datum>& variables) {
+    for (size_t i = 0; i < captures.size(); ++i) body.parameter(variables.size() + i) = captures[i];
+    body.run_trip(trip, variables, run);
+    body.clear();
+  };
+  const int64_t trips = run_with_checkpoints({run_trip, step.tapes, run.tape_room, run.budget}, values);
+  values[0].array = Array::scalar(trips);
+  for (size_t i = 0; i < values.size(); ++i) slots_[step.outputs[i]] = std::move(values[i]).owned();
 }
 
 void Frame::run_branch(const Step& step, const Run& run) {

@@ -15,6 +15,11 @@ struct Run {
   const Backend& backend;
   std::shared_ptr<const Reading> reading;
   const KeySource& draw_key;
+  /// Under a memory budget: that, and each taped loop's share of it.
+  int64_t budget = 0;
+  int64_t tape_room = 0;
+  /// If set, it gathers the time of every step.
+  Timings* timings = nullptr;
   /// Drawn when first needed, so that runs without random numbers do not move the sequence on.
   mutable std::optional<int64_t> key = {};
 };
@@ -41,9 +46,13 @@ class Frame {
 
   void load_prepared(const Run& run);
   void run_step(const Step& step, const Run& run);
+  void run_timed(const Step& step, const Run& run);
   void run_kernel(const Step& step);
   void run_dynamic(const Step& step, const Run& run);
   void run_loop(const Step& step, const Run& run);
+  void run_taped_loop(const Step& step, const Run& run);
+  /// One trip of this frame as a loop's body. The variables go in and come out in `values`, after a flag to go on.
+  void run_trip(int64_t trip, std::vector<Datum>& values, const Run& run);
   void run_branch(const Step& step, const Run& run);
 
   /// Moves the value out if this is its last use, so that the receiver may change it in place.

@@ -18,18 +18,18 @@ class Planner {
     std::iota(buffer_of_.begin(), buffer_of_.end(), 0);
   }
 
-  void plan() {
+  void plan(Packing packing) {
     find_lifetimes();
     for (int time = 0; time < end_of_time(); ++time) choose_donors(program_.steps[time], time);
     settle_homes();
-    assign_offsets();
+    assign_offsets(packing);
+    measure_heap();
     for (int time = 0; time < end_of_time(); ++time) note_last_uses(program_.steps[time], time);
   }
 
  private:
   int end_of_time() const { return static_cast<int>(program_.steps.size()); }
   Slot& slot(int index) const { return program_.slots[index]; }
-  size_t bytes_of(int index) const { return element_count(slot(index).shape) * size_of(slot(index).dtype); }
 
   int buffer_of(int index) {
     while (buffer_of_[index] != index) index = buffer_of_[index] = buffer_of_[buffer_of_[index]];
@@ -52,16 +52,14 @@ class Planner {
 
   bool can_donate(const Step& step, int time, size_t input, size_t output) {
     const int buffer = buffer_of(step.inputs[input]);
-    const Type& from = step.node->input(input)->type();
-    const Type& to = step.node->output(output)->type();
+
     const auto shares_the_buffer = [&](int other) { return buffer_of(other) == buffer; };
     // A dynamic step gets its inputs as arrays, and one that lies in the arena is not its to keep.
     const bool is_ours =
         slot(buffer).home == Home::heap || (slot(buffer).home == Home::arena && step.kind == Step::Kind::kernel);
-    return is_ours && buffer_end_[buffer] == time && from.dtype == to.dtype && from.shape == to.shape &&
-           std::ranges::count_if(step.inputs, shares_the_buffer) == 1 &&
+    return is_ours && buffer_end_[buffer] == time && std::ranges::count_if(step.inputs, shares_the_buffer) == 1 &&
            std::ranges::count(step.donors, static_cast<int>(input)) == 0 &&
-           backend_.may_overwrite(*step.node, input, output);
+           can_overwrite(step, input, output, backend_);
   }
 
   void choose_donors(Step& step, int time) {
@@ -86,8 +84,9 @@ class Planner {
     };
     std::ranges::for_each(program_.results, escapes);
     for (const Step& step : program_.steps) {
-      if (step.kind == Step::Kind::loop)
-        std::for_each(step.inputs.begin() + 1, step.inputs.end() - step.node->captures, escapes);
+      // Trips that are made again later need what the loop captured.
+      const int lent = step.tapes.empty() ? step.node->captures : 0;
+      if (step.kind == Step::Kind::loop) std::for_each(step.inputs.begin() + 1, step.inputs.end() - lent, escapes);
       if (step.node->is(ops::list_set_op)) escapes(step.inputs[2]);
     }
     for (const Step& step : program_.steps) {
@@ -97,22 +96,39 @@ class Planner {
     }
   }
 
-  void assign_offsets() {
-    ArenaPlanner arena;
-    std::vector<std::vector<int>> ending_at(end_of_time() + 1);
+  void assign_offsets(Packing packing) {
+    std::vector<Block> blocks;
     for (int time = 0; time < end_of_time(); ++time) {
       Step& step = program_.steps[time];
       for (const int output : step.outputs) {
-        if (slot(output).home != Home::arena) continue;
-        const int buffer = buffer_of(output);
-        if (buffer == output) ending_at[buffer_end_[buffer]].push_back(buffer);
-        slot(output).offset = buffer == output ? arena.allocate(bytes_of(output)) : slot(buffer).offset;
+        Slot& own = slot(output);
+        if (own.home == Home::arena && buffer_of(output) == output)
+          blocks.push_back({own.bytes, time, buffer_end_[output], &own.offset});
       }
-      step.scratch_offset = arena.allocate(step.kernel.scratch_bytes);
-      arena.release(step.scratch_offset, step.kernel.scratch_bytes);
-      for (const int buffer : ending_at[time]) arena.release(slot(buffer).offset, bytes_of(buffer));
+      if (step.kernel && step.kernel->scratch_bytes > 0)
+        blocks.push_back({step.kernel->scratch_bytes, time, time, &step.scratch_offset});
     }
-    program_.arena_bytes = arena.size();
+    program_.arena_bytes = pack(blocks, packing);
+    for (int index = 0; index < std::ssize(program_.slots); ++index) slot(index).offset = slot(buffer_of(index)).offset;
+  }
+
+  void measure_heap() {
+    std::vector<bool> is_fetched(program_.slots.size());
+    for (const int result : program_.results) is_fetched[buffer_of(result)] = program_.is_outermost;
+    for (int index = 0; index < std::ssize(is_fetched); ++index) slot(index).is_fetched = is_fetched[buffer_of(index)];
+
+    std::vector<int64_t> change(end_of_time() + 2);
+    const auto note = [&](int index, int time) {
+      if (slot(index).home != Home::heap || buffer_of(index) != index) return;
+      change[time] += slot(index).counted_bytes();
+      change[std::max(buffer_end_[index], time) + 1] -= slot(index).counted_bytes();
+    };
+    for (const int parameter : program_.parameters) note(parameter, 0);
+    for (int time = 0; time < end_of_time(); ++time) {
+      for (const int output : program_.steps[time].outputs) note(output, time);
+    }
+    std::partial_sum(change.begin(), change.end(), change.begin());
+    program_.heap_bytes = std::ranges::max(change);
   }
 
   void note_last_uses(Step& step, int time) {
@@ -134,6 +150,12 @@ class Planner {
 
 }  // namespace
 
-void plan_memory(Program& program, const Backend& backend) { Planner(program, backend).plan(); }
+void plan_memory(Program& program, const Backend& backend, Packing packing) { Planner(program, backend).plan(packing); }
+
+bool can_overwrite(const Step& step, size_t input, size_t output, const Backend& backend) {
+  const Type& from = step.node->input(input)->type();
+  const Type& to = step.node->output(output)->type();
+  return from.dtype == to.dtype && from.shape == to.shape && backend.may_overwrite(*step.node, input, output);
+}
 
 }  // namespace regraft

@@ -31,7 +31,7 @@ void run_step(const Program& program, const Step& step, std::vector<Array>& valu
   for (const int slot : step.outputs)
     outputs.push_back(Array::empty(program.slots[slot].dtype, program.slots[slot].shape));
   try {
-    call_kernel(step.kernel, inputs, outputs);
+    call_kernel(*step.kernel, inputs, outputs);
   } catch (const Error& error) {
     throw error.within(step.node->describe());
   }
@@ -74,6 +74,19 @@ std::shared_ptr<const Prepared> Program::prepare(const Reading& reading) const {
   for (const auto& [slot, index] : variables) next.values[slot] = reading.values[index];
   fill_in(*this, next.values);
   return prepared_ = std::make_shared<const Prepared>(std::move(next));
+}
+
+size_t Program::prepared_bytes() const {
+  std::vector<bool> is_held(slots.size());
+  for (const int slot : prepared_inputs) is_held[slot] = true;
+  size_t bytes = 0;
+  for (auto step = preparation.rbegin(); step != preparation.rend(); ++step) {
+    for (const int output : step->outputs) {
+      if (is_held[output] && step->kind == Step::Kind::view) is_held[step->inputs[0]] = true;
+      if (is_held[output] && step->kind == Step::Kind::kernel) bytes += slots[output].bytes;
+    }
+  }
+  return bytes;
 }
 
 }  // namespace regraft

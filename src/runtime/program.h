@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "runtime/arena.h"
 #include "runtime/backend.h"
 
 // A compiled region: steps in order, over numbered slots whose memory has been planned.
@@ -28,7 +29,16 @@ struct Slot {
   DType dtype = DType::unknown;
   /// Only if the type is static.
   Shape shape = {};
+  size_t bytes = 0;
   size_t offset = 0;
+  /// The user has asked that it is never dropped and computed again.
+  bool is_kept = false;
+  /// Its memory ends up as a result of the whole run.
+  bool is_fetched = false;
+
+  bool is_owned() const { return home == Home::arena || home == Home::heap; }
+  /// What it takes of a memory budget, as far as that is known.
+  int64_t counted_bytes() const { return is_owned() && !is_fetched ? static_cast<int64_t>(bytes) : 0; }
 };
 
 struct Step {
@@ -46,9 +56,14 @@ struct Step {
   /// The heap slots to empty afterwards.
   std::vector<int> released = {};
 
-  Kernel kernel = {};
+  std::shared_ptr<const Kernel> kernel = {};
   size_t scratch_offset = 0;
-  std::vector<std::unique_ptr<Program>> regions = {};
+  /// An estimate, for choosing what to compute twice.
+  double seconds = 0;
+
+  std::vector<std::shared_ptr<Program>> regions = {};
+  /// The variables of a loop that may be computed again from checkpoints. Only under a memory budget.
+  std::vector<int> tapes = {};
 };
 
 /// The values of every variable that a compiled graph reads, as they were at the start of one run.
@@ -77,7 +92,14 @@ struct Program {
   std::vector<int> prepared_inputs;
 
   std::vector<Step> steps;
+  /// Whether this is the whole graph, and not one of its regions.
+  bool is_outermost = false;
   size_t arena_bytes = 0;
+  /// The peak of the heap slots that have static sizes and are not fetched.
+  size_t heap_bytes = 0;
+
+  /// The size of the prepared values that are not simply constants or variables.
+  size_t prepared_bytes() const;
 
   /// Brings the prepared values up to date. Safe to call from several threads.
   std::shared_ptr<const Prepared> prepare(const Reading& reading) const;
@@ -87,12 +109,20 @@ struct Program {
   mutable std::shared_ptr<const Prepared> prepared_;
 };
 
-/// Schedules an optimised region, makes its kernels and plans its memory. The first `owned_parameters` are handed over
-/// by the caller, and the rest are lent. The cells of the variables that it reads are added to `cells`.
-std::unique_ptr<Program> compile_region(const ir::Graph& region, size_t owned_parameters, const Backend& backend,
-                                        std::vector<std::shared_ptr<Cell>>& cells);
+struct CompileOptions {
+  /// Whether what follows from weights alone is computed ahead and kept, or on every run.
+  bool prepares = true;
+  bool finds_tapes = false;
+};
 
-/// Decides where each slot lives, what is done in place, and when memory is released.
-void plan_memory(Program& program, const Backend& backend);
+/// Schedules an optimised graph and makes its kernels. The cells of the variables that it reads are added to `cells`.
+std::unique_ptr<Program> compile_program(const ir::Graph& graph, const Backend& backend, const CompileOptions& options,
+                                         std::vector<std::shared_ptr<Cell>>& cells);
+
+/// Decides where each slot of one region lives, what is done in place, and when memory is released.
+void plan_memory(Program& program, const Backend& backend, Packing packing);
+
+/// Whether a step may write this output over this input, if nothing else needs that.
+bool can_overwrite(const Step& step, size_t input, size_t output, const Backend& backend);
 
 }  // namespace regraft

@@ -159,7 +159,7 @@ class Conversion {
       check_operand(parameter);
       facts.push_back(parameter->facts());
     }
-    std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, {.labels = true}).graph;
+    std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, {.label_for = &Tensor::name}).graph;
     // A file computes outputs. It neither updates variables nor asserts.
     lowered->exit().clear_control_inputs();
     simplify(*lowered);

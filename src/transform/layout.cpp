@@ -180,7 +180,7 @@ Tensor Layouts::in_layout(Tensor logical, const Layout& layout) const {
 
 void Layouts::place(Tensor logical, Tensor physical, const Layout& layout) {
   const Tensor plain = convert(physical, layout, Layout::plain(logical.rank()));
-  if (plain != physical && layout.block == 0 && physical->label.empty() && !logical->label.empty()) {
+  if (plain != physical && physical->label.empty() && !logical->label.empty()) {
     physical->label = logical->label + "/axes_";
     for (const int64_t axis : layout.order) physical->label += std::to_string(axis);
   }

@@ -3,11 +3,8 @@
 #include <algorithm>
 
 #include "core/control_flow.h"
-#include "core/convolution.h"
-#include "core/matmul.h"
 #include "core/reduction.h"
 #include "core/shape.h"
-#include "core/slicing.h"
 #include "graph/copy.h"
 #include "graph/order.h"
 
@@ -18,16 +15,13 @@ using namespace ops;
 
 /// A loop of no trips must not fail on what it never computes, such as an index that is out of range.
 bool cannot_fail(const ir::Node& node) {
-  const auto is_static = [](Tensor tensor) { return tensor->type().is_static(); };
   if (node.is(transpose_op) || node.is(shape_of_op) || node.is(sum_op)) return true;
-  const bool has_only_shape_rules = node.def->kind == OpKind::elementwise || node.is(matmul_op) || node.is(conv_op);
-  const auto has_known_shapes = [&] {
-    for (size_t i = 0; i < node.inputs().size(); ++i) {
-      if (node.def->shape_operands.contains(i) && !node.input(i)->known()) return false;
-    }
-    return std::ranges::all_of(node.inputs(), is_static);
-  };
-  return (has_only_shape_rules || node.def->kind == OpKind::view || node.is(concatenate_op)) && has_known_shapes();
+  if (node.def->kind == OpKind::structural || node.output_count() != 1) return false;
+  // Integers may be indices or sizes, unless the op only computes on them.
+  return std::ranges::all_of(node.inputs(), [&](Tensor input) {
+    return input->type().is_static() && (!is_integer(input.dtype()) || node.def->kind == OpKind::elementwise ||
+                                         (input->known() && node.def->kind == OpKind::view));
+  });
 }
 
 void hoist_out_of(ir::Node& loop) {

@@ -42,7 +42,8 @@ class Lowering : public Lowerer {
   virtual void bind(Tensor value, Tensor lowered, ir::TensorMap& mapping) {
     // Lowering may map several tensors to one, and each x of a gradient must collect only its own part.
     mapping[value] = lowered && is_differentiated_against(value) ? ops::identity(lowered) : lowered;
-    if (options_.labels && lowered && value->source && lowered->label.empty()) lowered->label = value->source->name();
+    if (options_.label_for && lowered && lowered->label.empty() && value->source)
+      lowered->label = options_.label_for(value->source);
   }
 
   virtual void lower_node(const ir::Node& node, ir::TensorMap& mapping) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -21,8 +22,8 @@ struct Lowered {
 
 struct LowerOptions {
   bool training = false;
-  /// Whether values are labelled with the names of the tensors that they compute.
-  bool labels = false;
+  /// The label for the value that computes one of the user's tensors, or an empty one.
+  std::function<std::string(Tensor)> label_for = {};
 };
 
 /// `feeds` says what is known of each parameter of the snapshot.

@@ -108,19 +108,33 @@ Tensor multiply_out_power(const ir::Node& node) {
   return {};
 }
 
+bool swaps_last_axes(const ir::Node& transposition) {
+  Axes order = transposition.params.as<OnAxes>().axes;
+  if (order.size() < 2) return false;
+  std::swap(order.end()[-1], order.end()[-2]);
+  return std::ranges::is_sorted(order);
+}
+
 Tensor absorb_transposes(const ir::Node& node) {
   Matmul how = node.params.as<Matmul>();
   const auto absorb = [](Tensor operand, bool& transposed) {
     const ir::Node* producer = operand->produced_by(transpose_op);
-    Axes swapped = axis_range(0, operand.rank());
-    std::swap(swapped.end()[-1], swapped.end()[-2]);
-    if (!producer || producer->params.as<OnAxes>().axes != swapped) return operand;
+    if (!producer || !swaps_last_axes(*producer)) return operand;
     transposed = !transposed;
     return producer->input(0);
   };
   const Tensor a = absorb(node.input(0), how.transpose_a);
   const Tensor b = absorb(node.input(1), how.transpose_b);
   return how == node.params.as<Matmul>() ? Tensor() : matrix_product(a, b, how);
+}
+
+/// The transpose of a product is the product of the transposes, as in the gradient of a weight that is stored
+/// transposed.
+Tensor transpose_inside_product(const ir::Node& node) {
+  const ir::Node* product = node.input(0)->produced_by(matmul_op);
+  if (!product || product->output()->users().size() > 1 || !swaps_last_axes(node)) return {};
+  const auto [transpose_a, transpose_b] = product->params.as<Matmul>();
+  return matrix_product(product->input(1), product->input(0), {!transpose_b, !transpose_a});
 }
 
 Tensor drop_whole_slice(const ir::Node& node) {
@@ -163,6 +177,7 @@ constexpr Rule kRules[] = {
     {nullptr, sink_broadcasts},
     {&cast_op, drop_same_dtype_cast},
     {&transpose_op, merge_transposes},
+    {&transpose_op, transpose_inside_product},
     {&broadcast_to_op, drop_if_same_shape},
     {&sum_to_op, drop_if_same_shape},
     {&sum_to_op, resolve_sum_to},

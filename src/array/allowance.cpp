@@ -1,0 +1,43 @@
+#include "array/allowance.h"
+
+#include <utility>
+
+#include "array/fail.h"
+#include "array/limits.h"
+
+namespace regraft {
+namespace {
+
+thread_local Allowance* current = nullptr;
+
+}  // namespace
+
+Allowance::Allowance(int64_t budget, int64_t planned)
+    : budget_(budget), used_(planned), outer_(std::exchange(current, this)) {}
+Allowance::~Allowance() { current = outer_; }
+
+Allowance::Exemption::Exemption(bool applies) : suspended_(applies ? std::exchange(current, nullptr) : nullptr) {}
+
+Allowance::Exemption::~Exemption() {
+  if (suspended_) current = suspended_;
+}
+
+void Allowance::charge(size_t bytes) {
+  if (!current) return;
+  const int64_t needed = current->used_ + static_cast<int64_t>(bytes);
+  if (needed > current->budget_) refuse_budget(current->budget_, needed, false);
+  current->used_ = needed;
+}
+
+void Allowance::refund(size_t bytes) {
+  if (current) current->used_ -= static_cast<int64_t>(bytes);
+}
+
+void refuse_budget(int64_t budget, int64_t needed, bool is_enough) {
+  fail(Error::Kind::memory, "the memory budget of {} is too small; {} {} bytes ({})",
+       describe_bytes(static_cast<double>(budget)),
+       is_enough ? "the smallest that can be met is" : "at this point the run needs at least", needed,
+       describe_bytes(static_cast<double>(needed)));
+}
+
+}  // namespace regraft

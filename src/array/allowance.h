@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace regraft {
+
+/// While it lives, this thread may hold only so many more bytes in arrays than it did. It holds a run to its budget
+/// where sizes are not known in advance.
+class Allowance {
+ public:
+  /// `planned` bytes of the budget are spoken for.
+  Allowance(int64_t budget, int64_t planned);
+  Allowance(const Allowance&) = delete;
+  Allowance& operator=(const Allowance&) = delete;
+  ~Allowance();
+
+  /// What the thread allocates or frees during the life of one of these is not counted.
+  class Exemption {
+   public:
+    explicit Exemption(bool applies = true);
+    Exemption(const Exemption&) = delete;
+    Exemption& operator=(const Exemption&) = delete;
+    ~Exemption();
+
+   private:
+    Allowance* suspended_;
+  };
+
+  // For the allocator.
+  static void charge(size_t bytes);
+  static void refund(size_t bytes);
+
+ private:
+  int64_t budget_;
+  int64_t used_;
+  Allowance* outer_;
+};
+
+/// The error for a budget that is too small. `needed` is the smallest that will do, or else only a lower bound.
+[[noreturn]] void refuse_budget(int64_t budget, int64_t needed, bool is_enough);
+
+}  // namespace regraft

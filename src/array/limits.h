@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "regraft/limits.h"
+
+// Where the limits are enforced. Each refusal names the setting that raises its limit.
+namespace regraft {
+
+/// Counts bytes against the memory limit until `release_memory`, or throws.
+void reserve_memory(size_t bytes);
+void release_memory(size_t bytes);
+/// For memory that no Array will own: throws unless this much more would fit.
+void check_memory(size_t bytes);
+
+/// `what` is a plural, such as "subgraphs".
+void check_nesting(size_t depth, std::string_view what);
+void check_node_count(int64_t count);
+
+int64_t parse_count(std::string_view digits);
+/// "4096", "512MiB" or "1.5 GB".
+int64_t parse_bytes(std::string_view amount);
+/// "1.5 GiB".
+std::string describe_bytes(double bytes);
+
+}  // namespace regraft

@@ -1,0 +1,116 @@
+#include "cpu/blocked_product.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/movement_strided.h"
+#include "cpu/parallel.h"
+
+namespace regraft::cpu {
+namespace {
+
+/// A strip of a, this deep, stays in the first-level cache.
+constexpr int64_t kDepth = 384;
+/// A block of b stays in the second-level cache, beside the next one as it arrives.
+constexpr int64_t kBlockFloats = 48 * 1024;
+/// The rows of a transposed a that are copied at a time.
+constexpr int64_t kCopiedRows = 1536;
+/// Keeps rows whose length is a power of two from falling into the same sets of the cache.
+constexpr int64_t kSkew = 16;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// The size of `parts` equal parts, in whole units.
+int64_t share_of(int64_t size, int64_t parts, int64_t unit) { return divide_up(divide_up(size, parts), unit) * unit; }
+
+Matrix matrix_of(const float* data, int64_t rows, int64_t columns, bool transposed) {
+  return transposed ? Matrix{data, 1, rows} : Matrix{data, columns, 1};
+}
+
+Lookahead block_of(Matrix matrix, int64_t rows, int64_t columns) {
+  return matrix.column_stride == 1 ? Lookahead{matrix.data, rows, columns, matrix.row_stride}
+                                   : Lookahead{matrix.data, columns, rows, matrix.column_stride};
+}
+
+}  // namespace
+
+BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int threads)
+    : shape_(shape), is_packed_(is_packed) {
+  const auto [m, n, k, transpose_a, transpose_b] = shape;
+  const int64_t width = panel_width();
+  // Threads that share rows each read those of a, and threads that share columns each pack those of b.
+  int64_t least_time = std::numeric_limits<int64_t>::max();
+  for (int64_t parts = 1; parts <= threads; ++parts) {
+    const int64_t rows = std::min(m, share_of(m, parts, 2));
+    const int64_t columns = share_of(n, threads / parts, width);
+    const int64_t time = rows * columns + rows * (transpose_a ? 12 : 3) + columns * (is_packed ? 6 : 12);
+    if (time >= least_time) continue;
+    least_time = time;
+    part_rows_ = rows;
+    part_columns_ = columns;
+  }
+  row_parts_ = divide_up(m, part_rows_);
+  column_parts_ = divide_up(n, part_columns_);
+
+  is_direct_ = !is_packed && !transpose_b && n % width == 0 && (m <= 2 * kStripHeight || n * k <= 8192);
+  depth_ = divide_up(k, divide_up(k, kDepth));
+  columns_ = share_of(part_columns_, divide_up(part_columns_ * depth_, kBlockFloats), width);
+  rows_ = transpose_a ? share_of(part_rows_, divide_up(part_rows_, kCopiedRows), kStripHeight) : part_rows_;
+  scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? rows_ * (depth_ + kSkew) : 0), 1, 16);
+}
+
+void BlockedProduct::multiply_part(int64_t part, const float* a_data, const float* b_data, Matrix start, float* c,
+                                   float* scratch) const {
+  const auto [m, n, k, transpose_a, transpose_b] = shape_;
+  const int64_t width = panel_width();
+  const Matrix a = matrix_of(a_data, m, k, transpose_a);
+  const Matrix b = matrix_of(b_data, k, n, transpose_b);
+  const int64_t first_row = part / column_parts_ * part_rows_;
+  const int64_t first_column = part % column_parts_ * part_columns_;
+  const int64_t end_row = std::min(m, first_row + part_rows_);
+  const int64_t end_column = std::min(n, first_column + part_columns_);
+  float* const copied_a = scratch + depth_ * columns_;
+
+  const auto block_after = [&](int64_t level, int64_t column) -> Lookahead {
+    if ((column += columns_) >= end_column) std::tie(level, column) = std::pair(level + depth_, first_column);
+    if (level >= k) return {b_data};
+    const int64_t depth = std::min(depth_, k - level);
+    const int64_t columns = std::min(columns_, end_column - column);
+    if (is_packed_) return {b_data + column * k + level * width, divide_up(columns, width), depth * width, k * width};
+    return block_of(b.from(level, column), depth, columns);
+  };
+
+  for (int64_t row = first_row; row < end_row; row += rows_) {
+    const int64_t rows = std::min(rows_, end_row - row);
+    for (int64_t level = 0; level < k; level += depth_) {
+      const int64_t depth = std::min(depth_, k - level);
+      Matrix strips = a.from(row, level);
+      if (transpose_a && m > 128) {
+        for (int64_t i = 0; i < rows; i += 32) {
+          transposing_tile()(strips.from(i, 0).data, copied_a + i * (depth + kSkew),
+                             {std::min<int64_t>(32, rows - i), 1, depth + kSkew}, {depth, m, 1});
+        }
+        strips = {copied_a, depth + kSkew};
+      }
+      for (int64_t column = first_column; column < end_column; column += columns_) {
+        const int64_t columns = std::min(columns_, end_column - column);
+        const Panels panels = is_packed_   ? Panels{b_data + column * k + level * width, width, k * width}
+                              : is_direct_ ? Panels{b.from(level, column).data, n, width}
+                                           : pack_panels(b.from(level, column), depth, columns, scratch);
+        float* const out = c + row * n + column;
+        const Matrix so_far = level == 0 ? start.from(row, column) : Matrix{out, n};
+        multiply_panels({rows, columns, depth, strips, panels, out, n, so_far}, block_after(level, column));
+      }
+    }
+  }
+}
+
+void BlockedProduct::operator()(const float* a, const float* b, Matrix start, float* c, void* scratch) const {
+  parallel_for(row_parts_ * column_parts_, kWorthAThread, [&](Share share) {
+    for (int64_t part = share.begin; part < share.end; ++part) {
+      multiply_part(part, a, b, start, c, static_cast<float*>(scratch) + part * scratch_per_thread_);
+    }
+  });
+}
+
+}  // namespace regraft::cpu

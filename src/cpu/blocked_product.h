@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/panels.h"
+
+namespace regraft::cpu {
+
+/// c[m, n] = a[m, k] b[k, n], where an operand may be stored transposed.
+struct ProductShape {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  bool transpose_a;
+  bool transpose_b;
+};
+
+/// A float32 product of any size, cut into blocks for the caches and shared among threads.
+class BlockedProduct {
+ public:
+  /// With `is_packed`, b comes as the panels of `pack_panels`.
+  BlockedProduct(const ProductShape& shape, bool is_packed, int threads);
+
+  size_t scratch_bytes() const { return sizeof(float) * scratch_per_thread_ * row_parts_ * column_parts_; }
+  void operator()(const float* a, const float* b, Matrix start, float* c, void* scratch) const;
+
+ private:
+  void multiply_part(int64_t part, const float* a, const float* b, Matrix start, float* c, float* scratch) const;
+
+  ProductShape shape_;
+  bool is_packed_;
+  /// Whether b is read where it is, because too few rows would share a packed copy.
+  bool is_direct_;
+  // The grid of threads, and the part of c that each has.
+  int64_t row_parts_ = 1;
+  int64_t column_parts_ = 1;
+  int64_t part_rows_;
+  int64_t part_columns_;
+  // The size of a block.
+  int64_t rows_;
+  int64_t columns_;
+  int64_t depth_;
+  int64_t scratch_per_thread_;
+};
+
+}  // namespace regraft::cpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/datum.h"
+
+// Running a loop whose tapes do not fit in memory. It keeps checkpoints of its other variables, and makes the entries
+// of a tape again when the backward loop reads them.
+namespace regraft {
+
+/// The positions of a While's variables that start empty, gain one element a trip, and are only read by position.
+std::vector<int> find_tapes(const ir::Node& loop);
+
+struct TapedLoop {
+  /// Runs one trip, and replaces `values` by its results. Position 0 says whether to go on.
+  std::function<void(int64_t trip, std::vector<Datum>& values)> run_trip;
+  std::vector<int> tapes;
+  /// The bytes that checkpoints and tape entries may take.
+  int64_t room;
+  /// The whole budget, for the error if that is too few.
+  int64_t budget;
+};
+
+/// Runs the loop on `values`, and returns the number of trips. The tapes that it gives keep `loop` until they die.
+int64_t run_with_checkpoints(TapedLoop loop, std::vector<Datum>& values);
+
+}  // namespace regraft

@@ -1,0 +1,88 @@
+"""The kernels that only large float32 operands reach, against PyTorch and NumPy in float64."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import regraft as rg
+from regraft import ops
+
+
+@pytest.fixture(params=[1, 3], autouse=True)
+def threads(request):
+    before = rg.get_threads()
+    rg.set_threads(request.param)
+    yield
+    rg.set_threads(before)
+
+
+def assert_near(got, expected):
+    for actual, wanted in zip(got, expected, strict=True):
+        wanted = np.asarray(wanted)
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_products_of_every_size_and_orientation(seed):
+    rng = np.random.default_rng(seed)
+    sizes = [1, 2, 5, 7, 16, 33, 96, 130, 401, 800, 1700]
+    m, n, k = rng.choice(sizes), rng.choice(sizes[:-1]), rng.choice(sizes[:-1])
+    batch = [(), (2,), (3, 1)][seed % 3] if m * n * k < 1e7 else ()
+    a, b = rng.normal(size=(*batch, m, k)), rng.normal(size=(*batch[: seed % 2 * 2], k, n))
+    row, whole = rng.normal(size=n), rng.normal(size=(*batch, m, n))
+
+    for turn_a, turn_b in np.ndindex(2, 2):
+        g = rg.Graph()
+        feeds = {}
+
+        def operand(array, turned=False, g=g, feeds=feeds):
+            stored = np.swapaxes(array, -1, -2) if turned else array
+            tensor = g.input(f"x{len(feeds)}", stored.shape)
+            feeds[tensor] = stored
+            return ops.swapaxes(tensor, -1, -2) if turned else tensor
+
+        def product(turn_a=turn_a, turn_b=turn_b):
+            return operand(a, turn_a) @ operand(b, turn_b)
+
+        fetches = [product(), product() + operand(row), -operand(whole) + product(), ops.swapaxes(product(), -1, -2)]
+        assert_near(g.run(fetches, feeds), [a @ b, a @ b + row, a @ b - whole, np.swapaxes(a @ b, -1, -2)])
+
+
+def residual_block(lib, conv, x, first, bias, second, padding):
+    hidden = lib.relu(conv(x, first, padding) + bias)
+    return lib.relu(conv(hidden, second, 2 - padding) + x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "middle", "padding"),
+    [((2, 16, 16, 16), 16, 1), ((3, 24, 15, 19), 40, 0), ((1, 64, 38, 30), 72, 2), ((5, 136, 12, 11), 144, 1)],
+)
+def test_winograd_convolutions_and_their_epilogues(shape, middle, padding):
+    rng = np.random.default_rng(0)
+    # On this grid no sum is near the kink of a ReLU, so rounding cannot move it across.
+    arrays = [
+        rng.integers(-2, 3, shape) + 0.0,
+        rng.integers(-2, 3, (middle, shape[1], 3, 3)) / 8,
+        rng.integers(-2, 3, (middle, 1, 1)) + 1 / 16,
+        rng.integers(-2, 3, (shape[1], middle, 3, 3)) / 8,
+    ]
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    y = residual_block(torch, lambda x, w, pad: functional.conv2d(x, w, padding=pad), *leaves, padding)
+    seed = rng.normal(size=shape) * (y.detach().numpy() > 0.01)
+    expected = [y.detach(), *torch.autograd.grad(y, leaves, torch.tensor(seed))]
+
+    g = rg.Graph()
+    leaves = [g.input("x", shape), *(g.variable(f"w{i}", array.astype("f")) for i, array in enumerate(arrays[1:]))]
+    y = residual_block(ops, lambda x, w, pad: ops.conv(x, w, padding=pad), *leaves, padding)
+    assert_near(g.run([y, *g.gradients(y, leaves, seed)], {"x": arrays[0]}), expected)
+
+
+def test_a_fused_relu_keeps_nan():
+    g = rg.Graph()
+    y = ops.relu(ops.conv(g.input("x", (2, 16, 16, 16)), np.ones((16, 16, 3, 3), "f"), padding=1))
+    x = np.ones((2, 16, 16, 16))
+    x[0, 0, 5, 5] = np.nan
+    result = g.run(y, {"x": x})
+    assert np.isnan(result[0, :, 4:7, 4:7]).all()
+    assert np.isfinite(result[1]).all()
