@@ -1,0 +1,100 @@
+"""Ops on variables, gradients that a model forbids, and what TensorFlow refuses."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_close
+from support.tf_cases import build_graph
+from support.tf_cases.case import call, op, raw
+
+import regraft as rg
+
+X = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+def load(case, tmp_path):
+    graph_def, [(inputs, outputs)] = build_graph([case], dynamic=True)
+    (tmp_path / "case.pb").write_bytes(graph_def.SerializeToString())
+    return rg.load(tmp_path / "case.pb"), dict(zip(inputs, case.arrays)), outputs
+
+
+def test_ops_on_a_variable(tmp_path):
+    module = tf.Module()
+    module.table = tf.Variable(X, name="table")
+
+    @tf.function(input_signature=[tf.TensorSpec([None], "int32", "ids")])
+    def serve(ids):
+        handle = module.table.handle
+        return {
+            "rows": module.table.sparse_read(ids),
+            "cells": module.table.gather_nd(tf.stack([ids, ids], 1)),
+            "shape": raw("VariableShape", handle),
+        }
+
+    tf.saved_model.save(module, tmp_path, serve)
+    ids = np.array([1, 1, 0], "int32")
+    with tf.GradientTape() as tape:
+        expected = serve(ids)
+    model = rg.load(tmp_path)
+    for name, value in model.run(model.outputs, {"ids": ids}).items():
+        assert_close(value, expected[name])
+    (gradient,) = model.run(model.gradients(["rows", "cells"], model.weights), {"ids": ids})
+    assert_close(gradient, tf.convert_to_tensor(tape.gradient([expected["rows"], expected["cells"]], module.table)))
+
+
+def test_prevent_gradient_gives_its_reason(tmp_path):
+    model, feeds, outputs = load(op("PreventGradient", X, message="not here"), tmp_path)
+    with pytest.raises(rg.Error, match=r"PreventGradient.*not here"):
+        model.run(model.gradients(outputs, list(feeds)), feeds)
+
+
+def ints(*values):
+    return np.array(values, "int32")
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (op("GatherV2", X, ints(-1), 0), "negative"),
+        (op("GatherV2", X, ints(2), 0), "range"),
+        (op("GatherNd", X, ints(0, 3)), "range"),
+        (op("Slice", X, ints(1, 1), ints(1, 3)), "outside"),
+        (op("Pad", X, ints([0, -1], [0, 0])), "negative"),
+        (op("MirrorPad", X, ints([2, 0], [0, 0]), mode="REFLECT"), "mirror"),
+        (op("SplitV", X, [1, 1], 1, num_split=2), "add up"),
+        (op("Unpack", X, num=3), "size 3"),
+        (op("BiasAdd", X, X[0, :1]), "channels"),
+        (op("Select", np.ones([1], bool), X, X), "condition"),
+        (op("AddN", [X, X[:1]]), "shape"),
+        (op("Range", *ints(3, 0, 1).tolist()[:2], np.array(1, "int32")), "step"),
+        (op("SegmentSum", X, ints(1, 0)), "sorted"),
+        (op("UnsortedSegmentSum", X, ints(0, 2), 2), "segment id"),
+        (op("InvertPermutation", ints(0, 0)), "permutation"),
+        (op("SparseSoftmaxCrossEntropyWithLogits", X, ints(0, 3)), "range"),
+        (op("MatrixInverse", np.ones([2, 2])), "invertible"),
+        (op("CheckNumerics", X + np.inf, message="overflow"), "overflow"),
+        (op("EnsureShape", X, shape=[3, None]), "shape"),
+    ],
+    ids=str,
+)
+def test_refuses_what_tensorflow_refuses(case, message, tmp_path):
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        case.function(*map(tf.constant, case.arrays))
+    model, feeds, outputs = load(case, tmp_path)
+    with pytest.raises(rg.Error, match=rf"case\.pb: node .*{message}"):
+        model.run(outputs, feeds)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        op("MaxPool", np.ones([1, 2, 2, 4], "float32"), ksize=[1, 1, 1, 2], strides=[1, 1, 1, 2], padding="VALID"),
+        op("Cast", X, DstT="bfloat16", Truncate=True),
+        call("complex", lambda x: tf.abs(tf.square(tf.complex(x, x))), X),
+    ],
+    ids=str,
+)
+def test_never_guesses(case, tmp_path):
+    model, feeds, outputs = load(case, tmp_path)
+    with pytest.raises(rg.Error, match=r"case\.pb: node .*not (supported|implemented)"):
+        model.run(outputs, feeds)
