@@ -1,6 +1,7 @@
 #include "tf/dialect.h"
 
 #include "tf/flow/passes.h"
+#include "tf/lower/derivatives.h"
 #include "tf/lower/table.h"
 #include "tf/nodes.h"
 
@@ -21,7 +22,13 @@ std::optional<std::string> missing_function(const ir::Node& node) {
 Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
   if (is_call(node)) return lowerer.inline_region(node.region(), inputs);
-  return find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
+  Tensors outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
+  // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.
+  if (attribute_or(node, "_gradient_op_type", std::string()) == "Identity" && inputs.size() == 1 &&
+      outputs.size() == 1) {
+    outputs[0] = differentiate_as(outputs[0], ops::cast(inputs[0], outputs[0].dtype()));
+  }
+  return outputs;
 }
 
 std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {

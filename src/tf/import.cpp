@@ -7,6 +7,7 @@
 
 #include "graph/order.h"
 #include "tf/declared.h"
+#include "tf/gradients.h"
 #include "tf/lower/table.h"
 #include "tf/model_file.h"
 #include "tf/nodes.h"
@@ -223,6 +224,8 @@ class Importer {
     if (++depth_ > kDeepestCall) unsupported("functions call each other more than {} deep", kDeepestCall);
     try {
       function.region = to_region(*function.definition);
+      attach_custom_gradients(*file_, dialect_, name, *function.region,
+                              [this](const std::string& gradient) { return import_function(gradient); });
     } catch (const Error& error) {
       // Only the innermost function is named, as the whole chain of calls would not fit a line.
       if (std::exchange(function_named_, true)) throw;
@@ -235,7 +238,7 @@ class Importer {
   std::shared_ptr<ir::Graph> to_region(proto::FunctionDef& function) {
     auto region = std::make_shared<ir::Graph>();
     for (const proto::OpDef::ArgDef& argument : function.signature().input_arg()) {
-      const Tensor parameter = region->add_parameter();
+      const Tensor parameter = region->insert_parameter(region->parameters().size());
       region->set_name(parameter->producer(), argument.name());
       region->set_name(parameter, argument.name());
       parameter->declared.dtype = to_dtype(argument.type());

@@ -90,7 +90,7 @@ std::optional<size_t> forwarded_input(const ir::Node& node, size_t output) {
   std::optional<size_t> input;
   if (is_identity(node)) {
     if (output == 0 || is_switch(node)) input = 0;
-  } else if (is_op(node, "IdentityN") || (is_while(node) && is_invariant(node, output))) {
+  } else if ((is_op(node, "IdentityN") && node.regions.empty()) || (is_while(node) && is_invariant(node, output))) {
     input = output;
   } else if (is_call(node)) {
     input = forwarded_parameter(node.region(), output);

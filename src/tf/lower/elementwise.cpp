@@ -119,13 +119,10 @@ Tensor convert(const TfNode& n) {
 
 Tensor to_bool(Tensor x) { return x.rank() == 0 ? cast(x, DType::boolean) : prod(shape_of(x)) > 0; }
 
-Tensors identity_n(const TfNode& n) {
-  Tensors outputs;
-  for (const Tensor input : n.inputs()) outputs.push_back(identity(input));
-  return outputs;
+Tensor prevent_gradient(const TfNode& n) {
+  return forbid_gradient(n.input(0),
+                         text("the model forbids a gradient through this node: {}", quote(n.attr("message", ""))));
 }
-
-Tensor prevent_gradient(const TfNode& n) { return forbid_gradient(n.input(0), n.attr("message", "")); }
 
 Tensor check_numerics(const TfNode& n) {
   const std::string message = text("the tensor has a NaN or an infinity: {}", quote(n.attr("message", "")));

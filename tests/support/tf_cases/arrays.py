@@ -84,7 +84,9 @@ def slices(r):
     yield op("Roll", x, r.sizes(2, -5, 5), [r.axis(shape), r.axis(shape)])
     shape = r.shape(2)
     batch, time = r.rng.permutation(len(shape))[:2].tolist()
-    yield op("ReverseSequence", r.floats(shape), r.indices([shape[batch]], shape[time] + 1), seq_dim=time, batch_dim=batch)
+    yield op(
+        "ReverseSequence", r.floats(shape), r.indices([shape[batch]], shape[time] + 1), seq_dim=time, batch_dim=batch
+    )
 
 
 @family
@@ -98,7 +100,9 @@ def paddings(r):
 
     def blocked(block, rest):
         margins = [r.sizes(2, 0, 1) for _ in block]
-        return r.floats([2, *(size * r.integer(3, 4) - sum(pair) for size, pair in zip(block, margins)), *rest]), margins
+        return r.floats(
+            [2, *(size * r.integer(3, 4) - sum(pair) for size, pair in zip(block, margins)), *rest]
+        ), margins
 
     block = r.sizes(r.integer(1, 3), 1, 3)
     x, margins = blocked(block, r.shape(0, 1))

@@ -99,7 +99,11 @@ def normalizations(r):
     scale, offset, mean, variance = (r.floats(x.shape[-1], 0.5, 2) for _ in range(4))
     for name in ["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"]:
         for training in [False, True]:
-            settings = {"is_training": training, "epsilon": r.pick(1e-4, 0.1), "exponential_avg_factor": r.pick(1.0, 0.25)}
+            settings = {
+                "is_training": training,
+                "epsilon": r.pick(1e-4, 0.1),
+                "exponential_avg_factor": r.pick(1.0, 0.25),
+            }
             case = op(name, x, scale, offset, mean, variance, **settings).but(wrt=(0, 1, 2))
             # TensorFlow differentiates only the first output, and the last ones are scratch space.
             yield case.outputs(0), case.outputs(1, 2).values_only(), case.backward().but(tolerance=1e-3)
@@ -138,7 +142,12 @@ def resizes(r):
 def colours(r):
     x = r.floats(image_shape(r, 2, 3), 0, 1)
     greys_and_primaries = r.ties([2, 9, 3], 0, 1)
-    for name, *more in [["RGBToHSV"], ["HSVToRGB"], ["AdjustHue", r.floats([], -1, 1)], ["AdjustSaturation", r.floats([], 0, 2)]]:
+    for name, *more in [
+        ["RGBToHSV"],
+        ["HSVToRGB"],
+        ["AdjustHue", r.floats([], -1, 1)],
+        ["AdjustSaturation", r.floats([], 0, 2)],
+    ]:
         yield op(name, x[:1, :2, :2], *more).but(tolerance=1e-4)
         yield op(name, greys_and_primaries, *more).values_only()
     yield op("AdjustContrastv2", x, r.floats([]))
@@ -176,8 +185,23 @@ def retired(r):
 
     for case, oracle in [
         (op("TopK", x, k=2), lambda x: tf.math.top_k(x, 2)),
-        (op("Conv3DBackpropInput", x, w, grad, **settings), lambda x, w, grad: raw("Conv3DBackpropInputV2", x.shape, w, grad, **settings)),
-        (op("Conv3DBackpropFilter", x, w, grad, **settings), lambda x, w, grad: raw("Conv3DBackpropFilterV2", x, w.shape, grad, **settings)),
-        (op("BatchNormWithGlobalNormalization", x[0], *statistics, variance_epsilon=0.01, scale_after_normalization=scaled), batch_norm),
+        (
+            op("Conv3DBackpropInput", x, w, grad, **settings),
+            lambda x, w, grad: raw("Conv3DBackpropInputV2", x.shape, w, grad, **settings),
+        ),
+        (
+            op("Conv3DBackpropFilter", x, w, grad, **settings),
+            lambda x, w, grad: raw("Conv3DBackpropFilterV2", x, w.shape, grad, **settings),
+        ),
+        (
+            op(
+                "BatchNormWithGlobalNormalization",
+                x[0],
+                *statistics,
+                variance_epsilon=0.01,
+                scale_after_normalization=scaled,
+            ),
+            batch_norm,
+        ),
     ]:
         yield case.but(oracle=oracle, producer=6)

@@ -20,12 +20,16 @@ class Expected:
             tape.watch(varied)
             ys = self._evaluate(xs)
         self.outputs = [np.asarray(y) for y in ys]
-        self.seeds = {i: np.asarray(self.rng.uniform(-1, 1, y.shape), y.dtype) for i, y in enumerate(self.outputs) if is_float(y)}
+        self.seeds = {
+            i: np.asarray(self.rng.uniform(-1, 1, y.shape), y.dtype) for i, y in enumerate(self.outputs) if is_float(y)
+        }
         self.has_derivative = not case.differences
         self.gradients = [None] * len(varied)
         try:
             if self.seeds and varied and self.has_derivative:
-                found = tape.gradient([ys[i] for i in self.seeds], varied, [tf.constant(s) for s in self.seeds.values()])
+                found = tape.gradient(
+                    [ys[i] for i in self.seeds], varied, [tf.constant(s) for s in self.seeds.values()]
+                )
                 self.gradients = [None if g is None else np.asarray(tf.convert_to_tensor(g)) for g in found]
         except LookupError:
             self.has_derivative = False
@@ -48,13 +52,17 @@ class Expected:
                 self._compare_with_differences(position, actual)
 
     def _compare(self, what, actual, expected):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{what} is {actual.dtype}{actual.shape}"
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
+            f"{what} is {actual.dtype}{actual.shape}"
+        )
         if not is_float(expected):
             return np.testing.assert_array_equal(actual, expected, what)
         dtypes = [x.dtype.name for x in [*self.case.arrays, *self.outputs] if is_float(x)]
         tolerance = self.case.tolerance or max(TOLERANCES[dtype] for dtype in dtypes)
         # The extreme of no numbers is huge, and says nothing about the others' precision.
-        scale = np.abs(expected, where=np.abs(expected.astype("float64")) < 1e30, out=np.ones_like(expected)).max(initial=1)
+        scale = np.abs(expected, where=np.abs(expected.astype("float64")) < 1e30, out=np.ones_like(expected)).max(
+            initial=1
+        )
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, err_msg=what)
 
     def _compare_with_differences(self, position, actual):

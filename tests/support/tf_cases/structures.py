@@ -68,7 +68,9 @@ def ragged_and_sparse(r):
         yield op("RaggedGather", [outer, inner], values, r.indices(r.sizes(rank), 4), OUTPUT_RAGGED_RANK=1 + rank)
     yield op("RaggedTensorToSparse", [outer, inner], values)
     shape = [np.int64(r.pick(-1, 2, 5)) for _ in range(3)] + [np.int64(-1)] * (values.ndim - 1)
-    yield op("RaggedTensorToTensor", shape, values, r.floats([]), [outer, inner], row_partition_types=["ROW_SPLITS"] * 2)
+    yield op(
+        "RaggedTensorToTensor", shape, values, r.floats([]), [outer, inner], row_partition_types=["ROW_SPLITS"] * 2
+    )
     by_ids = [np.array(5), np.sort(r.ints([len(values)], 0, 3, "int64"))]
     kinds = ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]
     yield op("RaggedTensorToTensor", np.int64(-1), values, 9.0, by_ids, row_partition_types=kinds)
@@ -131,7 +133,9 @@ def recurrent_cells(r):
             op("BlockLSTMV2", np.int64(steps), x, *state, *weights, **settings).but(differences=True),
         ]:
             yield case.values_only() if limit > 0 else case.outputs(1, 6)
-    weights = [r.floats(shape) for shape in [[features + units, 2 * units], [features + units, units], 2 * units, units]]
+    weights = [
+        r.floats(shape) for shape in [[features + units, 2 * units], [features + units, units], 2 * units, units]
+    ]
     yield op("GRUBlockCell", x[0], state[0], *weights)
 
     for name, mode in [("CudnnRNN", "gru"), ("CudnnRNNV2", r.pick("rnn_tanh", "rnn_relu")), ("CudnnRNNV3", "lstm")]:

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+
+import regraft as rg
 from support import assert_close
 from support.tf_cases import build_graph
 from support.tf_cases.case import call, op, raw
-
-import regraft as rg
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 

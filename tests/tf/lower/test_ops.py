@@ -5,16 +5,22 @@ import re
 from pathlib import Path
 
 import pytest
-from support.tf_cases import FAMILIES, Expected, build_graph, draw_cases
 
 import regraft as rg
+from support.tf_cases import FAMILIES, Expected, build_graph, draw_cases
 
 # For a bug hunt, raise this.
 SEEDS = range(int(os.environ.get("REGRAFT_TEST_SEEDS", "3")))
 # These have no one right value, or need a variable. test_random.py and test_details.py have them.
 TESTED_APART = {
     *("Multinomial", "RandomShuffle", "RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"),
-    *("SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2", "ResourceGather", "ResourceGatherNd", "VariableShape"),
+    *(
+        "SampleDistortedBoundingBox",
+        "SampleDistortedBoundingBoxV2",
+        "ResourceGather",
+        "ResourceGatherNd",
+        "VariableShape",
+    ),
 }
 # The tests of whole models have these.
 STRUCTURAL_FAMILIES = {"arrays", "control_flow", "leaves", "lists", "optimizers", "variables"}

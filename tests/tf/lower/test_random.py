@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.tf_cases.case import raw
 
 import regraft as rg
+from support.tf_cases.case import raw
 
 COUNT = 4000
 BOXES = [[[0.1, 0.2, 0.5, 0.6], [0.6, 0.5, 0.9, 1.0]]]
@@ -63,7 +63,11 @@ def test_shuffle_moves_whole_rows_anywhere(tmp_path):
     [
         ("SampleDistortedBoundingBox", [BOXES], {"min_object_covered": 0.8, "aspect_ratio_range": [0.5, 2]}),
         ("SampleDistortedBoundingBoxV2", [BOXES, 0.9], {"area_range": [0.1, 0.4], "max_attempts": 5}),
-        ("SampleDistortedBoundingBoxV2", [np.zeros([1, 0, 4], "float32"), 0.5], {"use_image_if_no_bounding_boxes": True}),
+        (
+            "SampleDistortedBoundingBoxV2",
+            [np.zeros([1, 0, 4], "float32"), 0.5],
+            {"use_image_if_no_bounding_boxes": True},
+        ),
     ],
 )
 def test_random_crops(name, inputs, attributes, tmp_path):
