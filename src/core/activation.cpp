@@ -46,7 +46,9 @@ constinit const OpDef log_softmax_op{
     .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad() - exp(op.output()) * total(op, op.grad())}; },
     .decompose = [](const OpArgs& op) -> Tensors {
       const Tensor x = shifted(op);
-      return {x - log(total(op, exp(x)))};
+      // Leaving one maximum's 1 out of the sum keeps the digits of a loss that is nearly zero.
+      const Tensor is_top = cast(equal(x, 0), x.dtype());
+      return {x - log1p(total(op, exp(x) - is_top) + (total(op, is_top) - 1))};
     },
 };
 
