@@ -1,6 +1,7 @@
 #include "api/function.h"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
 #include "api/engine.h"
@@ -47,12 +48,14 @@ Array conform(const Array& array, const Type& wanted, const std::string& what) {
     fail("{} must have the shape {}, but has {}", what, *wanted.shape, array.shape());
   if (wanted.dtype == array.dtype() || wanted.dtype == DType::unknown) return array;
   if (wanted.is_list() || size_of(wanted.dtype) == 0) unsupported("{} is a {}, which no array can hold", what, wanted);
-  if (is_float(array.dtype()) && !is_float(wanted.dtype)) {
+  // No language has the storage types, so they are fed as floats. Those that do not fit are refused below.
+  if (is_float(array.dtype()) && !is_float(wanted.dtype) && !is_storage(wanted.dtype)) {
     fail(Error::Kind::dtype, "{} must be {}, but is {}; floats are never rounded to integers", what, wanted.dtype,
          array.dtype());
   }
   Array converted = array.cast(wanted.dtype);
-  if (!is_float(wanted.dtype) && converted.to_doubles() != array.to_doubles()) {
+  const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  if (!is_float(wanted.dtype) && !std::ranges::equal(converted.to_doubles(), array.to_doubles(), same)) {
     fail(Error::Kind::dtype, "{} must be {}, but has {} values that do not fit", what, wanted.dtype, array.dtype());
   }
   return converted;
