@@ -46,4 +46,9 @@ bool OnnxDialect::differentiable(const ir::Node& node, size_t input) const {
   return !lowering || lowering->differentiable.contains(input);
 }
 
+bool OnnxDialect::passes_straight_through(const ir::Node& node, size_t input) const {
+  return input == 0 && node.op == "DequantizeLinear" && node.input(0) &&
+         node.input(0)->producer().op == "QuantizeLinear";
+}
+
 }  // namespace regraft::onnx

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "graph/node.h"
+#include "graph/rounding.h"
 
 namespace regraft::onnx {
 
@@ -21,6 +21,8 @@ inline constexpr std::string_view kInitializerOp = "Initializer";
 
 /// What a value is, apart from its Type, in which all but the first are lists.
 enum class Container : uint8_t { tensor, sequence, optional_tensor, optional_sequence };
+
+constexpr bool is_optional(Container container) { return container >= Container::optional_tensor; }
 
 /// The `extra` of every ONNX node.
 struct Record {
@@ -48,7 +50,7 @@ const Record* record_of(const ir::Node& node);
 /// Whether the node is this op of the standard domain.
 bool is_standard(const ir::Node& node, std::string_view op);
 
-class OnnxDialect : public Dialect {
+class OnnxDialect : public Dialect, public RoundingDialect {
  public:
   OnnxDialect(std::string path, std::shared_ptr<const proto::ModelProto> model)
       : path_(std::move(path)), model_(std::move(model)) {}
@@ -62,6 +64,7 @@ class OnnxDialect : public Dialect {
   Tensors lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const override;
   std::optional<std::string> obstacle(const ir::Node& node) const override;
   bool differentiable(const ir::Node& node, size_t input) const override;
+  bool passes_straight_through(const ir::Node& node, size_t input) const override;
 
  private:
   std::string path_;

@@ -72,6 +72,16 @@ struct Body {
   int64_t size = 0;
 };
 
+/// An optional is laid out unlike what it holds, so a Loop cannot take one for the other.
+bool keeps_optionals(const proto::GraphProto& body, const std::vector<Binding>& inputs,
+                     const std::vector<Container>& results) {
+  for (int i = 2; i < body.input_size() && i < std::ssize(inputs) && i <= std::ssize(results); ++i) {
+    const bool declared = body.input(i).type().has_optional_type();
+    if (is_optional(inputs[i].container) != declared || is_optional(results[i - 1]) != declared) return false;
+  }
+  return true;
+}
+
 /// What all the graphs of one model share.
 struct Model {
   const ModelFile& file;
@@ -202,7 +212,7 @@ class GraphReader {
       if (Array value = constant_of(operation.attrs)) store(operation, std::move(value));
       if (!operation.cell && record.obstacle.empty()) record.obstacle = "only a constant of numbers is supported";
     } else {
-      results = read_subgraphs(attributes, operation, inputs);
+      results = read_subgraphs(attributes, operation, record, inputs);
       if (domain.empty()) results = result_containers(operation.op, record.operand, std::move(results));
     }
     add_node(std::move(operation), std::move(record), inputs, results);
@@ -236,7 +246,7 @@ class GraphReader {
   }
 
   /// Makes a region of each subgraph and appends their captures to `inputs`. Returns what the last one gives.
-  std::vector<Container> read_subgraphs(const AttributeProtos& attributes, ir::Operation& operation,
+  std::vector<Container> read_subgraphs(const AttributeProtos& attributes, ir::Operation& operation, Record& record,
                                         std::vector<Binding>& inputs) {
     const Names captures = captures_of(attributes, arguments_);
     for (const std::string_view name : captures) inputs.push_back(look_up(name));
@@ -259,6 +269,9 @@ class GraphReader {
       }
       inner.read_contents(*source, stored);
       for (const proto::ValueInfoProto& output : source->output()) inner.add_result(body, output.name());
+      if (operation.op == "Loop" && !keeps_optionals(*source, inputs, body.results)) {
+        record.obstacle = "a loop variable must be declared optional on all sides, or on none";
+      }
       operation.regions.push_back({std::string(attribute), body.graph});
       results = std::move(body.results);
     }

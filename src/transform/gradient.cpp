@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "core/shape.h"
+#include "graph/rounding.h"
 #include "transform/dependence.h"
 #include "transform/differentiate.h"
 
@@ -22,7 +23,10 @@ struct Gradient {
 bool may_be_float(Tensor tensor) { return tensor && (is_float(tensor.dtype()) || tensor.dtype() == DType::unknown); }
 
 bool passes_gradient(const ir::Node& node, size_t input) {
-  if (!may_be_float(node.input(input))) return false;
+  if (!may_be_float(node.input(input))) {
+    const auto* rounding = dynamic_cast<const RoundingDialect*>(node.dialect.get());
+    return rounding && rounding->passes_straight_through(node, input);
+  }
   return node.dialect ? node.dialect->differentiable(node, input) : node.def->differentiable.contains(input);
 }
 

@@ -26,9 +26,9 @@ Tensors lower_if(const OnnxNode& n) {
 std::vector<DType> dtypes_from_trial(const OnnxNode& n, const Tensors& initial,
                                      const std::function<Tensors(Tensor, const Tensors&)>& body) {
   const ir::RegionBuilder trial(n.graph());
-  const Tensor trip = trial.region()->add_parameter({Type::of(DType::int64, {})});
+  const Tensor trip = trial.region()->add_parameter(facts_for(Type::of(DType::int64, {})));
   Tensors variables;
-  for (const Tensor value : initial) variables.push_back(trial.region()->add_parameter({value->type()}));
+  for (const Tensor value : initial) variables.push_back(trial.region()->add_parameter(facts_for(value->type())));
   std::vector<DType> dtypes;
   for (const Tensor result : body(trip, variables)) dtypes.push_back(result.dtype());
   return dtypes;
@@ -55,6 +55,24 @@ Tensors run_body(const OnnxNode& n, Tensor trip, const Tensors& variables) {
   };
   return n.call("body",
                 joined({as_declared(trip, 0), as_declared(to_tensor(n.graph(), true, DType::boolean), 1)}, variables));
+}
+
+/// A body may need its trip number as a constant, or change the rank of a variable. As long as it does, and it is known
+/// that there is another trip, that trip is built by itself.
+Tensors loop_or_unroll(Trip state, const std::function<Trip(Tensor, const Tensors&)>& step) {
+  constexpr int64_t kMostUnrolled = 64;
+  for (int64_t done = 0;; ++done) {
+    const auto remaining = [&](Tensor trip, const Tensors& variables) {
+      return step(done > 0 ? trip + done : trip, variables);
+    };
+    try {
+      return loop(state.go_on, state.variables, remaining).variables;
+    } catch (const Error&) {
+      if (!state.go_on->known() || done == kMostUnrolled) throw;
+    }
+    if (state.go_on->known().to_integers() == Shape{0}) return state.variables;
+    state = step(to_indices(graph_of(state.go_on), done), state.variables);
+  }
 }
 
 // Where the standard has a Loop without a condition ignore that of its body, this honours it, as onnxruntime does.
@@ -86,7 +104,7 @@ Tensors lower_loop(const OnnxNode& n) {
     if (is_counted) return {trip + 1 < limit, next};
     return {limit ? to_scalar(results[0]) & (trip + 1 < limit) : results[0], next};
   };
-  Tensors outputs = loop(start, variables, step).variables;
+  Tensors outputs = loop_or_unroll({start, variables}, step);
   for (size_t i = carried; i < outputs.size(); ++i) outputs[i] = list_stack(outputs[i]);
   return outputs;
 }

@@ -102,8 +102,8 @@ Tensor max_unpool(const OnnxNode& n) {
 Tensor p_norm(const OnnxNode& n, const std::function<Tensor(Tensor)>& total) {
   const double p = n.opset() < 2 ? n.attr("p", 2.0f) : static_cast<double>(n.attr("p", 2));
   if (p <= 0) fail("the attribute 'p' must be positive, but is {}", p);
-  const Tensor powers = total(power(abs(n.input(0)), p));
-  return where(equal(powers, 0), 0, power(where(equal(powers, 0), 1, powers), 1 / p));
+  const Tensor powers = total(power(abs(widened(n.input(0))), p));
+  return as(where(equal(powers, 0), 0, power(where(equal(powers, 0), 1, powers), 1 / p)), n.input(0).dtype());
 }
 
 Tensor lp_pool(const OnnxNode& n) {

@@ -75,6 +75,18 @@ Tensor bit_shift(const OnnxNode& n) {
   return left ? left_shift(n.input(0), n.input(1)) : right_shift(n.input(0), n.input(1));
 }
 
+/// Only between integers and booleans, which a cast wraps around.
+Tensor bit_cast(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const DType dtype = n.dtype("to");
+  if (bit_width(x.dtype()) != bit_width(dtype)) fail("{} and {} differ in width", x.dtype(), dtype);
+  const auto is_whole = [](DType type) {
+    return is_integer(type) || is_storage_integer(type) || type == DType::boolean;
+  };
+  if (!is_whole(x.dtype()) || !is_whole(dtype)) unsupported("the bits of a float cannot be read or written");
+  return cast(x, dtype);
+}
+
 Tensor is_inf(const OnnxNode& n) {
   const Tensor x = to_float(n.input(0));
   return (equal(x, kInfinity) & n.flag("detect_positive", true)) |
@@ -98,9 +110,11 @@ Tensor cast_to(const OnnxNode& n, DType dtype) {
   const int direction = n.choice<int>("round_mode", {{"up", 1}, {"down", -1}, {"nearest", 0}});
   if (x.dtype() == dtype || !is_storage(dtype)) return as(x, dtype);
   if (dtype == DType::float8_e8m0fnu) return cast_to_exponent(x, direction, saturate);
-  // These keep the low bits, even of a float.
-  if (is_storage_integer(dtype)) return cast(cast(x, DType::int64), dtype);
   const auto [lowest, highest] = limits_of(dtype);
+  if (is_storage_integer(dtype)) {
+    // The standard leaves a float that is out of range undefined. Its reference implementation gives 0.
+    return cast(is_float(x.dtype()) ? where((x > lowest - 1) & (x < highest + 1), x, 0) : x, dtype);
+  }
   return cast(saturate ? clip(widened(x), lowest, highest) : x, dtype);
 }
 
@@ -166,6 +180,7 @@ constexpr Lowering kElementwise[] = {
     {"BitShift", 11, bit_shift, kNone},
 
     {"Cast", 1, [](const OnnxNode& n) { return cast_to(n, n.dtype("to")); }},
+    {"BitCast", 26, bit_cast, kNone},
     {"CastLike", 15, [](const OnnxNode& n) { return cast_to(n, n.input(1).dtype()); }, {0}},
 };
 

@@ -7,16 +7,32 @@ namespace {
 
 using namespace ops;
 
-Combine combine_of(const OnnxNode& n) {
-  return n.choice<Combine>("reduction", {{"none", Combine::replace},
-                                         {"add", Combine::add},
-                                         {"mul", Combine::multiply},
-                                         {"max", Combine::maximum},
-                                         {"min", Combine::minimum}});
+/// `write(base, updates, combine)` puts the updates in their places.
+Tensor scatter(const OnnxNode& n, const std::function<Tensor(Tensor, Tensor, Combine)>& write) {
+  const Tensor base = n.input(0);
+  const Tensor updates = n.input(2);
+  const auto combine = n.choice<std::optional<Combine>>("reduction", {{"none", Combine::replace},
+                                                                      {"add", Combine::add},
+                                                                      {"mul", Combine::multiply},
+                                                                      {"max", Combine::maximum},
+                                                                      {"min", Combine::minimum},
+                                                                      {"mean", std::nullopt}});
+  if (combine) return write(base, updates, *combine);
+  const DType wide = promote(base.dtype(), is_float(base.dtype()) ? DType::float32 : DType::int64);
+  const Tensor totals = write(as(base, wide), as(updates, wide), Combine::add);
+  const Tensor counts = write(ones_like(totals), ones_like(as(updates, wide)), Combine::add);
+  return as(is_float(wide) ? totals / counts : floor_divide(totals, counts), base.dtype());
 }
 
 Tensor scatter_elements(const OnnxNode& n) {
-  return put_along_axis(n.input(0), n.input(1), n.input(2), n.attr("axis", 0), combine_of(n));
+  return scatter(n, [&](Tensor base, Tensor updates, Combine combine) {
+    return put_along_axis(base, n.input(1), updates, n.attr("axis", 0), combine);
+  });
+}
+
+Tensor lower_scatter_nd(const OnnxNode& n) {
+  return scatter(
+      n, [&](Tensor base, Tensor updates, Combine combine) { return scatter_nd(base, n.input(1), updates, combine); });
 }
 
 /// Writes a run of rows into a key-value cache, at a position for each sample.
@@ -67,10 +83,7 @@ constexpr Lowering kIndexing[] = {
     {"GatherND", 11, [](const OnnxNode& n) { return gather_nd(n.input(0), n.input(1), n.attr("batch_dims", 0)); }, {0}},
     {"Scatter", 9, scatter_elements, {0, 2}},
     {"ScatterElements", 11, scatter_elements, {0, 2}},
-    {"ScatterND",
-     11,
-     [](const OnnxNode& n) { return scatter_nd(n.input(0), n.input(1), n.input(2), combine_of(n)); },
-     {0, 2}},
+    {"ScatterND", 11, lower_scatter_nd, {0, 2}},
     {"TensorScatter", 24, tensor_scatter, {0, 1}},
     {"OneHot", 9, lower_one_hot, {2}},
     {"Compress", 9, compress, {0}},

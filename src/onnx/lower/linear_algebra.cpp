@@ -9,10 +9,13 @@ using namespace ops;
 Tensor gemm(const OnnxNode& n) {
   const Tensor a = n.input(0);
   const Tensor b = n.input(1);
-  if (a.rank() != 2 || b.rank() != 2) fail("expected two matrices, got {} and {}", a, b);
+  if (b.rank() != 2 || (a.rank() != 2 && n.opset() < 29)) fail("expected two matrices, got {} and {}", a, b);
   n.ignore("broadcast");  // Before opset 7 it only allows what is always allowed since.
   const auto scaled = [](Tensor x, double factor) { return factor == 1 ? x : x * factor; };
-  const Tensor product = scaled(matrix_product(a, b, {n.flag("transA"), n.flag("transB")}), n.attr("alpha", 1.0f));
+  const Matmul how{n.flag("transA") && a.rank() > 1, n.flag("transB")};
+  Tensor product =
+      a.rank() == 1 ? squeeze(matrix_product(expand_dims(a, {0}), b, how), {0}) : matrix_product(a, b, how);
+  product = scaled(product, n.attr("alpha", 1.0f));
   const Tensor c = n.optional_input(2);
   const double beta = n.attr("beta", 1.0f);
   return as(c && beta != 0 ? product + scaled(c, beta) : product, a.dtype());

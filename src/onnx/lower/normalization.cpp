@@ -80,28 +80,30 @@ Tensor rms_normalization(const OnnxNode& n) {
 }
 
 Tensor mean_variance_normalization(const OnnxNode& n) {
-  const Tensor x = n.input(0);
+  const Tensor x = widened(n.input(0));
   const Axes axes = n.has("axes") ? n.integers("axes") : Axes{0, 2, 3};
-  return (x - mean(x, axes, keep_dims)) / (sqrt(var(x, axes, keep_dims)) + n.attr("epsilon", 1e-9f));
+  return as((x - mean(x, axes, keep_dims)) / (sqrt(var(x, axes, keep_dims)) + n.attr("epsilon", 1e-9f)),
+            n.input(0).dtype());
 }
 
 Tensor lp_normalization(const OnnxNode& n) {
-  const Tensor x = n.input(0);
+  const Tensor x = widened(n.input(0));
   const Axes axis{n.attr("axis", -1)};
   const int64_t p = n.attr("p", 2);
   if (p != 1 && p != 2) fail("the attribute 'p' must be 1 or 2, but is {}", p);
   const Tensor length = p == 1 ? sum(abs(x), axis, keep_dims) : norm(x, axis, keep_dims);
-  return x / where(equal(length, 0), 1, length);
+  return as(x / where(equal(length, 0), 1, length), n.input(0).dtype());
 }
 
 Tensor local_response_normalization(const OnnxNode& n) {
-  const Tensor x = n.input(0);
+  const Tensor x = widened(n.input(0));
   const auto size = n.attr<int64_t>("size");
   // The channels become the first spatial axis of a pooling.
   const Tensor squares = expand_dims(merge_axes(square(x), 2, x.rank()), {1});
   const Pooling across{{size, 1}, {.before = {(size - 1) / 2, 0}, .after = {size / 2, 0}}, true};
   const Tensor energy = reshape(pool_average(squares, across), shape_of(x));
-  return x * power(n.attr("bias", 1.0f) + n.attr("alpha", 1e-4f) * energy, -n.attr("beta", 0.75f));
+  return as(x * power(n.attr("bias", 1.0f) + n.attr("alpha", 1e-4f) * energy, -n.attr("beta", 0.75f)),
+            n.input(0).dtype());
 }
 
 constexpr Operands kAll = Operands::all();
@@ -113,6 +115,7 @@ constexpr Lowering kNormalizations[] = {
     // Before opset 17 it is an op of onnxruntime's, in the standard domain and with the same meaning.
     {"LayerNormalization", 1, layer_normalization, kAll, {1, 2}},
     {"RMSNormalization", 23, rms_normalization, kAll, {1}},
+    {"SimplifiedLayerNormalization", 1, rms_normalization, kAll, {1}},  // onnxruntime's name for the same.
     {"MeanVarianceNormalization", 9, mean_variance_normalization},
     {"LpNormalization", 1, lp_normalization},
     {"LRN", 1, local_response_normalization},

@@ -20,8 +20,8 @@ Tensor reduce(const OnnxNode& n) {
   return as(Function(x, over_all ? Over() : Over(axes), n.flag("keepdims", true)), x.dtype());
 }
 
-/// Integers go through float64 on their way to an integer result.
-Tensor real(Tensor x) { return is_float(x.dtype()) ? x : cast(x, DType::float64); }
+/// Integers go through float64 on their way to an integer result, and 16-bit floats through float32.
+Tensor real(Tensor x) { return is_float(x.dtype()) ? widened(x) : cast(x, DType::float64); }
 
 Tensor real_mean(Tensor x, const Over& over, bool keep) { return mean(real(x), over, keep); }
 Tensor l1_norm(Tensor x, const Over& over, bool keep) { return sum(abs(x), over, keep); }

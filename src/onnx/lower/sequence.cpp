@@ -81,17 +81,14 @@ Tensor optional(const OnnxNode& n) {
 
 // Since opset 18 these two also take what is not optional.
 
-bool is_optional(const OnnxNode& n) {
-  return n.record().operand == Container::optional_tensor || n.record().operand == Container::optional_sequence;
-}
-
 Tensor optional_has_element(const OnnxNode& n) {
   const Tensor x = n.optional_input(0);
-  return x && is_optional(n) ? list_size(x) > 0 : to_tensor(n.graph(), static_cast<bool>(x), DType::boolean);
+  return x && is_optional(n.record().operand) ? list_size(x) > 0
+                                              : to_tensor(n.graph(), static_cast<bool>(x), DType::boolean);
 }
 
 Tensor optional_get_element(const OnnxNode& n) {
-  if (!is_optional(n)) return n.input(0);
+  if (!is_optional(n.record().operand)) return n.input(0);
   const Tensor x = require(n.input(0), optional_has_element(n), "the optional is empty");
   if (n.record().operand == Container::optional_tensor) return list_get(x, 0);
   const Tensor size = list_size(x) - 1;

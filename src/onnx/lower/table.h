@@ -43,18 +43,23 @@ const Lowering* find_lowering(const ir::Node& node);
 // The families, each in the file of its name. table.cpp joins them.
 
 Lowerings activation_lowerings();
+Lowerings attention_lowerings();
 Lowerings control_flow_lowerings();
 Lowerings convolution_lowerings();
+Lowerings detection_lowerings();
 Lowerings elementwise_lowerings();
+Lowerings fused_lowerings();
 Lowerings generator_lowerings();
 Lowerings indexing_lowerings();
 Lowerings linear_algebra_lowerings();
 Lowerings loss_lowerings();
 Lowerings normalization_lowerings();
+Lowerings quantization_lowerings();
 Lowerings recurrent_lowerings();
 Lowerings reduction_lowerings();
 Lowerings resampling_lowerings();
 Lowerings sequence_lowerings();
 Lowerings shape_lowerings();
+Lowerings signal_lowerings();
 
 }  // namespace regraft::onnx

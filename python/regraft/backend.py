@@ -1,0 +1,107 @@
+"""The ONNX Backend API, for tools and test suites that are written against `onnx.backend.base.Backend`.
+
+Unlike the rest of regraft, this module needs the `onnx` package, whose messages it is given.
+"""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx.backend.base import BackendRep, namedtupledict
+
+import regraft as rg
+
+__all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_Model = onnx.ModelProto | str | os.PathLike[str]
+_Inputs = Mapping[str, Any] | Sequence[Any] | NDArray[Any]
+
+
+class PreparedModel(BackendRep):
+    """A loaded model. `graph` is an ordinary `regraft.Graph`, to graft or differentiate."""
+
+    def __init__(self, graph: rg.Graph) -> None:
+        self.graph = graph
+        self._results = namedtupledict("Outputs", list(graph.outputs))
+
+    def run(self, inputs: _Inputs, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes arrays by name or in the order of the inputs. The results can be indexed either way."""
+        if not isinstance(inputs, Mapping):
+            arrays = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
+            if len(arrays) != len(self.graph.inputs):
+                raise ValueError(f"the model has the inputs {list(self.graph.inputs)}, but {len(arrays)} are given")
+            inputs = dict(zip(self.graph.inputs, arrays))
+        for name, value in inputs.items():
+            if not _is_numbers(value):
+                raise rg.UnsupportedError(
+                    f"the input {name!r} is a sequence, an optional or strings, which cannot be fed"
+                )
+        outputs = list(self.graph.outputs.values())
+        results = self.graph.run(outputs, {self.graph[name]: array for name, array in inputs.items()}, **kwargs)
+        return self._results(*map(_in_own_dtype, outputs, results))
+
+
+def _is_numbers(value: Any) -> bool:
+    """The API gives a sequence as a list of arrays, and an empty optional as None."""
+    if isinstance(value, list):
+        return not any(isinstance(item, np.ndarray) for item in value)
+    return value is not None and not (isinstance(value, np.ndarray) and value.dtype.kind in "OSU")
+
+
+def _in_own_dtype(tensor: rg.Tensor, array: NDArray[Any]) -> NDArray[Any]:
+    """Types that are not NumPy's own are fetched as float32. Importing onnx has taught NumPy their names."""
+    return array.astype(tensor.dtype) if isinstance(tensor.dtype, str) and tensor.dtype != "unknown" else array
+
+
+def supports_device(device: str) -> bool:
+    """Whether `device`, such as "CPU" or "CUDA:1", can run models."""
+    return device.partition(":")[0] == "CPU"
+
+
+def is_compatible(model: _Model, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether the model can be prepared for `device`. An op that cannot run is reported when it has to."""
+    return supports_device(device)
+
+
+def prepare(model: _Model, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+    """Loads a model from a message or a path. Options that are meant for other backends are ignored."""
+    if not supports_device(device):
+        raise ValueError(f"the device {device!r} is not supported; use 'CPU'")
+    if not isinstance(model, onnx.ModelProto):
+        return PreparedModel(rg.load(model))
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "model.onnx")
+        with open(path, "wb") as file:
+            file.write(model.SerializeToString())
+        return PreparedModel(rg.load(path))
+
+
+def run_model(model: _Model, inputs: _Inputs, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    """Prepares a model and runs it once."""
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: _Inputs, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Runs one node, with an array for each input that has a name. `opset_version` is by default the newest."""
+    if not isinstance(inputs, Mapping):
+        arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
+        inputs = dict(zip(filter(None, node.input), arrays, strict=True))
+    feeds = {name: np.asarray(array) for name, array in inputs.items()}
+    graph = onnx.helper.make_graph(
+        [node],
+        node.op_type,
+        [
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in feeds.items()
+        ],
+        [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name],
+    )
+    version = kwargs.get("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(node.domain, version)])
+    return run_model(model, feeds, device)
