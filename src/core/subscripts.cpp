@@ -38,10 +38,7 @@ Tensor apply_slice(Tensor x, const Slice& range, int64_t axis) {
 
 /// The index arrays broadcast together. Their axes go where the indexed ones were if those are `adjacent`, else first.
 Tensor apply_picks(Tensor x, const std::vector<Pick>& picks, bool adjacent) {
-  if (std::ranges::all_of(picks, [](const Pick& pick) { return pick.indices.rank() == 0; }) || picks.size() == 1) {
-    for (auto pick = picks.rbegin(); pick != picks.rend(); ++pick) x = take(x, pick->indices, pick->axis);
-    return x;
-  }
+  if (picks.size() == 1) return take(x, picks[0].indices, picks[0].axis);
   Tensor together = picks[0].indices;
   Axes order;
   for (const Pick& pick : picks) {
@@ -60,15 +57,53 @@ Tensor apply_picks(Tensor x, const std::vector<Pick>& picks, bool adjacent) {
   return transpose(gathered, order);
 }
 
-Tensor index_ranked(Tensor x, const std::vector<Subscript>& subscripts) {
-  ir::Graph& graph = graph_of(x);
-  int unnamed = x.rank();
-  for (const Subscript& subscript : subscripts) unnamed -= axes_used(subscript);
-  if (unnamed < 0) fail("too many indices for {}", x);
-  const auto is_ellipsis = [](const Subscript& subscript) { return std::holds_alternative<Ellipsis>(subscript); };
-  if (std::ranges::count_if(subscripts, is_ellipsis) > 1) fail("an index can have only one ellipsis");
+bool is_ellipsis(const Subscript& subscript) { return std::holds_alternative<Ellipsis>(subscript); }
 
-  const Tensor original = x;
+/// An integer or a slice.
+struct Cut {
+  int64_t axis;
+  const Subscript* subscript;
+
+  /// What is computed goes first. In a loop, `x[t, 1:]` then costs a row per trip, and so does its gradient.
+  int turn() const {
+    const auto is_computed = [](const std::optional<Operand>& bound) { return bound && !bound->literal(); };
+    const auto* range = std::get_if<Slice>(subscript);
+    if (!range) return std::get<Operand>(*subscript).literal() ? 2 : 0;
+    return is_computed(range->start) || is_computed(range->stop) ? 1 : 3;
+  }
+};
+
+/// With no arrays among the subscripts. An ellipsis stands for `unnamed` axes.
+Tensor index_basic(Tensor x, const std::vector<Subscript>& subscripts, int unnamed) {
+  std::vector<Cut> cuts;
+  Axes new_axes;
+  int64_t read = 0;
+  int64_t written = 0;
+  for (const Subscript& subscript : subscripts) {
+    if (is_ellipsis(subscript)) {
+      read += unnamed;
+      written += unnamed;
+    } else if (std::holds_alternative<NewAxis>(subscript)) {
+      new_axes.push_back(written++);
+    } else {
+      cuts.push_back({read++, &subscript});
+      written += std::holds_alternative<Slice>(subscript) ? 1 : 0;
+    }
+  }
+  std::ranges::stable_sort(cuts, {}, &Cut::turn);
+  for (const Cut cut : cuts) {
+    if (const auto* range = std::get_if<Slice>(cut.subscript)) {
+      x = apply_slice(x, *range, cut.axis);
+    } else {
+      x = take(x, std::get<Operand>(*cut.subscript), cut.axis);
+      for (Cut& other : cuts) other.axis -= other.axis > cut.axis ? 1 : 0;
+    }
+  }
+  return new_axes.empty() ? x : expand_dims(x, new_axes);
+}
+
+Tensor index_advanced(Tensor x, const std::vector<Subscript>& subscripts, int unnamed) {
+  ir::Graph& graph = graph_of(x);
   std::vector<Pick> picks;
   int runs_of_picks = 0;
   bool in_run = false;
@@ -93,8 +128,19 @@ Tensor index_ranked(Tensor x, const std::vector<Subscript>& subscripts) {
       picks.push_back({axis++, to_indices(graph, *operand)});
     }
   }
-  x = apply_picks(x, picks, runs_of_picks == 1);
-  return x == original ? identity(x) : x;
+  return apply_picks(x, picks, runs_of_picks == 1);
+}
+
+Tensor index_ranked(Tensor x, const std::vector<Subscript>& subscripts) {
+  int unnamed = x.rank();
+  for (const Subscript& subscript : subscripts) unnamed -= axes_used(subscript);
+  if (unnamed < 0) fail("too many indices for {}", x);
+  if (std::ranges::count_if(subscripts, is_ellipsis) > 1) fail("an index can have only one ellipsis");
+  const bool has_arrays = std::ranges::any_of(subscripts, [](const Subscript& subscript) {
+    return std::holds_alternative<Operand>(subscript) && rank_of(std::get<Operand>(subscript)) > 0;
+  });
+  const Tensor result = has_arrays ? index_advanced(x, subscripts, unnamed) : index_basic(x, subscripts, unnamed);
+  return result == x ? identity(x) : result;
 }
 
 /// The places in the subscripts that hold tensors.
