@@ -14,6 +14,18 @@ Tensor zeros_for(Tensor value) {
   return value->type().is_list() ? ops::list_zeros_like(value) : ops::zeros_like(value);
 }
 
+/// The tensor that has the same elements as `value` in the same order, and that it is made from; or null.
+Tensor source_of_copy(Tensor value) {
+  const ir::Node& node = value->producer();
+  if (node.is(ops::identity_op)) {
+    const Tensors outputs = node.outputs();
+    return node.input(std::ranges::find(outputs, value) - outputs.begin());
+  }
+  const bool is_idle = (node.is(ops::broadcast_to_op) && node.input(0)->type().dims() == value->type().dims()) ||
+                       (node.is(ops::transpose_op) && std::ranges::is_sorted(node.params.as<ops::OnAxes>().axes));
+  return is_idle || node.def->kind == OpKind::view ? node.input(0) : Tensor();
+}
+
 class NodeVjp final : public VjpArgs {
  public:
   NodeVjp(const ir::Node& node, const Mask& active, Cotangents& cotangents)
@@ -23,10 +35,7 @@ class NodeVjp final : public VjpArgs {
   Tensor grad(int i) const override { return cotangents_.get(node_.output(i)); }
   bool wants(int i) const override { return active_[i] && node_.def->differentiable.contains(i); }
 
-  Tensor take_accumulated(int i) const override {
-    const Tensor gathered = cotangents_.take(input(i));
-    return gathered ? gathered : zeros_for(input(i));
-  }
+  Tensor take_accumulated(int i) const override { return cotangents_.take_or_zeros(input(i)); }
 
  private:
   const ir::Node& node_;
@@ -96,13 +105,22 @@ void Cotangents::add(Tensor value, Tensor gradient) {
 }
 
 Tensor Cotangents::take(Tensor value) {
-  const Tensor gathered = get(value);
-  gradients_.erase(value);
-  return gathered;
+  Tensor holder = value;
+  while (holder && !get(holder) && !kept_apart_.contains(holder)) holder = source_of_copy(holder);
+  const Tensor gathered = get(holder);
+  gradients_.erase(holder);
+  const bool fits = !gathered || value->type().is_list() || holder->type().dims() == value->type().dims();
+  return fits ? gathered : ops::reshape(gathered, ops::shape_of(value));
+}
+
+Tensor Cotangents::take_or_zeros(Tensor value) {
+  const Tensor gathered = take(value);
+  return gathered ? gathered : zeros_for(value);
 }
 
 void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs) {
   const Path path = find_path(ys, xs);
+  cotangents.keep_apart(xs);
   for (auto next = path.nodes.rbegin(); next != path.nodes.rend(); ++next) {
     ir::Node& node = **next;
     const Mask active = mask_of(node.inputs(), path.active);

@@ -16,10 +16,16 @@ class Cotangents {
   Tensor get_or_zeros(Tensor value) const;
   void add(Tensor value, Tensor gradient);
   /// Removes and returns the gradient, or null, for a caller that adds to it and then hands it back.
+  /// A mere copy or view that has none yet borrows that of its source, to which the total flows in the end. Or else the
+  /// gradient of `reshape(x)[t]` in a loop would fill and add a whole tensor on every trip.
   Tensor take(Tensor value);
+  Tensor take_or_zeros(Tensor value);
+  /// Marks values whose own gradient is wanted, and which therefore must not borrow.
+  void keep_apart(const Tensors& values) { kept_apart_.insert(values.begin(), values.end()); }
 
  private:
   std::unordered_map<Tensor, Tensor> gradients_;
+  TensorSet kept_apart_;
 };
 
 /// Carries the cotangents of `ys` back to `xs`, all of which lie in the region at the cursor.

@@ -151,10 +151,7 @@ void backpropagate_while(ir::Node& loop, const Mask& active, Cotangents& cotange
   // The backward loop carries the gradients of the variables, then the running totals for the captures.
   Tensors state;
   for (const size_t i : variables) state.push_back(cotangents.get_or_zeros(outputs[i]));
-  for (const size_t i : captures) {
-    state.push_back(cotangents.get_or_zeros(inputs[i]));
-    cotangents.take(inputs[i]);
-  }
+  for (const size_t i : captures) state.push_back(cotangents.take_or_zeros(inputs[i]));
   const Tensor trips = outputs[0];
   state = repeat(trips, state, [&](Tensor undone, const Tensors& carried) {
     const Tensor trip = trips - 1 - undone;

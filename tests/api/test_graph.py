@@ -87,6 +87,15 @@ def test_gradients_against_inner_tensors_and_constants(graph):
     assert graph.run(gradients, {x: 4}) == [18, 4, 5, 8, 1, 18]
 
 
+def test_a_view_and_its_source_keep_their_gradients_apart(graph):
+    x = graph.input("x", (4,))
+    view = ops.identity(x).reshape(2, 2)
+    y = view[1].sum() * 10 + x[2] + x[0]
+    assert graph.run(graph.gradients(y, x), {x: np.ones(4)})[0].tolist() == [1, 0, 11, 10]
+    by_x, by_view = graph.run(graph.gradients(y, [x, view]), {x: np.ones(4)})
+    assert (by_x.tolist(), by_view.tolist()) == ([1, 0, 11, 10], [[0, 0], [10, 10]])
+
+
 def test_gradients_against_a_fed_tensor(graph):
     x = graph.input("x", ())
     inner = x * 2

@@ -183,25 +183,35 @@ def test_a_loop_follows_assignments_edits_and_grafts():
     assert graph.run(graph.gradients(second["y"], ["a", first["w"], second["w"]]), {"a": 1}) == [5832, 17496, 8748]
 
 
-LONG_LOOP = """
+LONG_LOOPS = """
 import resource, numpy as np, regraft as rg
-resource.setrlimit(resource.RLIMIT_CPU, (100, 100))
+from regraft import ops
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+trips = 50_000
 graph = rg.Graph()
-xs = graph.input("xs", (None, 16), "float64")
-_, ys = rg.ops.scan(lambda total, x: (total + x, total + x), xs[0] * 0, xs)
-(first,) = graph.gradients(ys * ys / 2, xs)
-(second,) = graph.gradients(first[-1], xs)
-trips = 100_000
-first, second = graph.run([first, second], {xs: np.ones((trips, 16))})
-assert (first[:, 0] == np.arange(1, trips + 1)[::-1].cumsum()[::-1]).all() and (second == 1).all()
+xs = graph.input("xs", (None, 64), "float64")
+
+def add_squares(t, total):
+    picked = [xs[t, 1:], xs[t : t + 1, 0], ops.identity(xs).reshape(-1, 8, 8)[t], xs[[t, t], [2, 3]]]
+    return t + 1, total + sum((each * each).sum() for each in picked) / 2
+
+looped = ops.while_loop(lambda t, _: t < ops.dim_of(xs, 0), add_squares, (0, 0.0))[1]
+scanned = ops.scan(lambda total, x: (total + x * x / 2, total), xs[0] * 0, xs)[1][-1]
+(first,) = graph.gradients([looped, scanned], xs)
+(second,) = graph.gradients(first, xs)
+uses = np.full((trips, 64), 3)
+uses[:, 2:4] += 1
+uses[-1] -= 1
+for result in graph.run([first, second], {xs: np.ones((trips, 64))}):
+    assert (result == uses).all()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
 """
 
 
 def test_long_loops_stay_linear():
     """Copying the sequence, a tape or a gradient on each trip would move terabytes."""
-    mebibytes = subprocess.run([sys.executable, "-c", LONG_LOOP], check=True, stdout=subprocess.PIPE).stdout
-    assert int(mebibytes) < 750
+    mebibytes = subprocess.run([sys.executable, "-c", LONG_LOOPS], check=True, stdout=subprocess.PIPE).stdout
+    assert int(mebibytes) < 1500
 
 
 @pytest.mark.parametrize(
