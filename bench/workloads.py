@@ -1,5 +1,6 @@
 """The benchmark's networks, in PyTorch with seeded weights, and their ONNX exports."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Callable
@@ -23,8 +24,7 @@ def with_batch_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
     with torch.no_grad():
         model.train()(example)
     for parent in list(model.eval().modules()):
-        children = list(parent.named_children())
-        for (name, first), (next_name, second) in zip(children, children[1:]):
+        for (name, first), (next_name, second) in itertools.pairwise(list(parent.named_children())):
             if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(first, second))
                 setattr(parent, next_name, nn.Identity())

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "cpu/movement_strided.h"
 #include "cpu/parallel.h"
 
 namespace regraft::cpu {
@@ -15,8 +14,6 @@ constexpr int64_t kDepth = 384;
 constexpr int64_t kBlockFloats = 48 * 1024;
 /// The rows of a transposed a that are copied at a time.
 constexpr int64_t kCopiedRows = 1536;
-/// Keeps rows whose length is a power of two from falling into the same sets of the cache.
-constexpr int64_t kSkew = 16;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -56,7 +53,7 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   depth_ = divide_up(k, divide_up(k, kDepth));
   columns_ = share_of(part_columns_, divide_up(part_columns_ * depth_, kBlockFloats), width);
   rows_ = transpose_a ? share_of(part_rows_, divide_up(part_rows_, kCopiedRows), kStripHeight) : part_rows_;
-  scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? rows_ * (depth_ + kSkew) : 0), 1, 16);
+  scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? strips_size(rows_, depth_) : 0), 1, 16);
 }
 
 void BlockedProduct::multiply_part(int64_t part, const float* a_data, const float* b_data, Matrix start, float* c,
@@ -84,14 +81,9 @@ void BlockedProduct::multiply_part(int64_t part, const float* a_data, const floa
     const int64_t rows = std::min(rows_, end_row - row);
     for (int64_t level = 0; level < k; level += depth_) {
       const int64_t depth = std::min(depth_, k - level);
-      Matrix strips = a.from(row, level);
-      if (transpose_a && m > 128) {
-        for (int64_t i = 0; i < rows; i += 32) {
-          transposing_tile()(strips.from(i, 0).data, copied_a + i * (depth + kSkew),
-                             {std::min<int64_t>(32, rows - i), 1, depth + kSkew}, {depth, m, 1});
-        }
-        strips = {copied_a, depth + kSkew};
-      }
+      const bool has_strips = transpose_a && m > 128;
+      if (has_strips) pack_strips(a.from(row, level), rows, depth, copied_a);
+      const Matrix strips = has_strips ? Matrix{copied_a} : a.from(row, level);
       for (int64_t column = first_column; column < end_column; column += columns_) {
         const int64_t columns = std::min(columns_, end_column - column);
         const Panels panels = is_packed_   ? Panels{b_data + column * k + level * width, width, k * width}
@@ -99,7 +91,7 @@ void BlockedProduct::multiply_part(int64_t part, const float* a_data, const floa
                                            : pack_panels(b.from(level, column), depth, columns, scratch);
         float* const out = c + row * n + column;
         const Matrix so_far = level == 0 ? start.from(row, column) : Matrix{out, n};
-        multiply_panels({rows, columns, depth, strips, panels, out, n, so_far}, block_after(level, column));
+        multiply_panels({rows, columns, depth, strips, panels, out, n, so_far, has_strips}, block_after(level, column));
       }
     }
   }

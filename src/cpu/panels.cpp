@@ -1,6 +1,7 @@
 #include "cpu/panels.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "cpu/movement_strided.h"
 
@@ -84,19 +85,19 @@ class Fetcher {
 };
 
 void multiply(const PanelProduct& product, const Lookahead& next) {
-  const auto& [m, n, k, a, b, c, c_stride, start] = product;
+  const auto& [m, n, k, a, b, c, c_stride, start, has_strips] = product;
   const int64_t panels = (n + kWidth - 1) / kWidth;
   Fetcher next_block(next, (m + kStripHeight - 1) / kStripHeight * panels);
   for (int64_t row = 0, rows = 0; row < m; row += rows) {
     // Fewer than four rows cannot hide the latency of their sums, so the last two strips share what is left.
     const int64_t left = m - row;
-    rows = left > kStripHeight && left < kStripHeight + 4 ? (left + 1) / 2 : std::min(left, kStripHeight);
-    const Matrix strip = a.from(row, 0);
-    const bool streams = a.column_stride == 1 && next.data && left > rows;
-    Fetcher next_strip(streams
-                           ? Lookahead{a.from(row + rows, 0).data, std::min(left - rows, kStripHeight), k, a.row_stride}
-                           : Lookahead{},
-                       panels);
+    rows =
+        left > kStripHeight && left < kStripHeight + 4 && !has_strips ? (left + 1) / 2 : std::min(left, kStripHeight);
+    const Matrix strip = has_strips ? Matrix{a.data + strips_size(row, k), 1, kStripHeight} : a.from(row, 0);
+    Lookahead following;
+    if (has_strips) following = {strip.data + strips_size(rows, k), 1, k * kStripHeight};
+    if (!has_strips && a.column_stride == 1) following = {a.from(row + rows, 0).data, kStripHeight, k, a.row_stride};
+    Fetcher next_strip(next.data && left > rows ? following : Lookahead{}, panels);
     for (int64_t panel = 0; panel < panels; ++panel) {
       next_block.fetch_some();
       next_strip.fetch_some();
@@ -160,6 +161,27 @@ int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(width)(); }
 
 void multiply_panels(const PanelProduct& product, const Lookahead& next) {
   HWY_DYNAMIC_DISPATCH(multiply)(product, next);
+}
+
+// A line of padding keeps the strips in different sets of the cache.
+int64_t strips_size(int64_t m, int64_t k) { return (m + kStripHeight - 1) / kStripHeight * (k * kStripHeight + 16); }
+
+void pack_strips(Matrix a, int64_t m, int64_t k, float* packed) {
+  constexpr int64_t kTogether = 8;
+  const int64_t pitch = strips_size(1, k);
+  for (int64_t first = 0; first < k; first += kTogether) {
+    const int64_t end = std::min(k, first + kTogether);
+    float* strip = packed;
+    for (int64_t row = 0; row < m; row += kStripHeight, strip += pitch) {
+      for (int64_t level = first; level < end; ++level) {
+        if (row + kStripHeight <= m) {
+          std::memcpy(strip + level * kStripHeight, a.from(row, level).data, sizeof(float) * kStripHeight);
+        } else {
+          std::copy_n(a.from(row, level).data, m - row, strip + level * kStripHeight);
+        }
+      }
+    }
+  }
 }
 
 Panels pack_panels(Matrix b, int64_t k, int64_t n, float* packed) {

@@ -38,6 +38,8 @@ struct PanelProduct {
   int64_t c_stride;
   /// Null for zeros. It may be `c` itself, or one row with a stride of 0.
   Matrix start = {};
+  /// If so, `a` comes from `pack_strips`, and only its address counts.
+  bool has_strips = false;
 };
 
 /// Memory that the caller reads next. It is fetched a little at a time, while the arithmetic goes on.
@@ -53,5 +55,9 @@ void multiply_panels(const PanelProduct& product, const Lookahead& next = {});
 
 /// Copies b[k, n], one of whose strides is 1, to panels that lie one after the other. Pads the last with zeros.
 Panels pack_panels(Matrix b, int64_t k, int64_t n, float* packed);
+
+/// Copies a[m, k], whose row stride is 1, so that each strip is read in the order it lies in.
+void pack_strips(Matrix a, int64_t m, int64_t k, float* packed);
+int64_t strips_size(int64_t m, int64_t k);
 
 }  // namespace regraft::cpu

@@ -39,11 +39,27 @@ HWY_INLINE V polynomial(D d, V x, const float (&coefficients)[N]) {
   return sum;
 }
 
+/// 2 to the power of whole numbers from -126 to 127.
+template <class D, class Integers>
+HWY_INLINE auto power_of_two(D d, Integers exponents) {
+  return hn::BitCast(d, hn::ShiftLeft<23>(hn::Add(exponents, hn::Set(hn::RebindToSigned<D>(), 127))));
+}
+
 template <class D, class V>
 HWY_INLINE V exponential(D d, V x) {
-  // Highway's domain ends at 104, by when the result has long overflowed.
-  const V bounded = hn::Max(hn::Min(x, hn::Set(d, 104.0F)), hn::Set(d, -105.0F));
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(d, bounded));
+  constexpr float kNearZero[] = {0.00137513889F, 0.00836892722F, 0.0416695345F, 0.166665184F, 0.499999886F, 1, 1};
+  // ln 2 in two parts, of which the first has so few bits that its multiples are exact.
+  constexpr float kLn2[] = {0.693359375F, -2.12194440e-4F};
+  // Beyond these the result has overflowed or vanished.
+  const V bounded = hn::Max(hn::Min(x, hn::Set(d, 89.0F)), hn::Set(d, -105.0F));
+  const V doublings = hn::Round(hn::Mul(bounded, hn::Set(d, 1.44269504F)));
+  const V rest = hn::NegMulAdd(doublings, hn::Set(d, kLn2[1]), hn::NegMulAdd(doublings, hn::Set(d, kLn2[0]), bounded));
+  // In two steps, since the whole factor may not be a normal float.
+  const auto all = hn::ConvertTo(hn::RebindToSigned<D>(), doublings);
+  const auto half = hn::ShiftRight<1>(all);
+  const V result =
+      hn::Mul(hn::Mul(polynomial(d, rest, kNearZero), power_of_two(d, half)), power_of_two(d, hn::Sub(all, half)));
+  return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
 /// `regular` where x is positive and finite, and otherwise what the logarithm of x is.
@@ -75,23 +91,29 @@ HWY_INLINE V logistic(D d, V x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(d)), small, one), hn::Add(one, small));
 }
 
-template <class D, class V>
-HWY_INLINE V hyperbolic_tangent(D d, V x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, x));
-}
-
-/// Fitted to a relative error of 2e-7: erf(x) / x below 1, and log(1 - erf(x)) from there to 4.
-template <class D, class V>
-HWY_INLINE V error_function(D d, V x) {
-  constexpr float kNear[] = {7.88249745e-05F, -0.000801885501F, 0.00518931216F, -0.0268543288F,
-                             0.112835974F,    -0.37612626F,     1.12837911F};
-  constexpr float kFar[] = {0.000167904422F, -0.00277249399F, 0.0211605094F,   -0.101737127F,
-                            -0.639672041F,   -1.1261977F,     -0.000554553117F};
+/// An odd function that is 1 from `end` on, and x p(x^2) / q(x^2) up to there.
+template <class D, class V, size_t N>
+HWY_INLINE V saturating(D d, V x, float end, const float (&p)[N], const float (&q)[N]) {
   const V one = hn::Set(d, 1.0F);
   const V size = hn::Abs(x);
-  const V near = hn::Mul(x, polynomial(d, hn::Mul(x, x), kNear));
-  const V far = hn::Sub(one, hn::Exp(d, polynomial(d, hn::Min(size, hn::Set(d, 4.0F)), kFar)));
-  return hn::IfThenElse(hn::Ge(size, one), hn::CopySignToAbs(far, x), near);
+  const V square = hn::Mul(x, x);
+  const V ratio = hn::Div(hn::Mul(size, polynomial(d, square, p)), polynomial(d, square, q));
+  return hn::CopySignToAbs(hn::IfThenElse(hn::Or(hn::Ge(size, hn::Set(d, end)), hn::Gt(ratio, one)), one, ratio), x);
+}
+
+// Both are minimax fits, whose relative error in float32 is below 4e-7.
+
+template <class D, class V>
+HWY_INLINE V hyperbolic_tangent(D d, V x) {
+  return saturating(d, x, 9, {1.33546809e-08F, 2.06090972e-05F, 0.00349558913F, 0.133810267F, 1},
+                    {7.7765668e-07F, 0.000328563649F, 0.0258769859F, 0.467143416F, 1});
+}
+
+template <class D, class V>
+HWY_INLINE V error_function(D d, V x) {
+  return saturating(d, x, 3.92F,
+                    {2.05008564e-06F, 0.000284883543F, 0.00376564357F, 0.0527488068F, 0.190407053F, 1.12837911F},
+                    {3.80917409e-05F, 0.00116254238F, 0.0149692697F, 0.11410936F, 0.502076626F, 1});
 }
 
 }  // namespace regraft::cpu::HWY_NAMESPACE

@@ -220,8 +220,8 @@ bool suits(const ConvolutionProblem& problem) {
   const bool fills_tiles =
       4 * geometry.out.height * geometry.out.width >= 3 * geometry.tile_rows * geometry.tile_columns * kSide * kSide;
   // The weights grow fourfold, and enough tiles must share the cost of reading them.
-  return fewer >= 16 && fewer % kBlock == 0 && more % kBlock == 0 && fills_tiles &&
-         geometry.tile_count >= std::max<int64_t>(32, more / 4);
+  return fewer >= 16 && fewer % kBlock == 0 && more % kBlock == 0 && fills_tiles && geometry.tile_count >= 32 &&
+         fewer * more <= 512 * 512;
 }
 
 void choose_layouts(ConvolutionProblem& problem) {

@@ -141,6 +141,15 @@ HWY_INLINE void for_each_place(const Images& images, const Tiles& tiles, int64_t
   }
 }
 
+/// Fetches the pixels of the tile `rows` below, which the processor would not see coming among so many streams.
+HWY_INLINE void look_ahead(const float* corner, const Images& images, int64_t rows) {
+  for (int64_t row = rows; row < rows + kSide; ++row) {
+    for (int64_t column = 0; column < kSide; column += images.pixel_stride == kBlock ? 2 : 1) {
+      __builtin_prefetch(corner + (row * images.width + column) * images.pixel_stride, 0, 2);
+    }
+  }
+}
+
 template <int Side>
 HWY_INLINE void transform_images(void (&transform)(const V (&)[Side], V (&)[6]), const float* data, const Images images,
                                  const Tiles& tiles, int64_t top, int64_t left, const Spectrum to) {
@@ -150,6 +159,7 @@ HWY_INLINE void transform_images(void (&transform)(const V (&)[Side], V (&)[6]),
     const float* corner = data + place.image + (y * images.width + x) * images.pixel_stride;
     int64_t row_stride = images.width * images.pixel_stride;
     int64_t pixel_stride = images.pixel_stride;
+    look_ahead(corner, images, Side);
     float padded[Side][Side][kLanes];
     if (y < 0 || x < 0 || y + Side > images.height || x + Side > images.width) {
       for (int row = 0; row < Side; ++row) {
@@ -190,6 +200,9 @@ void tiles_out(const Spectrum from, const Images images, const Tiles& tiles, con
     const int64_t corner = place.image + (place.row * images.width + place.column) * images.pixel_stride;
     const int64_t rows = images.height - place.row;
     const int64_t columns = images.width - place.column;
+    for (const float* array : {finish.addend, finish.gate, static_cast<const float*>(y)}) {
+      if (array) look_ahead(array + corner, images, kSide);
+    }
     const auto store = [=](int row, int column, V value) HWY_ATTR {
       if (row >= rows || column >= columns) return;
       const int64_t at = corner + (row * images.width + column) * images.pixel_stride;

@@ -81,7 +81,7 @@ class Compiler {
     // A large broadcast is quicker to write again than to keep.
     constexpr int64_t kAlwaysKept = 1 << 16;
     return backend_.cost_of(*step.node).flops == 0 &&
-           total_elements(step.node->outputs()) <= std::max(kAlwaysKept, 2 * total_elements(step.node->inputs()));
+           total_elements(step.node->outputs()) <= std::max(kAlwaysKept, 5 * total_elements(step.node->inputs()));
   }
 
   void add_step(const ir::Node& node) {

@@ -45,6 +45,8 @@ class Simplifier {
     const Tensors replacements = rewrite(node);
     if (!replacements.empty()) {
       for (size_t i = 0; i < node.output_count(); ++i) ir::replace_uses(node.output(i), replacements[i]);
+      // At once, since rules count the readers of a value.
+      if (node.role != ir::Role::input && node.control_users().empty()) graph_.remove(node);
       for (ir::Node* added : graph_.nodes(first_new)) visit(*added);
     } else if (!node.regions.empty()) {
       for (const ir::Region& region : node.regions) Simplifier(*region.graph, target_).run();

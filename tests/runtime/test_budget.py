@@ -24,18 +24,15 @@ def smallest_budget(g, fetches, feeds):
 
 def random_network(lib, rng, x, weights):
     """Layers that read any of the earlier ones, so that values live across many others."""
+    layers = [
+        lambda hidden, other: lib.tanh(hidden) + other,
+        lambda hidden, other: lib.sigmoid(hidden) * other,
+        lambda hidden, other: lib.softmax(hidden, -1) * 8 - lib.tanh(other),
+        lambda hidden, other: lib.sin(lib.reshape(lib.reshape(hidden, (-1, 8)) * 0.5, tuple(x.shape))) + other * 0.5,
+    ]
     values = [x]
     for weight in weights:
-        first, second = values[-1], values[rng.integers(len(values))]
-        hidden = first @ weight
-        values.append(
-            [
-                lambda: lib.tanh(hidden) + second,
-                lambda: lib.sigmoid(hidden) * second,
-                lambda: lib.softmax(hidden, -1) * 8 - lib.tanh(second),
-                lambda: lib.sin(lib.reshape(lib.reshape(hidden, (-1, 8)) * 0.5, tuple(x.shape))) + first * 0.5,
-            ][rng.integers(4)]()
-        )
+        values.append(layers[rng.integers(len(layers))](values[-1] @ weight, values[rng.integers(len(values))]))
     return lib.sum(values[-1] * values[len(values) // 2])
 
 
