@@ -106,6 +106,25 @@ void through_concatenation(const ir::Node& node, Layouts& layouts) {
   layouts.place(node.output(), emit(concatenate_op, all_in_layout(node, layouts, layout), axis), layout);
 }
 
+/// For a slice, or for adding to one. The latter follows its update, since its base is mostly zeros.
+void through_slicing(const ir::Node& node, Layouts& layouts) {
+  const Layout layout = layouts.layout_of(node.input(node.is(slice_op) ? 0 : 3));
+  if (layout.is_plain() || layout.block != 0) return;
+  Slicing slicing = node.params.as<Slicing>();
+  for (int64_t& axis : slicing.axes) axis = position_of(layout, axis);
+  Tensors inputs{layouts.in_layout(node.input(0), layout), node.input(1), node.input(2)};
+  if (node.is(slice_add_op)) inputs.push_back(layouts.in_layout(node.input(3), layout));
+  layouts.place(node.output(), emit(*node.def, inputs, slicing), layout);
+}
+
+void through_padding(const ir::Node& node, Layouts& layouts) {
+  const Layout layout = layouts.layout_of(node.input(0));
+  if (layout.is_plain() || layout.block != 0) return;
+  const auto reordered = [&](int input) { return take(node.input(input), Array(layout.order)); };
+  const Tensor physical = layouts.in_layout(node.input(0), layout);
+  layouts.place(node.output(), emit(pad_op, {physical, reordered(1), reordered(2), node.input(3)}), layout);
+}
+
 /// Channels that lie last are pooled as one more spatial axis, with a window of 1.
 void through_pooling(const ir::Node& node, Layouts& layouts) {
   const Layout layout = layouts.layout_of(node.input(0));
@@ -136,6 +155,8 @@ void pass_through(const ir::Node& node, Layouts& layouts) {
   if (node.is(transpose_op)) return through_transpose(node, layouts);
   if (node.def->kind == OpKind::elementwise) return through_elementwise(node, layouts);
   if (node.is(concatenate_op)) return through_concatenation(node, layouts);
+  if (node.is(slice_op) || node.is(slice_add_op)) return through_slicing(node, layouts);
+  if (node.is(pad_op)) return through_padding(node, layouts);
   if (node.is(sum_op) || node.is(max_op) || node.is(min_op) || node.is(mean_op))
     return through_reduction(node, layouts);
   if (node.is(max_pool_op) || node.is(max_pool_grad_op) || node.is(avg_pool_op) || node.is(avg_pool_grad_op)) {

@@ -91,16 +91,19 @@ class Product {
     const Tensor sizes = slice(shape_for(x_), {2}, {rank_}, {0});
     const Tensor rounded = truncate_divide(sizes + block - 1, block);
     const Tensor margins = narrow(stack({zeros_like(sizes), rounded * block - sizes}, 1));
-    const auto move = [&](const char* op, Tensor x, const Dim& batch) {
-      Dims dims(rank_, Dim::unknown());
-      dims.front() = batch;
-      dims.back() = x->type().dim(1);
-      return moveaxis(standard(op, {moveaxis(x, 1, -1), narrow(node_.graph(), block), margins}, {x.dtype(), dims}), -1,
-                      1);
+    const auto move = [&](const char* op, Tensor x, Dims result) {
+      std::rotate(result.begin() + 1, result.begin() + 2, result.end());
+      return moveaxis(standard(op, {moveaxis(x, 1, -1), narrow(node_.graph(), block), margins}, {x.dtype(), result}),
+                      -1, 1);
     };
     const int64_t cells = element_count(how_.window.dilations);
-    const auto scatter = [&](Tensor x) { return move("SpaceToBatchND", x, x->type().dim(0) * cells); };
-    const auto gather = [&](Tensor x) { return move("BatchToSpaceND", x, node_.output()->type().dim(0)); };
+    const auto scatter = [&](Tensor x) {
+      Dims dims = x->type().dims();
+      dims[0] = dims[0] * cells;
+      std::fill(dims.begin() + 2, dims.end(), Dim::unknown());
+      return move("SpaceToBatchND", x, dims);
+    };
+    const auto gather = [&](Tensor x) { return move("BatchToSpaceND", x, node_.output()->type().dims()); };
     if (!grad_) return gather(convolve(scatter(x_), weights_, plain));
     if (!weights_) return conv_weights_grad(scatter(x_), scatter(grad_), node_.input(2), plain);
     const Sizes shape{take(node_.input(2), 0) * cells, take(node_.input(2), 1), rounded};
