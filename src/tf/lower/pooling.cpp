@@ -66,7 +66,9 @@ Tensor windows_of(Tensor x, const Shape& kernel, const Window& given, const Oper
     const int64_t reach = (kernel[i] - 1) * window.dilations[i] + 1;
     const Tensor covered = window.padding == Padding::given ? maximum(size - (reach - 1), 0) : size;
     const Tensor outputs = truncate_divide(covered + (stride - 1), stride);
-    const Tensor padding = maximum((outputs - 1) * stride + reach - size, 0);
+    // Where the windows fall short of the end, TensorFlow's kernel for volumes centres them by a negative padding.
+    const Tensor missing = (outputs - 1) * stride + reach - size;
+    const Tensor padding = count == 3 && window.padding != Padding::given ? missing : maximum(missing, 0);
     const Tensor before = truncate_divide(padding, 2);
     const Tensor on_axis = constant(graph_of(x), Array(axis_range(0, x.rank())));
     x = pad(x, where(equal(on_axis, 1 + i), before, 0), where(equal(on_axis, 1 + i), padding - before, 0),

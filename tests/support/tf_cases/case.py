@@ -137,6 +137,10 @@ class Draw:
         """Floats of so few values that they tie, and land on kinks."""
         return self.ints(shape, low, high, "float32")
 
+    def distinct(self, shape):
+        """Floats of which no two are close."""
+        return self.rng.permutation(np.linspace(-2, 2, np.prod(shape), dtype="float32")).reshape(shape)
+
     def bools(self, shape):
         return self.ints(shape, 0, 1, "bool")
 

@@ -72,10 +72,10 @@ def convolutions(r):
 def pools(r):
     for name, rank in [("MaxPool", 2), ("AvgPool", 2), ("MaxPool3D", 3), ("AvgPool3D", 3)]:
         settings = {"ksize": spatial(r.sizes(rank, 2, 3)), "strides": spatial(r.sizes(rank, 1, 3)), **padding(r)}
-        case = op(name, r.floats(image_shape(r, rank)), **settings)
+        case = op(name, r.distinct(image_shape(r, rank)), **settings)
         yield case, case.backward(), case.backward().backward().values_only()
         # In three dimensions TensorFlow's CPU kernel gives each of equal maxima the whole gradient, which is no slope.
-        yield channels_first(name, (r.ties if rank == 2 else r.floats)(image_shape(r, rank)), **settings)
+        yield channels_first(name, (r.ties if rank == 2 else r.distinct)(image_shape(r, rank)), **settings)
     x = r.floats(image_shape(r, 2))
     kernel, strides = spatial(r.sizes(2, 2, 3)), spatial(r.sizes(2, 1, 3))
     yield op("MaxPool", x, ksize=kernel, strides=strides, **padding(r, explicit=True, most=1))
@@ -89,6 +89,8 @@ def pools(r):
     yield op("ExtractImagePatches", x, ksizes=kernel, strides=strides, rates=rates, **padding(r))
     settings = {"ksizes": spatial(r.sizes(3, 1, 3)), "strides": spatial(r.sizes(3, 1, 3)), **padding(r)}
     yield op("ExtractVolumePatches", r.floats(image_shape(r, 3)), **settings)
+    sparse = {"ksizes": [1] * 5, "strides": spatial([2, 3, 4]), "padding": "SAME"}
+    yield op("ExtractVolumePatches", r.floats([1, 6, 6, 8, 1]), **sparse)
     case = op("Dilation2D", x, r.floats([*kernel[1:3], x.shape[3]]), strides=strides, rates=rates, **padding(r))
     yield case, case.backward().values_only()
 

@@ -187,9 +187,11 @@ def diagonals(r):
     for version, align in [("V2", {}), ("V3", {"align": f"{r.pick('LEFT', 'RIGHT')}_{r.pick('LEFT', 'RIGHT')}"})]:
         k = sorted(r.sizes(2, 1 - rows, columns - 1))
         packed = r.floats(raw(f"MatrixDiagPart{version}", x, k, 0.0, **align).shape)
-        yield op(f"MatrixDiagPart{version}", x, k, 7.0, **align)
-        yield op(f"MatrixSetDiag{version}", x, packed, k, **align).but(needs_sizes=True)
-        yield op(f"MatrixDiag{version}", packed, k, rows, columns, 7.0, **align).but(needs_sizes=True)
+        # TensorFlow's derivatives of the second versions use the alignment of the third.
+        how = {"differences": version == "V2", "needs_sizes": True}
+        yield op(f"MatrixDiagPart{version}", x, k, 7.0, **align).but(differences=version == "V2")
+        yield op(f"MatrixSetDiag{version}", x, packed, k, **align).but(**how)
+        yield op(f"MatrixDiag{version}", packed, k, rows, columns, 7.0, **align).but(**how)
         yield op(f"MatrixDiag{version}", r.floats([*batch, 3]), r.integer(-2, 2), -1, -1, 0.0, **align)
     shape = r.shape(1, 2)
     yield op("Diag", r.floats(shape))
