@@ -88,7 +88,7 @@ bool is_cheap(const ir::Node& node) {
 
 /// Whether no instruction reads the input after the one that writes the output.
 bool is_done_with(const ir::Node& node, size_t input, size_t output) {
-  const auto& [instructions, outputs] = node.params.as<Fused>();
+  const auto& [shape, instructions, outputs] = node.params.as<Fused>();
   const auto writer = instructions.begin() + (outputs[output] - std::ssize(node.inputs()));
   return std::none_of(writer + 1, instructions.end(), [&](const Fused::Instruction& later) {
     return std::ranges::count(later.operands, static_cast<int>(input)) > 0;

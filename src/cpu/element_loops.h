@@ -18,6 +18,11 @@ ElementLoop vector_loop(const OpDef& op);
 /// Likewise for a cast.
 ElementLoop vector_cast(DType from, DType to);
 
+/// Reduces each of `rows` consecutive rows of float32 to one element.
+using RowLoop = void (*)(float* result, const float* operand, int64_t rows, int64_t columns);
+/// For `sum_op` and `max_op`, and otherwise null.
+RowLoop row_loop(const OpDef& op);
+
 /// A plain loop for any op but a cast. `dtype` is that of the last operand.
 ElementLoop scalar_loop(const OpDef& op, DType dtype);
 

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kTile = 512;
 constexpr size_t kMostOperands = 4;
-constexpr size_t kMostValues = kLargestFusion * (kMostOperands + 1);
+constexpr size_t kMostValues = 2 * kLargestFusion * (kMostOperands + 1);
 
 /// Writes `rows` rows of `columns` elements, from an operand whose strides are given in elements.
 using Expand = void (*)(void* tile, const void* source, int64_t rows, int64_t row_stride, int64_t columns,
@@ -27,9 +27,9 @@ void expand(void* tile, const void* source, int64_t rows, int64_t row_stride, in
   auto* to = static_cast<T*>(tile);
   const auto* from = static_cast<const T*>(source);
   if (row_stride != 0) {
-    for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * columns, columns, from[row]);
+    for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * columns, columns, T{from[row]});
   } else if (column_stride == 0) {
-    std::fill_n(to, rows * columns, *from);
+    std::fill_n(to, rows * columns, T{*from});
   } else {
     std::copy_n(from, columns, to);
     const int64_t total = rows * columns;
@@ -37,21 +37,27 @@ void expand(void* tile, const void* source, int64_t rows, int64_t row_stride, in
   }
 }
 
+Expand expander(DType dtype) {
+  return dispatch_width(dtype, []<class T>(T) -> Expand { return expand<T>; });
+}
+
 class Elementwise {
  public:
   Elementwise(const Fused& fused, const KernelRequest& request) {
-    collapse_axes(request);
+    const bool has_rows = std::ranges::any_of(fused.instructions, &Fused::Instruction::is_per_row);
+    collapse_axes(fused.shape, request, has_rows);
     const int64_t columns = shape_.end()[-1];
     const int64_t rows = shape_.end()[-2];
     // Equal tiles, of whole vectors.
-    column_tiles_ = (columns + kTile - 1) / kTile;
+    column_tiles_ = has_rows ? 1 : (columns + kTile - 1) / kTile;
     tile_columns_ = column_tiles_ == 1 ? columns : ((columns + column_tiles_ - 1) / column_tiles_ + 15) / 16 * 16;
     column_tiles_ = (columns + tile_columns_ - 1) / tile_columns_;
-    tile_rows_ = std::min(rows, kTile / tile_columns_);
+    tile_rows_ = std::clamp<int64_t>((has_rows ? 2 : 1) * kTile / tile_columns_, 1, rows);
     row_tiles_ = (rows + tile_rows_ - 1) / tile_rows_;
     tiles_ = element_count({shape_.begin(), shape_.end() - 2}) * row_tiles_ * column_tiles_;
     plan_inputs(request);
     plan_steps(fused, request);
+    plan_buffers();
     cost_ = tile_rows_ * tile_columns_ * std::ssize(steps_);
   }
 
@@ -71,21 +77,27 @@ class Elementwise {
     size_t buffer = 0;
   };
 
+  /// It has a loop, a reduction or an expansion, or else is a cast with no loop of its own.
   struct Step {
-    /// Null for a cast that has no loop of its own.
-    ElementLoop loop;
     DType from;
     DType to;
-    int64_t width;
     std::vector<int> operands;
+    bool is_per_row = false;
+    ElementLoop loop = nullptr;
+    RowLoop reduce = nullptr;
+    /// Spreads one element for each row over the tile.
+    Expand expand = nullptr;
+    int64_t width = static_cast<int64_t>(size_of(to));
     /// The output that it writes, or -1 if it writes to its buffer.
     int output = -1;
     size_t buffer = 0;
   };
 
+  /// Each input is two values: its tile, and its element for each row. The results of the steps follow.
+  int first_result() const { return 2 * static_cast<int>(inputs_.size()); }
+
   /// Joins neighbouring axes along which the same operands are broadcast, and leaves at least two.
-  void collapse_axes(const KernelRequest& request) {
-    const Shape full = request.output_shape();
+  void collapse_axes(const Shape& full, const KernelRequest& request, bool keeps_last) {
     std::vector<Shape> shapes;
     for (size_t i = 0; i < request.inputs.size(); ++i) {
       shapes.push_back(request.shape(i));
@@ -96,7 +108,7 @@ class Elementwise {
       if (full[axis] == 1) continue;
       std::vector<bool> span;
       for (const Shape& shape : shapes) span.push_back(shape[axis] != 1);
-      if (spans.empty() || spans.back() != span) {
+      if (spans.empty() || spans.back() != span || (keeps_last && axis + 1 == full.size())) {
         spans.push_back(span);
         shape_.push_back(1);
       }
@@ -123,7 +135,7 @@ class Elementwise {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       Input& input = inputs_[i];
       if (input.strides.end()[-1] != 0 && (tile_rows_ == 1 || input.strides.end()[-2] != 0)) continue;
-      input.expand = dispatch_width(request.dtype(i), []<class T>(T) -> Expand { return expand<T>; });
+      input.expand = expander(request.dtype(i));
       input.buffer = add_buffer(input.width);
     }
   }
@@ -135,32 +147,56 @@ class Elementwise {
   }
 
   void plan_steps(const Fused& fused, const KernelRequest& request) {
-    const int first = static_cast<int>(inputs_.size());
-    std::vector<size_t> last_reader(first + fused.instructions.size());
-    for (size_t i = 0; i < fused.instructions.size(); ++i) {
-      for (const int operand : fused.instructions[i].operands) last_reader[operand] = i;
+    // For each of the node's values, the values here that hold it as a tile and by row, or -1.
+    struct Forms {
+      DType dtype;
+      int tile;
+      int by_row;
+    };
+    std::vector<Forms> forms;
+    for (int i = 0; i < std::ssize(inputs_); ++i) {
+      // The tile of an input that is the same in all rows serves as both.
+      forms.push_back({request.dtype(i), 2 * i, 2 * i + (inputs_[i].strides.end()[-2] != 0 ? 1 : 0)});
     }
-    // Steps whose buffers are free again.
-    std::vector<int> finished;
-    for (const auto& [op, dtype, operands] : fused.instructions) {
-      const DType from = operands.back() < first ? request.dtype(operands.back()) : steps_[operands.back() - first].to;
-      Step step{find_loop(*op, from, dtype), from, dtype, static_cast<int64_t>(size_of(dtype)), operands};
-      for (const int operand : operands) {
-        const bool ends =
-            operand >= first && last_reader[operand] == steps_.size() && steps_[operand - first].output < 0;
-        if (ends && std::ranges::count(finished, operand - first) == 0) finished.push_back(operand - first);
-      }
-      const auto output = std::ranges::find(fused.outputs, first + std::ssize(steps_));
-      const auto spare = std::ranges::find(finished, dtype, [&](int index) { return steps_[index].to; });
-      if (output != fused.outputs.end()) {
-        step.output = static_cast<int>(output - fused.outputs.begin());
-      } else if (spare != finished.end()) {
-        step.buffer = steps_[*spare].buffer;
-        finished.erase(spare);
-      } else {
-        step.buffer = add_buffer(step.width);
-      }
+    const auto add = [&](Step step) {
       steps_.push_back(std::move(step));
+      return first_result() + static_cast<int>(steps_.size()) - 1;
+    };
+    for (const auto& [op, dtype, operands, is_per_row] : fused.instructions) {
+      Step step{.from = forms[operands.back()].dtype, .to = dtype, .is_per_row = is_per_row, .reduce = row_loop(*op)};
+      if (!step.reduce) step.loop = find_loop(*op, step.from, dtype);
+      for (const int operand : operands) {
+        auto& [type, tile, by_row] = forms[operand];
+        const bool needs_tile = step.reduce || !is_per_row;
+        if (needs_tile && tile < 0)
+          tile = add({.from = type, .to = type, .operands = {by_row}, .expand = expander(type)});
+        step.operands.push_back(needs_tile ? tile : by_row);
+      }
+      const auto output = std::ranges::find(fused.outputs, std::ssize(forms));
+      if (output != fused.outputs.end()) step.output = static_cast<int>(output - fused.outputs.begin());
+      const int value = add(std::move(step));
+      forms.push_back({dtype, is_per_row ? -1 : value, is_per_row ? value : -1});
+    }
+  }
+
+  /// A step takes over the buffer of a value that is no longer read, often its own operand's.
+  void plan_buffers() {
+    std::vector<const Step*> last_reader(first_result() + steps_.size());
+    for (const Step& step : steps_) {
+      for (const int operand : step.operands) last_reader[operand] = &step;
+    }
+    std::vector<const Step*> finished;
+    for (Step& step : steps_) {
+      for (const int operand : step.operands) {
+        if (operand < first_result() || last_reader[operand] != &step) continue;
+        const Step* source = &steps_[operand - first_result()];
+        if (source->output < 0 && std::ranges::count(finished, source) == 0) finished.push_back(source);
+      }
+      if (step.output >= 0) continue;
+      const auto spare = std::ranges::find_if(
+          finished, [&](const Step* other) { return other->to == step.to && other->is_per_row == step.is_per_row; });
+      step.buffer = spare == finished.end() ? add_buffer(step.width) : (*spare)->buffer;
+      if (spare != finished.end()) finished.erase(spare);
     }
   }
 
@@ -196,13 +232,14 @@ class Elementwise {
         const int64_t column_stride = input.strides.end()[-1];
         if (tile == share.begin || (row == 0 && column == 0)) starts[i] = matrix_start(buffers, i, matrix);
         const std::byte* source = starts[i] + (row * row_stride + column * column_stride) * input.width;
-        values[i] = input.expand ? scratch + input.buffer : source;
+        values[2 * i] = input.expand ? scratch + input.buffer : source;
+        values[2 * i + 1] = source;
         if (!input.expand || (expanded[i] == source && expanded_count[i] >= rows * columns)) continue;
         input.expand(scratch + input.buffer, source, rows, row_stride, columns, column_stride);
         expanded[i] = source;
         expanded_count[i] = rows * columns;
       }
-      run_steps(buffers, scratch, values, (matrix * all_rows + row) * all_columns + column, rows * columns);
+      run_steps(buffers, scratch, values, {matrix * all_rows + row, rows, column, columns});
 
       if ((column += columns) < all_columns) continue;
       column = 0;
@@ -212,15 +249,28 @@ class Elementwise {
     }
   }
 
-  void run_steps(const Buffers& buffers, std::byte* scratch, const void** values, int64_t offset, int64_t count) const {
-    size_t next = inputs_.size();
+  struct Tile {
+    int64_t row;
+    int64_t rows;
+    int64_t column;
+    int64_t columns;
+  };
+
+  void run_steps(const Buffers& buffers, std::byte* scratch, const void** values, const Tile& tile) const {
+    int next = first_result();
     for (const Step& step : steps_) {
       const void* operands[kMostOperands] = {};
       for (size_t k = 0; k < step.operands.size(); ++k) operands[k] = values[step.operands[k]];
+      const int64_t offset = step.is_per_row ? tile.row : tile.row * shape_.back() + tile.column;
+      const int64_t count = step.is_per_row ? tile.rows : tile.rows * tile.columns;
       void* result =
           step.output < 0 ? scratch + step.buffer : buffers.out<std::byte>(step.output) + offset * step.width;
       if (step.loop) {
         step.loop(result, operands, count);
+      } else if (step.reduce) {
+        step.reduce(static_cast<float*>(result), static_cast<const float*>(operands[0]), tile.rows, tile.columns);
+      } else if (step.expand) {
+        step.expand(result, operands[0], tile.rows, 1, tile.columns, 0);
       } else {
         convert(operands[0], step.from, result, step.to, count);
       }
@@ -243,7 +293,7 @@ class Elementwise {
 Fused alone(const KernelRequest& request) {
   Fused::Instruction instruction{&request.op, request.outputs[0].dtype, {}};
   for (int i = 0; i < std::ssize(request.inputs); ++i) instruction.operands.push_back(i);
-  return {{instruction}, {static_cast<int>(request.inputs.size())}};
+  return {request.output_shape(), {instruction}, {static_cast<int>(request.inputs.size())}};
 }
 
 }  // namespace

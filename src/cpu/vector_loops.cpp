@@ -1,4 +1,8 @@
+#include <cmath>
+#include <utility>
+
 #include "core/elementwise.h"
+#include "core/reduction.h"
 #include "cpu/element_loops.h"
 
 // Highway compiles the rest of this file once for each instruction set.
@@ -102,6 +106,40 @@ ElementLoop find_loop(const OpDef* op) {
   return nullptr;
 }
 
+template <bool Sums>
+void reduce_rows(float* result, const float* operand, int64_t rows, int64_t columns) {
+  const hn::ScalableTag<float> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const auto merge = [](auto a, auto b) HWY_ATTR { return Sums ? hn::Add(a, b) : hn::Max(a, b); };
+  for (int64_t row = 0; row < rows; ++row, operand += columns) {
+    auto even = hn::Set(d, Sums ? 0 : -kInfinity);
+    auto odd = even;
+    auto unordered = hn::IsNaN(even);
+    const auto load = [&](int64_t column) HWY_ATTR {
+      const auto values = hn::LoadU(d, operand + column);
+      if (!Sums) unordered = hn::Or(unordered, hn::IsNaN(values));
+      return values;
+    };
+    int64_t column = 0;
+    for (; column + 2 * lanes <= columns; column += 2 * lanes) {
+      even = merge(even, load(column));
+      odd = merge(odd, load(column + lanes));
+    }
+    if (column + lanes <= columns) even = merge(even, load(std::exchange(column, column + lanes)));
+    float total = hn::GetLane(Sums ? hn::SumOfLanes(d, merge(even, odd)) : hn::MaxOfLanes(d, merge(even, odd)));
+    if (!hn::AllFalse(d, unordered)) total = kNaN;
+    for (; column < columns; ++column) {
+      const float value = operand[column];
+      total = Sums ? total + value : value > total || std::isnan(value) ? value : total;
+    }
+    result[row] = total;
+  }
+}
+
+RowLoop find_row_loop(const OpDef* op) {
+  return op == &sum_op ? reduce_rows<true> : op == &max_op ? reduce_rows<false> : nullptr;
+}
+
 ElementLoop flags_to_floats() {
   return loop<1>([](auto x) HWY_ATTR { return hn::IfThenElseZero(x.flags(0), x.all(1)); });
 }
@@ -115,6 +153,7 @@ namespace regraft::cpu {
 namespace {
 
 HWY_EXPORT(find_loop);
+HWY_EXPORT(find_row_loop);
 HWY_EXPORT(flags_to_floats);
 
 Types infer_selection(const InferArgs& op) { return {ops::broadcast_type(op, DType::float32)}; }
@@ -126,6 +165,8 @@ constinit const OpDef select_less_equal_op{
     .name = "select_less_equal", .kind = OpKind::elementwise, .infer = infer_selection};
 
 ElementLoop vector_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op); }
+
+RowLoop row_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_row_loop)(&op); }
 
 ElementLoop vector_cast(DType from, DType to) {
   return from == DType::boolean && to == DType::float32 ? HWY_DYNAMIC_DISPATCH(flags_to_floats)() : nullptr;

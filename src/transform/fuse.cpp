@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "graph/emit.h"
+#include "core/reduction.h"
 #include "graph/order.h"
 
 namespace regraft {
@@ -20,6 +20,17 @@ bool is_fusable(const ir::Node& node) {
          std::ranges::all_of(node.inputs(), is_static);
 }
 
+bool reduces_rows(const ir::Node& node) {
+  // Shorter rows do not fill the vectors, and longer ones do not fit the cache.
+  constexpr int64_t kShortest = 16;
+  constexpr int64_t kLongest = 8192;
+  if (!node.is(ops::sum_op) && !node.is(ops::max_op)) return false;
+  const Type& x = node.input(0)->type();
+  return x.dtype == DType::float32 && x.is_static() &&
+         node.params.as<ops::Reduce>() == ops::Reduce{{x.rank() - 1}, true} && x.dim(-1).size() >= kShortest &&
+         x.dim(-1).size() <= kLongest;
+}
+
 bool same_shape(Tensor a, Tensor b) { return a->type().shape == b->type().shape; }
 
 /// Whether a value has to be in memory whatever is fused, because some other kind of op writes or reads it.
@@ -29,6 +40,20 @@ bool is_stored_anyway(Tensor value) {
   };
   return !is_fusable(value->producer()) || !std::ranges::all_of(value->users(), can_share_its_loop);
 }
+
+struct Group {
+  Shape shape;
+  bool has_reduction = false;
+  ir::Nodes members = {};
+  bool open = true;
+
+  /// Whether its members can share a loop with those of `other`, which compute an operand of theirs.
+  bool can_follow(const Group& other) const {
+    const bool is_per_row = other.has_reduction && !has_reduction && shape.size() == other.shape.size() &&
+                            shape.back() == 1 && std::equal(shape.begin(), shape.end() - 1, other.shape.begin());
+    return (shape == other.shape || is_per_row) && members.size() + other.members.size() < kLargestFusion;
+  }
+};
 
 /// Groups nodes as they come in the schedule. A group runs where its last member stood, so it can grow until a node
 /// outside it reads one of its values. That rule alone rules out cycles.
@@ -48,20 +73,9 @@ class Grouping {
     join_or_close(node);
   }
 
-  std::vector<ir::Nodes> groups() const {
-    std::vector<ir::Nodes> result;
-    for (const Group& group : groups_) {
-      if (group.members.size() > 1) result.push_back(group.members);
-    }
-    return result;
-  }
+  const std::deque<Group>& groups() const { return groups_; }
 
  private:
-  struct Group {
-    ir::Nodes members;
-    bool open = true;
-  };
-
   Group* group_of(Tensor value) const {
     const auto found = group_of_.find(value);
     return found == group_of_.end() ? nullptr : found->second;
@@ -70,13 +84,16 @@ class Grouping {
   bool is_in_closed_group(Tensor value) const { return group_of(value) && !group_of(value)->open; }
 
   void join_or_close(ir::Node& node) {
-    Group* own = is_fusable(node) ? &groups_.emplace_back() : nullptr;
+    Group* own = nullptr;
+    if (is_fusable(node)) own = &groups_.emplace_back(Group{node.output()->type().static_shape()});
+    if (reduces_rows(node)) own = &groups_.emplace_back(Group{node.input(0)->type().static_shape(), true});
     for (const Tensor input : node.inputs()) {
       Group* other = group_of(input);
       if (!other || other == own) continue;
-      other->open &=
-          own && same_shape(input, node.output()) && own->members.size() + other->members.size() < kLargestFusion;
+      other->open &= own && own->can_follow(*other);
       if (!other->open) continue;
+      own->shape = other->shape;
+      own->has_reduction |= other->has_reduction;
       for (ir::Node* member : std::exchange(other->members, {})) add(*member, *own);
     }
     if (own) add(node, *own);
@@ -124,7 +141,7 @@ class Grouping {
   std::unordered_map<Tensor, Tensor> latest_copy_;
 };
 
-void replace_by_fused_node(ir::Nodes members) {
+void replace_by_fused_node(ir::Nodes members, const Shape& shape) {
   std::erase_if(members, [](const ir::Node* member) { return member->removed(); });
   if (members.size() < 2) return;
   const std::unordered_set<const ir::Node*> inside(members.begin(), members.end());
@@ -137,12 +154,12 @@ void replace_by_fused_node(ir::Nodes members) {
     }
   }
 
-  Fused fused;
+  Fused fused{shape};
   Tensors escaping;
   for (const ir::Node* member : members) {
     const Tensor output = member->output();
-    Fused::Instruction& instruction =
-        fused.instructions.emplace_back(Fused::Instruction{member->def, output.dtype(), {}});
+    Fused::Instruction& instruction = fused.instructions.emplace_back(
+        Fused::Instruction{member->def, output.dtype(), {}, output->type().static_shape() != shape});
     for (const Tensor input : member->inputs()) instruction.operands.push_back(number_of.at(input));
     number_of.emplace(output, number_of.size());
     if (std::ranges::all_of(output->users(), [&](const ir::Node* user) { return inside.contains(user); })) continue;
@@ -175,7 +192,7 @@ void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap) {
     grouping.visit(*node);
   }
   ir::remove_dead_nodes(graph);
-  for (const ir::Nodes& members : grouping.groups()) replace_by_fused_node(members);
+  for (const Group& group : grouping.groups()) replace_by_fused_node(group.members, group.shape);
   ir::remove_dead_nodes(graph);
 }
 

@@ -2,10 +2,10 @@
 
 #include "graph/graph.h"
 
-// Joins elementwise ops of one shape into single nodes, which a back end evaluates without leaving the cache.
+// Joins elementwise ops of one shape, and float32 sums and maxima along its last axis, into single nodes, which a back
+// end evaluates without leaving the cache. A softmax or a layer norm becomes one node, however the file spelt it.
 namespace regraft {
 
-/// Every output has the broadcast shape of the inputs.
 extern const OpDef fused_op;
 
 /// The most instructions in one node. Beyond it, their intermediate blocks no longer fit the first-level cache.
@@ -17,9 +17,13 @@ struct Fused {
     const OpDef* op;
     DType dtype;
     std::vector<int> operands;
+    /// Whether it gives one element for each row, as a reduction does.
+    bool is_per_row = false;
     bool operator==(const Instruction&) const = default;
   };
 
+  /// What all inputs broadcast to.
+  Shape shape;
   std::vector<Instruction> instructions;
   std::vector<int> outputs;
 

@@ -86,3 +86,38 @@ def test_a_fused_relu_keeps_nan():
     result = g.run(y, {"x": x})
     assert np.isnan(result[0, :, 4:7, 4:7]).all()
     assert np.isfinite(result[1]).all()
+
+
+def normalizations(lib, x, scale, shift):
+    """Sums and maxima of rows, with arithmetic on the rows' own numbers in between."""
+    amax = getattr(lib, "amax", lib.max)
+    centred = x - lib.mean(x, -1, keepdims=True)
+    deviation = lib.sqrt(lib.mean(centred * centred, -1, keepdims=True) + shift * shift + 0.1)
+    y = lib.softmax(centred / deviation * scale, -1) + lib.log_softmax(x * shift, -1)
+    return [y, deviation, lib.tanh(amax(y + x, -1, keepdims=True)) * shift]
+
+
+@pytest.mark.parametrize("shape", [(16,), (1, 17), (5, 1, 40), (3, 70, 31), (2, 3, 1000), (9, 3000)])
+@pytest.mark.parametrize("shifted_axes", [0, 1, 2])
+def test_reductions_fused_along_rows(shape, shifted_axes):
+    rng = np.random.default_rng(0)
+    shift_shape = tuple(size if axis < shifted_axes else 1 for axis, size in enumerate(shape[:-1]))
+    arrays = [rng.normal(size=shape), rng.normal(size=shape[-1]), rng.normal(size=(*shift_shape, 1))]
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    ys = normalizations(torch, *leaves)
+    seeds = [rng.normal(size=y.shape) for y in ys]
+    expected = [*(y.detach() for y in ys), *torch.autograd.grad(ys, leaves, list(map(torch.tensor, seeds)))]
+
+    g = rg.Graph()
+    leaves = [g.input(f"x{i}", array.shape) for i, array in enumerate(arrays)]
+    ys = normalizations(ops, *leaves)
+    assert_near(g.run([*ys, *g.gradients(ys, leaves, seeds)], dict(zip(leaves, arrays))), expected)
+
+
+@pytest.mark.parametrize("column", [0, 17, 34])
+def test_a_fused_maximum_keeps_nan(column):
+    g = rg.Graph()
+    x = np.ones((2, 35))
+    x[0, column] = np.nan
+    result = g.run(ops.max(-g.input("x", x.shape), -1, keepdims=True), {"x": x})
+    np.testing.assert_array_equal(result, [[np.nan], [-1]])
