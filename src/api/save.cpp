@@ -4,6 +4,7 @@
 
 #include "array/fail.h"
 #include "graph/graph.h"
+#include "onnx/write.h"
 #include "regraft/graph.h"
 
 namespace regraft {
@@ -18,7 +19,7 @@ struct Format {
 
 const Format& choose_format(const std::string& path, const std::optional<std::string>& name) {
   static const Format formats[] = {
-      {"onnx", {".onnx"}, nullptr},      {"graphdef", {".pb", ".pbtxt"}, nullptr},
+      {"onnx", {".onnx"}, onnx::write},  {"graphdef", {".pb", ".pbtxt"}, nullptr},
       {"metagraph", {".meta"}, nullptr}, {"savedmodel", {""}, nullptr},
       {"tensorboard", {}, nullptr},
   };

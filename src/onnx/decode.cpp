@@ -173,6 +173,17 @@ std::optional<Attribute> decode_attribute(const proto::AttributeProto& attribute
   }
 }
 
+Array constant_of(const Attributes& attrs) {
+  if (attrs.size() != 1) return {};
+  const Attribute& value = attrs.begin()->second;
+  if (const auto* tensor = std::get_if<Array>(&value)) return *tensor;
+  if (const auto* number = std::get_if<int64_t>(&value)) return Array::scalar(*number);
+  if (const auto* number = std::get_if<double>(&value)) return Array::scalar(static_cast<float>(*number));
+  if (const auto* list = std::get_if<std::vector<int64_t>>(&value)) return Array(*list);
+  if (const auto* list = std::get_if<std::vector<double>>(&value)) return Array(*list).cast(DType::float32);
+  return {};
+}
+
 void drop_data(proto::TensorProto& tensor) {
   // Clearing a field keeps its memory, but a copy of the message does not have it.
   tensor.clear_raw_data();

@@ -22,6 +22,9 @@ proto::AttributeProto::AttributeType type_of(const proto::AttributeProto& attrib
 /// A type becomes its dtype. Gives nothing for graphs, and for lists of tensors or types.
 std::optional<Attribute> decode_attribute(const proto::AttributeProto& attribute, const ModelFile& file);
 
+/// The value of a Constant node, or null if it has none that an Array can hold.
+Array constant_of(const Attributes& attrs);
+
 /// Frees the elements of a tensor that was decoded.
 void drop_data(proto::TensorProto& tensor);
 

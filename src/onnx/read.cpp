@@ -30,18 +30,6 @@ Container container_of(const proto::TypeProto& type) {
                                                               : Container::optional_tensor;
 }
 
-/// The value of a Constant node, or null if it has none that an Array can hold.
-Array constant_of(const Attributes& attrs) {
-  if (attrs.size() != 1) return {};
-  const Attribute& value = attrs.begin()->second;
-  if (const auto* tensor = std::get_if<Array>(&value)) return *tensor;
-  if (const auto* number = std::get_if<int64_t>(&value)) return Array::scalar(*number);
-  if (const auto* number = std::get_if<double>(&value)) return Array::scalar(static_cast<float>(*number));
-  if (const auto* list = std::get_if<std::vector<int64_t>>(&value)) return Array(*list);
-  if (const auto* list = std::get_if<std::vector<double>>(&value)) return Array(*list).cast(DType::float32);
-  return {};
-}
-
 void store(ir::Operation& leaf, Array value) {
   leaf.role = ir::Role::constant;
   leaf.cell = std::make_shared<Cell>(std::move(value));

@@ -49,6 +49,19 @@ bool may_lie_on_a_cycle(const ir::Nodes& ordered, const NodeSet& foreign) {
       ir::ancestors(tails), [&](const ir::Node* node) { return after_heads.contains(node) && foreign.contains(node); });
 }
 
+/// Old TensorFlow files have one spelling for a scalar and for an unknown shape, and mostly mean the scalar.
+void settle_ranks(const ir::Graph& graph, const ExportTarget& target) {
+  for (const auto& [name, input] : graph.inputs) {
+    const ir::Node& node = input->producer();
+    if (input->declared.shape || input->declared.is_list() || (node.dialect && target.keeps(node))) continue;
+    const auto shape = node.attrs.find("shape");
+    if (shape == node.attrs.end() || shape->second != Attribute(PartialShape(Dims{}))) {
+      fail("the rank of the input {} is unknown; give it a shape, as with input_shapes (--shape)", quote(name));
+    }
+    input->declared.shape.emplace();
+  }
+}
+
 /// Computes ahead what follows from constants alone, and stores a weight in the one arrangement that is read.
 void fold_stored_values(ir::Graph& lowered, const std::unordered_set<const Cell*>& shared) {
   for (const ir::Node* node : ir::live_nodes(lowered)) {
@@ -253,6 +266,7 @@ class Conversion {
 
 std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target) {
   std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
+  if (target.needs_ranks) settle_ranks(*selected, target);
   selected->refresh_facts();
   Conversion(*selected, target).run();
   return selected;

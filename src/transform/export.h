@@ -16,6 +16,8 @@ struct ExportTarget {
   std::function<void(ir::Graph& lowered)> optimize;
   /// Has the last word on the lowered part, once its constants are folded and its weights rearranged.
   std::function<void(ir::Graph& lowered)> raise = {};
+  /// Whether the format has no inputs of unknown rank. `keeps` is then also asked about those that have none.
+  bool needs_ranks = false;
 };
 
 /// A private graph with all that a file is to hold, for a writer to walk in the order of `ir::ancestors(nodes())`.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/core.h"
+#include "transform/patterns.h"
 #include "transform/simplify.h"
 
 namespace regraft {
@@ -10,12 +11,6 @@ namespace {
 using namespace ops;
 
 bool same_shape(Tensor a, Tensor b) { return a->type().dims() == b->type().dims(); }
-
-/// The number, if the tensor is a constant with one element.
-std::optional<double> lone_number(Tensor x) {
-  if (!x->known() || x->known().size() != 1) return std::nullopt;
-  return x->known().to_doubles()[0];
-}
 
 Tensor reshape_like(Tensor x, Tensor like) { return reshape(x, like->type().static_shape()); }
 
@@ -88,19 +83,33 @@ Tensor sink_broadcasts(const ir::Node& node) {
   return broadcast_to(emit(*node.def, inputs, node.params), node.output()->type().static_shape());
 }
 
+/// With symbolic sizes, a broadcast is only known to be needless where another operand has the result's shape.
+Tensor drop_needless_broadcasts(const ir::Node& node) {
+  if (node.def->kind != OpKind::elementwise) return {};
+  const auto is_whole = [&](Tensor x) {
+    return !x->produced_by(broadcast_to_op) && x.shape() == node.output().shape();
+  };
+  if (std::ranges::none_of(node.inputs(), is_whole)) return {};
+  Tensors inputs = node.inputs();
+  for (Tensor& input : inputs) {
+    if (const ir::Node* broadcast = input->produced_by(broadcast_to_op)) input = broadcast->input(0);
+  }
+  return inputs == node.inputs() ? Tensor() : emit(*node.def, inputs, node.params);
+}
+
 /// `x op neutral` is x, and with `Commutes` so is `neutral op x`.
 template <int Neutral, bool Commutes>
 Tensor drop_neutral(const ir::Node& node) {
   for (int side = Commutes ? 0 : 1; side < 2; ++side) {
     const Tensor other = node.input(1 - side);
-    if (lone_number(node.input(side)) == Neutral && same_shape(other, node.output())) return other;
+    if (filling_of(node.input(side)) == Neutral && same_shape(other, node.output())) return other;
   }
   return {};
 }
 
 Tensor multiply_out_power(const ir::Node& node) {
   const Tensor x = node.input(0);
-  const std::optional<double> exponent = lone_number(node.input(1));
+  const std::optional<double> exponent = number_in(node.input(1));
   if (!is_float(x.dtype()) || !same_shape(x, node.output())) return {};
   if (exponent == 2) return x * x;
   if (exponent == 3) return x * x * x;
@@ -159,6 +168,7 @@ Tensor read_shape_upstream(const ir::Node& node) {
   for (int steps = 0; steps < 64 && source->producer().def->kind != OpKind::structural; ++steps) {
     const ir::Node& producer = source->producer();
     if (producer.is(broadcast_to_op) || producer.is(sum_to_op)) return producer.input(1);
+    if (producer.is(transpose_op)) return dims_of(producer.input(0), producer.params.as<OnAxes>().axes);
     const auto upstream = std::ranges::find_if(producer.inputs(), has_same_shape);
     if (upstream == producer.inputs().end()) break;
     source = *upstream;
@@ -172,9 +182,17 @@ Tensor read_length_upstream(const ir::Node& node) {
   return producer.is(list_set_op) || producer.is(list_splice_op) ? list_size(producer.input(0)) : Tensor();
 }
 
+struct Rule {
+  /// Null for every op.
+  const OpDef* op;
+  /// A replacement of the same type, or null.
+  Tensor (*apply)(const ir::Node&);
+};
+
 constexpr Rule kRules[] = {
     {nullptr, merge_views},
     {nullptr, sink_broadcasts},
+    {nullptr, drop_needless_broadcasts},
     {&cast_op, drop_same_dtype_cast},
     {&transpose_op, merge_transposes},
     {&transpose_op, transpose_inside_product},
@@ -198,6 +216,12 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-std::span<const Rule> algebraic_rules() { return kRules; }
+Tensor apply_algebraic_rules(const ir::Node& node) {
+  for (const Rule& rule : kRules) {
+    if (rule.op && rule.op != node.def) continue;
+    if (const Tensor replacement = rule.apply(node)) return replacement;
+  }
+  return {};
+}
 
 }  // namespace regraft

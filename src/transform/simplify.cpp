@@ -63,10 +63,7 @@ class Simplifier {
     }
     try {
       if (Tensors replacements = target_ ? target_(node) : Tensors{}; !replacements.empty()) return replacements;
-      for (const Rule& rule : algebraic_rules()) {
-        if (rule.op && rule.op != node.def) continue;
-        if (const Tensor replacement = rule.apply(node)) return {replacement};
-      }
+      if (const Tensor replacement = apply_algebraic_rules(node)) return {replacement};
     } catch (const Error& error) {
       throw error.within(node.describe());
     }

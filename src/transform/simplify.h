@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <span>
 
 #include "graph/graph.h"
 
@@ -18,13 +17,7 @@ void simplify(ir::Graph& graph, const Rewrite& target = {});
 /// The rewrite that replaces every composite by its decomposition.
 Tensors decompose(const ir::Node& node);
 
-struct Rule {
-  /// Null for every op.
-  const OpDef* op;
-  /// A replacement of the same type, or null.
-  Tensor (*apply)(const ir::Node&);
-};
-
-std::span<const Rule> algebraic_rules();
+/// What the first algebraic rule that applies puts in the node's place, or null.
+Tensor apply_algebraic_rules(const ir::Node& node);
 
 }  // namespace regraft

@@ -1,0 +1,84 @@
+#include "onnx/write.h"
+
+#include <algorithm>
+
+#include "graph/order.h"
+#include "onnx/raise/node.h"
+#include "onnx/raise/raise.h"
+#include "onnx/write/graph.h"
+#include "onnx/write/sources.h"
+#include "transform/export.h"
+#include "transform/gradient.h"
+#include "transform/selection.h"
+
+namespace regraft::onnx {
+namespace {
+
+constexpr int kOldestOpset = 9;
+constexpr int kDefaultOpset = 18;
+/// The newest that onnxruntime accepts.
+constexpr int kNewestOpset = 28;
+
+/// A model from ONNX keeps its opset, also with a few ops added, but not with a backward pass or another format's
+/// model.
+int default_opset(const ir::Graph& graph, int own) {
+  ir::Nodes roots;
+  for (const auto& [name, output] : graph.outputs) roots.push_back(&output->producer());
+  bool is_as_read = true;
+  bool is_mostly_as_read = own >= kOldestOpset;
+  for (const ir::Node* node : ir::ancestors(roots)) {
+    const Record* record = record_of(*node);
+    if (node->role != ir::Role::computed || (record && (!record->domain.empty() || record->opset == own))) continue;
+    is_as_read = false;
+    if (node->is(gradient_op) || (node->dialect && !record)) is_mostly_as_read = false;
+  }
+  return own > 0 && (is_as_read || is_mostly_as_read) ? own : std::max(own, kDefaultOpset);
+}
+
+Draft draft_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset) {
+  const ExportTarget target{
+      .keeps = [&](const ir::Node& node) { return sources.keeps(node, opset); },
+      .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, opset); },
+      .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, opset); },
+      .needs_ranks = true,
+  };
+  const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, target);
+  Draft draft = sources.start_model(*prepared, opset);
+  write_graph(*prepared, !options.inputs, draft);
+  return draft;
+}
+
+Draft draft_model(ir::Graph& graph, const SaveOptions& options) {
+  const std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
+  const Sources sources(*selected);
+  int opset = options.opset.value_or(default_opset(*selected, sources.opset()));
+  if ((opset < kOldestOpset || opset > kNewestOpset) && (opset != sources.opset() || opset == 0)) {
+    fail("the opset must be from {} to {}, but is {}", kOldestOpset, kNewestOpset, opset);
+  }
+  // One obstacle may hide another, so the opset to recommend is the first that really works.
+  std::optional<std::string> obstacle;
+  while (true) {
+    try {
+      Draft draft = draft_at(graph, options, sources, opset);
+      if (obstacle) unsupported("{}; the lowest opset that can hold this graph is {}", *obstacle, opset);
+      return draft;
+    } catch (const OpsetTooOld& limit) {
+      if (options.opset && !obstacle) obstacle = limit.subject;
+      opset = options.opset ? limit.needed : std::max(limit.needed, kDefaultOpset);
+    }
+  }
+}
+
+}  // namespace
+
+void write(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
+  Draft draft;
+  try {
+    draft = draft_model(graph, options);
+  } catch (const Error& error) {
+    throw error.within(text("cannot save {}", path));
+  }
+  store(draft, path);
+}
+
+}  // namespace regraft::onnx

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "graph/graph.h"
+#include "regraft/graph.h"
+
+namespace regraft::onnx {
+
+/// Nodes from ONNX files are written as they were read, where the opset allows. All others are lowered and raised.
+void write(ir::Graph& graph, const std::string& path, const SaveOptions& options);
+
+}  // namespace regraft::onnx

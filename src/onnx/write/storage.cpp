@@ -1,0 +1,182 @@
+#include "onnx/write/storage.h"
+
+#include <google/protobuf/io/coded_stream.h>
+
+#include <filesystem>
+#include <unordered_map>
+
+#include "array/fail.h"
+#include "array/files.h"
+#include "array/storage.h"
+#include "onnx/decode.h"
+#include "onnx/dtypes.h"
+
+namespace regraft::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Protobuf's limit.
+constexpr size_t kLargestFile = INT32_MAX - 1;
+/// Shape inference reads small tensors, and cannot follow them into another file.
+constexpr size_t kSmallestExternal = 1024;
+/// Lets a runtime map each tensor by itself.
+constexpr size_t kAlignment = 4096;
+
+std::string_view bytes_of(const Array& array) { return {static_cast<const char*>(array.data()), array.bytes()}; }
+
+/// Elements of less than a byte become a stream of bits, lowest first.
+Array packed(const Array& value) {
+  const size_t width = bit_width(value.dtype());
+  if (width >= 8) return value;
+  Array result = Array::zeros(DType::uint8, {static_cast<int64_t>((value.size() * width + 7) / 8)});
+  const std::span<uint8_t> bytes = result.mutable_values<uint8_t>();
+  for (size_t bit = 0; bit < value.size() * width; ++bit) {
+    bytes[bit / 8] |= (bytes_of(value)[bit / width] >> (bit % width) & 1) << (bit % 8);
+  }
+  return result;
+}
+
+/// What precedes a field of `length` bytes on the wire.
+std::string field_header(int number, size_t length) {
+  using Stream = google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kLengthDelimited = 2;
+  uint8_t buffer[16];
+  uint8_t* end = Stream::WriteVarint64ToArray(length, Stream::WriteTagToArray(number << 3 | kLengthDelimited, buffer));
+  return {buffer, end};
+}
+
+/// Protobuf serialises everything but the elements of the initializers, which go from their arrays to the file.
+void write_model(Draft& draft, const std::string& path) {
+  std::unordered_map<proto::TensorProto*, Array> values(draft.values.begin(), draft.values.end());
+  google::protobuf::RepeatedPtrField<proto::TensorProto> initializers;
+  std::unique_ptr<proto::GraphProto> graph(draft.model->release_graph());
+  graph->mutable_initializer()->Swap(&initializers);
+
+  std::vector<std::pair<std::string, Array>> pieces;
+  for (proto::TensorProto& tensor : initializers) {
+    const auto entry = values.extract(&tensor);
+    const Array value = entry ? entry.mapped() : Array();
+    std::string head = tensor.SerializeAsString();
+    if (value) head += field_header(proto::TensorProto::kRawDataFieldNumber, value.bytes());
+    pieces.emplace_back(field_header(proto::GraphProto::kInitializerFieldNumber, head.size() + value.bytes()) + head,
+                        value);
+  }
+  for (const auto& [tensor, value] : values) tensor->set_raw_data(std::string(bytes_of(value)));
+  const std::string outside = draft.model->SerializeAsString();
+  size_t size = graph->ByteSizeLong();
+  for (const auto& [head, value] : pieces) size += head.size() + value.bytes();
+  const std::string header = field_header(proto::ModelProto::kGraphFieldNumber, size);
+  if (outside.size() + header.size() + size > kLargestFile) {
+    fail("cannot save {}: even without its weights, the model exceeds the 2 GiB that an ONNX file can hold", path);
+  }
+
+  replace_file(path, [&](FileWriter& file) {
+    file.write(outside + header);
+    file.write(graph->SerializeAsString());
+    for (const auto& [head, value] : pieces) {
+      file.write(head);
+      file.write(bytes_of(value));
+    }
+  });
+  graph->mutable_initializer()->Swap(&initializers);
+  draft.model->set_allocated_graph(graph.release());
+}
+
+/// The large tensors of a model, in a file of their own.
+class ExternalData {
+ public:
+  explicit ExternalData(Draft& draft) {
+    std::erase_if(draft.values, [&](const auto& entry) {
+      if (entry.second.bytes() >= kSmallestExternal) values_.push_back(entry);
+      return entry.second.bytes() >= kSmallestExternal;
+    });
+  }
+
+  void write(const fs::path& path) const {
+    replace_file(path, [&](FileWriter& file) {
+      for (const auto& [tensor, value] : values_) {
+        file.write(std::string(aligned(file.size()) - file.size(), '\0'));
+        file.write(bytes_of(value));
+      }
+    });
+  }
+
+  void point_to(const fs::path& path) const {
+    size_t offset = 0;
+    for (const auto& [tensor, value] : values_) {
+      tensor->set_data_location(proto::TensorProto::EXTERNAL);
+      tensor->clear_external_data();
+      for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
+                                         {"offset", std::to_string(offset)},
+                                         {"length", std::to_string(value.bytes())}}) {
+        proto::StringStringEntryProto& entry = *tensor->add_external_data();
+        entry.set_key(key);
+        entry.set_value(content);
+      }
+      offset = aligned(offset + value.bytes());
+    }
+  }
+
+ private:
+  static size_t aligned(size_t offset) { return (offset + kAlignment - 1) / kAlignment * kAlignment; }
+
+  std::vector<std::pair<proto::TensorProto*, Array>> values_;
+};
+
+bool is_taken(const fs::path& path) {
+  std::error_code ignored;
+  return exists(fs::symlink_status(path, ignored));
+}
+
+/// Two files cannot be replaced at once. So if there is old data, the model first moves to the new data under a spare
+/// name, and only then does that data get the usual name as well.
+void write_with_external_data(Draft& draft, const std::string& path) {
+  const ExternalData data(draft);
+  const fs::path usual = path + ".data";
+  fs::path spare = usual;
+  for (int attempt = 1; is_taken(spare); ++attempt) spare = text("{}.{}", usual.string(), attempt);
+  std::error_code error;
+  data.write(spare);
+  try {
+    data.point_to(spare);
+    write_model(draft, path);
+  } catch (const Error&) {
+    fs::remove(spare, error);
+    throw;
+  }
+  if (spare == usual) return;
+
+  // The new model is in place. If any of this fails, it only keeps the spare name.
+  fs::remove(usual, error);
+  if (fs::create_hard_link(spare, usual, error); error) return;
+  try {
+    data.point_to(usual);
+    write_model(draft, path);
+    fs::remove(spare, error);
+  } catch (const Error&) {
+    fs::remove(usual, error);
+  }
+}
+
+}  // namespace
+
+void Draft::fill(proto::TensorProto& tensor, const Array& value) {
+  drop_data(tensor);
+  tensor.clear_external_data();
+  if (tensor.data_location() == proto::TensorProto::EXTERNAL) tensor.clear_data_location();
+  tensor.set_data_type(code_of(value.dtype()));
+  tensor.mutable_dims()->Assign(value.shape().begin(), value.shape().end());
+  values.emplace_back(&tensor, packed(value));
+}
+
+void store(Draft& draft, const std::string& path) {
+  // Each tensor also lengthens the headers of the messages around it.
+  constexpr size_t kMostOverhead = 64;
+  size_t size = draft.model->ByteSizeLong();
+  for (const auto& [tensor, value] : draft.values) size += value.bytes() + kMostOverhead;
+  if (size > kLargestFile) return write_with_external_data(draft, path);
+  write_model(draft, path);
+}
+
+}  // namespace regraft::onnx
