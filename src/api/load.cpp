@@ -34,12 +34,7 @@ void set_input_shapes(ir::Graph& graph, const std::string& path, const std::map<
   }
 }
 
-}  // namespace
-
-Graph load(const std::string& path, const LoadOptions& options) {
-  refuse_known_non_models(path);
-  Graph model;
-  ir::Graph& graph = *model.operator->();
+void read(const std::string& path, const LoadOptions& options, ir::Graph& graph) {
   if (onnx::recognizes(path)) {
     if (options.checkpoint || options.signature || options.tags) {
       fail("{} is an ONNX model; a checkpoint, a signature and tags are only for TensorFlow models", path);
@@ -48,9 +43,23 @@ Graph load(const std::string& path, const LoadOptions& options) {
   } else if (tf::recognizes(path)) {
     tf::read(path, options, graph);
   } else {
-    fail("{} is not an ONNX or TensorFlow model", path);
+    refuse_unrecognized(path);
   }
-  set_input_shapes(graph, path, options.input_shapes);
+}
+
+}  // namespace
+
+Graph load(const std::string& path, const LoadOptions& options) {
+  const std::string located = tf::locate(path);
+  refuse_known_non_models(located);
+  Graph model;
+  ir::Graph& graph = *model.operator->();
+  try {
+    read(located, options, graph);
+  } catch (const Error& error) {
+    throw with_missing_downloads(error, located);
+  }
+  set_input_shapes(graph, located, options.input_shapes);
   graph.invalidate_facts();
   return model;
 }

@@ -91,6 +91,14 @@ std::optional<std::string> find_model_file(const std::string& path) {
   return std::nullopt;
 }
 
+/// Editors on Windows put a byte-order mark before a text file.
+std::string read_content(const std::string& file, uint64_t limit = UINT64_MAX) {
+  constexpr std::string_view kMark = "\xef\xbb\xbf";
+  std::string content = read_file(file, limit);
+  if (content.starts_with(kMark)) content.erase(0, kMark.size());
+  return content;
+}
+
 class FirstTextError : public google::protobuf::io::ErrorCollector {
  public:
 #if GOOGLE_PROTOBUF_VERSION >= 4022000
@@ -107,7 +115,7 @@ class FirstTextError : public google::protobuf::io::ErrorCollector {
 void parse(google::protobuf::Message& message, const std::string& content, bool is_text) {
   const std::string name(message.GetDescriptor()->name());
   if (!is_text) {
-    if (!parse_quietly(message, content)) fail("this {} is damaged or cut short", name);
+    if (!parse_quietly(message, content)) fail("this {} is damaged or cut short, as by a truncated download", name);
     return;
   }
   FirstTextError error;
@@ -151,13 +159,13 @@ bool parse_quietly(google::protobuf::MessageLite& message, std::string_view byte
 
 bool looks_like_model(const std::string& path) {
   const std::optional<std::string> file = find_model_file(path);
-  return file && (*file != path || sniff(read_file(*file, kSniffedBytes)));
+  return file && (*file != path || sniff(read_content(*file, kSniffedBytes)));
 }
 
 ModelFile parse_model(const std::string& path, const std::optional<std::vector<std::string>>& tags) {
   const std::string file = find_model_file(path).value_or(path);
   if (file_size(file) > INT_MAX) unsupported("a graph cannot be larger than 2 GiB");
-  const std::string content = read_file(file);
+  const std::string content = read_content(file);
   const std::optional<Encoding> encoding = sniff(content);
   if (!encoding) fail("{} is not a GraphDef, a MetaGraphDef or a SavedModel", quote(file));
 

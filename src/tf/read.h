@@ -7,6 +7,10 @@
 
 namespace regraft::tf {
 
+/// The model that a path stands for: the newest version in a folder that TensorFlow Serving would take, or the
+/// MetaGraphDef beside a checkpoint. Any other path stands for itself.
+std::string locate(const std::string& path);
+
 /// Whether the path leads to a GraphDef, a MetaGraphDef or a SavedModel, in binary or text form.
 bool recognizes(const std::string& path);
 

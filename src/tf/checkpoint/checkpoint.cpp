@@ -1,8 +1,11 @@
 #include "tf/checkpoint/checkpoint.h"
 
+#include <google/protobuf/io/tokenizer.h>
+
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
+#include <optional>
 
 #include "array/fail.h"
 #include "tf/bytes.h"
@@ -48,21 +51,41 @@ std::vector<std::string> find_shards(const std::string& prefix) {
 }
 
 /// The prefix that a folder's `checkpoint` file names. The folder may have moved since, so only the last part counts.
-std::string latest_in(const fs::path& folder) {
+std::optional<std::string> latest_in(const fs::path& folder) {
   constexpr std::string_view kField = "model_checkpoint_path: \"";
   constexpr uint64_t kLongestLine = 1 << 14;
   const std::string state = is_file(folder / "checkpoint") ? read_file(folder / "checkpoint", kLongestLine) : "";
-  if (!state.starts_with(kField)) return folder;
-  const std::string named = state.substr(kField.size(), state.find('"', kField.size()) - kField.size());
+  const size_t field = state.find(kField);
+  if (field == std::string::npos) return std::nullopt;
+  const size_t opening = field + kField.size() - 1;
+  std::string named;
+  // It escapes all that is not ASCII.
+  google::protobuf::io::Tokenizer::ParseString(state.substr(opening, state.find('"', opening + 1) - opening + 1),
+                                               &named);
   return folder / named.substr(named.find_last_of("/\\") + 1);
+}
+
+/// The index of the folder's only checkpoint, or else the folder itself.
+std::string only_one_in(const fs::path& folder) {
+  std::vector<std::string> indices;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (entry.path().extension() == ".index") indices.push_back(entry.path());
+  }
+  return indices.size() == 1 ? indices[0] : folder.string();
 }
 
 }  // namespace
 
 std::string shard_suffix(int shard, int count) { return text("-{:05}-of-{:05}", shard, count); }
 
+std::string checkpoint_prefix(const std::string& path) {
+  if (!is_folder(path) || is_file(path + ".index")) return to_prefix(path);
+  return to_prefix(latest_in(path).value_or(only_one_in(path)));
+}
+
 std::unique_ptr<Checkpoint> open_checkpoint(const std::string& path) {
-  const std::string prefix = to_prefix(is_folder(path) && !is_file(path + ".index") ? latest_in(path) : path);
+  const std::string prefix = checkpoint_prefix(path);
   if (is_file(prefix + ".index")) return open_bundle(prefix);
   if (is_file(prefix)) return open_slice_tables({prefix});
   const std::vector<std::string> shards = find_shards(prefix);

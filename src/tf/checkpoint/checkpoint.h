@@ -19,7 +19,10 @@ class Checkpoint {
   virtual Array read(const std::string& key) const = 0;
 };
 
-/// Null if there is none. `path` is a prefix, one of the checkpoint's files, or a folder with a `checkpoint` file.
+/// `path` is a prefix, one of the checkpoint's files, or a folder that holds the checkpoint.
+std::string checkpoint_prefix(const std::string& path);
+
+/// Null if there is none. `path` is as for `checkpoint_prefix`.
 std::unique_ptr<Checkpoint> open_checkpoint(const std::string& path);
 
 /// Version 2: `prefix.index` lists what lies where in the files `prefix.data-*`.
