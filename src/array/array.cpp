@@ -9,6 +9,7 @@
 #include "array/allowance.h"
 #include "array/convert.h"
 #include "array/fail.h"
+#include "array/limits.h"
 
 namespace regraft {
 namespace {
@@ -28,14 +29,19 @@ std::shared_ptr<void> allocate(size_t bytes) {
   // malloc, aligned by hand: aligned_alloc is several times slower for the small arrays that loops carry.
   size_t space = bytes + kAlignment;
   Allowance::charge(bytes);
+  reserve_memory(bytes);
   void* block = std::malloc(space);
-  if (!block) fail(Error::Kind::memory, "cannot allocate {} bytes", bytes);
+  if (!block) {
+    release_memory(bytes);
+    fail(Error::Kind::memory, "cannot allocate {} bytes", bytes);
+  }
   prefer_huge_pages(block, space);
   void* start = block;
   std::align(kAlignment, bytes, start, space);
   return {start, [block, bytes](void*) {
             std::free(block);
             Allowance::refund(bytes);
+            release_memory(bytes);
           }};
 }
 

@@ -5,13 +5,12 @@
 #include <unordered_set>
 
 #include "array/fail.h"
+#include "array/limits.h"
 
 namespace regraft::onnx {
 namespace {
 
 /// A graph that is passed to a function is read in the callee's scope, where it could refer to itself.
-constexpr int kDeepestNesting = 64;
-
 Names captures_at_depth(const AttributeProtos& attributes, const AttributeProtos& arguments, int depth);
 
 /// A node's inputs, then its captures.
@@ -32,7 +31,7 @@ std::unordered_set<std::string_view> names_defined_in(const proto::GraphProto& g
 }
 
 Names captures_at_depth(const proto::GraphProto& graph, const AttributeProtos& arguments, int depth) {
-  if (depth > kDeepestNesting) fail("subgraphs nest more than {} deep", kDeepestNesting);
+  check_nesting(depth + 1, "subgraphs");
   Names captures;
   std::unordered_set<std::string_view> seen = names_defined_in(graph);
   const auto note = [&](std::string_view name) {

@@ -119,11 +119,6 @@ Array decode_tensor(const proto::SparseTensorProto& tensor, const ModelFile& fil
   const Array values = decode_tensor(tensor.values(), file);
   const Shape shape = to_list<int64_t>(tensor.dims());
   const size_t width = size_of(values.dtype());
-  // Its size owes nothing to that of the file, so a damaged one could exhaust the memory.
-  constexpr uint64_t kLargest = uint64_t{1} << 31;
-  if (element_count(shape) * width > kLargest) {
-    unsupported("sparse tensors are made dense, and one of shape {} would exceed 2 GiB", shape);
-  }
   const Shape offsets = sparse_offsets(decode_tensor(tensor.indices(), file), values.size(), shape);
   Array dense = Array::zeros(values.dtype(), shape);
   for (size_t i = 0; i < offsets.size(); ++i) {

@@ -13,6 +13,7 @@
 #include <functional>
 
 #include "array/fail.h"
+#include "array/limits.h"
 #include "onnx/read.h"
 
 namespace regraft::onnx {
@@ -26,9 +27,23 @@ constexpr uint32_t bytes_tag(int field) { return field << 3 | Wire::WIRETYPE_LEN
 
 [[noreturn]] void fail_damaged() { fail(Error::Kind::file, "this ONNX file is truncated or damaged"); }
 
+/// How many subgraphs deep the parser was when it gave up: what it read last is what each list ends with.
+template <class Message>
+size_t depth_reached(const Message& message) {
+  if constexpr (requires { message.node(); }) {
+    if (message.node().empty() || message.node().rbegin()->attribute().empty()) return 0;
+    const proto::AttributeProto& last = *message.node().rbegin()->attribute().rbegin();
+    return last.has_g() ? 1 + depth_reached(last.g()) : 0;
+  } else if constexpr (requires { message.functions(); }) {
+    return message.functions().empty() ? 0 : depth_reached(*message.functions().rbegin());
+  } else {
+    return 0;
+  }
+}
+
 /// Parses a message up to the stream's limit, but leaves each occurrence of one field's bytes to `consume`.
-void parse_except(io::CodedInputStream& in, google::protobuf::MessageLite& message, int field,
-                  const std::function<void()>& consume) {
+template <class Message>
+void parse_except(io::CodedInputStream& in, Message& message, int field, const std::function<void()>& consume) {
   std::string others;
   {
     io::StringOutputStream sink(&others);
@@ -46,7 +61,12 @@ void parse_except(io::CodedInputStream& in, google::protobuf::MessageLite& messa
       in.PopLimit(outer);
     }
   }
-  if (!message.MergeFromString(others)) fail_damaged();
+  // A subgraph lies three messages deep, and a type or a tensor inside it a few more.
+  io::CodedInputStream rest(reinterpret_cast<const uint8_t*>(others.data()), static_cast<int>(others.size()));
+  rest.SetRecursionLimit(static_cast<int>(3 * get_limits().nesting + 32));
+  if (message.MergeFromCodedStream(&rest) && rest.ConsumedEntireMessage()) return;
+  check_nesting(depth_reached(message), "subgraphs");
+  fail_damaged();
 }
 
 uint64_t parse_byte_count(const proto::StringStringEntryProto& entry) {

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "array/fail.h"
+#include "array/limits.h"
 #include "onnx/body.h"
 #include "onnx/decode.h"
 #include "onnx/dialect.h"
@@ -83,11 +84,7 @@ struct Model {
   int64_t size = 0;
 
   /// A few functions that each call the next twice would otherwise never finish inlining.
-  void grow(int64_t nodes) {
-    constexpr int64_t kLargest = 1 << 22;
-    size += nodes;
-    if (size > kLargest) fail("with its functions inlined, the model has more than {} nodes", kLargest);
-  }
+  void grow(int64_t nodes) { check_node_count(size += nodes); }
 };
 
 /// Reads the main graph, a subgraph, or one instance of a function.
@@ -270,8 +267,7 @@ class GraphReader {
                           const std::vector<Binding>& inputs) {
     if (std::ssize(inputs) > function.input_size()) fail("its function has {} inputs", function.input_size());
     if (std::ranges::count(model_.call_stack, &function) > 0) fail("the function calls itself, which ONNX forbids");
-    constexpr size_t kDeepestCall = 64;
-    if (model_.call_stack.size() == kDeepestCall) fail("functions call each other more than {} deep", kDeepestCall);
+    check_nesting(model_.call_stack.size() + 1, "function calls");
     for (const auto& fallback : function.attribute_proto()) arguments.emplace(fallback.name(), &fallback);
     std::vector<Container> containers(function.input_size());
     std::ranges::transform(inputs, containers.begin(), &Binding::container);

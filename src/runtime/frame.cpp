@@ -5,6 +5,7 @@
 
 #include "array/allowance.h"
 #include "core/control_flow.h"
+#include "runtime/interrupt.h"
 #include "runtime/lists.h"
 #include "runtime/tapes.h"
 
@@ -73,6 +74,7 @@ void Frame::load_prepared(const Run& run) {
 }
 
 void Frame::execute(const Run& run) {
+  check_interrupt();
   load_prepared(run);
   for (const Step& step : program_.steps) {
     try {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "array/limits.h"
 #include "graph/order.h"
 #include "tf/declared.h"
 #include "tf/gradients.h"
@@ -18,8 +19,6 @@ namespace {
 
 using NodeDefs = google::protobuf::RepeatedPtrField<proto::NodeDef>;
 
-/// How deeply functions may call each other.
-constexpr size_t kDeepestCall = 100;
 /// How many outputs a node is believed to have on the word of those that read it.
 constexpr size_t kMostOutputs = 1 << 16;
 /// Until this version of the format, an empty shape also meant an unknown one.
@@ -221,7 +220,7 @@ class Importer {
     if (entry == functions_.end()) return nullptr;
     Function& function = entry->second;
     if (std::exchange(function.visited, true)) return function.region;
-    if (++depth_ > kDeepestCall) unsupported("functions call each other more than {} deep", kDeepestCall);
+    check_nesting(++depth_, "function calls");
     try {
       function.region = to_region(*function.definition);
       attach_custom_gradients(*file_, dialect_, name, *function.region,

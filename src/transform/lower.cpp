@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "array/limits.h"
 #include "core/builder.h"
 #include "graph/order.h"
 #include "transform/gradient.h"
@@ -21,8 +22,7 @@ class Lowering : public Lowerer {
     if (arguments.size() != region.parameters().size()) {
       fail("a subgraph or function has {} inputs, but is given {}", region.parameters().size(), arguments.size());
     }
-    constexpr int kDeepestNesting = 200;
-    if (depth_ >= kDeepestNesting) unsupported("subgraphs and functions nest more than {} deep", kDeepestNesting);
+    check_nesting(depth_, "subgraphs and functions");
     const Nesting nesting(depth_);
     ir::TensorMap mapping;
     for (size_t i = 0; i < arguments.size(); ++i) bind(region.parameters()[i], arguments[i], mapping);

@@ -10,6 +10,7 @@
 #include <memory>
 
 #include "array/fail.h"
+#include "array/limits.h"
 
 namespace regraft::files {
 namespace {
@@ -47,10 +48,14 @@ Array decode_image(std::string_view bytes, int channels) {
   int width = 0;
   int height = 0;
   int stored_channels = 0;
+  const auto* data = reinterpret_cast<const stbi_uc*>(bytes.data());
+  const auto size = static_cast<int>(bytes.size());
+  // A small file can stand for a huge picture.
+  if (stbi_info_from_memory(data, size, &width, &height, &stored_channels)) {
+    check_memory(element_count({height, width, std::max(channels, stored_channels)}) * sizeof(float));
+  }
   const std::unique_ptr<uint16_t, void (*)(void*)> pixels(
-      stbi_load_16_from_memory(reinterpret_cast<const stbi_uc*>(bytes.data()), static_cast<int>(bytes.size()), &width,
-                               &height, &stored_channels, channels),
-      stbi_image_free);
+      stbi_load_16_from_memory(data, size, &width, &height, &stored_channels, channels), stbi_image_free);
   if (!pixels) fail(Error::Kind::file, "the image is damaged, or is a kind of PNG or JPEG that is not supported");
   Array image = Array::empty(DType::float32, {height, width, channels > 0 ? channels : stored_channels});
   std::transform(pixels.get(), pixels.get() + image.size(), image.mutable_values<float>().begin(),

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "array/fail.h"
+#include "array/limits.h"
 #include "cli/files/npy.h"
 
 namespace regraft::files {
@@ -34,15 +35,20 @@ Owned<zip_t> open_archive(zip_source_t* source, int flags) {
   return archive;
 }
 
-/// Reads to the end, where the checksum is verified, and takes no size on trust.
+/// Reads to the end, where the checksum is verified, but no further than the size that the archive states.
 std::string read_member(zip_t* archive, zip_int64_t index) {
   const Owned<zip_file_t> member(zip_fopen_index(archive, index, 0));
-  if (!member) fail(Error::Kind::file, "cannot unpack it: {}", zip_strerror(archive));
+  zip_stat_t stated;
+  if (!member || zip_stat_index(archive, index, 0, &stated) != 0) {
+    fail(Error::Kind::file, "cannot unpack it: {}", zip_strerror(archive));
+  }
+  check_memory(stated.size);
   std::string contents;
   char block[1 << 16];
   while (const zip_int64_t count = zip_fread(member.get(), block, sizeof block)) {
     if (count < 0) fail(Error::Kind::file, "cannot unpack it: {}", zip_file_strerror(member.get()));
     contents.append(block, count);
+    if (contents.size() > stated.size) fail(Error::Kind::file, "it is larger than the archive says");
   }
   return contents;
 }
