@@ -110,7 +110,7 @@ void write(const std::string& path, std::span<const char* const> labels, const C
   canvas.print(column(1), kMargin, "Gradient", kInk);
   canvas.paste(column(1), top, files::saliency_map(gradient));
   canvas.print(column(1), below,
-               regraft::text("Through the ONNX model\nand the resize before it.\n\n"
+               regraft::text("Through the ONNX model\nand our own resize.\n\n"
                              "No pixel moved by more\nthan {} of 255 levels.",
                              steps),
                kFaint);

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "regraft/array.h"
+#include "regraft/diff.h"
 #include "regraft/error.h"
 #include "regraft/graph.h"
+#include "regraft/limits.h"
 #include "regraft/ops.h"
 #include "regraft/tensor.h"

@@ -2,6 +2,8 @@
 
 from regraft import ops
 from regraft._core import (
+    Comparison,
+    Diff,
     Function,
     Graft,
     Graph,
@@ -11,9 +13,12 @@ from regraft._core import (
     Tensor,
     __version__,
     backward_walk,
+    diff,
     forward_walk,
+    get_limits,
     get_threads,
     load,
+    set_limits,
     set_seed,
     set_threads,
 )
@@ -29,7 +34,9 @@ from regraft._errors import (
 )
 
 __all__ = [
+    "Comparison",
     "DTypeError",
+    "Diff",
     "Error",
     "FileError",
     "Function",
@@ -46,10 +53,13 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "backward_walk",
+    "diff",
     "forward_walk",
+    "get_limits",
     "get_threads",
     "load",
     "ops",
+    "set_limits",
     "set_seed",
     "set_threads",
 ]

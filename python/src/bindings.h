@@ -10,6 +10,8 @@ void bind_control_flow(nb::module_& module);
 void bind_handles(nb::module_& module, const nb::module_& ops);
 /// Graph, Graft and Function.
 void bind_graph(nb::module_& module);
+void bind_diff(nb::module_& module);
+void bind_limits(nb::module_& module);
 
 /// For signatures: an argument that may be left out.
 inline auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }

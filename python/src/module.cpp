@@ -83,4 +83,6 @@ NB_MODULE(_core, module) {
   bind_handles(module, ops);
   bind_graph(module);
   bind_functions(module);
+  bind_diff(module);
+  bind_limits(module);
 }

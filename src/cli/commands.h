@@ -45,6 +45,18 @@ struct FeedArguments {
   ImageArguments images;
 };
 
+struct Tolerances {
+  std::optional<double> rtol;
+  std::optional<double> atol;
+};
+
+struct SaveArguments {
+  std::optional<std::string> format;
+  std::optional<int> opset;
+  bool no_verify = false;
+  Tolerances tolerances;
+};
+
 struct InspectArguments {
   ModelArguments model;
   bool json = false;
@@ -65,6 +77,25 @@ struct GradArguments {
   std::vector<std::string> wrt;
   std::optional<std::string> output;
   std::optional<std::string> picture;
+  std::optional<int64_t> memory_budget;
+  std::optional<std::string> save;
+  SaveArguments saving;
+};
+
+struct ConvertArguments {
+  ModelArguments model;
+  FeedArguments feeds;
+  std::string output;
+  SaveArguments saving;
+};
+
+struct DiffArguments {
+  ModelArguments model;
+  FeedArguments feeds;
+  /// A model, or an .npz file.
+  std::string other;
+  Tolerances tolerances;
+  bool outputs_only = false;
 };
 
 Graph load_model(const ModelArguments& arguments);
@@ -72,5 +103,7 @@ Graph load_model(const ModelArguments& arguments);
 void inspect(const InspectArguments& arguments);
 void run(const RunArguments& arguments);
 void grad(const GradArguments& arguments);
+void convert(const ConvertArguments& arguments);
+void diff(const DiffArguments& arguments);
 
 }  // namespace regraft::cli

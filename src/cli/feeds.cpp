@@ -67,7 +67,7 @@ Array table_for(Tensor input, const Array& table) {
   fail("{} rows of {} values do not fit {}", rows, columns, input);
 }
 
-Array pick(const files::NamedArrays& arrays, const std::string& name) {
+Array pick(const NamedArrays& arrays, const std::string& name) {
   std::vector<std::string> keys;
   for (const auto& [key, array] : arrays) {
     if (key == name || arrays.size() == 1) return array;
@@ -98,7 +98,7 @@ Feeds read_archive(const Graph& graph, const std::string& path) {
   const std::string bytes = files::read_file(path);
   try {
     if (!files::is_npz(bytes)) fail(Error::Kind::file, "--inputs expects an .npz archive; give other files with -i");
-    const files::NamedArrays arrays = files::decode_npz(bytes);
+    const NamedArrays arrays = files::decode_npz(bytes);
     const NamedTensors inputs = graph.inputs();
     // What numpy.savez calls an array that was given no name.
     if (arrays.size() == 1 && inputs.size() == 1 && arrays[0].first == "arr_0") {

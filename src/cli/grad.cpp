@@ -1,14 +1,17 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "array/fail.h"
 #include "array/files.h"
+#include "array/position.h"
 #include "cli/commands.h"
 #include "cli/feeds.h"
 #include "cli/files/image.h"
 #include "cli/images.h"
 #include "cli/parsing.h"
 #include "cli/results.h"
+#include "cli/saving.h"
 #include "cli/terminal.h"
 #include "regraft/ops.h"
 
@@ -34,7 +37,7 @@ NamedTensors choose(const Graph& graph, std::string_view option, const std::vect
   return chosen;
 }
 
-int64_t offset_of_largest(const std::string& name, const Array& value) {
+void report_largest(const std::string& name, const Array& value) {
   const std::vector<double> values = value.to_doubles();
   if (values.empty() || std::ranges::any_of(values, [](double x) { return std::isnan(x); })) {
     fail("--index max: {} has no largest element, since it {}", quote(name), values.empty() ? "is empty" : "holds NaN");
@@ -42,66 +45,104 @@ int64_t offset_of_largest(const std::string& name, const Array& value) {
   const int64_t offset = std::ranges::max_element(values) - values.begin();
   print_note(text("the largest element of {} is {:.6g}, at {}", quote(name), values[offset],
                   position_of(offset, value.shape())));
-  return offset;
 }
 
 /// `index` has a number for each axis, or one that counts all the elements in order.
-int64_t offset_of(const std::string& index, const std::string& name, const Array& value) {
-  const std::vector<std::string> items = split_list(index);
-  const Shape sizes = items.size() == 1 ? Shape{value.size()} : value.shape();
-  if (items.size() != sizes.size()) {
-    fail("--index {}: expected one number, or one for each axis of {} ({})", index, quote(name), value);
-  }
-  int64_t offset = 0;
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    const std::optional<int64_t> at = parse_integer(items[axis]);
+Tensor element_at(const std::string& index, const std::string& name, Tensor y, const PartialShape& shape) {
+  Shape position;
+  for (const std::string& item : split_list(index)) {
+    const std::optional<int64_t> at = parse_integer(item);
     if (!at) throw Misuse(text("--index {}: expected 'max' or whole numbers, such as 0,3", index));
-    if (*at < -sizes[axis] || *at >= sizes[axis]) fail("--index {} is outside {} ({})", index, quote(name), value);
-    offset = offset * sizes[axis] + (*at + sizes[axis]) % sizes[axis];
+    position.push_back(*at);
   }
-  return offset;
+  const bool is_flat = position.size() == 1;
+  if (shape) {
+    const Dims sizes =
+        is_flat ? Dims{std::accumulate(shape->begin(), shape->end(), Dim(1), std::multiplies())} : *shape;
+    if (position.size() != sizes.size()) {
+      fail("--index {}: expected one number, or one for each axis of {} ({})", index, quote(name), *shape);
+    }
+    const auto is_inside = [](int64_t at, const Dim& size) {
+      return !size.is_static() || (at >= -size.size() && at < size.size());
+    };
+    if (!std::ranges::equal(position, sizes, is_inside)) {
+      fail("--index {} is outside {} ({})", index, quote(name), *shape);
+    }
+  }
+  if (is_flat) y = ops::reshape(y, {-1});
+  for (const int64_t at : position) y = ops::take(y, at);
+  return y;
 }
 
-/// The tensor whose sum is differentiated.
-Tensor objective(const Graph& graph, const GradArguments& arguments, const std::string& name, const Feeds& feeds) {
+/// The tensor whose sum is differentiated. Without `feeds` it is only to be saved.
+Tensor objective(const Graph& graph, const std::optional<std::string>& index, const std::string& name,
+                 const Feeds* feeds) {
   const Tensor y = graph[name];
-  if (!arguments.index) {
+  if (!index) {
     if (y.node().op() == "Softmax") print_note("the sum of a softmax is constant; choose an element with --index");
     return y;
   }
-  const Array value = graph.run(y, feeds);
-  const int64_t offset =
-      *arguments.index == "max" ? offset_of_largest(name, value) : offset_of(*arguments.index, name, value);
-  return ops::take(ops::reshape(y, {-1}), offset);
+  const Array value = feeds ? graph.run(y, *feeds) : Array();
+  if (*index != "max") {
+    return element_at(*index, name, y, value ? Dims(value.shape().begin(), value.shape().end()) : y.shape());
+  }
+  if (value) report_largest(name, value);
+  const Tensor flat = ops::reshape(y, {-1});
+  return ops::take(flat, ops::argmax(flat, 0));
 }
 
-}  // namespace
-
-void grad(const GradArguments& arguments) {
-  Graph graph = load_model(arguments.model);
-  const auto named = arguments.of ? std::vector{*arguments.of} : std::vector<std::string>();
-  const std::string of = choose(graph, "--of", named, "outputs", graph.outputs())[0].first;
-  const NamedTensors wrt = choose(graph, "--wrt", arguments.wrt, "inputs", graph.inputs());
-  const auto [feeds, sources] = load_feeds(graph, arguments.feeds);
-  check_destination(arguments.output, wrt.size(), sources);
-  check_destination(arguments.picture, 1, sources);
-
-  Tensors xs;
-  for (const auto& [name, tensor] : wrt) xs.push_back(tensor);
-  const Tensors found = graph.gradients({objective(graph, arguments, of, feeds)}, xs);
-  NamedTensors gradients;
-  for (size_t i = 0; i < wrt.size(); ++i) {
-    if (!found[i]) fail("no gradient: no differentiable path leads from {} to {}", quote(wrt[i].first), quote(of));
-    gradients.emplace_back(wrt[i].first, found[i]);
+void save_backward_pass(Graph& graph, const NamedTensors& gradients, const GradArguments& arguments,
+                        const std::string& path, const Feeds& feeds) {
+  for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
+  for (const auto& [name, gradient] : gradients) {
+    graph.set_output("grad_" + (name.ends_with(":0") ? name.substr(0, name.size() - 2) : name), gradient);
   }
-  const files::NamedArrays arrays = compute(graph, gradients, feeds);
+  // The file takes the model's own inputs, whatever else was fed.
+  Feeds inputs = feeds;
+  std::erase_if(inputs, [&](const auto& feed) {
+    return std::ranges::count(graph.inputs(), feed.first, &NamedTensors::value_type::second) == 0;
+  });
+  print_note(save_checked(graph, path, arguments.saving, inputs, {.outputs = graph.outputs()}));
+}
 
+void deliver_with_picture(const NamedArrays& arrays, const GradArguments& arguments) {
   if (!arguments.picture) return deliver(arrays, arguments.output);
   // The picture's draft waits for the arrays, so that a failure of either changes neither file.
   replace_file(*arguments.picture, [&](FileWriter& file) {
     file.write(files::encode_png(files::saliency_map(as_image(arrays[0].second, arguments.feeds.images.layout))));
     deliver(arrays, arguments.output);
   });
+}
+
+}  // namespace
+
+void grad(const GradArguments& arguments) {
+  const SaveArguments& saving = arguments.saving;
+  if (!arguments.save && (saving.format || saving.opset || saving.tolerances.rtol || saving.tolerances.atol)) {
+    throw Misuse("--format, --opset, --rtol and --atol apply to --save");
+  }
+  Graph graph = load_model(arguments.model);
+  const auto named = arguments.of ? std::vector{*arguments.of} : std::vector<std::string>();
+  const std::string of = choose(graph, "--of", named, "outputs", graph.outputs())[0].first;
+  const NamedTensors wrt = choose(graph, "--wrt", arguments.wrt, "inputs", graph.inputs());
+  auto [feeds, sources] = load_feeds(graph, arguments.feeds);
+  sources.push_back(arguments.model.path);
+  check_destination(arguments.output, wrt.size(), sources);
+  check_destination(arguments.picture, 1, sources);
+  check_destination(arguments.save, 1, sources);
+  const bool computes = !arguments.save || arguments.output || arguments.picture;
+
+  Tensors xs;
+  for (const auto& [name, tensor] : wrt) xs.push_back(tensor);
+  const Tensors found = graph.gradients({objective(graph, arguments.index, of, computes ? &feeds : nullptr)}, xs);
+  NamedTensors gradients;
+  for (size_t i = 0; i < wrt.size(); ++i) {
+    if (!found[i]) fail("no gradient: no differentiable path leads from {} to {}", quote(wrt[i].first), quote(of));
+    gradients.emplace_back(wrt[i].first, found[i]);
+  }
+  if (arguments.save) save_backward_pass(graph, gradients, arguments, *arguments.save, feeds);
+  if (computes)
+    deliver_with_picture(compute(graph, gradients, feeds, {.memory_budget = arguments.memory_budget}), arguments);
 }
 
 }  // namespace regraft::cli

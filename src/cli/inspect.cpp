@@ -16,7 +16,11 @@ using OpCounts = std::vector<std::pair<std::string, int64_t>>;
 /// The commonest first, then by name.
 OpCounts count_ops(const Graph& graph) {
   std::map<std::string, int64_t> by_name;
-  for (const Node& node : graph.nodes()) ++by_name[node.op()];
+  for (const Node& node : graph.nodes()) {
+    // These are nodes to regraft, but not in the file.
+    const bool is_leaf = node.dialect() == "onnx" && (node.op() == "Input" || node.op() == "Initializer");
+    if (!is_leaf) ++by_name[node.op()];
+  }
   OpCounts counts(by_name.begin(), by_name.end());
   std::ranges::stable_sort(counts, std::greater(), &OpCounts::value_type::second);
   return counts;
@@ -87,14 +91,18 @@ std::vector<Row> to_rows(const NamedTensors& tensors) {
 
 void print_text(const Graph& graph) {
   std::vector<Row> ops;
-  for (const auto& [op, count] : count_ops(graph)) ops.push_back({op, std::to_string(count)});
+  int64_t nodes = 0;
+  for (const auto& [op, count] : count_ops(graph)) {
+    ops.push_back({op, std::to_string(count)});
+    nodes += count;
+  }
   std::vector<Row> obstacles;
   for (const auto& [node, reason] : graph.obstacles()) obstacles.push_back({node.name(), node.op(), reason});
 
   print_section("inputs", to_rows(graph.inputs()));
   print_section("outputs", to_rows(graph.outputs()));
   print_section(text("weights ({} parameters)", count_parameters(graph.weights())), to_rows(graph.weights()));
-  print_section(text("ops ({} nodes)", graph.nodes().size()), ops);
+  print_section(text("ops ({} nodes)", nodes), ops);
   print_section("obstacles", obstacles);
 }
 

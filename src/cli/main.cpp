@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "array/fail.h"
+#include "array/limits.h"
 #include "cli/commands.h"
 #include "cli/files/file.h"
 #include "cli/terminal.h"
@@ -21,10 +22,11 @@ CLI::Option* add_repeated(CLI::App& command, const std::string& flags, std::vect
   return command.add_option(flags, values, help)->allow_extra_args(false);
 }
 
-CLI::Option* add_optional(CLI::App& command, const std::string& flags, std::optional<std::string>& value,
+template <class T>
+CLI::Option* add_optional(CLI::App& command, const std::string& flags, std::optional<T>& value,
                           const std::string& help) {
-  return command.add_option_function<std::string>(
-      flags, [&value](const std::string& given) { value = given; }, help);
+  return command.add_option_function<T>(
+      flags, [&value](const T& given) { value = given; }, help);
 }
 
 /// A slip such as `-o model.onnx` then overwrites nothing.
@@ -46,6 +48,34 @@ CLI::Validator number(const std::string& expected, bool (*accepts)(double)) {
   return {complaint, ""};
 }
 
+/// Misuse, unless `accept` takes the text without an Error.
+CLI::Option* add_parsed(CLI::App& command, const std::string& flag, const std::string& help,
+                        const std::function<void(const std::string&)>& accept) {
+  const auto take = [=](const std::string& given) {
+    try {
+      accept(given);
+    } catch (const Error& error) {
+      throw Misuse(error.within(flag).what());
+    }
+  };
+  return command.add_option_function<std::string>(flag, take, help);
+}
+
+void add_memory_budget(CLI::App& command, std::optional<int64_t>& budget) {
+  add_parsed(command, "--memory-budget", "Recompute values to stay within this: 1.5GiB",
+             [&budget](const std::string& given) { budget = parse_bytes(given); })
+      ->type_name("SIZE");
+}
+
+void add_limit(CLI::App& command, const std::string& flag, int64_t Limits::*limit, int64_t (*parse)(std::string_view),
+               const std::string& help) {
+  add_parsed(command, flag, help, [=](const std::string& given) {
+    Limits limits = get_limits();
+    limits.*limit = parse(given);
+    set_limits(limits);
+  })->type_name(parse == parse_bytes ? "SIZE" : "N");
+}
+
 void add_model_options(CLI::App& command, ModelArguments& model) {
   command.add_option("MODEL", model.path, "An ONNX or TensorFlow file, or a SavedModel folder")
       ->required()
@@ -62,6 +92,10 @@ void add_model_options(CLI::App& command, ModelArguments& model) {
   add_repeated(command, "--tag", model.tags, "The tags of the SavedModel's graph to use")
       ->type_name("TAG")
       ->delimiter(',');
+  command.option_defaults()->group("Limits");
+  add_limit(command, "--max-memory", &Limits::memory, parse_bytes, "For all arrays; default: 90% of the machine's");
+  add_limit(command, "--max-nesting", &Limits::nesting, parse_count, "Of loops, branches and calls; default: 100");
+  add_limit(command, "--max-nodes", &Limits::nodes, parse_count, "With functions inlined; default: 4194304");
 }
 
 void add_feed_options(CLI::App& command, FeedArguments& feeds) {
@@ -73,9 +107,7 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
   ImageArguments& images = feeds.images;
   const CLI::Validator any_number = number("a number", [](double) { return true; });
   command.option_defaults()->group("Images, fed as (pixel * scale - mean) / std with pixel in [0, 1]");
-  command
-      .add_option_function<double>(
-          "--scale", [&images](double scale) { images.scale = scale; }, "Default: 1, or 255 for an integer input")
+  add_optional(command, "--scale", images.scale, "Default: 1, or 255 for an integer input")
       ->type_name("X")
       ->check(any_number);
   add_repeated(command, "--mean", images.mean, "One value, or one for each channel")
@@ -100,6 +132,28 @@ void add_output_option(CLI::App& command, std::optional<std::string>& output) {
   add_optional(command, "-o,--output", output, "Write the arrays, keyed by name, and print no summary; or one .npy")
       ->type_name("OUT.npz")
       ->check(ends_in({".npz", ".npy"}));
+}
+
+void add_tolerances(CLI::App& command, Tolerances& tolerances) {
+  const CLI::Validator not_negative = number("a number of 0 or more", [](double value) { return value >= 0; });
+  add_optional(command, "--rtol", tolerances.rtol, "Error allowed, times the largest magnitude; float32: 1e-4")
+      ->type_name("X")
+      ->check(not_negative);
+  add_optional(command, "--atol", tolerances.atol, "Error allowed besides; float32: 1e-6")
+      ->type_name("X")
+      ->check(not_negative);
+}
+
+void add_save_options(CLI::App& command, SaveArguments& saving) {
+  command.option_defaults()->group("Saving");
+  add_optional(command, "--format", saving.format, "onnx, graphdef, metagraph, savedmodel or tensorboard")
+      ->type_name("FORMAT")
+      ->check(CLI::IsMember({"onnx", "graphdef", "metagraph", "savedmodel", "tensorboard"}).description(""));
+  add_optional(command, "--opset", saving.opset, "The ONNX opset to write")
+      ->type_name("N")
+      ->check(number("a whole number", [](double opset) { return opset == std::trunc(opset); }));
+  command.add_flag("--no-verify", saving.no_verify, "Do not read the file back and compare it with its source");
+  add_tolerances(command, saving.tolerances);
 }
 
 void add_inspect(CLI::App& app, InspectArguments& arguments) {
@@ -136,13 +190,53 @@ void add_grad(CLI::App& app, GradArguments& arguments) {
   add_optional(command, "--picture", arguments.picture, "Draw the first gradient as a saliency map")
       ->type_name("OUT.png")
       ->check(ends_in({".png"}));
+  add_memory_budget(command, arguments.memory_budget);
+  add_optional(command, "--save", arguments.save, "Write a model that computes the gradients; needs no inputs")
+      ->type_name("BACKWARD.onnx");
   add_model_options(command, arguments.model);
+  add_save_options(command, arguments.saving);
   add_feed_options(command, arguments.feeds);
   command.footer(
       "Examples:\n"
       "  regraft grad model.onnx -i cat.jpg --index max --picture saliency.png\n"
-      "  regraft grad model.onnx --inputs in.npz --of loss --wrt x --wrt dense/kernel -o gradients.npz");
+      "  regraft grad model.onnx --inputs in.npz --of loss --wrt x --wrt dense/kernel -o gradients.npz\n"
+      "  regraft grad model.onnx --of energy --wrt positions --save forces.onnx");
   command.callback([&arguments] { grad(arguments); });
+}
+
+void add_convert(CLI::App& app, ConvertArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("convert", "Write a model in another format, and check the result");
+  add_model_options(command, arguments.model);
+  command.option_defaults()->group("Options");
+  command.add_option("OUT", arguments.output, "A name ending in .onnx, .pb, .pbtxt or .meta, or a SavedModel folder")
+      ->required()
+      ->type_name("");
+  add_save_options(command, arguments.saving);
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "The check runs on generated values for the inputs that are not given.\n\n"
+      "Examples:\n"
+      "  regraft convert saved_model model.onnx --opset 17\n"
+      "  regraft convert model.onnx saved_model --inputs in.npz");
+  command.callback([&arguments] { convert(arguments); });
+}
+
+void add_diff(CLI::App& app, DiffArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("diff", "Run two models, and name the first tensor that differs");
+  command.add_flag("--outputs-only", arguments.outputs_only, "Leave inner tensors and weights out");
+  add_tolerances(command, arguments.tolerances);
+  add_model_options(command, arguments.model);
+  command.option_defaults()->group("Options");
+  command.add_option("OTHER", arguments.other, "Another model, or an .npz file of tensors that a runtime recorded")
+      ->required()
+      ->type_name("");
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "Two models run on generated values for the inputs that are not given. The exit status is 1 if they differ.\n\n"
+      "Examples:\n"
+      "  regraft diff model.pb model.onnx\n"
+      "  regraft diff model.onnx recorded.npz --inputs in.npz");
+  command.callback([&arguments] { diff(arguments); });
 }
 
 void parse_and_run(int argc, char** argv) {
@@ -158,9 +252,13 @@ void parse_and_run(int argc, char** argv) {
   InspectArguments inspect_arguments;
   RunArguments run_arguments;
   GradArguments grad_arguments;
+  ConvertArguments convert_arguments;
+  DiffArguments diff_arguments;
   add_inspect(app, inspect_arguments);
   add_run(app, run_arguments);
   add_grad(app, grad_arguments);
+  add_convert(app, convert_arguments);
+  add_diff(app, diff_arguments);
 
   const auto misuse = [&](const std::string& problem) {
     if (!app.get_subcommands().empty()) {

@@ -6,9 +6,11 @@
 
 #include "array/fail.h"
 #include "array/files.h"
+#include "array/position.h"
 #include "cli/commands.h"
 #include "cli/files/file.h"
 #include "cli/files/npy.h"
+#include "cli/files/npz.h"
 #include "cli/terminal.h"
 
 namespace regraft::cli {
@@ -68,28 +70,22 @@ void check_destination(const std::optional<std::string>& path, size_t count, con
   }
 }
 
-files::NamedArrays compute(const Graph& graph, const NamedTensors& tensors, const Feeds& feeds) {
+NamedArrays compute(const Graph& graph, const NamedTensors& tensors, const Feeds& feeds, const RunOptions& options) {
   std::vector<Fetch> fetches;
   for (const auto& [name, tensor] : tensors) fetches.emplace_back(tensor);
-  const std::vector<Array> values = graph.run(fetches, feeds);
-  files::NamedArrays arrays;
+  const std::vector<Array> values = graph.run(fetches, feeds, options);
+  NamedArrays arrays;
   for (size_t i = 0; i < values.size(); ++i) arrays.emplace_back(tensors[i].first, values[i]);
   return arrays;
 }
 
-void deliver(const files::NamedArrays& arrays, const std::optional<std::string>& path) {
+void deliver(const NamedArrays& arrays, const std::optional<std::string>& path) {
   if (path) {
     return replace_file(*path, wants_npy(*path) ? files::encode_npy(arrays[0].second) : files::encode_npz(arrays));
   }
   std::vector<Row> rows;
   for (const auto& [name, array] : arrays) rows.push_back({name, to_string(array), summary(array)});
   print_table(rows);
-}
-
-Shape position_of(int64_t offset, const Shape& shape) {
-  Shape position(shape.size());
-  for (size_t axis = shape.size(); axis-- > 0; offset /= shape[axis]) position[axis] = offset % shape[axis];
-  return position;
 }
 
 }  // namespace regraft::cli

@@ -80,6 +80,13 @@ def test_the_commands_in_the_manual():
     assert Image.open("saliency.png").size == (64, 64)
 
 
+@pytest.mark.parametrize("page", ["command.md", "limits.md"])
+def test_the_python_in_the_manuals(page):
+    Path("examples").symlink_to(EXAMPLES)
+    for script in blocks(page, "python"):
+        exec(script, {})
+
+
 def test_the_cpp_manual_against_an_installed_copy():
     def run(*command):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

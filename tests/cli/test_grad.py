@@ -79,6 +79,20 @@ def test_no_picture_is_written_if_the_arrays_cannot_be(dense):
     assert sorted(os.listdir()) == ["in.npz", "model.onnx", "out.npz"]
 
 
+def test_a_memory_budget(rng):
+    nodes = [make_node("Sin", [f"x{i}"], [f"x{i + 1}"]) for i in range(3)]
+    nodes += [make_node("Softmax", [f"x{i}"], [f"x{i + 1}"]) for i in range(3, 6)]
+    save_model(nodes, {"x0": [256, 4]}, ["x6"])
+    x = y = torch.tensor(rng.normal(size=(256, 4)), requires_grad=True)
+    np.savez("in.npz", x0=x.detach())
+    for step in [torch.sin] * 3 + [torch.nn.Softmax(-1)] * 3:
+        y = step(y)
+    got = arrays_from(*GRAD, "--index", "7,1", "--memory-budget", "1MiB")
+    np.testing.assert_allclose(got["x0"], torch.autograd.grad(y[7, 1], x)[0], atol=1e-7)
+    assert "budget" in complaint(*GRAD, "--index", "7,1", "--memory-budget", "100")
+    assert "--memory-budget: expected" in complaint(*GRAD, "--memory-budget", "plenty", status=2)
+
+
 def saliency(gradient, *options):
     """The picture for a model whose gradient is this array."""
     gradient = gradient.astype(np.float32)

@@ -109,17 +109,17 @@ def test_version():
     assert succeed("--version").stdout == f"regraft {version}\n"
 
 
-@pytest.mark.parametrize("command", ["inspect", "run", "grad"])
+@pytest.mark.parametrize("command", ["inspect", "run", "grad", "convert", "diff"])
 def test_help_and_manual_list_the_same_options(command):
     assert command in succeed("--help").stdout
-    options = set(re.findall(r"--[a-z]+", succeed(command, "--help").stdout))
-    assert {"--shape", "--threads"} <= options <= set(re.findall(r"--[a-z]+", (ROOT / "docs/command.md").read_text()))
+    options = set(re.findall(r"--[a-z-]+", succeed(command, "--help").stdout))
+    assert {"--shape", "--threads"} <= options <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/command.md").read_text()))
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("", "expected a command (inspect, run, grad)"),
+        ("", "expected a command (inspect, run, grad, "),
         ("rnu model.onnx", "'rnu'"),
         ("run", "MODEL"),
         ("inspect model.onnx --jsno", "--jsno"),

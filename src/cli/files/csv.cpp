@@ -50,12 +50,19 @@ std::string_view trimmed(std::string_view cell) {
   return cell.substr(0, cell.find_last_not_of(" \t") + 1);
 }
 
-/// Commas come late, since they may be decimal marks.
-char delimiter_of(std::string_view line) {
-  for (const char candidate : {';', '\t', '|', ','}) {
-    if (trimmed(line).find(candidate) != std::string_view::npos) return candidate;
+bool starts_as_number(std::string_view cell) {
+  const size_t digit = cell.find_first_not_of("+-.,\" \t");
+  return digit < cell.size() && cell[digit] >= '0' && cell[digit] <= '9';
+}
+
+/// Titles may hold any punctuation, so only the rows at the end count. Commas come late, as they may be decimal marks.
+char delimiter_of(std::span<const Line> lines) {
+  for (size_t i = lines.size(); i-- > 0 && (i + 1 == lines.size() || starts_as_number(lines[i].content));) {
+    for (const char candidate : {';', '\t', '|', ',', ' '}) {
+      if (trimmed(lines[i].content).find(candidate) != std::string_view::npos) return candidate;
+    }
   }
-  return ' ';
+  return ',';
 }
 
 Cells split(std::string_view line, char delimiter) {
@@ -114,11 +121,9 @@ char decimal_mark_of(std::span<const Line> lines, char delimiter) {
 bool names_an_index(const Cells& cells, size_t width) { return cells.size() == width && width > 1 && cells[0].empty(); }
 
 bool is_heading(const Cells& cells) {
-  const auto starts_as_number = [](const std::string& cell) {
-    const size_t digit = cell.find_first_not_of("+-.,");
-    return parse_number(cell, '.') || (digit < cell.size() && cell[digit] >= '0' && cell[digit] <= '9');
-  };
-  if (std::ranges::none_of(cells, starts_as_number)) return true;
+  const auto is_number = [](const std::string& cell) { return parse_number(cell, '.') || parse_number(cell, ','); };
+  const auto is_words = [](const std::string& cell) { return !cell.empty() && !starts_as_number(cell); };
+  if (std::ranges::none_of(cells, is_number) && std::ranges::any_of(cells, is_words)) return true;
   // pandas numbers the columns that have no names.
   for (size_t i = 0; i < cells.size(); ++i) {
     if (cells[i] != (i == 0 ? "" : std::to_string(i - 1))) return false;
@@ -160,7 +165,7 @@ Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column
 Csv decode_csv(std::string_view bytes) {
   const std::string contents = plain_text(bytes);
   const std::vector<Line> lines = filled_lines(contents);
-  const char delimiter = lines.empty() ? ',' : delimiter_of(lines.back().content);
+  const char delimiter = delimiter_of(lines);
   const auto cells_of = [&](const Line& line) { return split(line.content, delimiter); };
   const auto first = std::ranges::find_if_not(lines, is_heading, cells_of);
   if (first == lines.end()) fail("expected rows of numbers, found none");

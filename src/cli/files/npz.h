@@ -2,15 +2,11 @@
 
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
-#include "regraft/array.h"
+#include "regraft/diff.h"
 
 // NumPy's zip archive of named arrays.
 namespace regraft::files {
-
-using NamedArrays = std::vector<std::pair<std::string, Array>>;
 
 bool is_npz(std::string_view bytes);
 

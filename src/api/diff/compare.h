@@ -1,0 +1,11 @@
+#pragma once
+
+#include "regraft/diff.h"
+
+namespace regraft::diffing {
+
+/// Given the names and the values, puts `other_value` in the axis order of `value` and measures the error.
+/// Other converters keep the name of an inner tensor whose channels they move, so with `any_layout` that is allowed.
+Comparison compare(Comparison pair, const DiffOptions& options, bool any_layout);
+
+}  // namespace regraft::diffing

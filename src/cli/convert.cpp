@@ -1,0 +1,16 @@
+#include "cli/commands.h"
+#include "cli/feeds.h"
+#include "cli/results.h"
+#include "cli/saving.h"
+#include "cli/terminal.h"
+
+namespace regraft::cli {
+
+void convert(const ConvertArguments& arguments) {
+  const Graph graph = load_model(arguments.model);
+  const auto [feeds, sources] = load_feeds(graph, arguments.feeds);
+  check_destination(arguments.output, 1, sources);
+  print(save_checked(graph, arguments.output, arguments.saving, feeds));
+}
+
+}  // namespace regraft::cli

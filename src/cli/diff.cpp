@@ -1,0 +1,47 @@
+#include "regraft/diff.h"
+
+#include <fstream>
+#include <sstream>
+
+#include "array/fail.h"
+#include "cli/commands.h"
+#include "cli/feeds.h"
+#include "cli/files/file.h"
+#include "cli/files/npz.h"
+#include "cli/terminal.h"
+
+namespace regraft::cli {
+namespace {
+
+bool is_record(const std::string& path) {
+  std::string head(4, '\0');
+  std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head));
+  // A Keras file is a zip archive too.
+  return files::is_npz(head) && files::extension_of(path) != ".keras";
+}
+
+NamedArrays read_record(const std::string& path) {
+  const std::string bytes = files::read_file(path);
+  try {
+    return files::decode_npz(bytes);
+  } catch (const Error& error) {
+    throw error.within(path);
+  }
+}
+
+}  // namespace
+
+void diff(const DiffArguments& arguments) {
+  const Graph graph = load_model(arguments.model);
+  const DiffOptions options = {load_feeds(graph, arguments.feeds).feeds, arguments.tolerances.rtol,
+                               arguments.tolerances.atol, arguments.outputs_only};
+  const Diff result = is_record(arguments.other) ? regraft::diff(graph, read_record(arguments.other), options)
+                                                 : regraft::diff(graph, load(arguments.other), options);
+  std::istringstream report(to_string(result));
+  for (std::string line; std::getline(report, line);) print(line);
+  if (const Comparison* first = result.first()) {
+    fail("{} and {} differ, first at {}", arguments.model.path, arguments.other, quote(first->name));
+  }
+}
+
+}  // namespace regraft::cli

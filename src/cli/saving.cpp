@@ -1,0 +1,115 @@
+#include "cli/saving.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "array/fail.h"
+#include "cli/terminal.h"
+#include "regraft/diff.h"
+
+namespace regraft::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+class ScratchFolder {
+ public:
+  ScratchFolder() : path_(fs::temp_directory_path() / "regraft-XXXXXX") {
+    if (!mkdtemp(path_.data())) fail(Error::Kind::file, "cannot make {}: {}; set TMPDIR", path_, std::strerror(errno));
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  fs::path path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+/// A model can be several files, so it is tried out in a folder of its own. Saving always gives the same bytes.
+Graph trial_copy(const Graph& graph, const std::string& path, const SaveOptions& options) {
+  const ScratchFolder scratch;
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(path, ignored) || !fs::path(path).has_filename();
+  const std::string trial = scratch.path() / (is_folder ? "model" : fs::path(path).filename());
+  try {
+    graph.save(trial, options);
+    return load(trial);
+  } catch (const Error& error) {
+    // Unless the scratch folder is itself at fault, users should read the path that they gave.
+    std::string message = error.what();
+    const size_t mention = message.find(trial);
+    if (mention != std::string::npos && error.kind() != Error::Kind::file) message.replace(mention, trial.size(), path);
+    throw Error(error.kind(), message);
+  }
+}
+
+/// What is wrong with the copy, if anything.
+std::optional<std::string> find_fault(const Graph& graph, const Graph& copy, const Diff& result, DiffOptions options) {
+  if (!result.unmatched.empty()) return text("it lacks the outputs {}", quote_all(result.unmatched));
+  for (const Comparison& output : result.outputs) {
+    if (output.value.dtype() == output.other_value.dtype()) continue;
+    return text("its output {} is {}, not {}", quote(output.name), output.other_value.dtype(), output.value.dtype());
+  }
+  if (!result.first()) return std::nullopt;
+  options.feeds = result.feeds;
+  options.outputs_only = false;
+  const Diff inside = diff(graph, copy, options);
+  return text("it differs from its source, first at {}", inside.first() ? *inside.first() : *result.first());
+}
+
+std::string describe_check(const Diff& result, bool inputs_given) {
+  const Comparison* worst = nullptr;
+  for (const Comparison& output : result.outputs) {
+    if (output.is_random) {
+      print_note(text("{} is random, so only its shape was checked", quote(output.name)));
+      continue;
+    }
+    if (std::ranges::any_of(output.value.to_doubles(), [](double x) { return std::isnan(x); })) {
+      print_note(text("{} holds NaN on these inputs, in the source too; others would check more", quote(output.name)));
+    }
+    if (!worst || output.error > worst->error) worst = &output;
+  }
+  if (!worst) return "its values were not checked";
+  return text("largest error {:.3g}, in {}, on {} inputs", worst->error, quote(worst->name),
+              inputs_given ? "the given" : "generated");
+}
+
+std::string check(const Graph& graph, const std::string& path, const SaveOptions& options, const DiffOptions& how) {
+  const Graph copy = trial_copy(graph, path, options);
+  Diff result;
+  std::optional<std::string> fault;
+  try {
+    result = diff(graph, copy, how);
+    fault = find_fault(graph, copy, result, how);
+  } catch (const Error& error) {
+    fail(error.kind(), "{} was not written, as it cannot be checked: {} (--no-verify skips the check)", path,
+         error.what());
+  }
+  if (fault) fail("{} was not written: {} (--no-verify writes it all the same)", path, *fault);
+  return describe_check(result, result.feeds.size() == how.feeds.size());
+}
+
+}  // namespace
+
+std::string save_checked(const Graph& graph, const std::string& path, const SaveArguments& arguments,
+                         const Feeds& feeds, SaveOptions options) {
+  options.format = arguments.format;
+  options.opset = arguments.opset;
+  const DiffOptions how = {feeds, arguments.tolerances.rtol, arguments.tolerances.atol, /*outputs_only=*/true};
+  // A log is not a model that could be read back.
+  const bool checks = !arguments.no_verify && arguments.format != "tensorboard";
+  const std::string outcome = checks ? check(graph, path, options, how) : "not checked";
+  graph.save(path, options);
+  return text("wrote {}: {}", path, outcome);
+}
+
+}  // namespace regraft::cli
