@@ -236,7 +236,7 @@ MALFORMED = {
     "needs 1099511627776 values, but it has 1": holding(floats_of_shape([2**40], float_data=[1])),
     "needs 8 bytes of data, but it has 3": holding(floats_of_shape([2], raw_data=b"abc")),
     "index 6 is outside": holding(sparse_of_shape([2, 3], 6)),
-    "would exceed 2 GiB": holding(sparse_of_shape([2**40], 0)),
+    "REGRAFT_MAX_MEMORY": holding(sparse_of_shape([2**40], 0)),
 }
 
 
