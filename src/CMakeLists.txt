@@ -29,3 +29,24 @@ target_compile_definitions(regraft_cpu PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|
 
 regraft_layer(api)
 set_source_files_properties(api/engine.cpp PROPERTIES COMPILE_DEFINITIONS REGRAFT_VERSION="${PROJECT_VERSION}")
+
+find_package(nlohmann_json REQUIRED)
+find_package(ZLIB REQUIRED)
+regraft_layer(train nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
+
+# Optional. The library loads this module from its own folder, and only under mpirun.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)
+if(MPI_FOUND)
+  add_library(regraft_mpi MODULE mpi/plugin.cpp)
+  target_include_directories(regraft_mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(regraft_mpi PRIVATE MPI::MPI_CXX)
+  set_target_properties(regraft_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+                                               INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(regraft regraft_mpi)
+  if(SKBUILD)
+    install(TARGETS regraft_mpi LIBRARY DESTINATION regraft)
+  else()
+    install(TARGETS regraft_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endif()

@@ -6,12 +6,24 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 # A folder includes only itself and those on earlier lines.
-LAYERS = [["array"], ["graph"], ["core"], ["transform"], ["onnx", "tf"], ["runtime"], ["cpu"], ["api"], ["cli"]]
+LAYERS = [
+    ["array"],
+    ["graph"],
+    ["core"],
+    ["transform"],
+    ["onnx", "tf"],
+    ["runtime"],
+    ["cpu", "mpi"],
+    ["api"],
+    ["train"],
+    ["cli"],
+]
 # Only the API, which wires everything together, knows of a format or of a back end.
 PLUGGED_IN = {"onnx", "tf", "cpu"}
 LIBRARIES = {
     r"google/protobuf/|\.pb\.h$": {"onnx", "tf"},
     r"^(hwy/|oneapi/|dnnl|omp\.h)": {"cpu"},
+    r"^mpi\.h": {"mpi"},
     r"^(nanobind/|Python\.h)": set(),
 }
 

@@ -24,7 +24,7 @@ using Fetch = std::variant<Tensor, Node>;
 using Feeds = std::vector<std::pair<Tensor, Array>>;
 
 struct RunOptions {
-  /// Turns on the dropout that a model leaves to its caller.
+  /// Turns on dropout and batch statistics, and moves the running statistics.
   bool training = false;
   /// Bounds the working memory of a run, in bytes, by computing values again where it cannot keep them. That covers
   /// activations, gradients in flight, scratch and repacked weights, but not weights, feeds or results.
@@ -176,6 +176,15 @@ class Graph {
 
   /// A new graph with the same inputs and outputs, in core ops alone and with every gradient spelt out.
   Graph lower() const;
+
+  /// The step that an ONNX file holds in its `training_info`. Its inputs are what it reports, such as the loss.
+  std::optional<Node> training_step() const;
+  /// Makes `step` the one that is saved there.
+  void set_training_step(const std::optional<Node>& step, const Tensors& reported = {});
+
+  /// A new graph that makes a step and keeps no state, for any runtime to train with. Each variable that the step
+  /// changes is an input under its own name, and an output under that name with `next/` before it.
+  Graph extract_step(Node step, const NamedTensors& outputs = {}) const;
 
   /// Writes a model file or folder. Whatever was at `path` stays intact unless all of it could be written.
   void save(const std::string& path, const SaveOptions& options = {}) const;

@@ -7,3 +7,4 @@
 #include "regraft/limits.h"
 #include "regraft/ops.h"
 #include "regraft/tensor.h"
+#include "regraft/train.h"

@@ -1,6 +1,6 @@
 """Load ONNX and TensorFlow models, graft them into your own graph, differentiate through them and run them."""
 
-from regraft import ops
+from regraft import losses, ops, optim, train
 from regraft._core import (
     Comparison,
     Diff,
@@ -58,8 +58,11 @@ __all__ = [
     "get_limits",
     "get_threads",
     "load",
+    "losses",
     "ops",
+    "optim",
     "set_limits",
     "set_seed",
     "set_threads",
+    "train",
 ]

@@ -12,6 +12,12 @@ void bind_handles(nb::module_& module, const nb::module_& ops);
 void bind_graph(nb::module_& module);
 void bind_diff(nb::module_& module);
 void bind_limits(nb::module_& module);
+void bind_losses(nb::module_& module);
+void bind_optim(nb::module_& module);
+void bind_train(nb::module_& module);
+
+/// A tensor, or the name of one in `graph`.
+Tensor to_tensor(const Graph& graph, nb::handle source);
 
 /// For signatures: an argument that may be left out.
 inline auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }

@@ -19,12 +19,6 @@ std::string names_of(const NamedTensors& tensors) {
   return names.empty() ? "none" : quote_all(names);
 }
 
-Tensor to_tensor(const Graph& graph, nb::handle source) {
-  if (is_tensor(source)) return from_python<Tensor>(source);
-  if (!nb::isinstance<nb::str>(source)) reject(source, "a regraft Tensor or the name of one");
-  return graph[from_python<std::string>(source)];
-}
-
 Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items) {
   Tensors tensors;
   for (const nb::object& item : items) tensors.push_back(to_tensor(graph, item));
@@ -295,6 +289,24 @@ void bind_editing(nb::class_<Held<Graph>>& type) {
       .def("lower", &Graph::lower, "A new graph in core ops alone, with every gradient spelt out.");
 }
 
+void bind_steps(nb::class_<Held<Graph>>& type) {
+  const auto get = [](Self graph) { return graph.training_step() ? to_python(*graph.training_step()) : nb::none(); };
+  const auto set = [](Self graph, nb::handle step, nb::handle reported) {
+    graph.set_training_step(unless_none<Node>(step), to_tensors(graph, one_or_many(reported)));
+  };
+  const auto extract = [](Self graph, Node step, nb::handle outputs) {
+    NamedTensors named;
+    for (const auto& [name, output] : items_of(outputs, "outputs"))
+      named.emplace_back(from_python<std::string>(name), to_tensor(graph, output));
+    return graph.extract_step(step, named);
+  };
+  type.def_prop_ro("training_step", get, "The step that an ONNX file holds in its training_info, or None.")
+      .def("extract_step", extract, "step"_a, optional("outputs"),
+           "A new graph that makes a step, with each variable that changes as an input and as the output next/NAME.")
+      .def("set_training_step", set, "step"_a.none(), "reported"_a = nb::tuple(),
+           "Makes a step the one that is saved in an ONNX file, with tensors such as the loss as its outputs.");
+}
+
 void bind_graft(nb::module_& module) {
   using Placed = const Graft&;
   const auto get_item = [](Placed placed, nb::handle key) {
@@ -320,6 +332,12 @@ void bind_graft(nb::module_& module) {
 
 }  // namespace
 
+Tensor to_tensor(const Graph& graph, nb::handle source) {
+  if (is_tensor(source)) return from_python<Tensor>(source);
+  if (!nb::isinstance<nb::str>(source)) reject(source, "a regraft Tensor or the name of one");
+  return graph[from_python<std::string>(source)];
+}
+
 void bind_graph(nb::module_& module) {
   auto type = public_class<Held<Graph>>(module, "Graph", "A computation, to build, edit, differentiate and run.");
   const auto create = [](nb::pointer_and_handle<Held<Graph>> self) {
@@ -335,6 +353,7 @@ void bind_graph(nb::module_& module) {
            "A Function from arrays for `inputs`, by default the graph's, to the fetches.");
   bind_lookup(type);
   bind_editing(type);
+  bind_steps(type);
   bind_graft(module);
   bind_costs(module);
 

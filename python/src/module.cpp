@@ -85,4 +85,8 @@ NB_MODULE(_core, module) {
   bind_functions(module);
   bind_diff(module);
   bind_limits(module);
+  for (const auto& [name, bind] : {std::pair("losses", &bind_losses), {"optim", &bind_optim}, {"train", &bind_train}}) {
+    nb::module_ part = module.def_submodule(name);
+    bind(part);
+  }
 }

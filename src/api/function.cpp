@@ -6,6 +6,7 @@
 
 #include "api/engine.h"
 #include "array/fail.h"
+#include "core/training.h"
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "graph/lookup.h"
@@ -84,6 +85,7 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
     }
   }
   snapshot_ = ir::snapshot(graph, inputs, results, targets);
+  options_.training |= ops::has_step_in_training_mode(*snapshot_);
   restructure(*snapshot_);
   check_all_fed(graph, *snapshot_);
 }
@@ -145,11 +147,11 @@ std::vector<Array> Function::Impl::conform_all(const std::vector<Array>& argumen
   return converted;
 }
 
-std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments) {
+std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, const KeySource& draw_key) {
   const std::vector<Array> converted = conform_all(arguments);
   const int threads = get_threads();
   const cpu::ThreadScope team(threads);
-  std::vector<Array> computed = executable_for(converted, threads)->run(converted, draw_run_key);
+  std::vector<Array> computed = executable_for(converted, threads)->run(converted, draw_key);
   std::vector<Array> results(is_tensor_.size());
   for (size_t i = 0, next = 0; i < results.size(); ++i) {
     if (is_tensor_[i]) results[i] = std::move(computed[next++]);
@@ -182,6 +184,8 @@ std::vector<OpProfile> Function::profile(const std::vector<Array>& arguments) co
   return impl_->profile(arguments);
 }
 
-std::vector<Array> Function::operator()(const std::vector<Array>& arguments) const { return impl_->call(arguments); }
+std::vector<Array> Function::operator()(const std::vector<Array>& arguments) const {
+  return impl_->call(arguments, draw_run_key);
+}
 
 }  // namespace regraft

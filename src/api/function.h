@@ -19,7 +19,7 @@ class Function::Impl {
  public:
   Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options);
 
-  std::vector<Array> call(const std::vector<Array>& arguments);
+  std::vector<Array> call(const std::vector<Array>& arguments, const KeySource& draw_key);
 
   MemoryPlan plan(const std::vector<Array>& arguments);
   std::vector<OpProfile> profile(const std::vector<Array>& arguments);

@@ -25,6 +25,7 @@ KernelTable scanning_kernels();
 KernelTable matmul_kernels();
 KernelTable convolution_kernels();
 KernelTable pooling_kernels();
+KernelTable cross_entropy_kernels();
 
 /// For any elementwise op, and for `fused_op`.
 Kernel make_elementwise(const KernelRequest& request);

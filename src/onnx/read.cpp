@@ -11,6 +11,7 @@
 #include "onnx/dialect.h"
 #include "onnx/dtypes.h"
 #include "onnx/roles.h"
+#include "onnx/training.h"
 
 namespace regraft::onnx {
 namespace {
@@ -94,19 +95,26 @@ class GraphReader {
       : model_(model), graph_(graph), opsets_(opsets), arguments_(arguments) {}
 
   void read_main(const proto::GraphProto& source) {
-    const Inputs stored = inputs_with_defaults(source);
-    for (const proto::ValueInfoProto& input : source.input()) {
-      if (stored.contains(input.name())) continue;
-      const Tensor tensor = add({.op = std::string(kInputOp), .role = ir::Role::input}, {.input = &input}).output();
-      define_input(input, tensor);
-      graph_.inputs.emplace_back(input.name(), tensor);
-    }
-    read_contents(source, stored);
+    graph_.inputs = read_part(source);
     for (const proto::ValueInfoProto& output : source.output()) {
       const auto is_listed = [&](const auto& entry) { return entry.first == output.name(); };
       if (std::ranges::any_of(graph_.outputs, is_listed)) continue;
       graph_.outputs.emplace_back(output.name(), look_up_result(output.name()).tensor);
     }
+  }
+
+  /// Adds the main graph, or the training algorithm that continues it, and returns its inputs.
+  ir::NamedTensors read_part(const proto::GraphProto& source) {
+    ir::NamedTensors inputs;
+    const Inputs stored = inputs_with_defaults(source);
+    for (const proto::ValueInfoProto& input : source.input()) {
+      if (stored.contains(input.name())) continue;
+      const Tensor tensor = add({.op = std::string(kInputOp), .role = ir::Role::input}, {.input = &input}).output();
+      define_input(input, tensor);
+      inputs.emplace_back(input.name(), tensor);
+    }
+    read_contents(source, stored);
+    return inputs;
   }
 
  private:
@@ -383,9 +391,12 @@ void read_model(const std::string& path, ir::Graph& graph) {
       fail("the function {} is defined twice", quote(function.name()));
   }
   const AttributeProtos no_arguments;
-  GraphReader(model, graph, model.opsets, no_arguments).read_main(source.graph());
-  drop_stored_data(graph);
+  GraphReader reader(model, graph, model.opsets, no_arguments);
+  reader.read_main(source.graph());
   assign_roles(graph);
+  read_training_info(source, graph, [&](const proto::GraphProto& algorithm) { reader.read_part(algorithm); });
+  drop_stored_data(graph);
+  resolve_gradients(graph);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "tf/lower/derivatives.h"
 #include "tf/lower/table.h"
 #include "tf/nodes.h"
+#include "tf/training.h"
 
 namespace regraft::tf {
 namespace {
@@ -22,7 +23,8 @@ std::optional<std::string> missing_function(const ir::Node& node) {
 Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
   if (is_call(node)) return lowerer.inline_region(node.region(), inputs);
-  Tensors outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
+  Tensors outputs = lowerer.training() ? lower_for_training(node, inputs, lowerer) : Tensors{};
+  if (outputs.empty()) outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
   // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.
   if (attribute_or(node, "_gradient_op_type", std::string()) == "Identity" && inputs.size() == 1 &&
       outputs.size() == 1) {

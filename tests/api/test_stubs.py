@@ -10,6 +10,7 @@ import regraft as rg
 from regraft import _core
 
 PACKAGE = Path(rg.__file__).parent
+MODULES = ["losses", "ops", "optim", "train"]
 
 
 def declarations(body):
@@ -37,7 +38,8 @@ def bound_parameters(function):
 
 def compare(body, owner):
     declared = declarations(body)
-    inherited = {"get", "items", "keys", "values"} if owner is rg.Graft else {"ops"} if owner is _core else set()
+    inherited = {"get", "items", "keys", "values"} if owner is rg.Graft else set(MODULES) if owner is _core else set()
+    inherited |= set(dir(owner.__base__)) if isinstance(owner, type) else set()
     assert set(declared) == {name for name in dir(owner) if not name.startswith("_")} - inherited
     for name, node in declared.items():
         bound = getattr(owner, name)
@@ -53,7 +55,7 @@ def compare(body, owner):
             assert parameters(node) == bound_parameters(bound), name
 
 
-@pytest.mark.parametrize(("stub", "module"), [("_core.pyi", _core), ("ops.pyi", rg.ops)])
+@pytest.mark.parametrize(("stub", "module"), [("_core.pyi", _core), *((f"{m}.pyi", getattr(rg, m)) for m in MODULES)])
 def test_a_stub_matches_its_module(stub, module):
     compare(ast.parse((PACKAGE / stub).read_text()).body, module)
 

@@ -75,13 +75,15 @@ Tensor multinomial(const OnnxNode& n) {
   return as(sum(expand_dims(bounds, {1}) <= draws, {2}), n.dtype("dtype", DType::int32));
 }
 
-/// A model that does not say whether it is training leaves that to the run.
+/// A run in training mode turns it on, unless the model has a switch of its own.
 Tensors dropout(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const DType dtype = promote(x.dtype(), DType::float32);
   const DType mask_dtype = n.opset() < 10 ? x.dtype() : DType::boolean;
-  const bool by_default = !n.flag("is_test") && n.training();
-  const Tensor active = n.optional_input(2) ? to_scalar(n.input(2)) : to_tensor(n.graph(), by_default, DType::boolean);
+  n.ignore("is_test");
+  const Tensor mode = n.optional_input(2);
+  const bool follows_run = !mode || (mode->known() && n.training());
+  const Tensor active = follows_run ? to_tensor(n.graph(), n.training(), DType::boolean) : to_scalar(mode);
   const Operand given = n.optional_input(1) ? Operand(to_scalar(n.input(1))) : n.attr("ratio", 0.5f);
   const std::optional<int64_t> seed = seed_of(n);
   if (active->known() && active->known().to_integers()[0] == 0) return {x, full(n.graph(), shape_of(x), 1, mask_dtype)};

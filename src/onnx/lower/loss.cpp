@@ -1,4 +1,5 @@
 #include "core/core.h"
+#include "core/cross_entropy.h"
 #include "onnx/lower/table.h"
 
 namespace regraft::onnx {
@@ -8,16 +9,15 @@ using namespace ops;
 
 enum class Summary : uint8_t { mean, sum, none };
 
-/// The labels are input 1, and the weights of the classes input 2.
-Tensor negative_log_likelihood(const OnnxNode& n, Tensor log_probabilities) {
+/// The scores are input 0, the labels input 1, and the weights of the classes input 2.
+Tensor classification_loss(const OnnxNode& n, Tensor (*surprise)(Tensor scores, Tensor labels)) {
   Tensor labels = as(n.input(1), DType::int64);
   const std::optional<int64_t> ignored = n.optional_integer("ignore_index");
   const Tensor counts = ignored ? not_equal(labels, *ignored) : full(n.graph(), shape_of(labels), true, DType::boolean);
   labels = where(counts, labels, 0);
   const Tensor weights =
-      n.optional_input(2) ? where(counts, take(n.input(2), labels), 0) : cast(counts, log_probabilities.dtype());
-  const Tensor picked = squeeze(gather_elements(log_probabilities, expand_dims(labels, {1}), 1), {1});
-  const Tensor losses = where(counts, -picked, 0) * weights;
+      n.optional_input(2) ? where(counts, take(n.input(2), labels), 0) : cast(counts, n.input(0).dtype());
+  const Tensor losses = where(counts, surprise(n.input(0), labels), 0) * weights;
   switch (n.choice<Summary>("reduction", {{"mean", Summary::mean}, {"sum", Summary::sum}, {"none", Summary::none}})) {
     case Summary::mean: return sum(losses) / sum(weights);
     case Summary::sum: return sum(losses);
@@ -25,13 +25,18 @@ Tensor negative_log_likelihood(const OnnxNode& n, Tensor log_probabilities) {
   }
 }
 
+Tensor negative_log_likelihood(const OnnxNode& n) {
+  return classification_loss(
+      n, [](Tensor logs, Tensor labels) { return -squeeze(gather_elements(logs, expand_dims(labels, {1}), 1), {1}); });
+}
+
 Tensors softmax_cross_entropy(const OnnxNode& n) {
-  const Tensor log_probabilities = log_softmax(n.input(0), 1);
-  return {negative_log_likelihood(n, log_probabilities), log_probabilities};
+  return {classification_loss(n, [](Tensor logits, Tensor labels) { return cross_entropy(logits, labels, 1); }),
+          log_softmax(n.input(0), 1)};
 }
 
 constexpr Lowering kLosses[] = {
-    {"NegativeLogLikelihoodLoss", 12, [](const OnnxNode& n) { return negative_log_likelihood(n, n.input(0)); }, {0, 2}},
+    {"NegativeLogLikelihoodLoss", 12, negative_log_likelihood, {0, 2}},
     {"SoftmaxCrossEntropyLoss", 12, softmax_cross_entropy, {0, 2}},
 };
 

@@ -1,4 +1,5 @@
 #include "core/core.h"
+#include "core/training.h"
 #include "onnx/lower/table.h"
 
 namespace regraft::onnx {
@@ -23,7 +24,8 @@ Tensors batch_normalization(const OnnxNode& n) {
   const double momentum = n.attr("momentum", 0.9f);
   // Before opset 14 the outputs tell the mode, whatever `is_test` says.
   n.ignore("is_test");
-  const bool training = n.opset() < 14 ? n.output_count() > 1 : n.flag("training_mode");
+  const bool follows_run = n.training() && can_move_statistics(n.graph());
+  const bool training = (n.opset() < 14 ? n.output_count() > 1 : n.flag("training_mode")) || follows_run;
   // Otherwise there is a parameter for each element of a sample.
   const bool spatial = n.flag("spatial", true) && x.rank() > 1;
   const auto spread = [&](Tensor parameter) { return as(spatial ? per_channel(parameter, x) : parameter, x.dtype()); };
@@ -37,6 +39,10 @@ Tensors batch_normalization(const OnnxNode& n) {
   const Tensor wide = widened(x);
   const Tensor batch_mean = mean(wide, axes);
   const Tensor batch_variance = var(wide, axes);
+  if (follows_run) {
+    move_statistic(n.input(3), batch_mean, momentum);
+    move_statistic(n.input(4), batch_variance, momentum);
+  }
   const auto updated = [&](Tensor old, Tensor batch) {
     return as(old * momentum + batch * (1 - momentum), old.dtype());
   };

@@ -54,6 +54,7 @@ Lowerings indexing_lowerings();
 Lowerings linear_algebra_lowerings();
 Lowerings loss_lowerings();
 Lowerings normalization_lowerings();
+Lowerings optimizer_lowerings();
 Lowerings quantization_lowerings();
 Lowerings recurrent_lowerings();
 Lowerings reduction_lowerings();

@@ -1,4 +1,5 @@
 // Activations, biases and losses.
+#include "core/cross_entropy.h"
 #include "tf/lower/common.h"
 #include "tf/lower/derivatives.h"
 
@@ -56,10 +57,10 @@ Tensor bias_add_grad(const TfNode& n) {
 Tensor l2_loss(Tensor x) { return sum(square(x)) * 0.5; }
 
 /// TensorFlow takes each row of labels to add up to 1, so its gradient is softmax - labels even for other rows.
-Tensors cross_entropy(const TfNode& n) {
+Tensors dense_cross_entropy(const TfNode& n) {
   const Tensor labels = n.input(1);
   const Tensor logits = with_rank(broadcast_to(n.input(0), shape_of(n.input(0) + labels)), 2, "the logits");
-  const Tensor loss = -sum(labels * log_softmax(logits), {1});
+  const Tensor loss = cross_entropy(logits, broadcast_to(labels, shape_of(logits)));
   const Tensor missing_mass = stop_gradient(1 - sum(broadcast_to(labels, shape_of(logits)), {1}));
   return {differentiate_as(loss, loss + missing_mass * logsumexp(logits, {1})), softmax(logits) - labels};
 }
@@ -67,9 +68,7 @@ Tensors cross_entropy(const TfNode& n) {
 Tensors sparse_cross_entropy(const TfNode& n) {
   const Tensor logits = with_rank(n.input(0), 2, "the logits");
   const Tensor labels = checked_indices(with_rank(n.input(1), 1, "the labels"));
-  const Tensor rows = reshape(labels, {dim_of(logits, 0), 1});
-  return {-squeeze(gather_elements(log_softmax(logits), rows, 1), {1}),
-          softmax(logits) - one_hot(labels, dim_of(logits, 1), logits.dtype())};
+  return {cross_entropy(logits, labels), softmax(logits) - one_hot(labels, dim_of(logits, 1), logits.dtype())};
 }
 
 constexpr Lowering kActivations[] = {
@@ -93,7 +92,7 @@ constexpr Lowering kActivations[] = {
     {"BiasAddV1", bias_add},
     {"BiasAddGrad", bias_add_grad},
     {"L2Loss", unary<l2_loss>},
-    {"SoftmaxCrossEntropyWithLogits", cross_entropy, Operands::all(), "loss backprop"},
+    {"SoftmaxCrossEntropyWithLogits", dense_cross_entropy, Operands::all(), "loss backprop"},
     {"SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy, {0}, "loss backprop"},
 };
 

@@ -1,0 +1,253 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "regraft/graph.h"
+#include "regraft/ops.h"
+
+/// Each loss is a scalar, unless its reduction is `none`. Labels never broadcast: a wrong shape is an error.
+namespace regraft::losses {
+
+enum class Reduction { mean, sum, none };
+
+Tensor mean_squared_error(const ops::Operand& labels, Tensor predictions, Reduction reduction = Reduction::mean);
+/// The L1 loss.
+Tensor mean_absolute_error(const ops::Operand& labels, Tensor predictions, Reduction reduction = Reduction::mean);
+/// Half the squared error up to `delta`, and linear beyond.
+Tensor huber(const ops::Operand& labels, Tensor predictions, double delta = 1, Reduction reduction = Reduction::mean);
+/// Each label is the probability that its element is true.
+Tensor sigmoid_cross_entropy(const ops::Operand& labels, Tensor logits, Reduction reduction = Reduction::mean);
+
+struct CrossEntropyOptions {
+  /// The axis of the classes.
+  int64_t axis = -1;
+  /// An integer label that marks padding. Its rows add nothing, and do not count towards the mean.
+  std::optional<int64_t> ignore_index = {};
+  /// The share of each label that is spread evenly over all classes.
+  double label_smoothing = 0;
+  Reduction reduction = Reduction::mean;
+};
+
+/// The labels are integer classes, with the logits' shape less their axis, or distributions with the logits' shape.
+Tensor softmax_cross_entropy(const ops::Operand& labels, Tensor logits, const CrossEntropyOptions& options = {});
+
+}  // namespace regraft::losses
+
+/// The optimizers follow the formulas and the defaults of torch.optim.
+namespace regraft::optim {
+
+/// A learning rate: a number, a scalar tensor, or a function of how many updates have been made.
+class Rate {
+ public:
+  /// Gets the count as a float64 scalar, which is 0 for the first update.
+  using Schedule = std::function<Tensor(Tensor updates)>;
+
+  Rate(double constant);
+  Rate(Tensor scalar);
+  explicit Rate(Schedule schedule) : schedule_(std::move(schedule)) {}
+
+  /// A float64 scalar.
+  Tensor operator()(Tensor updates) const;
+
+ private:
+  Schedule schedule_;
+};
+
+/// Multiplies the rate by `factor` after each `every` updates.
+Rate step_decay(const Rate& rate, int64_t every, double factor = 0.1);
+/// Multiplies the rate by `factor` after each update.
+Rate exponential_decay(const Rate& rate, double factor);
+/// These fall from the rate to `final_factor` times it over `steps` updates, and stay there.
+Rate linear_decay(const Rate& rate, int64_t steps, double final_factor = 0);
+Rate cosine_decay(const Rate& rate, int64_t steps, double final_factor = 0);
+/// Rises in `steps` equal steps to where `rate` starts, and only then starts it.
+Rate warm_up(const Rate& rate, int64_t steps);
+
+/// A tensor, a name, or a pattern of names with `*`, `?` and `[...]`.
+using Selector = std::variant<Tensor, std::string>;
+
+struct StepOptions {
+  /// What to train; by default every weight that the loss depends on. A constant becomes a variable.
+  std::optional<std::vector<Selector>> weights = {};
+  /// What to leave out of those.
+  std::vector<Selector> freeze = {};
+  /// Puts every run that includes the step in training mode.
+  bool training = false;
+  /// Clamps each element of each gradient.
+  std::optional<double> clip_value = {};
+  /// Then scales all gradients together, so that their joint Euclidean norm is at most this.
+  std::optional<double> clip_norm = {};
+  /// Updates on only one run in this many, with the mean of their gradients.
+  int64_t accumulate = 1;
+};
+
+class Update;
+
+/// A recipe, with no state of its own: each step that it makes gets variables in the graph, under the optimizer's name.
+class Optimizer {
+ public:
+  /// A node to fetch. A run reads the weights as they were at its start, so a loss fetched with it is the one before.
+  Node minimize(Tensor loss, const StepOptions& options = {}) const;
+  /// A step for gradients of your own, one for each weight. A null one is skipped.
+  Node apply(const Tensors& gradients, const Tensors& weights, const StepOptions& options = {}) const;
+
+ protected:
+  /// Gives a weight's next value.
+  using Rule = std::function<Tensor(Update&)>;
+  Optimizer(std::string name, Rate rate, Rule rule);
+
+ private:
+  std::string name_;
+  Rate rate_;
+  Rule rule_;
+};
+
+struct SGDOptions {
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+};
+
+struct SGD : Optimizer {
+  explicit SGD(const Rate& rate, const SGDOptions& options = {});
+};
+
+struct AdagradOptions {
+  double lr_decay = 0;
+  double weight_decay = 0;
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+};
+
+struct Adagrad : Optimizer {
+  explicit Adagrad(const Rate& rate = 0.01, const AdagradOptions& options = {});
+};
+
+struct RMSPropOptions {
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+};
+
+struct RMSProp : Optimizer {
+  explicit RMSProp(const Rate& rate = 0.01, const RMSPropOptions& options = {});
+};
+
+struct AdamOptions {
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  /// By default 0 for Adam, and 0.01 for AdamW.
+  std::optional<double> weight_decay = {};
+  bool amsgrad = false;
+};
+
+struct Adam : Optimizer {
+  explicit Adam(const Rate& rate = 0.001, const AdamOptions& options = {});
+};
+
+/// Adam, with the weight decay applied to the weights and not to their gradients.
+struct AdamW : Optimizer {
+  explicit AdamW(const Rate& rate = 0.001, const AdamOptions& options = {});
+};
+
+}  // namespace regraft::optim
+
+/// The training loop.
+namespace regraft::train {
+
+/// Examples, which are numbered from 0.
+struct Dataset {
+  /// The arrays' first axes count the examples.
+  explicit Dataset(const Feeds& arrays);
+  /// `load` gives an array for each input, with a row for each of the examples that it is asked for.
+  using Loader = std::function<std::vector<Array>(const std::vector<int64_t>& examples)>;
+  Dataset(Tensors inputs, int64_t size, Loader load);
+
+  Tensors inputs;
+  int64_t size = 0;
+  Loader load;
+};
+
+/// Means over examples: the loss first, under the name "loss", and then the metrics.
+using Scores = std::vector<std::pair<std::string, double>>;
+
+/// What one step did.
+struct Report {
+  /// How many steps and whole passes over the data have been made, with this step and those before a resumption.
+  int64_t step = 0;
+  int64_t epoch = 0;
+  /// On this step's batch, before its update.
+  Scores training = {};
+  /// On the validation data, after the update. Empty unless it was measured after this step.
+  Scores validation = {};
+  std::optional<double> learning_rate = {};
+};
+
+struct FitOptions {
+  /// Where to stop, counted from the start of the first run. With neither, after one epoch; with both, the earlier.
+  std::optional<int64_t> steps = {};
+  std::optional<int64_t> epochs = {};
+  /// For each process. By default 32, or the inputs' first size if that is fixed.
+  std::optional<int64_t> batch_size = {};
+  bool shuffle = true;
+  /// Decides the validation data, the order of the examples, and dropout.
+  uint64_t seed = 0;
+
+  /// The share of the examples to hold out, or data of its own.
+  std::variant<double, Dataset> validation = 0.0;
+  /// In steps. By default it is measured after each epoch. It always is after the last step.
+  std::optional<int64_t> validate_every = {};
+  /// Scalars to report beside the loss, each a mean over its batch.
+  NamedTensors metrics = {};
+  /// The same for every batch.
+  Feeds feeds = {};
+  /// For the steps. Validation is never in training mode.
+  RunOptions run = {};
+
+  /// A file that is written as training goes and when it ends.
+  std::optional<std::string> checkpoint = {};
+  /// In steps. By default once a minute.
+  std::optional<int64_t> checkpoint_every = {};
+  /// Carries on from the checkpoint, if there is one yet. Otherwise one that exists is renamed to `*.previous`.
+  bool resume = false;
+
+  /// Shows a progress bar on stderr.
+  bool progress = false;
+  /// Shares each batch among the processes that `mpirun` started, and averages their gradients.
+  bool data_parallel = false;
+  /// Called after each step. Return false, or throw, to write the checkpoint and stop.
+  std::function<bool(const Report&)> on_step = {};
+};
+
+struct History {
+  /// The steps that this call made.
+  std::vector<Report> steps;
+  /// False if `on_step` stopped it early.
+  bool finished = true;
+};
+
+/// Runs `step` on batch after batch. A loss that is not finite is an Error, which leaves the checkpoint as it was and
+/// the variables as they were before that step.
+History fit(Node step, Tensor loss, const Dataset& data, const FitOptions& options = {});
+
+/// How many steps `fit` makes from the start, for a schedule that is to end with them.
+int64_t count_steps(const Dataset& data, const FitOptions& options);
+
+/// Every variable of the graph, optimizer state included, in a safetensors file. See docs/training.md for its layout.
+void save_checkpoint(const Graph& graph, const std::string& path);
+/// Sets every variable of the graph, or else none. The file may hold others too.
+void load_checkpoint(const Graph& graph, const std::string& path);
+
+/// This process's number among those that `mpirun` started, and their count: 0 and 1 without it.
+int rank();
+int world_size();
+
+}  // namespace regraft::train

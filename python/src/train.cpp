@@ -1,0 +1,147 @@
+// regraft.train.
+#include "regraft/train.h"
+
+#include <nanobind/stl/optional.h>
+
+#include "array/fail.h"
+#include "bindings.h"
+#include "costs.h"
+
+namespace regraft::python {
+namespace {
+
+using namespace nb::literals;
+using namespace train;
+
+/// Examples that a Python function loads. Its inputs may be names, so it becomes a Dataset only once it meets a graph.
+struct LazyDataset {
+  std::vector<nb::object> inputs;
+  int64_t size;
+  nb::object load;
+};
+
+/// Makes the library's arguments, and keeps alive the arrays that they view.
+class Converter {
+ public:
+  explicit Converter(Graph graph) : graph_(std::move(graph)) {}
+
+  Feeds feeds(nb::handle mapping, const char* what) {
+    Feeds result;
+    for (const auto& [key, value] : items_of(mapping, what))
+      result.emplace_back(to_tensor(graph_, key), arrays_.emplace_back(value).view);
+    return result;
+  }
+
+  Dataset dataset(nb::handle source, const char* what) {
+    if (!nb::isinstance<LazyDataset>(source)) return Dataset(feeds(source, what));
+    const auto& lazy = nb::cast<const LazyDataset&>(source);
+    Tensors inputs;
+    for (const nb::object& input : lazy.inputs) inputs.push_back(to_tensor(graph_, input));
+    return {inputs, lazy.size, [&lazy](const std::vector<int64_t>& examples) {
+              const nb::gil_scoped_acquire acquire;
+              std::vector<Array> batch;
+              for (const nb::object& array : one_or_many(lazy.load(to_python(Array(examples)))))
+                batch.push_back(from_python<Array>(array));
+              return batch;
+            }};
+  }
+
+ private:
+  Graph graph_;
+  std::vector<BorrowedArray> arrays_;
+};
+
+std::optional<std::string> to_optional_path(nb::handle source) {
+  return source.is_none() ? std::nullopt : std::optional(to_path(source));
+}
+
+History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle steps, nb::handle epochs,
+                        nb::handle batch_size, bool shuffle, uint64_t seed, nb::handle validation,
+                        nb::handle validate_every, nb::handle metrics, nb::handle feeds, bool training,
+                        nb::handle memory_budget, nb::handle checkpoint, nb::handle checkpoint_every, bool resume,
+                        bool progress, bool data_parallel, nb::handle on_step) {
+  const Graph graph = step.graph();
+  Converter convert(graph);
+  FitOptions options{.steps = unless_none<int64_t>(steps),
+                     .epochs = unless_none<int64_t>(epochs),
+                     .batch_size = unless_none<int64_t>(batch_size),
+                     .shuffle = shuffle,
+                     .seed = seed,
+                     .validate_every = unless_none<int64_t>(validate_every),
+                     .feeds = convert.feeds(feeds, "feeds"),
+                     .run = {.training = training, .memory_budget = to_budget(memory_budget)},
+                     .checkpoint = to_optional_path(checkpoint),
+                     .checkpoint_every = unless_none<int64_t>(checkpoint_every),
+                     .resume = resume,
+                     .progress = progress,
+                     .data_parallel = data_parallel};
+  if (!validation.is_none() && !nb::try_cast(validation, std::get<double>(options.validation)))
+    options.validation = convert.dataset(validation, "validation");
+  for (const auto& [name, tensor] : items_of(metrics, "metrics"))
+    options.metrics.emplace_back(from_python<std::string>(name), to_tensor(graph, tensor));
+
+  options.on_step = [on_step](const Report& report) {
+    const nb::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    const nb::object answer = on_step.is_none() ? nb::none() : on_step(Report(report));
+    return answer.is_none() || static_cast<bool>(nb::bool_(answer));
+  };
+  const Tensor objective = to_tensor(graph, loss);
+  const Dataset examples = convert.dataset(data, "data");
+  const nb::gil_scoped_release release;
+  return fit(step, objective, examples, options);
+}
+
+nb::dict to_dict(const Scores& scores) {
+  nb::dict dict;
+  for (const auto& [name, value] : scores) dict[to_python(name)] = value;
+  return dict;
+}
+
+void bind_results(nb::module_& module) {
+  nb::class_<Report>(module, "Report", "What one step did.")
+      .def_ro("step", &Report::step)
+      .def_ro("epoch", &Report::epoch)
+      .def_ro("learning_rate", &Report::learning_rate)
+      .def_prop_ro("training", [](const Report& self) { return to_dict(self.training); })
+      .def_prop_ro("validation", [](const Report& self) { return to_dict(self.validation); })
+      .def("__repr__", [](const Report& self) {
+        return text("<Report of step {}: loss {:.6g}>", self.step, self.training[0].second);
+      });
+  const auto steps = [](const History& self) {
+    nb::list reports;
+    for (const Report& report : self.steps) reports.append(Report(report));
+    return reports;
+  };
+  nb::class_<History>(module, "History", "What a call of `fit` did.")
+      .def_prop_ro("steps", steps)
+      .def_ro("finished", &History::finished);
+}
+
+}  // namespace
+
+void bind_train(nb::module_& module) {
+  bind_results(module);
+  const auto create = [](LazyDataset* self, nb::handle inputs, int64_t size, const nb::callable& load) {
+    new (self) LazyDataset{one_or_many(inputs), size, load};
+  };
+  nb::class_<LazyDataset>(module, "Dataset",
+                          "`load(indices)` gives an array for each input, with a row for each index.")
+      .def("__init__", create, "inputs"_a, "size"_a, "load"_a);
+
+  const auto save = [](const Graph& graph, nb::handle path) { save_checkpoint(graph, to_path(path)); };
+  const auto load = [](const Graph& graph, nb::handle path) { load_checkpoint(graph, to_path(path)); };
+  module
+      .def("fit", fit_from_python, "step"_a.none(), "loss"_a, "data"_a, nb::kw_only(), optional("steps"),
+           optional("epochs"), optional("batch_size"), "shuffle"_a = true, "seed"_a = 0, optional("validation"),
+           optional("validate_every"), optional("metrics"), optional("feeds"), "training"_a = false,
+           optional("memory_budget"), optional("checkpoint"), optional("checkpoint_every"), "resume"_a = false,
+           "progress"_a = false, "data_parallel"_a = false, optional("on_step"),
+           "Runs `step` on batch after batch of `data`, which maps inputs to arrays or is a Dataset.")
+      .def("save_checkpoint", save, "graph"_a, "path"_a, "Writes every variable, optimizer state included.")
+      .def("load_checkpoint", load, "graph"_a, "path"_a, "Sets every variable, or else none.")
+      .def("rank", rank, "This process's number among those that mpirun started.")
+      .def("world_size", world_size, "How many processes mpirun started; 1 without it.");
+}
+
+}  // namespace regraft::python

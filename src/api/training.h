@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "graph/graph.h"
+#include "regraft/graph.h"
+
+// What training needs of a graph, whatever formats its nodes came from.
+namespace regraft {
+
+/// The names that users know stored tensors by: a variable's own, where it has one besides its tensor's.
+class StoredNames {
+ public:
+  explicit StoredNames(const ir::Graph& graph);
+  const std::string& operator[](Tensor stored) const;
+
+ private:
+  std::unordered_map<Tensor, std::string> aliases_;
+};
+
+/// The weights and the state, in the graph's order.
+NamedTensors variables_of(const ir::Graph& graph);
+
+/// Gives a constant this role, so that runs can assign to it. A variable keeps the role that it has.
+void make_variable(ir::Node& stored, ir::Role role);
+
+/// Readies a graph for training mode. Dropout and batch normalisation that a file fixed in that mode follow the mode of
+/// each run from now on, and statistics that it froze into constants can move.
+void hand_mode_to_runs(ir::Graph& graph);
+
+inline constexpr std::string_view kNextPrefix = "next/";
+
+/// Graph::extract_step. With `shares_all`, the variables that the step only reads are inputs too.
+Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outputs, bool shares_all);
+
+}  // namespace regraft

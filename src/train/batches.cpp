@@ -1,0 +1,69 @@
+#include "train/batches.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <utility>
+
+namespace regraft::train {
+namespace {
+
+// The standard fixes the results of seed_seq and mt19937_64, but not those of std::shuffle or of its distributions.
+
+enum Purpose : uint32_t { kSplit = 0, kOrder = 1, kKey = 2 };
+
+std::seed_seq seeds_for(uint64_t seed, Purpose purpose, uint64_t index, uint64_t rank = 0) {
+  return {seed, seed >> 32, uint64_t{purpose}, index, index >> 32, rank};
+}
+
+void shuffle(Examples& examples, std::seed_seq&& seeds) {
+  std::mt19937_64 generator(seeds);
+  for (size_t count = examples.size(); count > 1; --count)
+    std::swap(examples[count - 1], examples[generator() % count]);
+}
+
+}  // namespace
+
+Batches::Batches(const Sampling& sampling, BatchSize size)
+    : sampling_(sampling), size_(size), training_(sampling.examples) {
+  std::iota(training_.begin(), training_.end(), 0);
+  if (sampling.shuffle) shuffle(training_, seeds_for(sampling.seed, kSplit, 0));
+  held_out_.assign(training_.end() - sampling.held_out, training_.end());
+  training_.resize(sampling.examples - sampling.held_out);
+  std::ranges::sort(held_out_);
+  std::ranges::sort(training_);
+}
+
+void Batches::skip_remainder(Position& position) const {
+  if (size_.batches_in(std::ssize(training_) - position.offset) <= 0) position = {position.step, position.epoch + 1, 0};
+}
+
+Examples Batches::next(Position& position) {
+  // The position may come from a run with another batch size.
+  skip_remainder(position);
+  if (std::exchange(ordered_epoch_, position.epoch) != position.epoch) {
+    order_ = training_;
+    if (sampling_.shuffle) shuffle(order_, seeds_for(sampling_.seed, kOrder, position.epoch));
+  }
+  const int64_t first = position.offset;
+  position.offset = std::min(first + size_.examples, std::ssize(order_));
+  Examples batch(order_.begin() + first, order_.begin() + position.offset);
+  ++position.step;
+  skip_remainder(position);
+  return batch;
+}
+
+int64_t Batches::count_until(Position position, int64_t epoch) const {
+  skip_remainder(position);
+  if (position.epoch >= epoch) return 0;
+  const int64_t count = std::ssize(training_);
+  return size_.batches_in(count - position.offset) + (epoch - position.epoch - 1) * size_.batches_in(count);
+}
+
+int64_t step_key(uint64_t seed, int64_t step, int rank) {
+  uint32_t words[2];
+  seeds_for(seed, kKey, step, rank).generate(std::begin(words), std::end(words));
+  return static_cast<int64_t>(uint64_t{words[1]} << 32 | words[0]);
+}
+
+}  // namespace regraft::train

@@ -1,0 +1,236 @@
+#include "train/checkpoint.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "api/training.h"
+#include "array/fail.h"
+#include "array/files.h"
+#include "regraft/train.h"
+
+namespace regraft::train {
+namespace {
+
+using Json = nlohmann::json;
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr int64_t kVersion = 1;
+constexpr const char* kVersionKey = "regraft_checkpoint";
+constexpr const char* kMetadataKey = "__metadata__";
+
+constexpr std::pair<DType, std::string_view> kDTypeCodes[] = {
+    {DType::boolean, "BOOL"}, {DType::int8, "I8"},     {DType::int16, "I16"},     {DType::int32, "I32"},
+    {DType::int64, "I64"},    {DType::uint8, "U8"},    {DType::uint16, "U16"},    {DType::uint32, "U32"},
+    {DType::uint64, "U64"},   {DType::float16, "F16"}, {DType::bfloat16, "BF16"}, {DType::float32, "F32"},
+    {DType::float64, "F64"},
+};
+
+std::string code_of(DType dtype) {
+  for (const auto& [known, code] : kDTypeCodes) {
+    if (known == dtype) return std::string(code);
+  }
+  unsupported("a checkpoint cannot hold a variable of {}", dtype);
+}
+
+std::string_view bytes_of(const Array& array) { return {static_cast<const char*>(array.data()), array.bytes()}; }
+
+uint64_t continue_checksum(uint64_t so_far, std::string_view bytes) {
+  return bytes.empty() ? so_far : crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+/// Calls `visit(key, field)` for each number in a bookmark.
+template <class Visit>
+void visit_fields(Bookmark& bookmark, Visit visit) {
+  visit("step", bookmark.position.step);
+  visit("epoch", bookmark.position.epoch);
+  visit("offset", bookmark.position.offset);
+  visit("seed", bookmark.sampling.seed);
+  visit("shuffle", bookmark.sampling.shuffle);
+  visit("examples", bookmark.sampling.examples);
+  visit("held_out", bookmark.sampling.held_out);
+}
+
+class Reader {
+ public:
+  explicit Reader(const std::string& path) : path_(path), file_(path, std::ios::binary) {
+    if (!file_) {
+      fail(errno == ENOENT ? Error::Kind::missing_file : Error::Kind::file, "cannot read {}: {}", path,
+           std::strerror(errno));
+    }
+    std::error_code error;
+    const uint64_t file_size = std::filesystem::file_size(path, error);
+    uint64_t header_size = 0;
+    file_.read(reinterpret_cast<char*>(&header_size), sizeof header_size);
+    constexpr uint64_t kLargestHeader = 100'000'000;
+    if (!error && file_ && header_size <= std::min(file_size - sizeof header_size, kLargestHeader)) {
+      std::string header(header_size, '\0');
+      file_.read(header.data(), std::ssize(header));
+      header_ = Json::parse(header, nullptr, false);
+      data_size_ = file_size - sizeof header_size - header_size;
+    }
+    if (!header_.contains(kMetadataKey) || !header_[kMetadataKey].contains(kVersionKey))
+      fail(Error::Kind::file, "{} is not a regraft checkpoint, or is cut short", path);
+    if (number(kVersionKey) > kVersion)
+      unsupported("{} is a checkpoint of version {}; upgrade regraft to read it", path, number(kVersionKey));
+  }
+
+  std::optional<Bookmark> bookmark() const {
+    if (!header_[kMetadataKey].contains("step")) return std::nullopt;
+    Bookmark bookmark;
+    visit_fields(bookmark, [&]<class T>(const char* key, T& field) {
+      field = static_cast<T>(number(key));
+      if (static_cast<uint64_t>(field) != number(key) || field + 0.0 < 0) damaged();
+    });
+    return bookmark;
+  }
+
+  bool holds(const std::string& name) const { return name != kMetadataKey && header_.contains(name); }
+
+  /// The saved values of these stored tensors, once the whole file has proved intact.
+  std::vector<Array> read(const NamedTensors& wanted) {
+    std::vector<Array> values;
+    std::vector<std::pair<uint64_t, Array>> by_offset;
+    for (const auto& [name, tensor] : wanted) {
+      const Array old = tensor->producer().cell->read();
+      by_offset.emplace_back(offset_of(name, old), values.emplace_back(Array::empty(old.dtype(), old.shape())));
+    }
+    std::erase_if(by_offset, [](const auto& entry) { return entry.second.size() == 0; });
+    std::ranges::sort(by_offset, {}, &std::pair<uint64_t, Array>::first);
+    for (auto& [offset, value] : by_offset) {
+      skip_to(offset);
+      take(static_cast<char*>(value.mutable_data()), value.bytes());
+    }
+    skip_to(data_size_);
+    if (checksum_ != number("crc32")) damaged();
+    return values;
+  }
+
+ private:
+  [[noreturn]] void damaged() const { fail(Error::Kind::file, "the checkpoint {} is damaged or cut short", path_); }
+
+  uint64_t number(const char* key) const {
+    const Json entry = header_[kMetadataKey].value(key, Json());
+    const std::string digits = entry.is_string() ? entry.get<std::string>() : "";
+    uint64_t value = 0;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    if (error != std::errc() || end != digits.data() + digits.size()) damaged();
+    return value;
+  }
+
+  uint64_t offset_of(const std::string& name, const Array& like) const {
+    if (!holds(name)) {
+      fail(Error::Kind::not_found, "the checkpoint {} has no {}; was it made with another model or optimizer?", path_,
+           quote(name));
+    }
+    try {
+      const Json& entry = header_[name];
+      const auto dtype = entry.at("dtype").get<std::string>();
+      const auto shape = entry.at("shape").get<Shape>();
+      if (dtype != code_of(like.dtype()) || shape != like.shape())
+        fail("the checkpoint {} holds {} {} for {}, which is {}", path_, quote(dtype), shape, quote(name), like);
+      const auto begin = entry.at("data_offsets").at(0).get<uint64_t>();
+      if (entry.at("data_offsets").at(1).get<uint64_t>() - begin != like.bytes()) damaged();
+      return begin;
+    } catch (const Json::exception&) {
+      damaged();
+    }
+  }
+
+  void take(char* into, uint64_t count) {
+    if (!file_.read(into, static_cast<std::streamsize>(count))) damaged();
+    checksum_ = continue_checksum(checksum_, {into, count});
+    offset_ += count;
+  }
+
+  void skip_to(uint64_t offset) {
+    if (offset < offset_) damaged();
+    char block[1 << 16];
+    while (offset_ < offset) take(block, std::min<uint64_t>(sizeof block, offset - offset_));
+  }
+
+  std::string path_;
+  std::ifstream file_;
+  Json header_;
+  uint64_t data_size_ = 0;
+  /// How much of the data has been read, and the checksum of that.
+  uint64_t offset_ = 0;
+  uint64_t checksum_ = 0;
+};
+
+std::string encode_header(const Json& header) {
+  std::string encoded;
+  try {
+    encoded = header.dump();
+  } catch (const Json::exception&) {
+    unsupported("a checkpoint cannot hold a variable whose name is not UTF-8");
+  }
+  encoded.resize((encoded.size() + 7) / 8 * 8, ' ');
+  const uint64_t size = encoded.size();
+  return std::string(reinterpret_cast<const char*>(&size), sizeof size) + encoded;
+}
+
+}  // namespace
+
+void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<Bookmark>& bookmark) {
+  std::vector<std::pair<std::string, Array>> variables;
+  for (const auto& [name, tensor] : variables_of(*graph.operator->()))
+    variables.emplace_back(name, tensor->producer().cell->read());
+  // With the widest elements first, each array is aligned.
+  std::ranges::sort(variables, [](const auto& a, const auto& b) {
+    return std::pair(size_of(b.second.dtype()), a.first) < std::pair(size_of(a.second.dtype()), b.first);
+  });
+
+  Json header = Json::object();
+  uint64_t offset = 0;
+  uint64_t checksum = 0;
+  for (const auto& [name, value] : variables) {
+    if (name == kMetadataKey) unsupported("a checkpoint cannot hold a variable named {}", quote(name));
+    header[name] = {{"dtype", code_of(value.dtype())},
+                    {"shape", value.shape()},
+                    {"data_offsets", {offset, offset + value.bytes()}}};
+    offset += value.bytes();
+    checksum = continue_checksum(checksum, bytes_of(value));
+  }
+  Json& metadata = header[kMetadataKey];
+  const auto note = [&](const char* key, uint64_t number) { metadata[key] = std::to_string(number); };
+  note(kVersionKey, kVersion);
+  note("crc32", checksum);
+  if (std::optional<Bookmark> fields = bookmark) visit_fields(*fields, note);
+
+  replace_file(path, [&](FileWriter& file) {
+    file.write(encode_header(header));
+    for (const auto& variable : variables) file.write(bytes_of(variable.second));
+  });
+}
+
+std::optional<Bookmark> read_bookmark(const std::string& path) { return Reader(path).bookmark(); }
+
+void save_checkpoint(const Graph& graph, const std::string& path) { write_checkpoint(graph, path, std::nullopt); }
+
+void load_checkpoint(const Graph& graph, const std::string& path) {
+  Reader reader(path);
+  NamedTensors wanted = variables_of(*graph.operator->());
+  // What was trained in the graph that wrote the file may be a constant in this one.
+  const StoredNames names(*graph.operator->());
+  for (const ir::Node* node : graph->nodes()) {
+    if (node->role == ir::Role::constant && reader.holds(names[node->output()]))
+      wanted.emplace_back(names[node->output()], node->output());
+  }
+  const std::vector<Array> values = reader.read(wanted);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const ir::Node& stored = wanted[i].second->producer();
+    stored.cell->write(values[i]);
+    if (stored.role == ir::Role::constant) graph->invalidate_facts();
+  }
+}
+
+}  // namespace regraft::train

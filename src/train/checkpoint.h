@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "regraft/graph.h"
+#include "train/batches.h"
+
+// The checkpoint format, which docs/training.md specifies. Every later release must read what this one writes.
+namespace regraft::train {
+
+/// What the training loop needs, beside the variables, to carry on as if it had never stopped.
+struct Bookmark {
+  Sampling sampling;
+  Position position;
+};
+
+void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<Bookmark>& bookmark);
+
+/// Reads only the header. Throws unless the file is a checkpoint.
+std::optional<Bookmark> read_bookmark(const std::string& path);
+
+}  // namespace regraft::train

@@ -1,0 +1,263 @@
+// The training loop.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <filesystem>
+#include <numeric>
+
+#include "api/training.h"
+#include "array/fail.h"
+#include "graph/lookup.h"
+#include "train/checkpoint.h"
+#include "train/progress.h"
+#include "train/stepper.h"
+
+namespace regraft::train {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+void check(const Dataset& data, const FitOptions& options) {
+  const std::pair<const char*, std::optional<int64_t>> counts[] = {
+      {"steps", options.steps},
+      {"epochs", options.epochs},
+      {"batch_size", options.batch_size},
+      {"validate_every", options.validate_every},
+      {"checkpoint_every", options.checkpoint_every},
+  };
+  constexpr int64_t kLargestCount = INT32_MAX;
+  for (const auto& [name, count] : counts) {
+    if (count && (*count < 1 || *count > kLargestCount))
+      fail("{} must be from 1 to {}, got {}", name, kLargestCount, *count);
+  }
+  if (data.size < 1 || data.inputs.empty()) fail("the data has no examples");
+  if (!options.checkpoint && (options.resume || options.checkpoint_every))
+    fail("resume and checkpoint_every need the path of a checkpoint");
+}
+
+Sampling sampling_for(const Dataset& data, const FitOptions& options) {
+  const double* share = std::get_if<double>(&options.validation);
+  if (!share || *share == 0) return {options.seed, options.shuffle, data.size, 0};
+  if (!(*share > 0 && *share < 1)) fail("the share for validation must be at least 0 and below 1, got {}", *share);
+  const int64_t held_out = std::max<int64_t>(std::llround(*share * static_cast<double>(data.size)), 1);
+  if (held_out == data.size) fail("holding out {} of {} examples leaves none to train on", *share, data.size);
+  return {options.seed, options.shuffle, data.size, held_out};
+}
+
+BatchSize batch_size_for(const Dataset& data, const FitOptions& options, int processes) {
+  for (const Tensor input : data.inputs) {
+    const PartialShape& shape = ir::expected_type(input).shape;
+    if (!shape || shape->empty() || !shape->front().is_static()) continue;
+    const int64_t fixed = shape->front().size();
+    if (fixed < 1 || options.batch_size.value_or(fixed) != fixed) {
+      fail("{} takes only batches of {}; load the model with a dynamic first size (input_shapes, --shape)", input,
+           fixed);
+    }
+    return {fixed * processes, true};
+  }
+  return {options.batch_size.value_or(32) * processes, false};
+}
+
+Batches batches_for(const Dataset& data, const FitOptions& options, int processes) {
+  check(data, options);
+  const Sampling sampling = sampling_for(data, options);
+  const BatchSize size = batch_size_for(data, options, processes);
+  const int64_t count = sampling.examples - sampling.held_out;
+  if (size.batches_in(count) == 0) fail("{} examples do not fill the model's fixed batch of {}", count, size.examples);
+  return {sampling, size};
+}
+
+int64_t last_step(const Batches& batches, const Position& from, const FitOptions& options) {
+  if (options.steps && !options.epochs) return *options.steps;
+  const int64_t end_of_epochs = from.step + batches.count_until(from, options.epochs.value_or(1));
+  return std::min(end_of_epochs, options.steps.value_or(end_of_epochs));
+}
+
+std::string describe(const Sampling& sampling) {
+  return text("{} examples ({} held out), {} and the seed {}", sampling.examples, sampling.held_out,
+              sampling.shuffle ? "shuffling" : "no shuffling", sampling.seed);
+}
+
+bool is_finite(const Array& array) {
+  const auto all_finite = [](const auto& values) {
+    return std::ranges::all_of(values, [](auto value) { return std::isfinite(value); });
+  };
+  return array.dtype() == DType::float32 ? all_finite(array.values<float>()) : all_finite(array.to_doubles());
+}
+
+class Loop {
+ public:
+  Loop(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options)
+      : graph_(step.graph()),
+        options_(options),
+        team_(options.data_parallel),
+        batches_(batches_for(data, options, team_.size())),
+        sampling_(sampling_for(data, options)),
+        variables_(variables_of(*graph_.operator->())),
+        stepper_(step, scored, data, options, team_) {
+    const Dataset* own = std::get_if<Dataset>(&options.validation);
+    Examples examples = own ? Examples(std::max<int64_t>(own->size, 0)) : batches_.held_out();
+    if (own) std::iota(examples.begin(), examples.end(), 0);
+    if (own && examples.empty()) fail("the validation data has no examples");
+    if (!examples.empty()) {
+      const Dataset& source = own ? *own : data;
+      validator_.emplace(scored, source, std::move(examples), batch_size_for(source, options, 1), options, team_);
+    }
+  }
+
+  History run() {
+    if (team_.leads() && options_.checkpoint) open_checkpoint(*options_.checkpoint);
+    follow_leader();
+    for (const auto& [name, variable] : variables_) first_versions_.push_back(variable->producer().cell->version());
+    const int64_t last = last_step(batches_, position_, options_);
+    std::optional<ProgressBar> bar;
+    if (team_.leads() && options_.progress) bar.emplace(last);
+
+    History history;
+    try {
+      while (position_.step < last && history.finished) {
+        const Report& report = history.steps.emplace_back(advance(last));
+        if (bar) bar->show(report);
+        if (is_checkpoint_due()) save();
+        const bool stops = team_.any(options_.on_step && !options_.on_step(report));
+        history.finished = !stops || position_.step == last;
+      }
+    } catch (const Error&) {
+      throw;
+    } catch (...) {
+      // The caller's own exception, such as Python's for Ctrl-C. Only a lone process is sure to be between two steps.
+      if (team_.size() == 1 && !history.steps.empty()) save();
+      throw;
+    }
+    if (!history.steps.empty()) save();
+    return history;
+  }
+
+ private:
+  void open_checkpoint(const std::string& path) {
+    std::error_code error;
+    const std::filesystem::path folder = std::filesystem::absolute(path, error).parent_path();
+    if (!is_directory(folder, error)) fail(Error::Kind::missing_file, "cannot write {}: there is no such folder", path);
+    if (!std::filesystem::exists(path, error)) return;
+    // This also keeps a slip from overwriting something that is not a checkpoint.
+    const std::optional<Bookmark> bookmark = read_bookmark(path);
+    if (!options_.resume) {
+      std::filesystem::rename(path, path + ".previous", error);
+      if (error) fail(Error::Kind::file, "cannot move the old checkpoint {} aside: {}", path, error.message());
+      return;
+    }
+    if (bookmark && bookmark->sampling != sampling_) {
+      fail("cannot resume from {}: it was made with {}, but now there are {}", path, describe(bookmark->sampling),
+           describe(sampling_));
+    }
+    load_checkpoint(graph_, path);
+    if (bookmark) position_ = bookmark->position;
+    saved_step_ = position_.step;
+  }
+
+  /// Only the leader need see the checkpoint, and the others may have drawn other initial weights.
+  void follow_leader() {
+    if (team_.size() == 1) return;
+    Shape setup = {sampling_.examples,
+                   sampling_.held_out,
+                   static_cast<int64_t>(sampling_.seed),
+                   sampling_.shuffle,
+                   options_.batch_size.value_or(0),
+                   last_step(batches_, {}, options_),
+                   0};
+    for (const auto& [name, variable] : variables_) setup.back() += variable->producer().cell->read().size();
+    if (team_.any(team_.from_leader(Array(setup)).to_integers() != setup))
+      fail("the processes differ in their models, their data or their options");
+    const Shape at = team_.from_leader(Array(Shape{position_.step, position_.epoch, position_.offset})).to_integers();
+    position_ = {at[0], at[1], at[2]};
+    for (const auto& [name, variable] : variables_) {
+      Cell& cell = *variable->producer().cell;
+      cell.write(team_.from_leader(cell.read()));
+    }
+  }
+
+  Report advance(int64_t last) {
+    const Position before = position_;
+    std::vector<Array> old_values;
+    for (const auto& [name, variable] : variables_) old_values.push_back(variable->producer().cell->read());
+    const int64_t key = step_key(sampling_.seed, before.step, team_.rank());
+    Position after = before;
+    Report report = stepper_.run(batches_.next(after), key);
+    position_ = after;
+    if (const double loss = report.training[0].second; !std::isfinite(loss)) {
+      for (size_t i = 0; i < variables_.size(); ++i) variables_[i].second->producer().cell->write(old_values[i]);
+      diverged(text("the loss is {}", std::isnan(loss) ? "NaN" : "infinite"));
+    }
+    old_values.clear();
+
+    report.step = position_.step;
+    report.epoch = position_.epoch;
+    const bool is_due =
+        options_.validate_every ? position_.step % *options_.validate_every == 0 : position_.epoch != before.epoch;
+    if (validator_ && (is_due || position_.step == last)) report.validation = validator_->run(~key);
+    return report;
+  }
+
+  bool is_checkpoint_due() const {
+    if (!options_.checkpoint) return false;
+    if (options_.checkpoint_every) return position_.step % *options_.checkpoint_every == 0;
+    return Clock::now() - saved_at_ >= std::chrono::minutes(1);
+  }
+
+  /// A finite loss can still have an infinite gradient, which only the next step's loss would show.
+  void check_variables() const {
+    for (size_t i = 0; i < variables_.size(); ++i) {
+      const Cell& cell = *variables_[i].second->producer().cell;
+      if (cell.version() != first_versions_[i] && !is_finite(cell.read()))
+        diverged(text("{} is no longer finite", quote(variables_[i].first)));
+    }
+  }
+
+  void save() {
+    if (saved_step_ == position_.step) return;
+    check_variables();
+    if (options_.checkpoint && team_.leads())
+      write_checkpoint(graph_, *options_.checkpoint, Bookmark{sampling_, position_});
+    saved_step_ = position_.step;
+    saved_at_ = Clock::now();
+  }
+
+  [[noreturn]] void diverged(const std::string& symptom) const {
+    const std::string kept =
+        options_.checkpoint && saved_step_ ? text("; {} still holds step {}", *options_.checkpoint, *saved_step_) : "";
+    fail("training stopped at step {}: {}; lower the learning rate, clip the gradients or check the data{}",
+         position_.step, symptom, kept);
+  }
+
+  Graph graph_;
+  const FitOptions& options_;
+  Team team_;
+  Batches batches_;
+  Sampling sampling_;
+  NamedTensors variables_;
+  std::vector<uint64_t> first_versions_;
+  Stepper stepper_;
+  std::optional<Validator> validator_;
+
+  Position position_;
+  std::optional<int64_t> saved_step_;
+  Clock::time_point saved_at_ = Clock::now();
+};
+
+}  // namespace
+
+int64_t count_steps(const Dataset& data, const FitOptions& options) {
+  return last_step(batches_for(data, options, options.data_parallel ? world_size() : 1), {}, options);
+}
+
+History fit(Node step, Tensor loss, const Dataset& data, const FitOptions& options) {
+  NamedTensors scored = {{"loss", loss}};
+  for (const auto& metric : options.metrics) {
+    if (std::ranges::count(scored, metric.first, &NamedTensors::value_type::first) > 0)
+      fail("two scores are named {}", quote(metric.first));
+    scored.push_back(metric);
+  }
+  return Loop(step, scored, data, options).run();
+}
+
+}  // namespace regraft::train
