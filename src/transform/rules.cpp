@@ -1,5 +1,7 @@
 // The algebraic rules. None changes a result, but for the sign of a zero and the rounding of a small power.
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "core/core.h"
 #include "transform/patterns.h"
@@ -151,6 +153,32 @@ Tensor drop_whole_slice(const ir::Node& node) {
   return forwards ? drop_if_same_shape(node) : Tensor();
 }
 
+/// Parts that are added to zeros and fill them exactly, as in the gradient of a split, are concatenated.
+Tensor join_added_slices(const ir::Node& node) {
+  const Slicing& slicing = node.params.as<Slicing>();
+  if (slicing.steps != Shape{1} || !node.output()->type().is_static()) return {};
+  const int64_t axis = slicing.axes[0];
+  const int64_t size = node.output()->type().dim(axis).size();
+  constexpr size_t kMostParts = 16;
+  std::multimap<int64_t, Tensor> parts;
+  Tensor base = node.output();
+  for (const ir::Node* link = &node; link; base = link->input(0), link = base->produced_by(slice_add_op)) {
+    const bool is_fixed = link->input(1)->known() && link->input(3)->type().is_static() && link->params == node.params;
+    if (!is_fixed || parts.size() == kMostParts || (link != &node && link->output()->users().size() > 1)) return {};
+    parts.emplace(resolve_slice(size, link->input(1)->known().to_integers()[0], kPastEnd, 1).start.size(),
+                  link->input(3));
+  }
+  if (base->produced_by(broadcast_to_op)) base = base->producer().input(0);
+  if (!base->known() || base->known() != Array::zeros(base.dtype(), base->known().shape())) return {};
+  std::vector<Operand> ordered;
+  int64_t filled = 0;
+  for (const auto& [start, part] : parts) {
+    if (start != std::exchange(filled, filled + part->type().dim(axis).size())) return {};
+    ordered.emplace_back(part);
+  }
+  return filled == size ? concatenate(ordered, axis) : Tensor();
+}
+
 Tensor drop_empty_padding(const ir::Node& node) {
   const auto is_zero = [](Tensor sizes) {
     return sizes->known() && sizes->known().to_integers() == Shape(sizes->known().size());
@@ -208,6 +236,7 @@ constexpr Rule kRules[] = {
     {&power_op, multiply_out_power},
     {&matmul_op, absorb_transposes},
     {&slice_op, drop_whole_slice},
+    {&slice_add_op, join_added_slices},
     {&pad_op, drop_empty_padding},
     {&concatenate_op, drop_lone_concatenation},
     {&shape_of_op, read_shape_upstream},
