@@ -1,5 +1,7 @@
 #include "cpu/backend.h"
 
+#include <hwy/targets.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <unordered_map>
@@ -80,6 +82,16 @@ bool is_optimization_off() {
   return setting && std::string_view(setting) == "0";
 }
 
+/// REGRAFT_MAX_ISA is to Highway's kernels what ONEDNN_MAX_CPU_ISA is to oneDNN's.
+void limit_instruction_sets() {
+  const char* setting = std::getenv("REGRAFT_MAX_ISA");
+  const std::string_view name = setting ? setting : "";
+  if (name.empty()) return;
+  if (name != "avx2" && name != "baseline") fail("REGRAFT_MAX_ISA must be avx2 or baseline, but is {}", quote(name));
+  // Better targets have lower bits.
+  hwy::DisableTargets((name == "avx2" ? HWY_AVX2 : HWY_STATIC_TARGET) - 1);
+}
+
 bool is_cheap(const ir::Node& node) {
   constexpr const OpDef* kCheap[] = {&add_op,  &subtract_op,   &multiply_op, &negative_op,    &abs_op,
                                      &relu_op, &clip_op,       &maximum_op,  &minimum_op,     &equal_op,
@@ -105,6 +117,8 @@ double flops_of(const ir::Node& node) {
 
 class Cpu final : public Backend {
  public:
+  Cpu() { limit_instruction_sets(); }
+
   void optimize(ir::Graph& graph) const override {
     simplify(graph, legalize);
     if (is_optimization_off()) return;

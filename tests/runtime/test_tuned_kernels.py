@@ -1,5 +1,8 @@
 """The kernels that only large float32 operands reach, against PyTorch and NumPy in float64."""
 
+import itertools
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -27,7 +30,7 @@ def assert_near(got, expected):
 def test_products_of_every_size_and_orientation(seed):
     rng = np.random.default_rng(seed)
     sizes = [1, 2, 5, 7, 16, 33, 96, 130, 401, 800, 1700]
-    m, n, k = rng.choice(sizes), rng.choice(sizes[:-1]), rng.choice(sizes[:-1])
+    m, n, k = rng.choice([triple for triple in itertools.product(sizes, repeat=3) if math.prod(triple) < 5e7])
     batch = [(), (2,), (3, 1)][seed % 3] if m * n * k < 1e7 else ()
     a, b = rng.normal(size=(*batch, m, k)), rng.normal(size=(*batch[: seed % 2 * 2], k, n))
     row, whole = rng.normal(size=n), rng.normal(size=(*batch, m, n))
