@@ -98,6 +98,17 @@ struct DiffArguments {
   bool outputs_only = false;
 };
 
+struct BenchArguments {
+  ModelArguments model;
+  FeedArguments feeds;
+  bool grad = false;
+  std::vector<std::string> of;
+  std::vector<std::string> wrt;
+  std::optional<int64_t> memory_budget;
+  double seconds = 1;
+  size_t top = 10;
+};
+
 Graph load_model(const ModelArguments& arguments);
 
 void inspect(const InspectArguments& arguments);
@@ -105,5 +116,6 @@ void run(const RunArguments& arguments);
 void grad(const GradArguments& arguments);
 void convert(const ConvertArguments& arguments);
 void diff(const DiffArguments& arguments);
+void bench(const BenchArguments& arguments);
 
 }  // namespace regraft::cli

@@ -239,6 +239,29 @@ void add_diff(CLI::App& app, DiffArguments& arguments) {
   command.callback([&arguments] { diff(arguments); });
 }
 
+void add_bench(CLI::App& app, BenchArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("bench", "Measure a model's time and memory, by op");
+  command.add_flag("--grad", arguments.grad, "Time the gradient of the sum of the outputs");
+  add_repeated(command, "--of", arguments.of, "A tensor to compute or differentiate; default: every output")
+      ->type_name("NAME");
+  add_repeated(command, "--wrt", arguments.wrt, "Implies --grad; default: every weight")->type_name("NAME");
+  add_memory_budget(command, arguments.memory_budget);
+  const CLI::Validator not_negative = number("a number of 0 or more", [](double given) { return given >= 0; });
+  command.add_option("--seconds", arguments.seconds, "How long to keep running; default: 1")
+      ->type_name("X")
+      ->check(not_negative);
+  command.add_option("--top", arguments.top, "How many of the slowest nodes to list; default: 10")
+      ->type_name("N")
+      ->check(not_negative);
+  add_model_options(command, arguments.model);
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "Inputs that are not given are made up. Examples:\n"
+      "  regraft bench model.onnx --shape image=8,3,224,224\n"
+      "  regraft bench model.onnx --grad --memory-budget 400MiB");
+  command.callback([&arguments] { bench(arguments); });
+}
+
 void parse_and_run(int argc, char** argv) {
   CLI::App app("Runs ONNX and TensorFlow models, and differentiates through them, without their frameworks.",
                "regraft");
@@ -254,11 +277,13 @@ void parse_and_run(int argc, char** argv) {
   GradArguments grad_arguments;
   ConvertArguments convert_arguments;
   DiffArguments diff_arguments;
+  BenchArguments bench_arguments;
   add_inspect(app, inspect_arguments);
   add_run(app, run_arguments);
   add_grad(app, grad_arguments);
   add_convert(app, convert_arguments);
   add_diff(app, diff_arguments);
+  add_bench(app, bench_arguments);
 
   const auto misuse = [&](const std::string& problem) {
     if (!app.get_subcommands().empty()) {

@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <chrono>
+#include <map>
+
+#include "api/diff/samples.h"
+#include "array/fail.h"
+#include "array/limits.h"
+#include "cli/commands.h"
+#include "cli/feeds.h"
+#include "cli/parsing.h"
+#include "cli/terminal.h"
+
+namespace regraft::cli {
+namespace {
+
+template <class Body>
+double seconds_for(const Body& body) {
+  const auto start = std::chrono::steady_clock::now();
+  body();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Tensors tensors_of(const NamedTensors& named) {
+  Tensors tensors;
+  for (const auto& [name, tensor] : named) tensors.push_back(tensor);
+  return tensors;
+}
+
+/// By default those of the weights, or of the inputs if there are none.
+Tensors gradients_to_time(Graph& graph, const Tensors& outputs, const std::vector<std::string>& wrt) {
+  const NamedTensors xs = !wrt.empty()              ? look_up(graph, wrt)
+                          : graph.weights().empty() ? graph.inputs()
+                                                    : graph.weights();
+  Tensors gradients = graph.gradients(outputs, tensors_of(xs));
+  std::erase(gradients, Tensor());
+  if (gradients.empty()) fail("no gradient: no differentiable path leads from {} to the outputs", quote_names(xs));
+  return gradients;
+}
+
+Feeds complete_feeds(const Graph& graph, const Tensors& outputs, const Feeds& given) {
+  std::vector<diffing::OpenInput> open;
+  const std::vector<Node> needed = backward_walk({outputs.begin(), outputs.end()});
+  for (const auto& [name, input] : graph.inputs()) {
+    const bool is_fed = std::ranges::count(given, input, &Feeds::value_type::first) > 0;
+    if (!is_fed && std::ranges::count(needed, input.node()) > 0)
+      open.push_back({input, {input.dtype(), input.shape()}});
+  }
+  return open.empty() ? given : diffing::with_samples(graph, outputs, given, open);
+}
+
+void print_ops(const char* title, std::vector<OpProfile> ops, double total, size_t most) {
+  std::ranges::stable_sort(ops, std::greater(), &OpProfile::seconds);
+  ops.resize(std::min(ops.size(), most));
+  std::vector<Row> rows{{"ms", "share", "GFLOP/s", "calls", "op"}};
+  for (const OpProfile& op : ops) {
+    rows.push_back({text("{:.3f}", 1000 * op.seconds), text("{:.1f}%", 100 * op.seconds / total),
+                    op.flops > 0 ? text("{:.1f}", op.flops / op.seconds / 1e9) : "-", text("{}", op.calls),
+                    op.origin.empty() ? op.op : text("{} to {}, for {}", op.op, op.result, op.origin)});
+  }
+  print(title);
+  print_table(rows, "  ");
+}
+
+void print_profile(const std::vector<OpProfile>& profile, size_t top) {
+  std::map<std::string, OpProfile> totals;
+  double seconds = 0;
+  for (const OpProfile& entry : profile) {
+    OpProfile& total = totals.try_emplace(entry.op, OpProfile{entry.op}).first->second;
+    total.calls += entry.calls;
+    total.seconds += entry.seconds;
+    total.flops += entry.flops;
+    seconds += entry.seconds;
+  }
+  std::vector<OpProfile> by_op;
+  for (const auto& [op, total] : totals) by_op.push_back(total);
+  print_ops("by op:", by_op, seconds, by_op.size());
+  if (top > 0) print_ops("slowest nodes:", profile, seconds, top);
+}
+
+}  // namespace
+
+void bench(const BenchArguments& arguments) {
+  Graph graph = load_model(arguments.model);
+  const Tensors outputs = tensors_of(arguments.of.empty() ? graph.outputs() : look_up(graph, arguments.of));
+  if (outputs.empty()) throw Misuse("the model declares no outputs; name a tensor with --of");
+  const Tensors fetches =
+      arguments.grad || !arguments.wrt.empty() ? gradients_to_time(graph, outputs, arguments.wrt) : outputs;
+
+  Tensors inputs;
+  std::vector<Array> arrays;
+  std::vector<Row> rows;
+  for (const auto& [input, array] : complete_feeds(graph, outputs, load_feeds(graph, arguments.feeds).feeds)) {
+    inputs.push_back(input);
+    arrays.push_back(array);
+    rows.push_back({"input", text("{} {}", input.name(), array)});
+  }
+  const Function function =
+      graph.compile({fetches.begin(), fetches.end()}, inputs, {.memory_budget = arguments.memory_budget});
+  MemoryPlan plan;
+  const double compiling = seconds_for([&] { plan = function.plan(arrays); });
+  function(arrays);
+  std::vector<double> times;
+  for (double spent = 0; times.empty() || spent < arguments.seconds; spent += times.back()) {
+    times.push_back(seconds_for([&] { function(arrays); }));
+  }
+  std::ranges::sort(times);
+
+  rows.push_back({"compile", text("{:.1f} ms", 1000 * compiling)});
+  rows.push_back({"run", text("{:.3f} ms, the median of {} on {} thread(s)", 1000 * times[times.size() / 2],
+                              times.size(), get_threads())});
+  rows.push_back({"planned peak", describe_bytes(static_cast<double>(plan.peak)) +
+                                      (plan.is_complete ? "" : ", and what only the run can tell")});
+  rows.push_back({"extra work", text("{:.0f}%", 100 * plan.extra_work)});
+  print_table(rows);
+  print_profile(function.profile(arrays), arguments.top);
+}
+
+}  // namespace regraft::cli
