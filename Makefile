@@ -53,4 +53,5 @@ format: venv
 	$(PYTHON) -m ruff format
 
 bench: build
-	$(RUN_PYTHON) bench/gradients.py
+	$(PYTHON) -m pip install --quiet --requirement bench/requirements.txt
+	$(RUN_PYTHON) bench/gradients.py --picture build/speed.png

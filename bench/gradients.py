@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -74,12 +73,31 @@ def speedup(times: dict[str, float]) -> float:
     return min(seconds for rival, seconds in times.items() if rival != "regraft") / times["regraft"]
 
 
+def draw(results: dict[str, dict], path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(7, 3.4), layout="constrained")
+    rows = np.arange(len(results))
+    for shift, kind, label in (
+        (-0.2, "gradient", "gradient, against the best PyTorch"),
+        (0.2, "forward", "forward, against onnxruntime"),
+    ):
+        bars = axes.barh(rows + shift, [speedup(result[kind]) for result in results.values()], 0.4, label=label)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(yticks=rows, yticklabels=list(results), xlabel="times as fast")
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload's gradients")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--json", type=Path, help="also write the times here")
+    parser.add_argument("--picture", type=Path, help="draw the networks' ratios")
     arguments = parser.parse_args()
     torch.set_num_threads(rg.get_threads())
 
@@ -90,12 +108,12 @@ def main() -> None:
         for kind in ("gradient", "forward"):
             times = ", ".join(f"{rival} {1000 * seconds:.1f} ms" for rival, seconds in result[kind].items())
             print(f"  {kind:8} {speedup(result[kind]):5.2f} times the best rival's speed: {times}", flush=True)
-    networks = [result for name, result in results.items() if name != "loop"]
+    networks = {name: result for name, result in results.items() if name != "loop"}
     for kind in ("gradient", "forward") if networks else ():
-        mean = statistics.geometric_mean(speedup(result[kind]) for result in networks)
+        mean = statistics.geometric_mean(speedup(result[kind]) for result in networks.values())
         print(f"{kind}: {mean:.2f} times as fast, as a geometric mean over {len(networks)} networks")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
+    if arguments.picture:
+        draw(networks, arguments.picture)
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ class Workload:
     example: Tensor
     of_input: bool = False
 
-    def export(self, name: str) -> Path:
+    def export(self, name: str, **choices) -> Path:
         CACHE.mkdir(parents=True, exist_ok=True)
         path = CACHE / f"{name}.onnx"
         if isinstance(self.model, Loop):
@@ -141,7 +141,7 @@ class Workload:
         options = {"input_names": ["x"], "output_names": ["y"], "opset_version": 17, "do_constant_folding": False}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            torch.onnx.export(self.model, (self.example,), path, dynamo=False, **options)
+            torch.onnx.export(self.model, (self.example,), path, dynamo=False, **options, **choices)
         return path
 
 
@@ -182,8 +182,8 @@ def loop() -> Workload:
 WORKLOADS = {make.__name__: make for make in (mobilenet, resnet, residual, encoder, gpt2, lstm, loop)}
 
 
-def build(name: str) -> Workload:
+def build(name: str, *sizes: int) -> Workload:
     torch.manual_seed(0)
-    workload = WORKLOADS[name]()
+    workload = WORKLOADS[name](*sizes)
     workload.model.eval()
     return workload
