@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -64,6 +65,8 @@ class Function {
  public:
   /// One array for each input, in order. Returns one for each fetch, and a null Array for a node.
   std::vector<Array> operator()(const std::vector<Array>& arguments) const;
+  /// With random numbers that follow from `seed` alone, so that a call can be repeated exactly.
+  std::vector<Array> operator()(const std::vector<Array>& arguments, uint64_t seed) const;
 
   /// Compiles for these arguments, and runs nothing.
   MemoryPlan plan(const std::vector<Array>& arguments) const;
@@ -128,6 +131,38 @@ struct Obstacle {
   std::string reason;
 };
 
+/// Nodes that meet every condition that is given.
+struct SelectOptions {
+  std::optional<std::vector<std::string>> ops = {};
+  /// The node of this name, and those whose names go on with a slash.
+  std::string scope = {};
+  /// A regular expression (ECMAScript) that occurs in the name.
+  std::string pattern = {};
+};
+
+/// Which of its neighbours takes in a batch norm.
+enum class FoldInto {
+  previous,
+  /// Only the scale is folded, if need be across a Relu.
+  next,
+};
+
+enum class GradientOverride {
+  stop,
+  /// The first input gets the gradient of the first output, as if the node were an identity.
+  straight_through,
+};
+
+/// Builds a gradient for each input of a node, null for none, from those of its outputs (null for any but floats).
+/// It is called once, and may use any tensor that is not computed from the node.
+using GradientRule = std::function<Tensors(const Tensors& inputs, const Tensors& outputs, const Tensors& grads)>;
+
+struct DotOptions {
+  /// Nodes whose names share this many leading parts are drawn as one box. By default, as many as stay legible.
+  std::optional<int> depth = {};
+  std::vector<Node> highlight = {};
+};
+
 /// A computation. Copies of a Graph are handles to the same one.
 /// Build and edit it from one thread at a time; `run` may be called from several.
 class Graph {
@@ -142,11 +177,19 @@ class Graph {
   bool contains(const std::string& name) const;
   Node node(const std::string& name) const;
   std::vector<Node> nodes() const;
+  /// In the graph's order.
+  std::vector<Node> select(const SelectOptions& options) const;
+  /// False for one that has been removed, or that lies inside a loop or a branch.
+  bool contains(Node node) const;
+  /// A picture in Graphviz's language. Weights and constants are left out unless they are highlighted.
+  std::string to_dot(const DotOptions& options = {}) const;
 
   NamedTensors inputs() const;
   NamedTensors outputs() const;
   /// The trainable tensors: not batch-norm statistics, masks or scalar constants.
   NamedTensors weights() const;
+  /// The stored tensors that may change but are not trained, such as batch-norm statistics.
+  NamedTensors state() const;
   /// Every node that regraft cannot run, found without running anything.
   std::vector<Obstacle> obstacles() const;
 
@@ -161,15 +204,55 @@ class Graph {
   void assign(Tensor tensor, const Array& value);
 
   /// Copies `model` in. Its unbound inputs become inputs of this graph.
+  /// Inside the body of a loop or a branch all must be bound, and grafts under one scope share their weights.
   Graft graft(const Graph& model, const GraftOptions& options = {});
 
   /// The gradient of `sum(ys[i] * grad_ys[i])` for each x, or a null Tensor where no path leads from x to a y.
   /// A missing or null `grad_ys[i]` is all ones.
   Tensors gradients(const Tensors& ys, const Tensors& xs, const Tensors& grad_ys = {});
 
+  // Edits. Each brings the types up to date, or throws and leaves the graph as it was.
+
   /// Makes the readers of `old`, and outputs declared as `old`, use `replacement`. Nodes that `replacement` is itself
   /// computed from keep reading `old`, so `replace(t, f(t))` inserts `f`.
   void replace(Tensor old, Tensor replacement);
+  /// Puts `function(after)` between a tensor and its readers, and returns it.
+  Tensor insert(Tensor after, const std::function<Tensor(Tensor)>& function);
+  /// Changes one edge. A negative index counts from the end.
+  void set_input(Node node, int64_t index, Tensor value);
+  /// For a node from a file.
+  void set_attr(Node node, const std::string& name, const Attribute& value);
+  void remove_attr(Node node, const std::string& name);
+
+  /// Outputs that are named after the node follow it.
+  void rename(Node node, const std::string& name);
+  /// Also among the inputs, outputs and weights. A node that the tensor is named after follows it.
+  void rename(Tensor tensor, const std::string& name);
+
+  /// Nothing but these nodes may read their outputs.
+  void remove(const std::vector<Node>& nodes);
+  /// Removes a node, and hands one of its inputs to the readers of its first output.
+  void bypass(Node node, int64_t input = 0);
+  /// Removes every node, inputs included, that neither the outputs nor `keep` need. Returns how many.
+  int64_t prune(const std::vector<Fetch>& keep = {});
+  /// Replaces calls of a file's functions by their bodies, scoped by the call's name, so that these can be edited.
+  /// Calls that change variables or wait for control edges stay. Returns how many were replaced.
+  int64_t inline_calls();
+
+  /// Sets the first size of `inputs`: by default, of those that start with the same size as the first.
+  void set_batch_size(const Dim& size, const Tensors& inputs = {});
+  /// Folds inference-mode batch norms, and other fixed scales of each channel, into new weights for the convolutions
+  /// and matrix products beside them. Returns how many of those there were.
+  int64_t fold_batch_norms(FoldInto into = FoldInto::previous);
+
+  /// Changes how gradients, earlier ones too, pass through a node. Its op moves to a new node, `<name>/forward`.
+  void override_gradient(Node node, GradientOverride how);
+  void override_gradient(Node node, const GradientRule& rule);
+
+  /// Computes `targets` a second time, with the second tensor of each pair standing in for the first. Only the nodes
+  /// in between are copied, under `scope`, so the weights are shared. Returns the new targets.
+  Tensors copy_with(const Tensors& targets, const std::vector<std::pair<Tensor, Tensor>>& replacements,
+                    const std::string& scope = {});
 
   /// A new graph with what computes `outputs` from `inputs`, and copies of the weights.
   Graph extract(const Tensors& inputs, const Tensors& outputs) const;
@@ -226,6 +309,8 @@ struct WalkOptions {
   std::vector<Fetch> stop_at = {};
   /// Whether the seeds are listed.
   bool inclusive = true;
+  /// Whether control edges are followed too.
+  bool control_edges = false;
 };
 
 /// The nodes downstream of the seeds, in the graph's order. A tensor stands for its consumers.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "convert.h"
+#include "held.h"
 
 namespace regraft::python {
 
@@ -18,6 +19,15 @@ void bind_train(nb::module_& module);
 
 /// A tensor, or the name of one in `graph`.
 Tensor to_tensor(const Graph& graph, nb::handle source);
+
+/// The edits of a Graph, beyond adding to it.
+void bind_edits(nb::class_<Held<Graph>>& type);
+
+Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items);
+/// A tensor, a name, or an array to make a constant of for use in place of `like`.
+Tensor to_tensor_like(Graph& graph, nb::handle source, Tensor like);
+/// A tensor, a node, or the name of either.
+Fetch to_fetch(const Graph& graph, nb::handle source);
 
 /// For signatures: an argument that may be left out.
 inline auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }

@@ -34,6 +34,16 @@ bool holds_tensors(nb::handle source) {
          std::ranges::any_of(one_or_many(source), is_tensor);
 }
 
+/// For a framework's own tensor or operation, which is easily taken for the one of the same name in a loaded model.
+std::string advice_on(nb::handle object, std::string_view module) {
+  const std::string_view package = module.substr(0, module.find('.'));
+  if (package != "tensorflow" && package != "keras" && package != "torch" && package != "onnx") return "";
+  // An eager tensor has no name.
+  const nb::object name = nb::getattr(object, "name", nb::none());
+  const std::string key = nb::isinstance<nb::str>(name) ? quote(from_python<std::string>(name)) : "name";
+  return text(", which is {}'s own; look up regraft's with graph[{}] or graph.node({})", package, key, key);
+}
+
 const char* class_for(Error::Kind kind) {
   switch (kind) {
     case Error::Kind::invalid: return "InvalidError";
@@ -204,7 +214,7 @@ std::string describe(nb::handle object) {
   if (is_node(object) && nb::inst_ready(object)) return "the node " + quote(from_python<Node>(object).name());
   const auto module = from_python<std::string>(object.type().attr("__module__"));
   const auto name = from_python<std::string>(object.type().attr("__qualname__"));
-  return "an object of type " + (module == "builtins" ? name : module + "." + name);
+  return "an object of type " + (module == "builtins" ? name : module + "." + name) + advice_on(object, module);
 }
 
 void reject(nb::handle object, const char* expected) {

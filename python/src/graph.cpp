@@ -19,35 +19,7 @@ std::string names_of(const NamedTensors& tensors) {
   return names.empty() ? "none" : quote_all(names);
 }
 
-Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items) {
-  Tensors tensors;
-  for (const nb::object& item : items) tensors.push_back(to_tensor(graph, item));
-  return tensors;
-}
-
-/// A tensor, a name, or an array to make a constant of for use in place of `like`.
-Tensor to_tensor_like(Graph& graph, nb::handle source, Tensor like) {
-  if (is_tensor(source) || nb::isinstance<nb::str>(source)) return to_tensor(graph, source);
-  const Array value = to_stored(source);
-  const bool converts = is_float(like.dtype()) || (is_integer(like.dtype()) && is_integer(value.dtype()));
-  return graph.constant(converts ? from_python<Array>(source).cast(like.dtype()) : value);
-}
-
 // Running.
-
-Fetch to_fetch(const Graph& graph, nb::handle source) {
-  if (is_tensor(source)) return from_python<Tensor>(source);
-  if (is_node(source)) return from_python<Node>(source);
-  if (!nb::isinstance<nb::str>(source)) reject(source, "a regraft Tensor, a Node or a name to fetch");
-  const auto name = from_python<std::string>(source);
-  if (!graph.contains(name)) {
-    // A step such as `train_op` has no output to bear its name.
-    for (const Node node : graph.nodes()) {
-      if (node.name() == name) return node;
-    }
-  }
-  return graph[name];
-}
 
 std::vector<Fetch> to_fetches(const Graph& graph, const Tree& tree, nb::handle source) {
   std::vector<Fetch> fetches;
@@ -80,11 +52,11 @@ class Arguments {
     }
   }
 
-  nb::object call(const Function& function, const Tree& fetches) const {
+  nb::object call(const Function& function, const Tree& fetches, std::optional<int64_t> seed = {}) const {
     std::vector<Array> results;
     {
       const nb::gil_scoped_release release;
-      results = function(views_);
+      results = seed ? function(views_, *seed) : function(views_);
     }
     return fetches.rebuild(std::move(results));
   }
@@ -139,7 +111,10 @@ struct Compiled {
     return arguments;
   }
 
-  nb::object call(const nb::args& values) const { return to_arguments(values).call(function, fetches); }
+  nb::object call(const nb::args& values, nb::handle seed) const {
+    return to_arguments(values).call(function, fetches, unless_none<int64_t>(seed));
+  }
+
   MemoryPlan plan(const nb::args& values) const { return to_arguments(values).ask(function, &Function::plan); }
 
   nb::list profile(const nb::args& values) const {
@@ -215,8 +190,8 @@ void save(Self graph, nb::handle path, nb::handle format, nb::handle inputs, nb:
 }
 
 bool contains(Self graph, nb::handle key) {
-  if (is_tensor(key)) return from_python<Tensor>(key).graph() == graph;
-  if (is_node(key)) return from_python<Node>(key).graph() == graph;
+  if (is_tensor(key)) return graph.contains(from_python<Tensor>(key).node());
+  if (is_node(key)) return graph.contains(from_python<Node>(key));
   return nb::isinstance<nb::str>(key) && graph.contains(from_python<std::string>(key));
 }
 
@@ -241,6 +216,7 @@ void bind_lookup(nb::class_<Held<Graph>>& type) {
       .def_prop_ro("inputs", &Graph::inputs)
       .def_prop_ro("outputs", outputs, "The declared outputs. Assign to a key to declare one.")
       .def_prop_ro("weights", &Graph::weights, "The trainable tensors.")
+      .def_prop_ro("state", &Graph::state, "The stored tensors that may change but are not trained.")
       .def("obstacles", obstacles, "A (node, reason) pair for each node that cannot run.")
       .def("_outputs", &Graph::outputs)
       .def("_set_output", &Graph::set_output)
@@ -250,7 +226,7 @@ void bind_lookup(nb::class_<Held<Graph>>& type) {
   type.attr("__iter__") = nb::none();
 }
 
-void bind_editing(nb::class_<Held<Graph>>& type) {
+void bind_building(nb::class_<Held<Graph>>& type) {
   const auto input = [](Self graph, const std::string& name, const PartialShape& shape, DType dtype) {
     return graph.input(name, shape, dtype);
   };
@@ -332,12 +308,6 @@ void bind_graft(nb::module_& module) {
 
 }  // namespace
 
-Tensor to_tensor(const Graph& graph, nb::handle source) {
-  if (is_tensor(source)) return from_python<Tensor>(source);
-  if (!nb::isinstance<nb::str>(source)) reject(source, "a regraft Tensor or the name of one");
-  return graph[from_python<std::string>(source)];
-}
-
 void bind_graph(nb::module_& module) {
   auto type = public_class<Held<Graph>>(module, "Graph", "A computation, to build, edit, differentiate and run.");
   const auto create = [](nb::pointer_and_handle<Held<Graph>> self) {
@@ -352,13 +322,14 @@ void bind_graph(nb::module_& module) {
            nb::kw_only(), optional("keep"),
            "A Function from arrays for `inputs`, by default the graph's, to the fetches.");
   bind_lookup(type);
-  bind_editing(type);
+  bind_building(type);
+  bind_edits(type);
   bind_steps(type);
   bind_graft(module);
   bind_costs(module);
 
   public_class<Compiled>(module, "Function", "A compiled part of a graph. Several threads may call it at once.")
-      .def("__call__", &Compiled::call)
+      .def("__call__", &Compiled::call, "args"_a, optional("seed"))
       .def("plan", &Compiled::plan,
            "Compiles for these arguments, runs nothing, and tells the memory that a run needs.")
       .def("profile", &Compiled::profile, "Runs once, and lists the time of every op, the slowest first.")

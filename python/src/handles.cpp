@@ -136,6 +136,7 @@ void bind_node(nb::module_& module) {
       .def_prop_ro("dialect", &Node::dialect, "'onnx', 'tf' or 'core'.")
       .def_prop_ro("inputs", &Node::inputs, "An omitted optional input is None.")
       .def_prop_ro("outputs", &Node::outputs)
+      .def_prop_ro("control_inputs", &Node::control_inputs, "Nodes that must run first.")
       .def_prop_ro("attrs", attributes)
       .def_prop_ro("graph", &Node::graph)
       .def("__repr__", represent);

@@ -40,12 +40,13 @@ std::vector<Fetch> to_places(const std::vector<nb::object>& items) {
 }
 
 void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) walk, const char* doc) {
-  const auto call = [walk](nb::handle seeds, nb::handle within, nb::handle stop_at, bool inclusive) {
+  const auto call = [walk](nb::handle seeds, nb::handle within, nb::handle stop_at, bool inclusive,
+                           bool control_edges) {
     // What a generator yields may be all that keeps its graph alive, so it is held until the end.
     const std::vector<nb::object> starts = one_or_many(seeds);
     const std::vector<nb::object> stops = one_or_many(stop_at);
     const std::vector<nb::object> allowed = one_or_many(within);
-    WalkOptions options{.inclusive = inclusive};
+    WalkOptions options{.inclusive = inclusive, .control_edges = control_edges};
     if (!stop_at.is_none()) options.stop_at = to_places(stops);
     if (!within.is_none()) {
       options.within.emplace();
@@ -54,7 +55,7 @@ void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) wa
     return to_python(walk(to_places(starts), options));
   };
   module.def(name, call, "seeds"_a.none(), optional("within"), "stop_at"_a.none() = nb::tuple(), "inclusive"_a = true,
-             doc);
+             "control_edges"_a = false, doc);
 }
 
 void bind_functions(nb::module_& module) {

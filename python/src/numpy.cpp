@@ -59,6 +59,8 @@ nb::object as_ndarray(nb::handle source) {
   try {
     return numpy("asarray")(source);
   } catch (const nb::python_error& error) {
+    // TensorFlow's symbolic tensors raise this one.
+    if (error.matches(PyExc_NotImplementedError)) reject(source, "an array or a regraft Tensor");
     if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
     fail("cannot make an array of {}: {}", describe(source), str_of(error.value()));
   }

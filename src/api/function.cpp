@@ -188,4 +188,8 @@ std::vector<Array> Function::operator()(const std::vector<Array>& arguments) con
   return impl_->call(arguments, draw_run_key);
 }
 
+std::vector<Array> Function::operator()(const std::vector<Array>& arguments, uint64_t seed) const {
+  return impl_->call(arguments, [seed] { return static_cast<int64_t>(seed); });
+}
+
 }  // namespace regraft

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "api/function.h"
+#include "api/training.h"
 #include "array/fail.h"
 #include "graph/emit.h"
 #include "graph/lookup.h"
@@ -51,6 +52,7 @@ std::optional<std::string> find_obstacle(const ir::Node& node, std::unordered_se
 
 Tensor Graph::operator[](const std::string& name) const { return ir::tensor_named(*graph_, name); }
 bool Graph::contains(const std::string& name) const { return static_cast<bool>(graph_->find_tensor(name)); }
+bool Graph::contains(Node node) const { return &node->graph() == graph_.get() && !node->removed(); }
 Node Graph::node(const std::string& name) const { return Node(&ir::node_named(*graph_, name)); }
 
 std::vector<Node> Graph::nodes() const {
@@ -61,6 +63,12 @@ std::vector<Node> Graph::nodes() const {
 NamedTensors Graph::inputs() const { return graph_->inputs; }
 NamedTensors Graph::outputs() const { return graph_->outputs; }
 NamedTensors Graph::weights() const { return graph_->weights(); }
+
+NamedTensors Graph::state() const {
+  NamedTensors found = variables_of(*graph_);
+  std::erase_if(found, [](const auto& variable) { return variable.second->producer().role != ir::Role::state; });
+  return found;
+}
 
 std::vector<Obstacle> Graph::obstacles() const {
   std::vector<Obstacle> found;

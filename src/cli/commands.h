@@ -60,6 +60,10 @@ struct SaveArguments {
 struct InspectArguments {
   ModelArguments model;
   bool json = false;
+  bool dot = false;
+  std::optional<int> depth;
+  /// Each is an op, or a regular expression for names.
+  std::vector<std::string> highlight;
 };
 
 struct RunArguments {

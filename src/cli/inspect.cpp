@@ -106,11 +106,23 @@ void print_text(const Graph& graph) {
   print_section("obstacles", obstacles);
 }
 
+void print_dot(const Graph& graph, const InspectArguments& arguments) {
+  DotOptions options{.depth = arguments.depth};
+  for (const std::string& word : arguments.highlight) {
+    std::vector<Node> nodes = graph.select({.ops = std::vector{word}});
+    if (nodes.empty()) nodes = graph.select({.pattern = word});
+    if (nodes.empty()) fail(Error::Kind::not_found, "--highlight {} matches no op and no node's name", quote(word));
+    options.highlight.insert(options.highlight.end(), nodes.begin(), nodes.end());
+  }
+  std::fputs(graph.to_dot(options).c_str(), stdout);
+}
+
 }  // namespace
 
 void inspect(const InspectArguments& arguments) {
   const Graph graph = load_model(arguments.model);
   if (arguments.json) return print_json(graph);
+  if (arguments.dot) return print_dot(graph, arguments);
   print_text(graph);
 }
 

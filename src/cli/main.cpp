@@ -159,9 +159,19 @@ void add_save_options(CLI::App& command, SaveArguments& saving) {
 void add_inspect(CLI::App& app, InspectArguments& arguments) {
   CLI::App& command =
       *app.add_subcommand("inspect", "List a model's inputs, outputs, weights and ops, and what cannot run");
-  command.add_flag("--json", arguments.json, "Print JSON");
+  CLI::Option* json = command.add_flag("--json", arguments.json, "Print JSON");
+  CLI::Option* dot = command.add_flag("--dot", arguments.dot, "Print a picture for Graphviz")->excludes(json);
+  command.add_option("--depth", arguments.depth, "Draw one box for the nodes whose names share N leading parts")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1000).description(""))
+      ->needs(dot);
+  add_repeated(command, "--highlight", arguments.highlight, "Colour the nodes of an op, or whose names match")
+      ->type_name("OP|REGEX")
+      ->needs(dot);
   add_model_options(command, arguments.model);
-  command.footer("Example:\n  regraft inspect model.onnx --shape image=1,3,224,224");
+  command.footer(
+      "Examples:\n  regraft inspect model.onnx --shape image=1,3,224,224\n"
+      "  regraft inspect model.onnx --dot --highlight Conv | dot -Tsvg > model.svg");
   command.callback([&arguments] { inspect(arguments); });
 }
 

@@ -17,6 +17,7 @@ class Walk {
   Walk(const ir::Graph& graph, const WalkOptions& options, bool forwards)
       : graph_(graph),
         forwards_(forwards),
+        control_edges_(options.control_edges),
         allowed_(graph.id_limit(), !options.within),
         stops_(graph.id_limit()),
         listed_(graph.id_limit()) {
@@ -46,6 +47,8 @@ class Walk {
         const Tensor edge = forwards_ ? node.output(i) : node.input(i);
         if (edge && !barriers_.contains(edge)) cross(edge);
       }
+      if (!control_edges_) continue;
+      for (ir::Node* next : forwards_ ? node.control_users() : node.control_inputs()) reach(*next);
     }
     for (const ir::Node* seed : first) listed_[seed->id()] = inclusive;
     std::vector<Node> nodes;
@@ -74,6 +77,7 @@ class Walk {
 
   const ir::Graph& graph_;
   bool forwards_;
+  bool control_edges_;
   // By node id.
   std::vector<bool> allowed_;
   std::vector<bool> stops_;

@@ -185,8 +185,14 @@ std::shared_ptr<ir::Graph> snapshot_of_everything(const ir::Graph& graph) {
 void restructure(ir::Graph& snapshot) {
   std::set<std::string_view> seen;
   std::vector<std::shared_ptr<const Dialect>> dialects;
-  for (const ir::Node* node : snapshot.nodes()) {
-    if (node->dialect && seen.insert(node->dialect->name()).second) dialects.push_back(node->dialect);
+  for (std::vector<const ir::Graph*> pending{&snapshot}; !pending.empty();) {
+    const ir::Graph& graph = *pending.back();
+    pending.pop_back();
+    for (const ir::Node* node : graph.nodes()) {
+      if (node->dialect && seen.insert(node->dialect->name()).second) dialects.push_back(node->dialect);
+      // A model may have been grafted into the body of a user's loop or branch.
+      for (size_t i = 0; !node->dialect && i < node->regions.size(); ++i) pending.push_back(&node->region(i));
+    }
   }
   for (const auto& dialect : dialects) dialect->restructure(snapshot);
 }

@@ -6,6 +6,7 @@
 
 #include "core/shape.h"
 #include "graph/order.h"
+#include "transform/custom_gradient.h"
 #include "transform/prune.h"
 
 namespace regraft {
@@ -57,6 +58,7 @@ class Simplifier {
 
   Tensors rewrite(const ir::Node& node) const {
     if (node.is(ops::identity_op) || node.is(ops::stop_gradient_op)) return node.inputs();
+    if (node.is(custom_gradient_op)) return values_of_override(node);
     const CursorScope beside(node);
     if (node.output_count() == 1 && node.output()->known() && !node.is(constant_op)) {
       return {constant(graph_.root(), node.output()->known())};

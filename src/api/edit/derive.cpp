@@ -1,4 +1,4 @@
-// Edits of a graph, and new graphs cut or derived from one.
+// New graphs that are cut or derived from one.
 #include <algorithm>
 #include <unordered_set>
 
@@ -8,71 +8,11 @@
 #include "graph/lookup.h"
 #include "graph/order.h"
 #include "regraft/graph.h"
-#include "transform/gradient.h"
 #include "transform/lower.h"
 #include "transform/prune.h"
 
 namespace regraft {
 namespace {
-
-struct Use {
-  ir::Node* node;
-  size_t input;
-};
-
-/// The operands that are to read `replacement` instead of `old`.
-std::vector<Use> uses_to_move(Tensor old, Tensor replacement) {
-  const ir::Nodes upstream = ir::ancestors({&replacement->producer()}, {old});
-  std::unordered_set<const ir::Node*> done(upstream.begin(), upstream.end());
-  const bool is_inserted = std::ranges::any_of(old->users(), [&](const ir::Node* user) { return done.contains(user); });
-  std::vector<Use> uses;
-  for (ir::Node* user : old->users()) {
-    if (!done.insert(user).second) continue;
-    for (size_t i = 0; i < user->inputs().size(); ++i) {
-      // A gradient against `old` stays one, and so takes in what was inserted.
-      if (user->input(i) == old && !(is_inserted && is_gradient_target(*user, i))) uses.push_back({user, i});
-    }
-  }
-  return uses;
-}
-
-bool say_the_same(const Facts& a, const Facts& b) {
-  return alike(a.type, b.type) && !a.known && !b.known && !a.elements && !b.elements;
-}
-
-/// The tensors whose types cannot be inferred.
-std::unordered_set<Tensor> failures_in(ir::Graph& graph) {
-  graph.refresh_facts();
-  std::unordered_set<Tensor> failed;
-  for (const ir::Node* node : graph.nodes()) {
-    for (const Tensor output : node->outputs()) {
-      if (output->failure && output->failure->kind() != Error::Kind::needs_constant) failed.insert(output);
-    }
-  }
-  return failed;
-}
-
-void move_uses(const std::vector<Use>& uses, Tensor to) {
-  for (const auto& [node, input] : uses) node->set_input(input, to);
-}
-
-/// Moves the uses, unless that leaves a node with operands that it cannot take.
-void move_uses_if_they_fit(const std::vector<Use>& uses, Tensor old, Tensor replacement) {
-  ir::Graph& graph = old->graph();
-  const std::unordered_set<Tensor> failed_before = failures_in(graph);
-  move_uses(uses, replacement);
-  graph.invalidate_facts();
-  const std::unordered_set<Tensor> failed = failures_in(graph);
-  for (const ir::Node* node : graph.nodes()) {
-    for (const Tensor output : node->outputs()) {
-      if (!failed.contains(output) || failed_before.contains(output)) continue;
-      const Error cause = *output->failure;
-      move_uses(uses, old);
-      graph.invalidate_facts();
-      throw cause.within(text("cannot replace {} by {}", old, replacement));
-    }
-  }
-}
 
 /// Lists `tensor` under the name that `original` has in the interface of its graph, or else under its own.
 void declare(NamedTensors& interface, const NamedTensors& original_interface, Tensor original, Tensor tensor) {
@@ -81,26 +21,6 @@ void declare(NamedTensors& interface, const NamedTensors& original_interface, Te
 }
 
 }  // namespace
-
-void Graph::replace(Tensor old, Tensor replacement) {
-  ir::check_member(*graph_, old);
-  ir::check_member(*graph_, replacement);
-  // Core nodes were built for the dtype and the rank that their operands had.
-  const Type& type = old->type();
-  if (!compatible({type.dtype}, {replacement.dtype()}))
-    fail(Error::Kind::dtype, "cannot replace {} by {}: their dtypes differ", old, replacement);
-  if (old.has_rank() && replacement.has_rank() && old.rank() != replacement.rank())
-    fail("cannot replace {} by {}: their ranks differ", old, replacement);
-
-  const std::vector<Use> uses = uses_to_move(old, replacement);
-  if (say_the_same(old->facts(), replacement->facts())) {
-    move_uses(uses, replacement);
-  } else {
-    move_uses_if_they_fit(uses, old, replacement);
-  }
-  for (auto& [name, output] : graph_->outputs) output = output == old ? replacement : output;
-  graph_->note_edit();
-}
 
 Graph Graph::extract(const Tensors& inputs, const Tensors& outputs) const {
   std::unordered_set<Tensor> cut;
@@ -152,7 +72,7 @@ Graph Graph::lower() const {
   const std::shared_ptr<ir::Graph> lowered = regraft::lower(*snapshot, facts).graph;
   // A model's own assignments are no part of its outputs.
   lowered->exit().clear_control_inputs();
-  prune(*lowered);
+  regraft::prune(*lowered);
 
   ir::TensorMap mapping;
   for (size_t i = 0; i < feeds.size(); ++i) mapping[lowered->parameters()[i]] = result->inputs[i].second;

@@ -1,0 +1,169 @@
+// The edits of a Graph, and the ways to pick and to see its nodes.
+#include <algorithm>
+
+#include "array/fail.h"
+#include "bindings.h"
+#include "tree.h"
+
+namespace regraft::python {
+namespace {
+
+using namespace nb::literals;
+using Self = Held<Graph>&;
+
+Node to_node(const Graph& graph, nb::handle source) {
+  if (nb::isinstance<nb::str>(source)) return graph.node(from_python<std::string>(source));
+  if (!is_node(source)) reject(source, "a regraft Node (tensor.node, for a tensor's) or the name of one");
+  return from_python<Node>(source);
+}
+
+std::vector<Node> to_nodes(const Graph& graph, const std::vector<nb::object>& items) {
+  std::vector<Node> nodes;
+  for (const nb::object& item : items) nodes.push_back(to_node(graph, item));
+  return nodes;
+}
+
+template <class T>
+std::vector<T> list_of(const std::vector<nb::object>& items) {
+  std::vector<T> values;
+  for (const nb::object& item : items) values.push_back(from_python<T>(item));
+  return values;
+}
+
+Attribute to_attribute(nb::handle value) {
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  if (nb::isinstance<nb::str>(value)) return from_python<std::string>(value);
+  if (value.is_type() || nb::isinstance(value, numpy.attr("dtype"))) return from_python<DType>(value);
+  const std::vector<nb::object> items = one_or_many(value);
+  if (!items.empty() && nb::isinstance<nb::str>(items[0])) return list_of<std::string>(items);
+  if (items.empty()) return Shape();
+
+  const Array array = from_python<Array>(value);
+  if (nb::isinstance(value, numpy.attr("ndarray")) || array.rank() > 1) return array;
+  if (array.rank() == 1) return is_float(array.dtype()) ? Attribute(array.to_doubles()) : array.to_integers();
+  if (array.dtype() == DType::boolean) return array.values<bool>()[0];
+  return is_float(array.dtype()) ? Attribute(array.to_doubles()[0]) : array.to_integers()[0];
+}
+
+std::vector<Node> select(Self graph, nb::handle op, const std::string& scope, const std::string& pattern) {
+  SelectOptions options{.scope = scope, .pattern = pattern};
+  if (!op.is_none()) options.ops = list_of<std::string>(one_or_many(op));
+  return graph.select(options);
+}
+
+std::string to_dot(Self graph, nb::handle depth, nb::handle highlight) {
+  const std::vector<nb::object> chosen = one_or_many(highlight);
+  DotOptions options{.highlight = to_nodes(graph, chosen)};
+  if (!depth.is_none()) options.depth = static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(depth), -1, 1 << 20));
+  return graph.to_dot(options);
+}
+
+Tensor insert(Self graph, nb::handle after, const nb::callable& function) {
+  // The result could be all that keeps another graph alive until the library has refused it.
+  nb::object held;
+  return graph.insert(to_tensor(graph, after), [&](Tensor x) { return from_python<Tensor>(held = function(x)); });
+}
+
+void rename(Self graph, nb::handle subject, const std::string& name) {
+  Fetch found = to_fetch(graph, subject);
+  // A node's name also finds its first output.
+  if (const Tensor* tensor = std::get_if<Tensor>(&found); tensor && nb::isinstance<nb::str>(subject)) {
+    const auto old_name = from_python<std::string>(subject);
+    if (tensor->name() != old_name && tensor->node().name() == old_name) found = tensor->node();
+  }
+  std::visit([&](auto handle) { graph.rename(handle, name); }, found);
+}
+
+int64_t prune(Self graph, nb::handle keep) {
+  const std::vector<nb::object> items = one_or_many(keep);
+  std::vector<Fetch> kept;
+  for (const nb::object& item : items) kept.push_back(to_fetch(graph, item));
+  return graph.prune(kept);
+}
+
+void set_batch_size(Self graph, nb::handle size, nb::handle inputs) {
+  const Dim first = from_python<PartialShape>(nb::make_tuple(size)).value()[0];
+  graph.set_batch_size(first, inputs.is_none() ? Tensors() : to_tensors(graph, one_or_many(inputs)));
+}
+
+int64_t fold_batch_norms(Self graph, const std::string& into) {
+  if (into != "previous" && into != "next") fail("expected 'previous' or 'next', got {}", quote(into));
+  return graph.fold_batch_norms(into == "next" ? FoldInto::next : FoldInto::previous);
+}
+
+void override_gradient(Self graph, nb::handle node, nb::handle rule) {
+  if (nb::isinstance<nb::str>(rule)) {
+    const auto word = from_python<std::string>(rule);
+    if (word != "stop" && word != "straight_through")
+      fail("expected 'stop', 'straight_through' or a function, got {}", quote(word));
+    return graph.override_gradient(to_node(graph, node),
+                                   word == "stop" ? GradientOverride::stop : GradientOverride::straight_through);
+  }
+  if (!PyCallable_Check(rule.ptr())) reject(rule, "'stop', 'straight_through' or a function");
+  std::vector<nb::object> held;
+  graph.override_gradient(to_node(graph, node),
+                          [&](const Tensors& inputs, const Tensors& outputs, const Tensors& grads) {
+                            held = one_or_many(rule(inputs, outputs, grads));
+                            Tensors gradients;
+                            for (const nb::object& gradient : held)
+                              gradients.push_back(unless_none<Tensor>(gradient).value_or(Tensor()));
+                            return gradients;
+                          });
+}
+
+nb::object copy_with(Self graph, nb::handle targets, nb::handle replacements, const std::string& scope) {
+  const Tree tree(targets);
+  const std::vector<nb::object> leaves = tree.flatten(targets, "the targets changed while they were read");
+  std::vector<std::pair<Tensor, Tensor>> pairs;
+  for (const auto& [key, value] : items_of(replacements, "replacements")) {
+    const Tensor old = to_tensor(graph, key);
+    pairs.emplace_back(old, to_tensor_like(graph, value, old));
+  }
+  return tree.rebuild(graph.copy_with(to_tensors(graph, leaves), pairs, scope));
+}
+
+}  // namespace
+
+void bind_edits(nb::class_<Held<Graph>>& type) {
+  const auto set_input = [](Self graph, nb::handle node, int64_t index, nb::handle value) {
+    graph.set_input(to_node(graph, node), index, to_tensor(graph, value));
+  };
+  const auto set_attr = [](Self graph, nb::handle node, const std::string& name, nb::handle value) {
+    graph.set_attr(to_node(graph, node), name, to_attribute(value));
+  };
+  const auto remove_attr = [](Self graph, nb::handle node, const std::string& name) {
+    graph.remove_attr(to_node(graph, node), name);
+  };
+  const auto remove = [](Self graph, nb::handle nodes) { graph.remove(to_nodes(graph, one_or_many(nodes))); };
+  const auto bypass = [](Self graph, nb::handle node, int64_t input) { graph.bypass(to_node(graph, node), input); };
+  const auto draw = [](nb::handle self) { return nb::module_::import_("regraft._notebook").attr("svg_of")(self); };
+
+  type.def("select", select, optional("op"), "scope"_a = "", "pattern"_a = "",
+           "The nodes with one of these ops, under this scope, and with this regular expression in their names.")
+      .def("to_dot", to_dot, optional("depth"), "highlight"_a = nb::tuple(),
+           "A picture in Graphviz's language, with one box for the nodes whose names share `depth` leading parts.")
+      .def("_repr_svg_", draw)
+      .def("insert", insert, "after"_a.none(), "function"_a,
+           "Puts `function(after)` between a tensor and its readers, and returns it.")
+      .def("set_input", set_input, "node"_a.none(), "index"_a, "value"_a.none(), "Changes one edge.")
+      .def("set_attr", set_attr, "node"_a.none(), "name"_a, "value"_a.none(), "Sets an attribute of a file's node.")
+      .def("remove_attr", remove_attr, "node"_a.none(), "name"_a, "Lets an attribute have its default.")
+      .def("rename", rename, "subject"_a.none(), "name"_a, "Renames a tensor or a node.")
+      .def("remove", remove, "nodes"_a.none(), "Removes nodes that nothing else reads.")
+      .def("bypass", bypass, "node"_a.none(), "input"_a = 0,
+           "Removes a node, and hands one of its inputs to the readers of its first output.")
+      .def("prune", prune, "keep"_a = nb::tuple(),
+           "Removes the nodes that neither the outputs nor `keep` need, and returns how many.")
+      .def("inline_calls", &Graph::inline_calls, "Replaces calls of functions by their bodies, and returns how many.")
+      .def("set_batch_size", set_batch_size, "size"_a.none(), optional("inputs"),
+           "Sets the first size of the inputs. None or a string is a dynamic size.")
+      .def("fold_batch_norms", fold_batch_norms, "into"_a = "previous",
+           "Folds batch norms into the 'previous' or the 'next' convolution or matrix product, and returns how many.")
+      .def(
+          "override_gradient", override_gradient, "node"_a.none(), "rule"_a.none(),
+          "`rule` is 'stop', 'straight_through', or `rule(inputs, outputs, grads)`, which gives the inputs' gradients.")
+      .def("copy_with", copy_with, "targets"_a.none(), "replacements"_a, "scope"_a = "",
+           "Computes `targets` a second time, with the values of `replacements` standing in for its keys.");
+}
+
+}  // namespace regraft::python

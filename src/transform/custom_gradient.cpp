@@ -1,0 +1,152 @@
+#include "transform/custom_gradient.h"
+
+#include <algorithm>
+
+#include "core/shape.h"
+#include "transform/lower.h"
+
+namespace regraft {
+namespace {
+
+/// Where a parameter of a rule comes from.
+struct Source {
+  enum class Kind : uint8_t { grad, output, input } kind;
+  int index;
+  bool operator==(const Source&) const = default;
+};
+
+struct Rule {
+  /// Gives the gradients of the first inputs.
+  std::shared_ptr<const ir::Graph> region;
+  std::vector<Source> sources;
+  bool operator==(const Rule&) const = default;
+  static Attributes describe() { return {}; }
+};
+
+bool is_overridden(const ir::Node& node) { return node.is(custom_gradient_op) || node.is(stopped_gradient_op); }
+
+void check_fit(const Type& gradient, const Type& input) {
+  if (gradient.shape && !gradient.shape->empty() && !compatible({input.dtype, gradient.shape}, input))
+    fail("a gradient must have the shape of its input or be a scalar, but {} is given for {}", gradient, input);
+}
+
+Tensor look_up(const VjpArgs& op, Source source) {
+  if (source.kind == Source::Kind::input) return op.input(source.index);
+  if (source.kind == Source::Kind::output) return op.output(source.index);
+  return op.grad(source.index) ? op.grad(source.index) : ops::zeros_like(op.output(source.index));
+}
+
+Tensors apply_rule(const VjpArgs& op) {
+  const auto& [region, sources] = op.params<Rule>();
+  ir::TensorMap mapping;
+  for (size_t i = 0; i < sources.size(); ++i) mapping[region->parameters()[i]] = look_up(op, sources[i]);
+  ir::Graph& graph = graph_of(op.output());
+  replay(graph, region->results(), mapping);
+  Tensors gradients;
+  for (const Tensor result : region->results()) {
+    const Tensor input = op.input(static_cast<int>(gradients.size()));
+    const Tensor gradient = ops::to_tensor(graph, mapping.at(result), input.dtype());
+    check_fit(gradient->type(), input->type());
+    gradients.push_back(gradient.rank() == 0 ? ops::full_like(input, gradient) : gradient);
+  }
+  return gradients;
+}
+
+Tensors expand_custom(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
+  Tensors operands = inputs;
+  std::vector<Facts> outputs;
+  for (size_t i = inputs.size() - node.output_count(); i < inputs.size(); ++i) {
+    operands[i] = ops::stop_gradient(inputs[i]);
+    outputs.push_back(inputs[i]->facts());
+  }
+  return emit_typed(lowerer.graph(), {.def = node.def, .params = node.params}, operands, std::move(outputs)).outputs();
+}
+
+Tensors expand_stopped(const ir::Node&, const Tensors& inputs, Lowerer&) {
+  Tensors outputs;
+  for (const Tensor input : inputs) outputs.push_back(ops::stop_gradient(input));
+  return outputs;
+}
+
+/// A new node that does what `node` does.
+ir::Node& duplicate(const ir::Node& node) {
+  ir::Graph& graph = node.graph();
+  ir::Node& copy = graph.add(node, node.inputs(), 0);
+  copy.position = node.position;
+  for (ir::Node* before : node.control_inputs()) copy.add_control_input(*before);
+  for (const Tensor output : node.outputs()) {
+    const Tensor value = copy.add_output(output->facts());
+    value->declared = output->declared;
+    value->failure = output->failure;
+  }
+  graph.name_after(copy, node.name() + "/forward");
+  return copy;
+}
+
+}  // namespace
+
+constinit const OpDef custom_gradient_op{
+    .name = "custom_gradient",
+    .kind = OpKind::structural,
+    .vjp = apply_rule,
+    .expand = expand_custom,
+};
+
+constinit const OpDef stopped_gradient_op{
+    .name = "stopped_gradient",
+    .kind = OpKind::structural,
+    .expand = expand_stopped,
+    .differentiable = Operands::none(),
+};
+
+Tensors values_of_override(const ir::Node& node) {
+  return {node.inputs().end() - static_cast<ptrdiff_t>(node.output_count()), node.inputs().end()};
+}
+
+CustomGradient trace_gradient(const ir::Node& node,
+                              const std::function<Tensors(const Tensors&, const Tensors&, const Tensors&)>& rule) {
+  if (!rule) return {{.def = &stopped_gradient_op}};
+  const Tensors inputs = (is_overridden(node) ? node.inputs().back()->producer() : node).inputs();
+  ir::RegionBuilder builder(node.graph());
+  Rule traced{builder.region()};
+  Tensors grads;
+  for (const Tensor output : node.outputs()) {
+    const bool has_gradient = is_float(output.dtype());
+    grads.push_back(has_gradient ? builder.region()->add_parameter({output->type()}) : Tensor());
+    if (has_gradient) traced.sources.push_back({Source::Kind::grad, output->index()});
+  }
+
+  const Tensors gradients = rule(inputs, node.outputs(), grads);
+  if (gradients.size() != inputs.size())
+    fail("the node has {} inputs, but the rule gives {} gradients", inputs.size(), gradients.size());
+  Tensors operands;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!gradients[i]) continue;
+    if (!inputs[i] || !is_float(inputs[i].dtype()) || inputs[i]->type().is_list())
+      fail(Error::Kind::dtype, "input {} is {}, and only a tensor of floats has a gradient", i, inputs[i]);
+    check_fit(gradients[i]->type(), inputs[i]->type());
+    builder.add_result(gradients[i]);
+    operands.push_back(inputs[i]);
+  }
+  for (const Tensor used : builder.captured()) {
+    if (&used->producer() == &node) {
+      traced.sources.push_back({Source::Kind::output, used->index()});
+    } else {
+      traced.sources.push_back({Source::Kind::input, static_cast<int>(operands.size())});
+      operands.push_back(used);
+    }
+  }
+  return {{.def = &custom_gradient_op, .params = std::move(traced)}, std::move(operands)};
+}
+
+void install_gradient(ir::Node& node, CustomGradient gradient) {
+  const Tensors values = is_overridden(node) ? values_of_override(node) : duplicate(node).outputs();
+  while (!node.inputs().empty()) node.erase_input(node.inputs().size() - 1);
+  node.clear_control_inputs();
+  for (const Tensor operand : gradient.operands) node.add_input(operand);
+  for (const Tensor value : values) node.add_input(value);
+  gradient.operation.op = gradient.operation.def->name;
+  static_cast<ir::Operation&>(node) = std::move(gradient.operation);
+}
+
+}  // namespace regraft
