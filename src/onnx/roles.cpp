@@ -33,6 +33,18 @@ bool is_any_of(const ir::Node& node, std::initializer_list<std::string_view> ops
   return std::ranges::any_of(ops, [&](std::string_view op) { return is_standard(node, op); });
 }
 
+bool reads(const ir::Node& node, std::initializer_list<std::string_view> ops) {
+  return std::ranges::any_of(node.inputs(), [&](Tensor x) { return x && is_any_of(x->producer(), ops); });
+}
+
+/// PyTorch spells one as an InstanceNormalization with ones and zeros, between two reshapes.
+bool is_group_normalization(const ir::Node& node) {
+  if (!is_standard(node, "InstanceNormalization") || !reads(node, {"Reshape"})) return false;
+  return std::ranges::all_of(node.output()->users(),
+                             [](const ir::Node* user) { return is_standard(*user, "Reshape"); }) &&
+         !node.output()->users().empty();
+}
+
 bool passes_gradient(const ir::Node& node, size_t input) {
   if (!node.input(input)) return false;
   if (const auto to = node.attrs.find("to"); to != node.attrs.end() && std::holds_alternative<int64_t>(to->second)) {
@@ -49,10 +61,10 @@ Use use_by(const ir::Node& node, size_t input) {
     return node.input(0)->declared.shape.value_or(Dims()).size() == 1 ? Use::setting : Use::parameter;
   const Lowering* lowering = find_lowering(node);
   if (!lowering) return Use::operand;
+  if (is_group_normalization(node) || reads(node, {"DynamicQuantizeLinear"})) return Use::setting;
   if (lowering->parameters.contains(input)) return Use::parameter;
   if (is_standard(node, "BatchNormalization") && input >= 3) return Use::statistic;
-  const auto is_product = [](Tensor x) { return x && is_any_of(x->producer(), {"MatMul", "Gemm", "Conv"}); };
-  if (is_standard(node, "Add") && std::ranges::any_of(node.inputs(), is_product)) return Use::bias;
+  if (is_standard(node, "Add") && reads(node, {"MatMul", "Gemm", "Conv"})) return Use::bias;
   return is_any_of(node, {"Add", "Sub", "Mul", "Div", "Sum", "Concat"}) ? Use::operand : Use::setting;
 }
 
@@ -146,9 +158,10 @@ bool is_mask(const Array& array) {
 ir::Role role_for(const Array& value, Use use, bool where_weights_are) {
   if (!is_float(value.dtype()) || value.rank() == 0 || value.size() == 0) return ir::Role::constant;
   if (use == Use::statistic) return ir::Role::state;
+  if (!where_weights_are) return ir::Role::constant;
   if (use == Use::parameter) return ir::Role::weight;
   const bool is_plausible = use == Use::bias || (use == Use::operand && value.size() > 1);
-  return is_plausible && where_weights_are && !is_mask(value) ? ir::Role::weight : ir::Role::constant;
+  return is_plausible && !is_mask(value) ? ir::Role::weight : ir::Role::constant;
 }
 
 }  // namespace

@@ -71,6 +71,14 @@ CASES = [
     case("Clip", 13, normal(3, 4), None, np.float32(0.2)),
     case("Celu", 12, normal(3, 4), alpha=0.4),
     case("PRelu", 9, normal(2, 3, 4), normal(3, 1)),
+    case("Affine", 8, normal(3, 4), alpha=0.5, beta=2.0),
+    case("ScaledTanh", 8, normal(3, 4), alpha=0.5, beta=2.0),
+    case("ParametricSoftplus", 8, normal(3, 4), alpha=0.5, beta=2.0),
+    case("Scale", 8, normal(3, 4), scale=0.5),
+    case("ImageScaler", 8, normal(2, 2, 3, 4), scale=0.5, bias=[1.0, -2.0]),
+    case("Crop", 8, normal(1, 2, 6, 7), border=[1, 2, 3, 0]),
+    case("Crop", 8, normal(1, 2, 6, 7), border=[1, 2, 0, 0], scale=[2, 3]),
+    case("DynamicSlice", 9, normal(4, 5), ints([1], "int64"), ints([-1], "int64"), [1]),
     case("Div", 14, ints([-7, 7, -7, 7]), ints([2, -2, -2, 2])),
     case("Pow", 15, positive(3, 2), ints([2, -3], "int64")),
     case("Dropout", 10, normal(3, 4), ratio=0.3),
@@ -147,6 +155,7 @@ CASES = [
     ),
     case("NonMaxSuppression", 11, positive(2, 30, 4), normal(2, 3, 30), [4], floats(0.2), floats(-0.5), held=True),
     case("DFT", 17, normal(2, 3, 67, 1), np.int64(70), axis=2, onesided=1),
+    case("STFT", 17, normal(2, 40), np.int64(5), None, np.int64(8), onesided=0),
     case("STFT", 17, normal(2, 40, 1), np.int64(7), positive(12)),
     recurrent("RNN", 1, 2, ints([5, 2]), direction="bidirectional", activations=["Softsign", "Relu"]),
     recurrent("GRU", 3, 1, ints([3, 5]), normal(1, 2, 4), direction="reverse", linear_before_reset=1),
@@ -460,6 +469,12 @@ def test_long_fourier_transforms(length):
     x = normal(2, length, 2).astype("float64")
     spectrum = np.fft.fft(x[..., 0] + 1j * x[..., 1])
     assert_close(run(*one_node("DFT", [x]))[0], np.stack([spectrum.real, spectrum.imag], -1), 1e-9)
+
+
+def test_the_gradient_of_a_singular_determinant():
+    matrices = normal(3, 3, 3)
+    matrices[0, :, 0] = matrices[1, 1] = matrices[2, :2] = 0
+    assert_gradients_match_differences(*one_node("Det", [matrices]), order=1)
 
 
 def test_random_ops_have_their_distributions():

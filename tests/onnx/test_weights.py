@@ -66,6 +66,26 @@ def test_weights_are_found_through_functions_and_loops_but_initial_states_are_no
     assert list(load(parse(text, count=2, **weights, **stored(h0=(1, 1, 2), mean=1))).weights) == list(weights)
 
 
+def test_fixed_filters_group_normalisations_and_dynamic_scales_are_not_weights():
+    text = """g (float[1, 4, 3] x) => (y) {
+        blur = Constant<value = float[4, 1, 1] {1, 2, 3, 4}>()
+        a = Conv<group=4>(x, blur)
+        b = Reshape(a, grouped)
+        c = InstanceNormalization(b, ones, zeros)
+        d = Reshape(c, plain)
+        e = InstanceNormalization(d, gamma, beta)
+        q, scale, zero = DynamicQuantizeLinear(e)
+        product = MatMulInteger(q, levels, zero)
+        real = Cast<to=1>(product)
+        both = Mul(scale, scales)
+        f = Mul(real, both)
+        y = Add(f, bias)
+    }"""
+    weights = stored(gamma=4, beta=4, bias=2)
+    integers = {"grouped": [0, 2, -1], "plain": [0, 4, 3], "levels": np.ones((3, 2), "int8")}
+    assert list(load(parse(text, **weights, **integers, **stored(ones=2, zeros=2, scales=2))).weights) == list(weights)
+
+
 def test_constant_nodes_are_the_weights_of_a_file_without_initializers():
     model = parse(
         "g (float[1, 2] x) => (y) { a = MatMul(x, w) \n b = Add(a, bias) \n y = Div(b, two) }",

@@ -41,6 +41,12 @@ Tensor shrink(const OnnxNode& n) {
   return as(where(x < -bound, x + bias, where(x > bound, x - bias, 0)), x.dtype());
 }
 
+Tensor image_scaler(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor bias = to_tensor(n.graph(), Array(n.attr<std::vector<double>>("bias")), x.dtype());
+  return x * n.attr("scale", 1.0f) + per_channel(bias, x);
+}
+
 Tensor hardmax(Tensor x, int64_t axis) {
   return cast(equal(iota_along(x, axis), argmax(x, axis, keep_dims)), x.dtype());
 }
@@ -91,6 +97,20 @@ constexpr Lowering kActivations[] = {
     {"GeGLU", 29, [](const OnnxNode& n) { return lower_gelu(n) * n.input(1); }},
     {"Swish", 24, swish},
     {"SwiGLU", 28, [](const OnnxNode& n) { return swish(n) * n.input(1); }},
+
+    // These never left the experimental stage, but models of 2018 have them.
+    {"Affine", 1,
+     [](const OnnxNode& n) {
+       return Activation{Kind::affine, n.attr("alpha", 1.0f), n.attr("beta", 0.0f)}(n.input(0));
+     }},
+    {"ScaledTanh", 1,
+     [](const OnnxNode& n) {
+       return Activation{Kind::scaled_tanh, n.attr<double>("alpha"), n.attr<double>("beta")}(n.input(0));
+     }},
+    {"ParametricSoftplus", 1,
+     [](const OnnxNode& n) { return n.attr<double>("alpha") * softplus(n.attr<double>("beta") * n.input(0)); }},
+    {"Scale", 1, [](const OnnxNode& n) { return n.attr("scale", 1.0f) * n.input(0); }},
+    {"ImageScaler", 1, image_scaler},
 
     {"Softmax", 1, over_trailing_axes<softmax>},
     {"Softmax", 13, over_axis<softmax>},

@@ -149,6 +149,17 @@ Tensor center_crop_pad(const OnnxNode& n) {
   return pad(x, before, growth - before);
 }
 
+/// The border is left, top, right and bottom. A scale is the height and width to keep instead.
+Tensor crop(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const auto border = n.attr<Shape>("border");
+  if (border.size() != 4) fail("expected 4 sizes in the attribute 'border', got {}", border);
+  const Tensor first = constant(n.graph(), Array(Shape{border[1], border[0]}));
+  const Tensor end =
+      n.has("scale") ? first + Array(n.integers("scale")) : dims_of(x, {2, 3}) - Array(Shape{border[3], border[2]});
+  return slice(x, first, end, {2, 3});
+}
+
 Tensor tile_v1(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor copies = reshape(as(n.input(1), DType::int64), {1});
@@ -213,6 +224,10 @@ constexpr Lowering kShapes[] = {
     {"Tile", 6, tile_v6, {0}},
     {"DepthToSpace", 1, depth_to_space},
     {"SpaceToDepth", 1, space_to_depth},
+
+    // These never left the experimental stage, but models of 2018 have them.
+    {"Crop", 1, crop},
+    {"DynamicSlice", 1, lower_slice, {0}},
 };
 
 }  // namespace

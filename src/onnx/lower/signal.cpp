@@ -110,7 +110,8 @@ Tensor dft(const OnnxNode& n) {
 }
 
 Tensor stft(const OnnxNode& n) {
-  const Tensor input = n.input(0);
+  // PyTorch leaves off the axis of the parts.
+  const Tensor input = n.input(0).rank() == 2 ? expand_dims(n.input(0), {2}) : n.input(0);
   const Tensor window = n.optional_input(2);
   const Tensor step = scalar_size(n.input(1));
   const Tensor samples = dim_of(input, -2);
