@@ -13,7 +13,7 @@ PYTHON = $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build deps venv demo test test-wheel lint format bench
+.PHONY: build deps venv demo test test-onednn3 test-wheel lint format bench
 
 build: venv
 	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
@@ -33,10 +33,19 @@ demo: deps
 
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
-	$(RUN_PYTHON) -m pytest -q
+	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest -q --numprocesses auto --dist loadfile
 
 test-wheel: venv
 	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR)
+
+# Debian 12 has oneDNN 2.6. This tests the kernels against version 3, from conda-forge, and needs micromamba.
+test-onednn3: venv
+	test -d build/onednn3 || micromamba create --quiet --yes --prefix $(CURDIR)/build/onednn3 -c conda-forge 'onednn=3.*=omp*'
+	cmake -S . -B build/dev3 -G Ninja -DREGRAFT_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
+	      -Ddnnl_DIR=$(CURDIR)/build/onednn3/lib/cmake/dnnl
+	cmake --build build/dev3 --target _core
+	LD_LIBRARY_PATH=$(CURDIR)/build/onednn3/lib PYTHONPATH=$(CURDIR)/build/dev3/python $(PYTHON) -m pytest -q \
+	      tests/core/test_products.py tests/transform/test_random_networks.py tests/runtime/test_tuned_kernels.py
 
 # clang-tidy reads the build's commands, its generated headers and its lists of includes.
 lint: build

@@ -38,7 +38,7 @@ def files_read(build: Path) -> dict[Path, list[Path]]:
 
 def fingerprint(command: str, files: list[Path], version: str) -> str:
     """Covers all that a result depends on, but not where the checkout is."""
-    parts = [version, *TIDY, digest(ROOT / ".clang-tidy"), command.replace(str(ROOT), ""), *map(digest, files)]
+    parts = [version, *TIDY, digest(ROOT / ".clang-tidy"), command.replace(str(ROOT), "").replace(" -Werror", ""), *map(digest, files)]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
