@@ -1,0 +1,117 @@
+"""A graph as a TensorFlow callable. regraft runs it in both directions, on TensorFlow's own memory."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from regraft._bridge import Bridge, Keys, Program, is_float
+from regraft._core import Graph, Tensor
+from regraft._tf import operation_name, static_shape
+
+__all__ = ["Function", "function"]
+
+
+class Function(tf.Module):  # type: ignore[misc]
+    """Takes the inputs by position or by name, and returns a tensor, or a dict if there are several outputs.
+
+    It calls back into Python, so it cannot be part of a SavedModel; Graph.save writes one of plain ops.
+    """
+
+    def __init__(self, bridge: Bridge) -> None:
+        super().__init__(name="regraft")
+        self._bridge = bridge
+        self._variables = _make_variables(bridge.weights, True) + _make_variables(bridge.state, False)
+        #: The trainable variables, by their names in the graph.
+        self.weights = dict(zip(bridge.weights, self._variables))
+
+    def __call__(self, /, *args: Any, training: bool = False, **kwargs: Any) -> Any:
+        program = self._bridge.programs[bool(training)]
+        values = [*self._bridge.arguments(args, kwargs), *self._variables]
+        tensors = [
+            tf.convert_to_tensor(value, dtype_hint=_dtype_of(like)) for value, like in zip(values, program.inputs)
+        ]
+        others = self._variables[len(self.weights) :]
+        wanted = [x.dtype.is_floating and i < len(tensors) - len(others) for i, x in enumerate(tensors)]
+        seed = tf.random.uniform((), maxval=2**62, dtype=tf.int64)
+        results = _call(program, seed, tensors, wanted, others if training else [])
+        for variable, moved in zip(others, results[len(program.outputs) :]):
+            variable.assign(moved)
+        return self._bridge.results(results[: len(program.outputs)])
+
+    def update_graph(self) -> Graph:
+        """Writes the variables into the graph that the function was made from, and returns that."""
+        return self._bridge.store([variable.numpy() for variable in self._variables])
+
+
+def function(
+    graph: Graph,
+    inputs: Keys | None = None,
+    outputs: Keys | None = None,
+    weights: Keys | None = None,
+    memory_budget: int | str | None = None,
+) -> Function:
+    """A callable that a GradientTape differentiates, to any order.
+
+    `weights`, by default the graph's, become its `trainable_variables`. They are copies, which `update_graph`
+    writes back.
+    """
+    return Function(Bridge(graph, inputs, outputs, weights, memory_budget))
+
+
+def _make_variables(tensors: Mapping[str, Tensor], trainable: bool) -> list[Any]:
+    return [
+        tf.Variable(tf.cast(tensor.value, _dtype_of(tensor)), trainable=trainable, name=operation_name(name))
+        for name, tensor in tensors.items()
+    ]
+
+
+def _dtype_of(tensor: Tensor) -> Any:
+    return tf.as_dtype(str(tensor.dtype))
+
+
+def _call(program: Program, seed: Any, tensors: list[Any], wanted: list[bool], moving: Sequence[Any] = ()) -> list[Any]:
+    """The program's outputs, then the next values of `moving`. Only the `wanted` tensors get gradients."""
+
+    def differentiable(*arguments: Any) -> tuple[list[Any], Any]:
+        def gradient(*upstream: Any) -> list[Any]:
+            given = [grad is not None and is_float(output) for grad, output in zip(upstream, program.outputs)]
+            backward, positions = program.backward(wanted, given)
+            grads = [tf.convert_to_tensor(grad) for grad in compress(upstream, given)]
+            results = _call(backward, seed, [*arguments, *grads], wanted + [True] * len(grads)) if backward else []
+            found = dict(zip(positions, results))
+            return [tf.cast(found[i], x.dtype) if i in found else None for i, x in enumerate(arguments)]
+
+        return _run(program, seed, arguments, moving), gradient
+
+    return list(tf.custom_gradient(differentiable)(*tensors))
+
+
+def _run(program: Program, seed: Any, tensors: Sequence[Any], moving: Sequence[Any]) -> list[Any]:
+    specs = [tf.TensorSpec(static_shape(output), _dtype_of(output)) for output in program.outputs]
+    specs += [tf.TensorSpec(variable.shape, variable.dtype) for variable in moving]
+
+    def eagerly(seed: Any, *tensors: Any) -> list[Any]:
+        arrays, moved = program([_to_array(tensor) for tensor in tensors], int(seed))
+        return [tf.cast(_to_tensor(array), spec.dtype) for array, spec in zip(arrays + moved, specs)]
+
+    if tf.executing_eagerly():
+        return eagerly(seed, *tensors)
+    results: list[Any] = tf.py_function(eagerly, [seed, *tensors], [spec.dtype for spec in specs])
+    for result, spec in zip(results, specs):
+        result.set_shape(spec.shape)
+    return results
+
+
+def _to_array(tensor: Any) -> NDArray[Any]:
+    with tf.device("CPU:0"):
+        # NumPy has no bfloat16.
+        on_host = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tf.identity(tensor)
+    return np.from_dlpack(on_host)
+
+
+def _to_tensor(array: NDArray[Any]) -> Any:
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
