@@ -219,6 +219,8 @@ struct FitOptions {
   /// Carries on from the checkpoint, if there is one yet. Otherwise one that exists is renamed to `*.previous`.
   bool resume = false;
 
+  /// A folder for TensorBoard, which gets the graph, the scores and the learning rate.
+  std::optional<std::string> logdir = {};
   /// Shows a progress bar on stderr.
   bool progress = false;
   /// Shares each batch among the processes that `mpirun` started, and averages their gradients.

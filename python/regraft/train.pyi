@@ -45,6 +45,7 @@ def fit(
     checkpoint: _Path | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
+    logdir: _Path | None = None,
     progress: bool = False,
     data_parallel: bool = False,
     on_step: Callable[[Report], bool | None] | None = None,

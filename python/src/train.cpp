@@ -59,7 +59,7 @@ History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle 
                         nb::handle batch_size, bool shuffle, uint64_t seed, nb::handle validation,
                         nb::handle validate_every, nb::handle metrics, nb::handle feeds, bool training,
                         nb::handle memory_budget, nb::handle checkpoint, nb::handle checkpoint_every, bool resume,
-                        bool progress, bool data_parallel, nb::handle on_step) {
+                        nb::handle logdir, bool progress, bool data_parallel, nb::handle on_step) {
   const Graph graph = step.graph();
   Converter convert(graph);
   FitOptions options{.steps = unless_none<int64_t>(steps),
@@ -73,6 +73,7 @@ History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle 
                      .checkpoint = to_optional_path(checkpoint),
                      .checkpoint_every = unless_none<int64_t>(checkpoint_every),
                      .resume = resume,
+                     .logdir = to_optional_path(logdir),
                      .progress = progress,
                      .data_parallel = data_parallel};
   if (!validation.is_none() && !nb::try_cast(validation, std::get<double>(options.validation)))
@@ -136,7 +137,7 @@ void bind_train(nb::module_& module) {
            optional("epochs"), optional("batch_size"), "shuffle"_a = true, "seed"_a = 0, optional("validation"),
            optional("validate_every"), optional("metrics"), optional("feeds"), "training"_a = false,
            optional("memory_budget"), optional("checkpoint"), optional("checkpoint_every"), "resume"_a = false,
-           "progress"_a = false, "data_parallel"_a = false, optional("on_step"),
+           optional("logdir"), "progress"_a = false, "data_parallel"_a = false, optional("on_step"),
            "Runs `step` on batch after batch of `data`, which maps inputs to arrays or is a Dataset.")
       .def("save_checkpoint", save, "graph"_a, "path"_a, "Writes every variable, optimizer state included.")
       .def("load_checkpoint", load, "graph"_a, "path"_a, "Sets every variable, or else none.")

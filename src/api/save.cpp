@@ -2,6 +2,7 @@
 #include <cctype>
 #include <filesystem>
 
+#include "api/training.h"
 #include "array/fail.h"
 #include "graph/graph.h"
 #include "onnx/write.h"
@@ -47,7 +48,17 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
     fail("cannot save {}: the graph declares no outputs; declare some, or pass them as `outputs`", path);
   }
   if (!format.write) unsupported("cannot write {}: the format {} is not supported", path, format.name);
-  format.write(*graph_, path, options);
+  const std::optional<Node> step = options.scope ? std::nullopt : training_step();
+  if (!step) return format.write(*graph_, path, options);
+
+  // The nodes of the step are no part of the model, and only ONNX has another place for them.
+  SaveOptions model = options;
+  if (!model.outputs) model.outputs = outputs();
+  if (format.name != "onnx") return format.write(*graph_, path, model);
+  NamedTensors reported;
+  for (const Tensor tensor : step->inputs()) reported.emplace_back(tensor.name(), tensor);
+  const Graph algorithm = stateless_step(*graph_, *step->operator->(), reported, true);
+  onnx::write_with_step(*graph_, algorithm.operator->(), path, model);
 }
 
 }  // namespace regraft

@@ -8,24 +8,12 @@
 #include "graph/lookup.h"
 #include "graph/order.h"
 #include "onnx/training.h"
+#include "tf/events.h"
 #include "tf/training.h"
 #include "transform/lower.h"
 
 namespace regraft {
 namespace {
-
-/// The inputs that the nodes need, in the graph's order and under the names of its interface.
-NamedTensors inputs_of(const ir::Graph& graph, const ir::Nodes& roots) {
-  ir::Nodes nodes = ir::ancestors(roots);
-  std::ranges::sort(nodes, {}, &ir::Node::id);
-  NamedTensors inputs;
-  for (const ir::Node* node : nodes) {
-    if (node->role != ir::Role::input) continue;
-    const auto listed = std::ranges::find(graph.inputs, node->output(), &NamedTensors::value_type::second);
-    inputs.emplace_back(listed == graph.inputs.end() ? node->output()->name() : listed->first, node->output());
-  }
-  return inputs;
-}
 
 /// What a lowered graph does with one variable.
 struct Access {
@@ -80,6 +68,22 @@ void hand_mode_to_runs(ir::Graph& graph) {
   }
 }
 
+NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots) {
+  ir::Nodes nodes = ir::ancestors(roots);
+  std::ranges::sort(nodes, {}, &ir::Node::id);
+  NamedTensors inputs;
+  for (const ir::Node* node : nodes) {
+    if (node->role != ir::Role::input) continue;
+    const auto listed = std::ranges::find(graph.inputs, node->output(), &NamedTensors::value_type::second);
+    inputs.emplace_back(listed == graph.inputs.end() ? node->output()->name() : listed->first, node->output());
+  }
+  return inputs;
+}
+
+ScalarLog open_scalar_log(const std::string& folder, int64_t first_step) {
+  return std::bind_front(&tf::ScalarLog::add, std::make_shared<tf::ScalarLog>(folder, first_step));
+}
+
 Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outputs, bool shares_all) {
   ir::check_member(graph, step);
   ir::Nodes roots = {&step};
@@ -93,7 +97,7 @@ Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outpu
   Tensors feeds;
   std::vector<Facts> facts;
   std::vector<std::pair<std::string, Type>> inputs;
-  for (const auto& [name, input] : inputs_of(graph, roots)) {
+  for (const auto& [name, input] : inputs_needed_by(graph, roots)) {
     feeds.push_back(input);
     facts.push_back(facts_for(inputs.emplace_back(name, input->declared).second));
   }
@@ -113,7 +117,7 @@ Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outpu
     for (const Tensor read : access.mapped().reads) replacements.emplace_back(read, parameter);
     if (!access.mapped().next) continue;
     lowered->exit().add_input(access.mapped().next);
-    output_names.push_back(std::string(kNextPrefix) + name);
+    output_names.push_back(std::string(ops::kNextPrefix) + name);
   }
   if (output_names.size() == outputs.size()) fail("{} changes no variable, so it is not a step", step.describe());
   for (const auto& [read, parameter] : replacements) ir::replace_uses(read, parameter);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <unordered_map>
 
@@ -29,7 +30,12 @@ void make_variable(ir::Node& stored, ir::Role role);
 /// each run from now on, and statistics that it froze into constants can move.
 void hand_mode_to_runs(ir::Graph& graph);
 
-inline constexpr std::string_view kNextPrefix = "next/";
+/// The inputs that the nodes need, in the graph's order and under the names of its interface.
+NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots);
+
+/// Adds a step's scalars to a TensorBoard log.
+using ScalarLog = std::function<void(int64_t step, const std::vector<std::pair<std::string, double>>& scalars)>;
+ScalarLog open_scalar_log(const std::string& folder, int64_t first_step);
 
 /// Graph::extract_step. With `shares_all`, the variables that the step only reads are inputs too.
 Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outputs, bool shares_all);

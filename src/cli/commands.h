@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "regraft/graph.h"
+#include "regraft/train.h"
 
 // Each command and its arguments, apart from how main.cpp parses them.
 namespace regraft::cli {
@@ -113,11 +114,50 @@ struct BenchArguments {
   size_t top = 10;
 };
 
+struct DataArguments {
+  /// Each is [NAME=]PATH.
+  std::vector<std::string> sources;
+  /// A file, an array's key, or a list of columns.
+  std::optional<std::string> labels;
+  /// A list of columns.
+  std::optional<std::string> drop;
+};
+
+struct OptimizerArguments {
+  std::optional<std::string> name;
+  std::optional<double> rate;
+  std::optional<double> momentum;
+  std::optional<double> weight_decay;
+  std::optional<std::string> schedule;
+  std::optional<int64_t> warm_up;
+  std::vector<std::string> weights;
+  std::vector<std::string> freeze;
+  optim::StepOptions step = {.training = true};
+};
+
+struct TrainArguments {
+  ModelArguments model;
+  FeedArguments feeds;
+  DataArguments data;
+  std::optional<std::string> validation_data;
+  /// One of the command's own, or a tensor of the model.
+  std::optional<std::string> loss;
+  std::optional<std::string> of;
+  std::optional<std::string> train_op;
+  int64_t class_axis = -1;
+  std::optional<int64_t> ignore_index;
+  double label_smoothing = 0;
+  OptimizerArguments optimizer;
+  train::FitOptions fit = {.progress = true};
+  std::string output;
+};
+
 Graph load_model(const ModelArguments& arguments);
 
 void inspect(const InspectArguments& arguments);
 void run(const RunArguments& arguments);
 void grad(const GradArguments& arguments);
+void train_model(const TrainArguments& arguments);
 void convert(const ConvertArguments& arguments);
 void diff(const DiffArguments& arguments);
 void bench(const BenchArguments& arguments);

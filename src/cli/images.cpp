@@ -64,7 +64,8 @@ Array to_whole_levels(const Array& levels, Tensor input) {
 
 }  // namespace
 
-Array image_for(Tensor input, const std::string& path, std::string_view bytes, const ImageArguments& arguments) {
+Array image_for(Tensor input, const std::optional<std::string>& path, std::string_view bytes,
+                const ImageArguments& arguments) {
   const Dims dims = input.shape().value_or(Dims(4, Dim::unknown()));
   const Wanted wanted = wanted_by(input, dims, arguments.layout);
   if (wanted.channels.is_static() && !is_channel_count(wanted.channels)) {
@@ -81,7 +82,7 @@ Array image_for(Tensor input, const std::string& path, std::string_view bytes, c
   const Tensor pixels = graph.input("pixels", {stored[0], stored[1], channels});
   Tensor x = pixels;
   if (height != stored[0] || width != stored[1]) {
-    print_note(text("resized {} from {}x{} to {}x{} pixels", path, stored[1], stored[0], width, height));
+    if (path) print_note(text("resized {} from {}x{} to {}x{} pixels", *path, stored[1], stored[0], width, height));
     x = ops::resize(x, {height, width}, {.axes = ops::Axes{0, 1}, .antialias = true});
   }
   if (arguments.bgr && channels >= 3) x = ops::take(x, Array(channels == 3 ? Shape{2, 1, 0} : Shape{2, 1, 0, 3}), 2);

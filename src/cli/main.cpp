@@ -214,6 +214,109 @@ void add_grad(CLI::App& app, GradArguments& arguments) {
   command.callback([&arguments] { grad(arguments); });
 }
 
+CLI::Validator whole_count() {
+  return number("a whole number of 1 or more", [](double value) { return value >= 1 && value == std::trunc(value); });
+}
+
+void add_count(CLI::App& command, const std::string& flag, std::optional<int64_t>& count, const std::string& help) {
+  add_optional(command, flag, count, help)->type_name("N")->check(whole_count());
+}
+
+void add_data_options(CLI::App& command, TrainArguments& arguments) {
+  command.option_defaults()->group("Data");
+  add_repeated(command, "--data", arguments.data.sources, "An .npz, .npy or .csv file, or a folder of images by class")
+      ->type_name("[NAME=]PATH")
+      ->required();
+  add_optional(command, "--labels", arguments.data.labels, "A file, an array's key, or columns by name or from 1")
+      ->type_name("WHICH");
+  add_optional(command, "--drop", arguments.data.drop, "Columns to leave out, such as an id")->type_name("A,B");
+  add_count(command, "--batch-size", arguments.fit.batch_size, "For each process; default: 32");
+  command.add_flag_callback(
+      "--no-shuffle", [&arguments] { arguments.fit.shuffle = false; }, "Keep the data's order");
+  command.add_option("--seed", arguments.fit.seed, "For the order, the split and dropout; default: 0")->type_name("N");
+  CLI::Option* share =
+      command
+          .add_option("--validation", std::get<double>(arguments.fit.validation), "The share of examples to hold out")
+          ->type_name("X")
+          ->check(number("a number from 0 to below 1", [](double x) { return x >= 0 && x < 1; }));
+  add_optional(command, "--validation-data", arguments.validation_data, "Or examples of its own")
+      ->type_name("PATH")
+      ->excludes(share);
+  add_count(command, "--validate-every", arguments.fit.validate_every, "In steps; default: each epoch");
+}
+
+void add_loss_options(CLI::App& command, TrainArguments& arguments) {
+  command.option_defaults()->group("Loss");
+  add_optional(command, "--loss", arguments.loss, "mse, l1, huber, cross-entropy, sigmoid-cross-entropy, or a tensor")
+      ->type_name("LOSS");
+  add_optional(command, "--of", arguments.of, "The tensor to compare with the labels; default: the only output")
+      ->type_name("NAME");
+  command.add_option("--class-axis", arguments.class_axis, "For cross-entropy; default: the last")->type_name("N");
+  add_optional(command, "--ignore-index", arguments.ignore_index, "The label that marks padding")->type_name("N");
+  command.add_option("--label-smoothing", arguments.label_smoothing, "From 0 to 1")->type_name("X");
+  add_optional(command, "--train-op", arguments.train_op, "Run this step of the model's own")->type_name("NODE");
+}
+
+void add_optimizer_options(CLI::App& command, OptimizerArguments& optimizer) {
+  const CLI::Validator not_negative = number("a number of 0 or more", [](double value) { return value >= 0; });
+  const CLI::Validator positive = number("a number above 0", [](double value) { return value > 0; });
+  command.option_defaults()->group("Optimizer");
+  add_optional(command, "--optimizer", optimizer.name, "sgd, adagrad, rmsprop, adam (the default) or adamw")
+      ->type_name("NAME")
+      ->check(CLI::IsMember({"sgd", "adagrad", "rmsprop", "adam", "adamw"}).description(""));
+  add_optional(command, "--lr", optimizer.rate, "Default: 0.001 for adam and adamw, else 0.01")
+      ->type_name("X")
+      ->check(not_negative);
+  add_optional(command, "--momentum", optimizer.momentum, "For sgd and rmsprop")->type_name("X")->check(not_negative);
+  add_optional(command, "--weight-decay", optimizer.weight_decay, "Default: 0.01 for adamw, else 0")
+      ->type_name("X")
+      ->check(not_negative);
+  add_optional(command, "--schedule", optimizer.schedule, "Fall to zero by the last step")
+      ->type_name("linear|cosine")
+      ->check(CLI::IsMember({"linear", "cosine"}).description(""));
+  add_count(command, "--warm-up", optimizer.warm_up, "Rise over this many updates first");
+  add_optional(command, "--clip-norm", optimizer.step.clip_norm, "Of all gradients together")
+      ->type_name("X")
+      ->check(positive);
+  add_optional(command, "--clip-value", optimizer.step.clip_value, "Of each element")->type_name("X")->check(positive);
+  command.add_option("--accumulate", optimizer.step.accumulate, "Steps to each update")
+      ->type_name("N")
+      ->check(whole_count());
+  add_repeated(command, "--weights", optimizer.weights, "Train only these: a name, or a pattern such as 'head/*'")
+      ->type_name("PATTERN");
+  add_repeated(command, "--freeze", optimizer.freeze, "Do not train these")->type_name("PATTERN");
+  command.add_flag_callback(
+      "--no-training-mode", [&optimizer] { optimizer.step.training = false; },
+      "Leave dropout off and batch statistics as they are");
+}
+
+void add_train(CLI::App& app, TrainArguments& arguments) {
+  CLI::App& command = *app.add_subcommand("train", "Train a model on data, and save the result");
+  train::FitOptions& fit = arguments.fit;
+  command.add_option("-o,--output", arguments.output, "The trained model: .onnx, .pb, .meta or a SavedModel folder")
+      ->required()
+      ->type_name("TRAINED");
+  add_count(command, "--steps", fit.steps, "Stop after this many batches");
+  add_count(command, "--epochs", fit.epochs, "Or passes over the data; default: 1");
+  add_optional(command, "--logdir", fit.logdir, "Write scalars and the graph for TensorBoard")->type_name("FOLDER");
+  command.add_flag("--resume", fit.resume, "Carry on from the checkpoint");
+  add_optional(command, "--checkpoint-file", fit.checkpoint, "Default: TRAINED.checkpoint")->type_name("FILE");
+  add_count(command, "--checkpoint-every", fit.checkpoint_every, "In steps; default: each minute");
+  command.add_flag_callback(
+      "--no-progress", [&fit] { fit.progress = false; }, "Show no progress bar");
+  add_memory_budget(command, fit.run.memory_budget);
+  add_model_options(command, arguments.model);
+  add_data_options(command, arguments);
+  add_loss_options(command, arguments);
+  add_optimizer_options(command, arguments.optimizer);
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "Examples:\n"
+      "  regraft train model.onnx --data data.npz --loss mse --optimizer sgd --lr 0.01 --steps 100 -o trained.onnx\n"
+      "  mpirun -n 4 regraft train model.onnx --data photos --loss cross-entropy --epochs 5 -o trained.onnx");
+  command.callback([&arguments] { train_model(arguments); });
+}
+
 void add_convert(CLI::App& app, ConvertArguments& arguments) {
   CLI::App& command = *app.add_subcommand("convert", "Write a model in another format, and check the result");
   add_model_options(command, arguments.model);
@@ -285,12 +388,14 @@ void parse_and_run(int argc, char** argv) {
   InspectArguments inspect_arguments;
   RunArguments run_arguments;
   GradArguments grad_arguments;
+  TrainArguments train_arguments;
   ConvertArguments convert_arguments;
   DiffArguments diff_arguments;
   BenchArguments bench_arguments;
   add_inspect(app, inspect_arguments);
   add_run(app, run_arguments);
   add_grad(app, grad_arguments);
+  add_train(app, train_arguments);
   add_convert(app, convert_arguments);
   add_diff(app, diff_arguments);
   add_bench(app, bench_arguments);

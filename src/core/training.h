@@ -20,6 +20,9 @@ struct Step {
   Attributes describe() const { return {{"training", training}}; }
 };
 
+/// What a stateless step puts before the name of a variable, for the output that is its next value.
+inline constexpr std::string_view kNextPrefix = "next/";
+
 ir::Node& step(ir::Graph& graph, const Tensors& reads, const ir::Nodes& assignments, Step params);
 
 /// Graph::training_step, or null.

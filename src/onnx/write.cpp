@@ -7,6 +7,7 @@
 #include "onnx/raise/raise.h"
 #include "onnx/write/graph.h"
 #include "onnx/write/sources.h"
+#include "onnx/write/training.h"
 #include "transform/export.h"
 #include "transform/gradient.h"
 #include "transform/selection.h"
@@ -48,7 +49,7 @@ Draft draft_at(ir::Graph& graph, const SaveOptions& options, const Sources& sour
   return draft;
 }
 
-Draft draft_model(ir::Graph& graph, const SaveOptions& options) {
+Draft draft_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& options) {
   const std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
   const Sources sources(*selected);
   int opset = options.opset.value_or(default_opset(*selected, sources.opset()));
@@ -60,6 +61,11 @@ Draft draft_model(ir::Graph& graph, const SaveOptions& options) {
   while (true) {
     try {
       Draft draft = draft_at(graph, options, sources, opset);
+      if (step) {
+        add_training_info(draft, draft_at(*step, {}, sources, opset), graph, options);
+      } else {
+        draft.model->clear_training_info();
+      }
       if (obstacle) unsupported("{}; the lowest opset that can hold this graph is {}", *obstacle, opset);
       return draft;
     } catch (const OpsetTooOld& limit) {
@@ -72,9 +78,13 @@ Draft draft_model(ir::Graph& graph, const SaveOptions& options) {
 }  // namespace
 
 void write(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
+  write_with_step(graph, nullptr, path, options);
+}
+
+void write_with_step(ir::Graph& graph, ir::Graph* step, const std::string& path, const SaveOptions& options) {
   Draft draft;
   try {
-    draft = draft_model(graph, options);
+    draft = draft_model(graph, step, options);
   } catch (const Error& error) {
     throw error.within(text("cannot save {}", path));
   }

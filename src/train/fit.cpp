@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <cstdio>
 #include <filesystem>
 #include <numeric>
 
@@ -85,10 +86,31 @@ bool is_finite(const Array& array) {
   return array.dtype() == DType::float32 ? all_finite(array.values<float>()) : all_finite(array.to_doubles());
 }
 
+/// The graph is only for looking at, so one that TensorFlow cannot express does not stop the training.
+void draw_graph(const NamedTensors& scored, const std::string& folder) {
+  const Graph graph = scored[0].second.graph();
+  ir::Nodes roots;
+  for (const auto& [name, tensor] : scored) roots.push_back(&tensor->producer());
+  try {
+    graph.save(folder,
+               {.format = "tensorboard", .inputs = inputs_needed_by(*graph.operator->(), roots), .outputs = scored});
+  } catch (const Error& error) {
+    std::fputs(text("regraft: note: TensorBoard will not show the graph: {}\n", error.what()).c_str(), stderr);
+  }
+}
+
+Scores scalars_of(const Report& report) {
+  Scores scalars = report.training;
+  if (report.learning_rate) scalars.emplace_back("learning_rate", *report.learning_rate);
+  for (const auto& [name, value] : report.validation) scalars.emplace_back("validation/" + name, value);
+  return scalars;
+}
+
 class Loop {
  public:
   Loop(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options)
       : graph_(step.graph()),
+        scored_(scored),
         options_(options),
         team_(options.data_parallel),
         batches_(batches_for(data, options, team_.size())),
@@ -112,12 +134,18 @@ class Loop {
     const int64_t last = last_step(batches_, position_, options_);
     std::optional<ProgressBar> bar;
     if (team_.leads() && options_.progress) bar.emplace(last);
+    ScalarLog log;
+    if (team_.leads() && options_.logdir) {
+      log = open_scalar_log(*options_.logdir, position_.step + 1);
+      draw_graph(scored_, *options_.logdir);
+    }
 
     History history;
     try {
       while (position_.step < last && history.finished) {
         const Report& report = history.steps.emplace_back(advance(last));
         if (bar) bar->show(report);
+        if (log) log(report.step, scalars_of(report));
         if (is_checkpoint_due()) save();
         const bool stops = team_.any(options_.on_step && !options_.on_step(report));
         history.finished = !stops || position_.step == last;
@@ -230,6 +258,7 @@ class Loop {
   }
 
   Graph graph_;
+  NamedTensors scored_;
   const FitOptions& options_;
   Team team_;
   Batches batches_;

@@ -2,12 +2,15 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import regraft as rg
 from support import assert_close
+from support.command import succeed
 
 PREVIEW = "ai.onnx.preview.training"
 
@@ -139,3 +142,96 @@ def test_an_extracted_step_keeps_no_state(rng, tmp_path):
     for _ in range(3):
         state = step.run({name: f"next/{name}" for name in state}, feeds | state)
     assert_close(state["w"], by_hand(graph["w"].value, feeds, 3)[1])
+
+
+def train_by_the_specification(path, feeds, steps):
+    """Joins the algorithm to the main graph, runs that in onnxruntime, and applies the bindings."""
+    model = onnx.load(path)
+    onnx.checker.check_model(model)
+    info = model.training_info.pop()
+    for field in ["node", "initializer", "input", "output"]:
+        getattr(model.graph, field).extend(getattr(info.algorithm, field))
+    onnx.checker.check_model(model)
+    stored, losses = {tensor.name: tensor for tensor in model.graph.initializer}, []
+    for _ in range(steps):
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        loss, *values = session.run(["loss", *(binding.value for binding in info.update_binding)], feeds)
+        losses.append(loss)
+        for binding, value in zip(info.update_binding, values):
+            stored[binding.key].CopyFrom(numpy_helper.from_array(value, binding.key))
+    return np.array(losses), numpy_helper.to_array(stored["w"])
+
+
+@pytest.mark.parametrize("origin", ["file", "optimizer"])
+def test_a_saved_step_carries_on_where_it_was(origin, rng, tmp_path):
+    model, feeds = linear_model(rng)
+    if origin == "optimizer":
+        model.ClearField("training_info")
+    graph = load(model, tmp_path)
+    if origin == "optimizer":
+        error = graph["y"] - graph.input("label", ("n", 1))
+        loss = (error * error).sum()
+        graph.rename(loss, "loss")
+        graph.set_training_step(rg.optim.SGD(graph.input("rate", ()), 0.5).minimize(loss), [loss])
+    losses, w = by_hand(graph["w"].value, feeds, 5)
+    for _ in range(2):
+        graph.run(graph.training_step, feeds)
+    graph.save(tmp_path / "saved.onnx", inputs={"x": "x"})
+
+    assert [node.op_type for node in onnx.load(tmp_path / "saved.onnx").graph.node] == ["MatMul"]
+    for actual, expected in zip(train_by_the_specification(tmp_path / "saved.onnx", feeds, 3), [losses[2:], w]):
+        assert_close(actual, expected)
+    again = rg.load(tmp_path / "saved.onnx")
+    assert_close(np.array([again.run([again.training_step, "loss"], feeds)[1] for _ in range(3)]), losses[2:])
+    again.set_training_step(None)
+    again.save(tmp_path / "plain.onnx", outputs={"y": "y"})
+    assert not onnx.load(tmp_path / "plain.onnx").training_info
+
+
+def test_the_command_runs_and_keeps_a_stored_step(rng, tmp_path):
+    model, feeds = linear_model(rng)
+    _, w = by_hand(load(model, tmp_path)["w"].value, feeds, 4)
+    np.savez(tmp_path / "data.npz", x=feeds["x"], label=feeds["label"])
+    succeed("train", "model.onnx", "--data", "data.npz", "--lr", "0.05", "--steps", "3", "-o", "out.onnx", cwd=tmp_path)
+    assert_close(train_by_the_specification(tmp_path / "out.onnx", feeds, 1)[1], w)
+
+
+def test_onnxruntime_trains_with_a_plain_model_as_pytorch_does(rng, tmp_path):
+    source = """g (float[n, 3] x) => (float[n, 3] y) {
+        h = MatMul(x, w)
+        y, m, v = BatchNormalization<training_mode=1>(h, scale, bias, mean, var)
+    }"""
+    arrays = {
+        name: rng.random((3, 3) if name == "w" else 3, np.float32) for name in ["w", "scale", "bias", "mean", "var"]
+    }
+    graph = load(parse(source, **arrays), tmp_path)
+    loss = rg.losses.softmax_cross_entropy(graph.input("label", ("n",), "int64"), graph["y"])
+    step = rg.optim.AdamW(rg.optim.cosine_decay(0.1, 5)).minimize(loss, training=True, clip_norm=0.1)
+    graph.extract_step(step, {"loss": loss}).save(tmp_path / "step.onnx")
+
+    session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
+    state = {entry.name: graph[entry.name].value for entry in session.get_inputs()[2:]}
+    w, scale, bias = trained = [torch.tensor(arrays[name], requires_grad=True) for name in ["w", "scale", "bias"]]
+    mean, var = torch.tensor(arrays["mean"]), torch.tensor(arrays["var"])
+    optimizer = torch.optim.AdamW(trained, 0.1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    for size in [4, 6, 5]:
+        x, label = rng.random((size, 3), np.float32), rng.integers(3, size=size)
+        ours, *values = session.run(["loss", *(f"next/{name}" for name in state)], {"x": x, "label": label} | state)
+        state = dict(zip(state, values))
+        logits = torch.nn.functional.batch_norm(torch.tensor(x) @ w, mean, var, scale, bias, training=True)
+        theirs = torch.nn.functional.cross_entropy(logits, torch.tensor(label))
+        theirs.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        assert_close(ours, theirs.detach().numpy(), 1e-4)
+    assert_close(state["w"], w.detach().numpy(), 1e-4)
+    assert_close(state["mean"], mean.numpy(), 1e-4)
+
+    # The file fixed the normalisation in training mode, but what is saved now does not depend on the batch.
+    graph.save(tmp_path / "inference.onnx", inputs={"x": "x"})
+    onnx.checker.check_model(tmp_path / "inference.onnx", full_check=True)
+    expected = (x @ arrays["w"] - arrays["mean"]) / np.sqrt(arrays["var"] + 1e-5) * arrays["scale"] + arrays["bias"]
+    assert_close(onnxruntime.InferenceSession(tmp_path / "inference.onnx").run(None, {"x": x})[0], expected)

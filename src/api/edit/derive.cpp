@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "api/lowered.h"
 #include "array/fail.h"
 #include "graph/copy.h"
 #include "graph/emit.h"
@@ -9,7 +10,6 @@
 #include "graph/order.h"
 #include "regraft/graph.h"
 #include "transform/lower.h"
-#include "transform/prune.h"
 
 namespace regraft {
 namespace {
@@ -57,44 +57,22 @@ Graph Graph::extract(const Tensors& inputs, const Tensors& outputs) const {
 }
 
 Graph Graph::lower() const {
-  Graph result;
   Tensors feeds;
-  Tensors fetches;
   std::vector<Facts> facts;
+  std::vector<std::pair<std::string, Type>> inputs;
   for (const auto& [name, input] : graph_->inputs) {
     feeds.push_back(input);
-    facts.push_back(facts_for(input->declared));
-    result.input(name, input->declared.shape, input->declared.dtype);
+    facts.push_back(facts_for(inputs.emplace_back(name, input->declared).second));
   }
-  for (const auto& [name, output] : graph_->outputs) fetches.push_back(output);
+  Tensors fetches;
+  std::vector<std::string> outputs;
+  for (const auto& [name, output] : graph_->outputs) {
+    fetches.push_back(output);
+    outputs.push_back(name);
+  }
   const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph_, feeds, fetches, {});
   restructure(*snapshot);
-  const std::shared_ptr<ir::Graph> lowered = regraft::lower(*snapshot, facts).graph;
-  // A model's own assignments are no part of its outputs.
-  lowered->exit().clear_control_inputs();
-  regraft::prune(*lowered);
-
-  ir::TensorMap mapping;
-  for (size_t i = 0; i < feeds.size(); ++i) mapping[lowered->parameters()[i]] = result->inputs[i].second;
-  ir::Nodes nodes = ir::live_nodes(*lowered);
-  std::erase_if(nodes, [](const ir::Node* node) { return node->role == ir::Role::input; });
-  std::unordered_map<const Cell*, std::string> names;
-  for (const ir::Node* node : graph_->nodes()) {
-    if (node->cell) names[node->cell.get()] = node->output()->name();
-  }
-  for (const auto& [name, weight] : graph_->weights()) names[weight->producer().cell.get()] = name;
-
-  for (ir::Node* copy : ir::copy_nodes(nodes, *result.graph_, mapping)) {
-    const auto name = names.find(copy->cell.get());
-    result->name_after(*copy, name == names.end() ? copy->op : name->second);
-    if (copy->cell) copy->cell = std::make_shared<Cell>(copy->cell->read());
-    // Its regions point to the graph that they were built in.
-    if (!copy->regions.empty()) copy->extra = lowered;
-  }
-  for (size_t i = 0; i < fetches.size(); ++i)
-    result->outputs.emplace_back(graph_->outputs[i].first, mapping.at(lowered->results()[i]));
-  result->invalidate_facts();
-  return result;
+  return graph_from_lowered(regraft::lower(*snapshot, facts).graph, *graph_, inputs, outputs);
 }
 
 }  // namespace regraft

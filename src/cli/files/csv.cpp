@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 #include <optional>
+#include <set>
 
 #include "array/fail.h"
 
@@ -120,9 +121,10 @@ char decimal_mark_of(std::span<const Line> lines, char delimiter) {
 /// pandas and R write the row labels under an empty name.
 bool names_an_index(const Cells& cells, size_t width) { return cells.size() == width && width > 1 && cells[0].empty(); }
 
+bool is_number(const std::string& cell) { return parse_number(cell, '.') || parse_number(cell, ','); }
+bool is_words(const std::string& cell) { return !cell.empty() && !starts_as_number(cell); }
+
 bool is_heading(const Cells& cells) {
-  const auto is_number = [](const std::string& cell) { return parse_number(cell, '.') || parse_number(cell, ','); };
-  const auto is_words = [](const std::string& cell) { return !cell.empty() && !starts_as_number(cell); };
   if (std::ranges::none_of(cells, is_number) && std::ranges::any_of(cells, is_words)) return true;
   // pandas numbers the columns that have no names.
   for (size_t i = 0; i < cells.size(); ++i) {
@@ -131,7 +133,25 @@ bool is_heading(const Cells& cells) {
   return true;
 }
 
-Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column) {
+/// The columns in which every row has words.
+decltype(Csv::words) find_words(std::span<const Line> lines, char delimiter, size_t first_column) {
+  decltype(Csv::words) found;
+  const Cells first = split(lines[0].content, delimiter);
+  for (size_t column = first_column; column < first.size(); ++column) {
+    std::set<std::string> words;
+    const auto has_words = [&](const Line& line) {
+      const Cells cells = split(line.content, delimiter);
+      if (column >= cells.size() || !is_words(cells[column]) || is_number(cells[column])) return false;
+      words.insert(cells[column]);
+      return true;
+    };
+    if (is_words(first[column]) && std::ranges::all_of(lines, has_words))
+      found[column - first_column].assign(words.begin(), words.end());
+  }
+  return found;
+}
+
+Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column, const decltype(Csv::words)& words) {
   const char decimal_mark = decimal_mark_of(lines, delimiter);
   const size_t width = split(lines[0].content, delimiter).size();
   std::vector<double> reals;
@@ -143,7 +163,9 @@ Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column
     }
     for (size_t column = first_column; column < width; ++column) {
       const std::string& cell = cells[column];
-      const std::optional<double> value = parse_number(cell, decimal_mark);
+      std::optional<double> value = parse_number(cell, decimal_mark);
+      if (const auto known = words.find(column - first_column); known != words.end())
+        value = static_cast<double>(std::ranges::lower_bound(known->second, cell) - known->second.begin());
       if (!value) {
         fail("line {}, column {}: expected a plain number such as 1234{}5, got {}", line.number, column + 1,
              decimal_mark, quote(cell.substr(0, 40)));
@@ -162,7 +184,7 @@ Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column
 
 }  // namespace
 
-Csv decode_csv(std::string_view bytes) {
+Csv decode_csv(std::string_view bytes, Words words) {
   const std::string contents = plain_text(bytes);
   const std::vector<Line> lines = filled_lines(contents);
   const char delimiter = delimiter_of(lines);
@@ -170,7 +192,13 @@ Csv decode_csv(std::string_view bytes) {
   const auto first = std::ranges::find_if_not(lines, is_heading, cells_of);
   if (first == lines.end()) fail("expected rows of numbers, found none");
   const bool indexed = first != lines.begin() && names_an_index(cells_of(first[-1]), cells_of(*first).size());
-  return {read_rows({first, lines.end()}, delimiter, indexed ? 1 : 0), static_cast<int>(first - lines.begin())};
+  const int first_column = indexed ? 1 : 0;
+  Csv csv{.heading_lines = static_cast<int>(first - lines.begin())};
+  if (words == Words::allowed) csv.words = find_words({first, lines.end()}, delimiter, first_column);
+  csv.numbers = read_rows({first, lines.end()}, delimiter, first_column, csv.words);
+  const Cells heading = first == lines.begin() ? Cells() : cells_of(first[-1]);
+  if (heading.size() == cells_of(*first).size()) csv.names.assign(heading.begin() + first_column, heading.end());
+  return csv;
 }
 
 }  // namespace regraft::files

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <map>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "regraft/array.h"
 
@@ -11,10 +14,17 @@ struct Csv {
   Array numbers;
   /// How many lines of titles and column names came before the numbers.
   int heading_lines = 0;
+  /// One for each column, if the last line of the heading has as many.
+  std::vector<std::string> names = {};
+  /// For each column of words, those words in order. `numbers` has their positions.
+  std::map<size_t, std::vector<std::string>> words = {};
 };
+
+/// Whether a column may consist of words, such as the names of classes.
+enum class Words : bool { refused, allowed };
 
 /// Reads a table of numbers as programs and spreadsheets save it: split by commas, semicolons, tabs or spaces, with or
 /// without a heading, in UTF-8 or UTF-16. What could be read in two ways is an error that names the line.
-Csv decode_csv(std::string_view bytes);
+Csv decode_csv(std::string_view bytes, Words words = Words::refused);
 
 }  // namespace regraft::files

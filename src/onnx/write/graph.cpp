@@ -9,6 +9,7 @@
 #include "onnx/write/encode.h"
 #include "onnx/write/kept.h"
 #include "onnx/write/sources.h"
+#include "onnx/write/training.h"
 
 namespace regraft::onnx {
 namespace {
@@ -179,6 +180,7 @@ class GraphWriter {
           message.output(output->index()).empty() && output->users().empty() && name_of(output) == output->name();
       if (!is_skipped) message.set_output(output->index(), name_of(output));
     }
+    write_mode(node, message);
     if (node.cell) return write_constant(node, *message.mutable_attribute(0));
     ExternalValues({&node}).fill_in(message, draft_);
     if (!record_of(node)->is_call) rebind_subgraphs(message, {first_capture, inputs.end()}, values_);

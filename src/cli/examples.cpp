@@ -1,0 +1,220 @@
+#include "cli/examples.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+
+#include "array/fail.h"
+#include "cli/files/csv.h"
+#include "cli/files/file.h"
+#include "cli/files/npy.h"
+#include "cli/files/npz.h"
+#include "cli/images.h"
+#include "cli/parsing.h"
+#include "cli/terminal.h"
+#include "regraft/diff.h"
+
+namespace regraft::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_there(const std::string& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+/// What the files read so far have not provided.
+Wanted still_wanted(Wanted wanted, const Examples& examples) {
+  std::erase_if(wanted.inputs, [&](const auto& input) {
+    return input.second == examples.image_input ||
+           std::ranges::count(examples.arrays, input.second, &Feeds::value_type::first) > 0;
+  });
+  if (examples.labels) wanted.labelled.reset();
+  return wanted;
+}
+
+Tensor only_input(const Wanted& wanted) {
+  if (wanted.inputs.size() == 1) return wanted.inputs[0].second;
+  throw Misuse(text("say which input a file is for, with --data NAME=FILE; those without data are: {}",
+                    quote_names(wanted.inputs)));
+}
+
+void add_array(Examples& examples, Tensor input, const Array& array) {
+  examples.arrays.emplace_back(input, shaped_like(array, input.shape()));
+}
+
+void add_archive(const Graph& graph, NamedArrays arrays, const Wanted& wanted, const DataArguments& arguments,
+                 Examples& examples) {
+  std::vector<std::string> keys;
+  for (const auto& entry : arrays) keys.push_back(entry.first);
+  const auto take = [&](const auto& matches) {
+    const auto found = std::ranges::find_if(arrays, matches, &NamedArrays::value_type::first);
+    if (found == arrays.end()) return Array();
+    Array array = found->second;
+    arrays.erase(found);
+    return array;
+  };
+  for (const auto& input : wanted.inputs) {
+    const Array array = take([&](const std::string& key) { return graph.contains(key) && graph[key] == input.second; });
+    if (array) add_array(examples, input.second, array);
+  }
+  if (wanted.labelled) {
+    examples.labels = take([&](const std::string& key) { return key == arguments.labels.value_or(*wanted.labelled); });
+    if (!examples.labels && !arguments.labels)
+      examples.labels = take([&](const std::string& key) { return names_labels(key, wanted); });
+  }
+
+  // One array is left for one need, so its name does not matter.
+  const Wanted rest = still_wanted(wanted, examples);
+  if (arrays.size() == 1 && rest.inputs.size() == 1 && !rest.labelled)
+    return add_array(examples, rest.inputs[0].second, arrays[0].second);
+  if (arrays.size() == 1 && rest.inputs.empty() && rest.labelled && !arguments.labels) {
+    examples.labels = arrays[0].second;
+  } else if (!arrays.empty() && (rest.labelled || !rest.inputs.empty())) {
+    fail(Error::Kind::not_found, "cannot tell what its arrays ({}) are for; name them after the inputs ({}){}",
+         quote_all(keys), quote_names(wanted.inputs), wanted.labelled ? ", and choose the labels with --labels" : "");
+  } else {
+    for (const auto& entry : arrays) print_note(text("the array {} is not used", quote(entry.first)));
+  }
+}
+
+std::vector<fs::path> visible_entries(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    if (!entry->path().filename().string().starts_with('.')) entries.push_back(entry->path());
+  }
+  if (error) fail(Error::Kind::file, "cannot list {}: {}", folder.string(), error.message());
+  std::ranges::sort(entries);
+  return entries;
+}
+
+void add_images(const std::string& root, Tensor input, Examples& examples) {
+  Shape labels;
+  int64_t skipped = 0;
+  for (const fs::path& folder : visible_entries(root)) {
+    if (!is_directory(folder)) continue;
+    for (const fs::path& file : visible_entries(folder)) {
+      const std::string extension = files::extension_of(file.string());
+      if (extension != ".png" && extension != ".jpg" && extension != ".jpeg") {
+        ++skipped;
+        continue;
+      }
+      examples.images.push_back(file);
+      labels.push_back(std::ssize(examples.classes));
+    }
+    examples.classes.push_back(folder.filename());
+  }
+  if (labels.empty()) fail("expected a folder for each class, with PNG or JPEG images in it, but found no image");
+  if (skipped > 0) print_note(text("skipped {} entries of {} that are not PNG or JPEG images", skipped, root));
+  examples.image_input = input;
+  examples.labels = Array(labels);
+}
+
+/// A file that holds one array.
+Array decode_array(std::string_view bytes) {
+  if (files::is_npy(bytes)) return files::decode_npy(bytes);
+  if (!files::is_npz(bytes)) return files::decode_csv(bytes).numbers;
+  const NamedArrays arrays = files::decode_npz(bytes);
+  if (arrays.size() != 1) fail("expected one array, but it holds {}", arrays.size());
+  return arrays[0].second;
+}
+
+void add_source(const Graph& graph, Tensor input, const std::string& path, const Wanted& wanted,
+                const DataArguments& arguments, Examples& examples) {
+  const bool is_folder = is_there(path) && fs::is_directory(path);
+  const std::string bytes = is_folder ? "" : files::read_file(path);
+  try {
+    if (is_folder) {
+      if (!wanted.labelled) fail("a folder gives labels, which are not wanted here");
+      add_images(path, input ? input : only_input(wanted), examples);
+    } else if (input || files::is_npy(bytes)) {
+      add_array(examples, input ? input : only_input(wanted), decode_array(bytes));
+    } else if (files::is_npz(bytes)) {
+      add_archive(graph, files::decode_npz(bytes), wanted, arguments, examples);
+    } else {
+      add_table(bytes, wanted, arguments, examples);
+    }
+  } catch (const Error& error) {
+    throw error.within(path);
+  }
+}
+
+Array load_images(const Examples& examples, const std::vector<int64_t>& indices, const ImageArguments& arguments) {
+  Array batch;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const std::string& path = examples.images[indices[i]];
+    const std::string bytes = files::read_file(path);
+    try {
+      const Array image = image_for(examples.image_input, std::nullopt, bytes, arguments);
+      Shape shape = image.shape();
+      if (shape[0] != 1) fail("{} has no axis for the batch", examples.image_input);
+      shape[0] = std::ssize(indices);
+      if (!batch) batch = Array::empty(image.dtype(), shape);
+      if (shape != batch.shape())
+        fail("its size differs from that of {}; choose one with --shape", examples.images[indices[0]]);
+      std::memcpy(static_cast<char*>(batch.mutable_data()) + i * image.bytes(), image.data(), image.bytes());
+    } catch (const Error& error) {
+      throw error.within(path);
+    }
+  }
+  return batch;
+}
+
+}  // namespace
+
+bool names_labels(const std::string& name, const Wanted& wanted) {
+  // The last is what numpy.savez calls its second array.
+  constexpr const char* kUsual[] = {"label", "labels", "target", "targets", "class", "y", "arr_1"};
+  return name == wanted.labelled ||
+         std::ranges::any_of(kUsual, [&](const char* usual) { return strcasecmp(name.c_str(), usual) == 0; });
+}
+
+Array shaped_like(const Array& rows, const PartialShape& like) {
+  if (!like || like->empty() || rows.rank() == 0 || rows.rank() > 2) return rows;
+  Shape shape = {rows.shape()[0]};
+  for (size_t i = 1; i < like->size(); ++i) shape.push_back((*like)[i].is_static() ? (*like)[i].size() : 0);
+  return element_count(shape) == rows.size() ? rows.reshaped(shape) : rows;
+}
+
+Examples load_examples(const Graph& graph, const Wanted& wanted, const std::vector<std::string>& sources,
+                       const DataArguments& arguments) {
+  Examples examples;
+  if (wanted.labelled && arguments.labels && is_there(*arguments.labels) && !fs::is_directory(*arguments.labels)) {
+    const std::string bytes = files::read_file(*arguments.labels);
+    try {
+      examples.labels = decode_array(bytes);
+    } catch (const Error& error) {
+      throw error.within(*arguments.labels);
+    }
+  }
+  for (const std::string& source : sources) {
+    const size_t equals = is_there(source) ? std::string::npos : source.find('=');
+    const Tensor input = equals == std::string::npos ? Tensor() : graph[source.substr(0, equals)];
+    add_source(graph, input, source.substr(input ? equals + 1 : 0), still_wanted(wanted, examples), arguments,
+               examples);
+  }
+  const Wanted rest = still_wanted(wanted, examples);
+  if (!rest.inputs.empty())
+    fail("there is no data for {}; add --data NAME=FILE, or -i NAME=FILE for one value", quote_names(rest.inputs));
+  if (rest.labelled) fail("there are no labels; --labels takes a file, or the name of an array or a column");
+  return examples;
+}
+
+train::Dataset to_dataset(const Examples& examples, const ImageArguments& arguments) {
+  train::Dataset data(examples.arrays);
+  if (examples.images.empty()) return data;
+  data.inputs.push_back(examples.image_input);
+  data.load = [examples, arguments, load_arrays = data.load](const std::vector<int64_t>& indices) {
+    std::vector<Array> batch = load_arrays(indices);
+    batch.push_back(load_images(examples, indices, arguments));
+    return batch;
+  };
+  return data;
+}
+
+}  // namespace regraft::cli

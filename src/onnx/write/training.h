@@ -1,0 +1,17 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "onnx/write/storage.h"
+#include "regraft/graph.h"
+
+// Writing what training adds to a model.
+namespace regraft::onnx {
+
+/// Moves `algorithm`, a draft of the step that `stateless_step` gave for `graph`, into the `training_info` of `draft`,
+/// which `graph` and `options` gave.
+void add_training_info(Draft& draft, Draft algorithm, const ir::Graph& graph, const SaveOptions& options);
+
+/// Makes the copy of a node's message say what `release_training_mode` did to the node.
+void write_mode(const ir::Node& node, proto::NodeProto& message);
+
+}  // namespace regraft::onnx

@@ -1,0 +1,214 @@
+"""`regraft train`, alone and under mpirun."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx.helper import make_node
+from PIL import Image
+from torch.nn import functional as F
+
+from support import assert_close
+from support.command import BUILD, complaint, save_model, succeed
+
+SGD = ["--optimizer", "sgd", "--lr", "0.1"]
+MSE = ["train", "model.onnx", "--loss", "mse", *SGD]
+CLASSIFY = ["train", "model.onnx", "--loss", "cross-entropy", *SGD]
+MPIRUN = [
+    "mpirun",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "btl",
+    "self,vader",
+    "-n",
+    "2",
+]
+needs_mpi = pytest.mark.skipif(not (BUILD / "lib/libregraft_mpi.so").exists(), reason="built without MPI")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def linear(rng, outputs=1, last="Identity", examples=9):
+    """Writes model.onnx, with y = last(x @ w), and data.npz."""
+    w, x = rng.normal(size=(3, outputs)).astype(np.float32), rng.normal(size=(examples, 3)).round(2)
+    save_model(
+        [make_node("MatMul", ["x", "w"], ["h"]), make_node(last, ["h"], ["y"])], {"x": ["n", 3]}, ["y"], {"w": w}
+    )
+    y = rng.normal(size=(examples, outputs)).round(2)
+    np.savez("data.npz", x=x, y=y)
+    return w, x, y
+
+
+def weights(path="out.onnx"):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
+
+
+def by_pytorch(w, x, labels, loss, steps=3):
+    w, labels = torch.tensor(w, requires_grad=True), torch.tensor(labels)
+    optimizer = torch.optim.SGD([w], 0.1)
+    for _ in range(steps):
+        loss(torch.tensor(x).float() @ w, labels.float() if labels.is_floating_point() else labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return w.detach().numpy()
+
+
+def test_every_form_of_the_data_trains_as_pytorch_does(rng):
+    w, x, y = linear(rng)
+    np.savez("other.npz", features=x, label=y[:, 0])
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    np.savetxt("plain.csv", np.hstack([x, y]), delimiter=",")
+    rows = [f"{i};{b[0]};{';'.join(map(str, a))}".replace(".", ",") for i, (a, b) in enumerate(zip(x, y))]
+    Path("sheet.csv").write_bytes("\r\n".join(["\ufeffPrices;;;;", ";;;;", "id;price;a;b;c", *rows, ""]).encode())
+    for data in [
+        ["data.npz"],
+        ["other.npz"],
+        ["x.npy", "--labels", "y.npy"],
+        ["x=x.npy", "--labels", "y.npy"],
+        ["plain.csv"],
+        ["sheet.csv", "--labels", "price", "--drop", "1"],
+    ]:
+        result = succeed(*MSE, "--steps", "3", "-o", "out.onnx", "--data", *data)
+        assert_close(weights()["w"], by_pytorch(w, x, y, F.mse_loss))
+    assert result.stdout.startswith("step 3: loss ")
+    assert "3/3  loss " in result.stderr
+    assert " left  lr 0.1" in result.stderr
+    assert [entry.name for entry in onnxruntime.InferenceSession("out.onnx").get_inputs()] == ["x"]
+
+
+@pytest.mark.parametrize("last", ["Identity", "Softmax"])
+def test_classes_may_be_words_and_a_softmax_is_not_applied_twice(last, rng):
+    w, x, _ = linear(rng, 3, last)
+    labels = np.arange(9) % 3
+    rows = [",".join([["ant", "bee", "cow"][label], *map(str, row)]) for label, row in zip(labels, x)]
+    Path("data.csv").write_text("\n".join(["class,a,b,c", *rows]))
+    assert "accuracy" in succeed(*CLASSIFY, "--data", "data.csv", "--epochs", "3", "-o", "out.onnx").stdout
+    assert_close(weights()["w"], by_pytorch(w, x, labels, F.cross_entropy))
+
+
+def test_folders_of_images(rng):
+    w = rng.normal(size=(12, 2)).astype(np.float32)
+    nodes = [make_node("Flatten", ["x"], ["flat"]), make_node("MatMul", ["flat", "w"], ["y"])]
+    save_model(nodes, {"x": ["n", 3, 2, 2]}, ["y"], {"w": w})
+    pixels, labels = rng.integers(256, size=(5, 2, 2, 3), dtype=np.uint8), np.array([1, 0, 0, 1, 1])
+    for i, label in enumerate(labels):
+        folder = Path("pets", ["cats", "dogs"][label])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[i]).save(folder / f"{i}.png")
+    (folder / "Thumbs.db").touch()
+    succeed(*CLASSIFY, "--data", "pets", "--mean", "0.5", "--steps", "3", "-o", "out.onnx")
+    x = pixels.transpose(0, 3, 1, 2).reshape(5, 12) / 255 - 0.5
+    assert_close(weights()["w"], by_pytorch(w, x, labels, F.cross_entropy))
+
+
+def test_tensorflow_reads_the_scalars(rng):
+    import tensorflow as tf
+
+    w, x, y = linear(rng)
+    succeed(
+        *MSE,
+        "--data",
+        "data.npz",
+        "--validation-data",
+        "data.npz",
+        "--steps",
+        "2",
+        "--logdir",
+        "logs",
+        "-o",
+        "out.onnx",
+    )
+    events = [event for path in Path("logs").iterdir() for event in tf.compat.v1.train.summary_iterator(str(path))]
+    scalars = {(value.tag, event.step): value.simple_value for event in events for value in event.summary.value}
+    losses = [((x @ by_pytorch(w, x, y, F.mse_loss, steps) - y) ** 2).mean() for steps in range(3)]
+    expected = {("loss", 1): losses[0], ("loss", 2): losses[1], ("learning_rate", 1): 0.1, ("learning_rate", 2): 0.1}
+    assert scalars == pytest.approx(
+        expected | {("validation/loss", 1): losses[1], ("validation/loss", 2): losses[2]}, 1e-5
+    )
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(blow, rng):
+    linear(rng, 2, "Dropout", examples=50)
+    job = ["train", "model.onnx", "--data", "data.npz", "--loss", "huber", "--batch-size", "4", "--validation", "0.1"]
+    endless = [BUILD / "bin/regraft", *job, "--steps", "2000000000", "--checkpoint-every", "7", "-o", "out.onnx"]
+    with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not Path("out.onnx.checkpoint").exists():
+            time.sleep(0.001)
+        process.send_signal(blow)
+        assert ("add --resume" in process.communicate()[1]) == (blow == signal.SIGINT)
+    assert not Path("out.onnx").exists()
+    reached = int(Path("out.onnx.checkpoint").read_bytes().split(b'"step":"')[1].split(b'"')[0])
+    job += ["--steps", str(reached + 30)]
+    assert f"] {reached + 1}/" in succeed(*job, "--resume", "-o", "out.onnx").stderr
+    succeed(*job, "-o", "unbroken.onnx")
+    np.testing.assert_array_equal(weights()["w"], weights("unbroken.onnx")["w"])
+
+
+def test_mistakes_are_refused_before_any_training(rng):
+    linear(rng)
+    job = [*MSE, "--no-progress", "--data", "data.npz"]
+    before = Path("model.onnx").read_bytes()
+    np.savez("short.npz", x=np.ones((4, 3)), y=np.ones(3))
+    np.savez("vague.npz", a=np.ones((4, 3)), b=np.ones(4))
+    assert "is one of the inputs" in complaint(*job, "-o", "model.onnx", status=2)
+    assert "nothing was trained" in complaint(*job, "-o", "out.xyz")
+    assert "not a regraft checkpoint" in complaint(*job, "-o", "out.onnx", "--checkpoint-file", "model.onnx")
+    assert "no weight matches" in complaint(*job, "-o", "out.onnx", "--weights", "v*")
+    assert "4 examples for 'x', but 3" in complaint(*MSE, "--data", "short.npz", "-o", "out.onnx")
+    assert "name them after the inputs" in complaint(*MSE, "--data", "vague.npz", "-o", "out.onnx")
+    assert "choose a loss" in complaint("train", "model.onnx", "--data", "data.npz", "-o", "out.onnx", status=2)
+    assert sorted(os.listdir()) == ["data.npz", "model.onnx", "short.npz", "vague.npz"]
+    assert Path("model.onnx").read_bytes() == before
+
+
+@needs_mpi
+def test_two_processes_match_one_at_twice_the_batch(rng):
+    # Each epoch ends with a batch of one, which leaves a process without examples.
+    linear(rng, 2, "Tanh", examples=20)
+    job = ["train", "model.onnx", "--data", "data.npz", "--loss", "mse", "--lr", "0.05", "--clip-norm", "0.5"]
+    job += ["--validation", "0.15", "--epochs", "3"]
+    alone = succeed(*job, "--batch-size", "8", "-o", "one.onnx")
+    command = [*MPIRUN, BUILD / "bin/regraft", *job, "--batch-size", "4", "-o", "two.onnx"]
+    together = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert together.returncode == 0, together.stderr
+    assert_close(weights("two.onnx")["w"], weights("one.onnx")["w"])
+    assert float(together.stdout.split()[-1]) == pytest.approx(float(alone.stdout.split()[-1]), 1e-4)
+
+
+@needs_mpi
+def test_gradients_that_fill_several_buckets(rng):
+    w = rng.normal(size=(2100, 2100)).astype(np.float32)
+    save_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": ["n", 2100]}, ["y"], {"w": w})
+    x, y = rng.normal(size=(2, 2, 2100)).astype(np.float32)
+    np.savez("data.npz", x=x, y=y)
+    subprocess.run(
+        [*MPIRUN, BUILD / "bin/regraft", *MSE, "--data", "data.npz", "-o", "out.onnx"], check=True, timeout=120
+    )
+    assert_close(weights()["w"], by_pytorch(w, x, y, F.mse_loss, steps=1))
+
+
+def test_a_build_without_mpi_says_so_under_mpirun(rng):
+    linear(rng)
+    shutil.copytree(BUILD / "lib", "lib", symlinks=True, ignore=shutil.ignore_patterns("*mpi*"))
+    job, without = (
+        [*MSE, "--data", "data.npz", "-o", "out.onnx"],
+        os.environ | {"LD_LIBRARY_PATH": os.path.abspath("lib")},
+    )
+    succeed(*job, env=without)
+    assert "built without MPI" in complaint(*job, env=without | {"OMPI_COMM_WORLD_SIZE": "2"})
