@@ -146,7 +146,9 @@ Tensor floor_divide(const Operand& a, const Operand& b) {
   const Tensors x = unify({a, b});
   const Tensor rest = fmod(x[0], x[1]);
   const Tensor towards_zero = round(truncate_divide(x[0] - rest, x[1]));
-  return towards_zero - cast(not_equal(rest, 0) & ((rest < 0) ^ (x[1] < 0)), x[0].dtype());
+  const Tensor quotient = towards_zero - cast(not_equal(rest, 0) & ((rest < 0) ^ (x[1] < 0)), x[0].dtype());
+  // A zero divisor leaves NaN for a remainder, but the quotient is infinite.
+  return is_float(x[0].dtype()) ? where(equal(x[1], 0), floor(x[0] / x[1]), quotient) : quotient;
 }
 
 Tensor negative(Tensor x) { return emit(negative_op, {x}); }

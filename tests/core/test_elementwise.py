@@ -122,8 +122,9 @@ def test_shifts_powers_and_inversion_of_integers(dtype, rng):
         assert_close(result, expected)
 
 
-def test_integer_division_by_zero_does_not_trap():
-    a, b = np.array([5, -5, 0], "int32"), np.zeros(3, "int32")
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_division_by_zero(dtype):
+    a, b = np.array([5, -5, 0], dtype), np.zeros(3, dtype)
     assert_close(evaluate(rg.ops.floor_divide, a, b), a // b)
     assert_close(evaluate(rg.ops.mod, a, b), a % b)
 
