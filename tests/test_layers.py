@@ -61,5 +61,6 @@ def test_public_headers_need_only_each_other_and_the_standard_library():
 
 
 def test_the_bindings_use_the_public_interface():
+    """But for the wording of errors and the parsing of sizes, which must be the same on both sides."""
     for path, header in includes("python/src"):
-        assert layer_of(header) is None or header == "array/fail.h", f"{path} includes {header}"
+        assert layer_of(header) is None or header in ("array/fail.h", "array/limits.h"), f"{path} includes {header}"

@@ -22,7 +22,7 @@ WITHOUT_DERIVATIVE = {
     "stop_gradient",
 }
 # Lowering or the runtime carries these out, as it does the list ops; tests/transform differentiates through them.
-STRUCTURAL = {"if", "while", "fail", "deferred", "assign"}
+STRUCTURAL = {"if", "while", "fail", "deferred", "assign", "step"}
 
 
 class Case(NamedTuple):
@@ -135,6 +135,13 @@ def along_an_axis(rng, name):
     x = normal(rng, min_side=2)
     axis = any_axis(rng, x)
     return Case(lambda t: getattr(ops, name)(t, axis), [x])
+
+
+@case("classes", "weights")
+def cross_entropy(rng, labels):
+    logits = normal(rng, min_dims=2, min_side=2)
+    targets = rng.random(logits.shape) if labels == "weights" else rng.integers(0, logits.shape[-1], logits.shape[:-1])
+    return Case(lambda x, y: rg.losses.softmax_cross_entropy(y, x, reduction="none"), [logits, targets])
 
 
 MOVES = {
@@ -317,10 +324,7 @@ def test_derivatives_are_the_same_in_every_setting(name, rng):
     """The test above vouches for the plain setting. The others fold, specialise, tape or vectorise differently."""
     function, arrays, _ = CASES[name](rng)
     plain = evaluate(lambda *tensors: two_orders(function, tensors), *arrays)
-    settings = [of_constants, with_symbolic_sizes, with_sizes_from_data, in_float32]
-    # A model cannot be grafted inside a body.
-    settings += [] if "onnx_case" in function.__qualname__ else [in_a_loop_in_a_branch]
-    for setting in settings:
+    for setting in [of_constants, with_symbolic_sizes, with_sizes_from_data, in_a_loop_in_a_branch, in_float32]:
         for actual, expected in zip(setting(function, arrays), plain, strict=True):
             allowed = (1e-9 if actual.dtype == "float64" else 2e-3) * np.abs(expected).max(initial=1)
             np.testing.assert_allclose(
