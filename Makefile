@@ -13,7 +13,7 @@ PYTHON = $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build deps venv demo test test-onednn3 test-wheel lint format bench
+.PHONY: build deps venv demo test test-onednn3 wheel test-wheel lint format bench
 
 build: venv
 	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
@@ -34,6 +34,9 @@ demo: deps
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest -q --numprocesses auto --dist loadfile
+
+wheel: venv
+	$(PYTHON) tools/make-wheel.py dist
 
 test-wheel: venv
 	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR)
