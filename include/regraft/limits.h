@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 // What a model may ask of the machine.
 namespace regraft {
@@ -17,6 +19,11 @@ struct Limits {
 
 Limits get_limits();
 void set_limits(const Limits& limits);
+
+/// "4096", "512MiB" or "1.5 GB".
+int64_t parse_bytes(std::string_view amount);
+/// "1.5 GiB".
+std::string describe_bytes(double bytes);
 
 /// Has every running thread call `check` about twenty times a second, between runs and between the trips of a loop.
 /// Whatever it throws ends that run, with the variables as they were. Null removes it.

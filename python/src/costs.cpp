@@ -1,8 +1,8 @@
 #include "costs.h"
 
 #include "array/fail.h"
-#include "array/limits.h"
 #include "bindings.h"
+#include "regraft/limits.h"
 
 namespace regraft::python {
 

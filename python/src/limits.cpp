@@ -1,5 +1,5 @@
 // The limits, and Ctrl-C.
-#include "array/limits.h"
+#include "regraft/limits.h"
 
 #include <unistd.h>
 

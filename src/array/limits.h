@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 #include <string_view>
 
 #include "regraft/limits.h"
@@ -20,9 +19,5 @@ void check_nesting(size_t depth, std::string_view what);
 void check_node_count(int64_t count);
 
 int64_t parse_count(std::string_view digits);
-/// "4096", "512MiB" or "1.5 GB".
-int64_t parse_bytes(std::string_view amount);
-/// "1.5 GiB".
-std::string describe_bytes(double bytes);
 
 }  // namespace regraft
