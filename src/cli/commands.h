@@ -90,6 +90,7 @@ struct GradArguments {
 struct ConvertArguments {
   ModelArguments model;
   FeedArguments feeds;
+  std::vector<std::string> fetches;
   std::string output;
   SaveArguments saving;
 };
@@ -97,6 +98,7 @@ struct ConvertArguments {
 struct DiffArguments {
   ModelArguments model;
   FeedArguments feeds;
+  std::vector<std::string> fetches;
   /// A model, or an .npz file.
   std::string other;
   Tolerances tolerances;

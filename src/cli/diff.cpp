@@ -8,6 +8,7 @@
 #include "cli/feeds.h"
 #include "cli/files/file.h"
 #include "cli/files/npz.h"
+#include "cli/parsing.h"
 #include "cli/terminal.h"
 
 namespace regraft::cli {
@@ -32,11 +33,13 @@ NamedArrays read_record(const std::string& path) {
 }  // namespace
 
 void diff(const DiffArguments& arguments) {
-  const Graph graph = load_model(arguments.model);
+  Graph graph = load_model(arguments.model);
+  const bool has_record = is_record(arguments.other);
+  if (!has_record || !arguments.fetches.empty()) set_outputs(graph, choose_outputs(graph, arguments.fetches));
   const DiffOptions options = {load_feeds(graph, arguments.feeds).feeds, arguments.tolerances.rtol,
                                arguments.tolerances.atol, arguments.outputs_only};
-  const Diff result = is_record(arguments.other) ? regraft::diff(graph, read_record(arguments.other), options)
-                                                 : regraft::diff(graph, load(arguments.other), options);
+  const Diff result = has_record ? regraft::diff(graph, read_record(arguments.other), options)
+                                 : regraft::diff(graph, load(arguments.other), options);
   std::istringstream report(to_string(result));
   for (std::string line; std::getline(report, line);) print(line);
   if (const Comparison* first = result.first()) {

@@ -91,18 +91,17 @@ Tensor objective(const Graph& graph, const std::optional<std::string>& index, co
   return ops::take(flat, ops::argmax(flat, 0));
 }
 
-void save_backward_pass(Graph& graph, const NamedTensors& gradients, const GradArguments& arguments,
-                        const std::string& path, const Feeds& feeds) {
-  for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
-  for (const auto& [name, gradient] : gradients) {
-    graph.set_output("grad_" + (name.ends_with(":0") ? name.substr(0, name.size() - 2) : name), gradient);
-  }
+void save_backward_pass(Graph& graph, NamedTensors gradients, const GradArguments& arguments, const std::string& path,
+                        const Feeds& feeds) {
+  for (auto& [name, gradient] : gradients)
+    name = "grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0));
+  set_outputs(graph, gradients);
   // The file takes the model's own inputs, whatever else was fed.
   Feeds inputs = feeds;
   std::erase_if(inputs, [&](const auto& feed) {
     return std::ranges::count(graph.inputs(), feed.first, &NamedTensors::value_type::second) == 0;
   });
-  print_note(save_checked(graph, path, arguments.saving, inputs, {.outputs = graph.outputs()}));
+  print_note(save_checked(graph, path, arguments.saving, inputs, {.outputs = gradients}));
 }
 
 void deliver_with_picture(const NamedArrays& arrays, const GradArguments& arguments) {

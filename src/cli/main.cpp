@@ -128,6 +128,11 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
       ->check(CLI::IsMember({"chw", "hwc"}).description(""));
 }
 
+void add_fetch_option(CLI::App& command, std::vector<std::string>& fetches) {
+  add_repeated(command, "--fetch", fetches, "A tensor to take as an output; default: the model's own")
+      ->type_name("NAME");
+}
+
 void add_output_option(CLI::App& command, std::optional<std::string>& output) {
   add_optional(command, "-o,--output", output, "Write the arrays, keyed by name, and print no summary; or one .npy")
       ->type_name("OUT.npz")
@@ -177,7 +182,7 @@ void add_inspect(CLI::App& app, InspectArguments& arguments) {
 
 void add_run(CLI::App& app, RunArguments& arguments) {
   CLI::App& command = *app.add_subcommand("run", "Compute a model's outputs, or any of its tensors");
-  add_repeated(command, "--fetch", arguments.fetches, "A tensor to compute; default: every output")->type_name("NAME");
+  add_fetch_option(command, arguments.fetches);
   add_output_option(command, arguments.output);
   add_model_options(command, arguments.model);
   add_feed_options(command, arguments.feeds);
@@ -319,6 +324,7 @@ void add_train(CLI::App& app, TrainArguments& arguments) {
 
 void add_convert(CLI::App& app, ConvertArguments& arguments) {
   CLI::App& command = *app.add_subcommand("convert", "Write a model in another format, and check the result");
+  add_fetch_option(command, arguments.fetches);
   add_model_options(command, arguments.model);
   command.option_defaults()->group("Options");
   command.add_option("OUT", arguments.output, "A name ending in .onnx, .pb, .pbtxt or .meta, or a SavedModel folder")
@@ -336,6 +342,7 @@ void add_convert(CLI::App& app, ConvertArguments& arguments) {
 
 void add_diff(CLI::App& app, DiffArguments& arguments) {
   CLI::App& command = *app.add_subcommand("diff", "Run two models, and name the first tensor that differs");
+  add_fetch_option(command, arguments.fetches);
   command.add_flag("--outputs-only", arguments.outputs_only, "Leave inner tensors and weights out");
   add_tolerances(command, arguments.tolerances);
   add_model_options(command, arguments.model);

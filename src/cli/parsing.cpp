@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "array/fail.h"
+#include "cli/commands.h"
 
 namespace regraft::cli {
 
@@ -32,6 +33,17 @@ NamedTensors look_up(const Graph& graph, const std::vector<std::string>& names) 
     if (std::find(names.begin(), name, *name) == name) tensors.emplace_back(*name, graph[*name]);
   }
   return tensors;
+}
+
+void set_outputs(Graph& graph, const NamedTensors& outputs) {
+  for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
+  for (const auto& [name, output] : outputs) graph.set_output(name, output);
+}
+
+NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches) {
+  NamedTensors outputs = fetches.empty() ? graph.outputs() : look_up(graph, fetches);
+  if (outputs.empty()) throw Misuse("the model declares no outputs; name a tensor with --fetch");
+  return outputs;
 }
 
 std::string quote_names(const NamedTensors& tensors) {

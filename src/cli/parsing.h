@@ -18,6 +18,12 @@ std::optional<int64_t> parse_integer(std::string_view digits);
 /// The tensors with these names, each name once.
 NamedTensors look_up(const Graph& graph, const std::vector<std::string>& names);
 
+/// Makes these the only outputs of the graph.
+void set_outputs(Graph& graph, const NamedTensors& outputs);
+
+/// Those that `--fetch` names, or else the model's outputs, of which there must be some.
+NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches);
+
 /// "'a', 'b'", for messages.
 std::string quote_names(const NamedTensors& tensors);
 

@@ -7,8 +7,7 @@ namespace regraft::cli {
 
 void run(const RunArguments& arguments) {
   const Graph graph = load_model(arguments.model);
-  const NamedTensors fetches = arguments.fetches.empty() ? graph.outputs() : look_up(graph, arguments.fetches);
-  if (fetches.empty()) throw Misuse("the model declares no outputs; name a tensor with --fetch");
+  const NamedTensors fetches = choose_outputs(graph, arguments.fetches);
   const auto [feeds, sources] = load_feeds(graph, arguments.feeds);
   check_destination(arguments.output, fetches.size(), sources);
   deliver(compute(graph, fetches, feeds), arguments.output);

@@ -198,6 +198,7 @@ def test_csv_keeps_long_integers_and_reads_booleans():
         ("1x,2x\n3,4\n", "line 1, column 1"),
         ("1,2\n#N/A,4\n", "'#N/A'"),
         ('"1,234",2\n', "'1,234'"),
+        ('1.5,2\n"1,234.5",2\n', "'1,234.5'"),
         ("1.234;2,5\n", "'1.234'"),
         ("1,2,3\n4,5,6\n", "2 rows of 3 values do not fit 'x' (float32[n, 2])"),
     ],

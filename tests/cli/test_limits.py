@@ -100,8 +100,7 @@ def calls(depth, fan_out=1):
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
     names = ["x", *(f"t{i}" for i in range(fan_out - 1)), "y"]
     bodies = [
-        [make_node(f"f{level + 1}", [a], [b], domain="local") for a, b in pairwise(names)]
-        for level in range(depth - 1)
+        [make_node(f"f{level + 1}", [a], [b], domain="local") for a, b in pairwise(names)] for level in range(depth - 1)
     ] + [[make_node("Neg", ["x"], ["y"])]]
     functions = [helper.make_function("local", f"f{i}", ["x"], ["y"], body, opsets) for i, body in enumerate(bodies)]
     graph = helper.make_graph([make_node("f0", ["x"], ["y0"], domain="local")], "main", [scalar("x")], [scalar("y0")])

@@ -25,7 +25,7 @@ struct Values {
 };
 
 // The most telling comes first: a batch of 1 or positive values alone would hide faults.
-constexpr Sizes kSizes[] = {{2, 8}, {2, 64}, {1, 1}, {1, 224}};
+constexpr Sizes kSizes[] = {{2, 8}, {2, 64}, {8, 8}, {1, 1}, {1, 224}};
 constexpr Values kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}};
 
 /// Made-up values may well keep a loop from ending.

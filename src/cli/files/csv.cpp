@@ -112,7 +112,9 @@ bool may_separate_thousands(const std::string& cell) {
 char decimal_mark_of(std::span<const Line> lines, char delimiter) {
   for (const Line& line : lines) {
     for (const std::string& cell : split(line.content, delimiter)) {
-      if (cell.find(',') != std::string::npos && (delimiter == ';' || !may_separate_thousands(cell))) return ',';
+      const size_t mark = cell.find_last_of(".,");
+      const bool comma_is_last = mark != std::string::npos && cell[mark] == ',';
+      if (comma_is_last && (delimiter == ';' || !may_separate_thousands(cell))) return ',';
     }
   }
   return '.';
