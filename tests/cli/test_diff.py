@@ -49,6 +49,16 @@ def test_the_first_difference_is_named_whatever_a_format_did_to_the_names(rename
     assert result.stderr == "regraft: error: a.onnx and b.onnx differ, first at 'hidden'\n"
 
 
+def test_a_name_that_a_writer_made_up_is_not_taken_for_the_users():
+    def negations(path, *names):
+        names = ["x", *names, "y"]
+        nodes = [make_node("Neg", [names[i]], [names[i + 1]]) for i in range(len(names) - 1)]
+        return rg.load(save_model(nodes, {"x": [3]}, ["y"], path=path))
+
+    result = rg.diff(negations("a.onnx", "kept:0", "Neg:0", "a:0"), negations("b.onnx", "kept:0", "b", "Neg"))
+    assert [each.name for each in result.tensors] == ["kept:0", "y"]
+
+
 def test_a_changed_weight_and_the_tolerances():
     models = chain("a.onnx"), chain("b.onnx", b=WEIGHTS["b"] + np.float32([0, 0.125]))
     lines = execute("diff", *models).stdout.splitlines()

@@ -140,6 +140,20 @@ NamedTensors inner_tensors(const Graph& graph, const Tensors& roots, const Feeds
   return named;
 }
 
+/// If both graphs write their names with a port, one that lacks it was made up by a writer and is alike by chance.
+Pairs pair_inner(NamedTensors ours, NamedTensors theirs) {
+  Pairs pairs;
+  pair_up(ours, theirs, pairs);
+  const auto count_ports = [](const Pairs::value_type& pair) {
+    const auto has_port = [](const NamedTensor& named) { return named.first.find(":0") != std::string::npos; };
+    return (has_port(pair.first) ? 1 : 0) + (has_port(pair.second) ? 1 : 0);
+  };
+  if (std::ranges::count(pairs, 2, count_ports) > 0) {
+    std::erase_if(pairs, [&](const auto& pair) { return count_ports(pair) == 1; });
+  }
+  return pairs;
+}
+
 /// Runs A, and completes and sorts `pairs`, which hold B's side. The first `output_count` of them are outputs.
 Diff conclude(const Graph& a, std::vector<Comparison> pairs, size_t output_count, const Feeds& feeds,
               const DiffOptions& options) {
@@ -185,10 +199,11 @@ Diff diff_graphs(const Graph& a, const Graph& b, const DiffOptions& options) {
     b_tensors.push_back(theirs.second);
   }
   if (!options.outputs_only) {
-    NamedTensors ours = inner_tensors(a, tensors_in(a.outputs()), a_feeds, a_tensors);
-    NamedTensors theirs = inner_tensors(b, pairs.empty() ? tensors_in(b.outputs()) : b_tensors, b_feeds, b_tensors);
-    pair_up(ours, theirs, pairs);
-    for (size_t i = output_count; i < pairs.size(); ++i) b_tensors.push_back(pairs[i].second.second);
+    const Tensors b_roots = pairs.empty() ? tensors_in(b.outputs()) : b_tensors;
+    for (const auto& pair : pair_inner(inner_tensors(a, tensors_in(a.outputs()), a_feeds, a_tensors),
+                                       inner_tensors(b, b_roots, b_feeds, b_tensors))) {
+      b_tensors.push_back(pairs.emplace_back(pair).second.second);
+    }
   }
 
   const std::vector<Array> values = observe(b, b_tensors, b_feeds);
