@@ -50,16 +50,9 @@ Tensor raise_put_along_axis(const ir::Node& node) {
 }
 
 /// `rows` is a vector.
-Tensor put_rows(Tensor base, Tensor rows, Tensor updates, Combine combine) {
-  const Attributes attrs{{"Tindices", DType::int64}};
-  if (combine == Combine::multiply) {
-    // TensorFlow's derivative needs the rows to have the dtype of their count.
-    const Tensors inputs{updates, narrow(rows), narrow(dim_of(base, 0))};
-    return base * standard("UnsortedSegmentProd", inputs, base->type(), {{"Tindices", DType::int32}});
-  }
-  constexpr const char* kOps[] = {"TensorScatterUpdate", "TensorScatterAdd", "", "TensorScatterMax",
-                                  "TensorScatterMin"};
-  return standard(kOps[static_cast<int>(combine)], {base, expand_dims(rows, {1}), updates}, base->type(), attrs);
+Tensor reduce_rows(const char* op, Tensor updates, Tensor rows, Tensor count, const Type& result) {
+  // TensorFlow's derivatives need the rows to have the dtype of their count.
+  return standard(op, {updates, narrow(rows), narrow(count)}, result, {{"Tindices", DType::int32}});
 }
 
 Tensor raise_put(const ir::Node& node) {
@@ -68,7 +61,19 @@ Tensor raise_put(const ir::Node& node) {
   const auto [axis, combine] = node.params.as<Put>();
   const Tensor rows = reshape(wrapped(indices, dim_of(base, axis)), {-1});
   const Tensor updates = moveaxis(merge_axes(node.input(2), axis, axis + indices.rank()), axis, 0);
-  return moveaxis(put_rows(moveaxis(base, axis, 0), rows, updates, combine), 0, axis);
+  const Tensor moved = moveaxis(base, axis, 0);
+  const auto reduced = [&](const char* op) {
+    return moveaxis(reduce_rows(op, updates, rows, dim_of(base, axis), moved->type()), 0, axis);
+  };
+  if (combine == Combine::multiply) return base * reduced("UnsortedSegmentProd");
+  if (combine == Combine::add && is_zeros(base)) return reduced("UnsortedSegmentSum");
+  // A scatter refuses rows without elements.
+  if (base->type().element_count() == 0) return base;
+  constexpr const char* kOps[] = {"TensorScatterUpdate", "TensorScatterAdd", "", "TensorScatterMax",
+                                  "TensorScatterMin"};
+  const Tensors inputs{moved, expand_dims(rows, {1}), updates};
+  return moveaxis(standard(kOps[static_cast<int>(combine)], inputs, moved->type(), {{"Tindices", DType::int64}}), 0,
+                  axis);
 }
 
 Tensor raise_ravel_index(const ir::Node& node) {

@@ -35,7 +35,7 @@ class Case:
     # Whether to use finite differences even though TensorFlow registers a derivative.
     differences: bool = False
     tolerance: float | None = None
-    # TensorFlow's own shape inference fails for some ops unless every size is known.
+    # For an op that TensorFlow cannot build, or that cannot be saved, unless its sizes are known.
     needs_sizes: bool = False
     # The last version of GraphDef that had the op, if it has been retired.
     producer: int | None = None

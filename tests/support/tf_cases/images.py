@@ -55,7 +55,7 @@ def convolutions(r):
     def in_groups(x, w):
         return tf.concat([raw("Conv2D", *pair, **settings) for pair in zip(tf.split(x, 2, 3), tf.split(w, 2, 3))], 3)
 
-    yield op("Conv2D", x, w[:, :, :2], **settings).but(oracle=in_groups)
+    yield op("Conv2D", x, w[:, :, :2], **settings).but(oracle=in_groups, needs_sizes=True)
     yield op("Conv", x, w, **settings)
     yield op("Conv", x[None], w, batch_dims=2, **settings)
     grad = r.floats(raw("Conv2D", x, w, **settings).shape)
