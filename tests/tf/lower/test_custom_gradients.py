@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close
 from tensorflow.python.framework.function import Defun
 
 import regraft as rg
+from support import assert_close
 
 X = np.array([-1.3, 0.4, 2.2], "float32")
 
