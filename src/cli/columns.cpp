@@ -1,4 +1,6 @@
 // Which columns of a table are the labels, and which feed each input.
+#include <strings.h>
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -35,7 +37,9 @@ class Table {
   Columns take_named(const std::string& list) {
     Columns columns;
     for (const std::string& item : std::ranges::count(csv_.names, list) > 0 ? std::vector{list} : split_list(list)) {
-      const auto named = std::ranges::find(csv_.names, item);
+      const auto is_alike = [&](const std::string& name) { return strcasecmp(name.c_str(), item.c_str()) == 0; };
+      auto named = std::ranges::find(csv_.names, item);
+      if (named == csv_.names.end()) named = std::ranges::find_if(csv_.names, is_alike);
       const auto column = static_cast<size_t>(named != csv_.names.end() ? named - csv_.names.begin()
                                                                         : parse_integer(item).value_or(0) - 1);
       if (std::erase(free_, column) == 0) {

@@ -44,6 +44,10 @@ Objective::Objective(const TrainArguments& arguments, Tensor output, const Examp
     : output_(output), classes_(examples.classes) {
   const std::string& name = *arguments.loss;
   if (name == "cross-entropy") class_axis_ = arguments.class_axis;
+  if (!classes_.empty() && !name.ends_with("cross-entropy"))
+    fail("--loss {} needs plain numbers as labels, but they are words such as {}", name, quote(classes_[0]));
+  if (name == "sigmoid-cross-entropy" && classes_.size() > 2)
+    fail("--loss {} tells two classes apart, but there are {}; use cross-entropy", name, classes_.size());
   if (!classes_.empty())
     print_note(text("the {} classes are numbered from 0: {}", classes_.size(), quote_all(classes_)));
   const Array labels = conformed(examples.labels);

@@ -81,7 +81,7 @@ def test_every_form_of_the_data_trains_as_pytorch_does(rng):
         ["x.npy", "--labels", "y.npy"],
         ["x=x.npy", "--labels", "y.npy"],
         ["plain.csv"],
-        ["sheet.csv", "--labels", "price", "--drop", "1"],
+        ["sheet.csv", "--labels", "Price", "--drop", "1"],
     ]:
         result = succeed(*MSE, "--steps", "3", "-o", "out.onnx", "--data", *data)
         assert_close(weights()["w"], by_pytorch(w, x, y, F.mse_loss))
@@ -99,6 +99,7 @@ def test_classes_may_be_words_and_a_softmax_is_not_applied_twice(last, rng):
     Path("data.csv").write_text("\n".join(["class,a,b,c", *rows]))
     assert "accuracy" in succeed(*CLASSIFY, "--data", "data.csv", "--epochs", "3", "-o", "out.onnx").stdout
     assert_close(weights()["w"], by_pytorch(w, x, labels, F.cross_entropy))
+    assert "words such as 'ant'" in complaint(*MSE, "--data", "data.csv", "-o", "out.onnx")
 
 
 def test_folders_of_images(rng):
