@@ -19,9 +19,7 @@ class Passage {
 
   bool run() {
     if (node_.def->kind == OpKind::elementwise) return elementwise();
-    if (node_.is(slice_op) || node_.is(slice_add_op)) return slicing();
-    if (node_.is(pad_op)) return with_sizes({1, 2});
-    if (node_.is(broadcast_to_op) || node_.is(sum_to_op)) return keeps_rank() && with_sizes({1});
+    if (node_.is(broadcast_to_op) || node_.is(sum_to_op)) return keeps_rank() && to_shape();
     if (node_.is(take_op)) return keeps_rank() && place(on_axis());
     if (node_.is(softmax_op) || node_.is(log_softmax_op))
       return !is_last(node_.params.as<OnAxis>().axis) && place(on_axis());
@@ -54,17 +52,8 @@ class Passage {
     return place(node_.params);
   }
 
-  bool slicing() {
-    if (node_.is(slice_add_op)) {
-      convert(0);
-      convert(3);
-    }
-    const auto& [axes, steps] = node_.params.as<Slicing>();
-    return place(Slicing{physical(axes), steps});
-  }
-
-  bool with_sizes(std::initializer_list<size_t> operands) {
-    for (const size_t i : operands) inputs_[i] = take(inputs_[i], Array(layout_.order));
+  bool to_shape() {
+    inputs_[1] = take(inputs_[1], Array(layout_.order));
     return place(node_.params);
   }
 
@@ -108,7 +97,6 @@ class Passage {
 /// The operand whose layout the result should follow.
 std::optional<size_t> lead_of(const ir::Node& node, const Layouts& layouts) {
   const auto is_permuted = [&](size_t i) { return !layouts.layout_of(node.input(i)).is_plain(); };
-  if (node.is(slice_add_op) && is_permuted(3)) return 3;
   if (node.def->kind != OpKind::elementwise) return is_permuted(0) ? std::optional<size_t>(0) : std::nullopt;
   // Symbolic sizes may keep every operand from being known to be as large as the result.
   const auto ones = [](Tensor x) { return std::ranges::count(x->type().dims(), Dim(1)); };

@@ -86,16 +86,32 @@ Tensor find_gelu(const ir::Node& node) {
   return {};
 }
 
+/// What `average` is the mean of, if that is taken over the same axes as `like`. Else null.
+Tensor averaged_in(Tensor average, const ir::Node& like) {
+  const ir::Node* mean = average ? average->produced_by(mean_op) : nullptr;
+  return mean && mean->params == like.params ? mean->input(0) : Tensor();
+}
+
+/// Whether `variance` is mean(d²) for d = x - mean, or mean(d²) - mean(d)² for that d or for x itself.
+bool is_variance(Tensor variance, const ir::Node& mean) {
+  const ir::Node* floor = variance->produced_by(maximum_op);
+  if (floor && number_in(floor->input(1)) == 0) variance = floor->input(0);
+  const ir::Node* corrected = variance->produced_by(subtract_op);
+  const Tensor squares = averaged_in(corrected ? corrected->input(0) : variance, mean);
+  const Tensor d = squares ? root_of_square(squares) : Tensor();
+  if (!d || (corrected && averaged_in(root_of_square(corrected->input(1)), mean) != d)) return false;
+  const ir::Node* difference = d->produced_by(subtract_op);
+  return (corrected && d == mean.input(0)) ||
+         (difference && difference->inputs() == Tensors{mean.input(0), mean.output()});
+}
+
 /// A normalisation by the mean and the variance of the tensor itself.
 Tensor find_standardize(const ir::Node& node) {
   const std::optional<Normalization> norm = match_normalization(node);
   const ir::Node* mean = norm ? norm->mean->produced_by(mean_op) : nullptr;
-  const ir::Node* variance = norm ? norm->variance->produced_by(mean_op) : nullptr;
-  if (!mean || !variance || mean->input(0) != norm->x || mean->params != variance->params) return {};
-  const Tensor centred = root_of_square(variance->input(0));
-  const ir::Node* difference = centred ? centred->produced_by(subtract_op) : nullptr;
+  if (!mean || mean->input(0) != norm->x || !is_variance(norm->variance, *mean)) return {};
   const auto& [axes, keep] = mean->params.as<Reduce>();
-  if (!keep || !difference || difference->inputs() != Tensors{norm->x, norm->mean}) return {};
+  if (!keep) return {};
   Tensor y = standardize(norm->x, axes, norm->epsilon);
   if (y.rank() != node.output().rank()) return {};
   if (norm->scale) y = y * norm->scale;

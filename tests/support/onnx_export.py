@@ -8,15 +8,17 @@ import numpy as np
 import onnx
 import onnxruntime
 
+import regraft.backend
+from regraft import ops
 from support.compare import assert_close
 
 
-def saved(graph, **options):
+def saved(graph, full_check=True, **options):
     """The model that `graph.save` writes, once it has passed the checker with shape inference."""
     with tempfile.TemporaryDirectory() as folder:
         graph.save(Path(folder) / "model.onnx", **options)
         model = onnx.load(Path(folder) / "model.onnx")
-    onnx.checker.check_model(model, full_check=True)
+    onnx.checker.check_model(model, full_check=full_check)
     return model
 
 
@@ -46,19 +48,19 @@ def opset_of(model):
 
 
 def assert_export_agrees(graph, feeds, outputs, opset=None, tolerance=None):
-    """onnxruntime must get from the file what the graph itself gives. `feeds` is keyed by name. Returns the model."""
+    """onnxruntime and regraft must get from the file what the graph gives. Returns the model."""
     outputs = {f"out{i}": tensor for i, tensor in enumerate(outputs)}
     model = saved(graph, inputs={name: graph[name] for name in feeds}, outputs=outputs, opset=opset)
     assert {node.domain for node in nodes_of(model.graph)} <= {""}
-    for actual, expected in zip(run(model, feeds), graph.run(list(outputs.values()), feeds), strict=True):
-        assert_close(actual, expected, tolerance)
+    expected = graph.run(list(outputs.values()), feeds)
+    for results in (run(model, feeds), regraft.backend.run_model(model, feeds)):
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_close(actual, wanted, tolerance)
     return model
 
 
 def gradients_of(graph, outputs, inputs):
     """Of a scalar in which every element of every float output has a weight of its own."""
-    from regraft import ops
-
     floats = [y for y in outputs if y.dtype.kind == "f"]
     xs = [x for x in inputs if x.dtype.kind == "f"]
     if not floats or not xs:

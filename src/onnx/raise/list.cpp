@@ -10,9 +10,8 @@ namespace {
 
 using namespace ops;
 
-constexpr int kHoleRank = 8;
-
-Type scalar_index() { return Type::of(DType::int64, {}); }
+/// A list still has no rank only if nothing is ever written to it or read from it, and then any will do.
+int rank_of(Tensor list) { return list.has_rank() ? list.rank() : 0; }
 Type resized(Tensor list) { return {list.dtype(), list.shape(), Dim::unknown()}; }
 
 Tensor empty_like(Tensor list) {
@@ -20,11 +19,14 @@ Tensor empty_like(Tensor list) {
   return standard_many(graph_of(list), "SequenceEmpty", {}, {type}, {{"dtype", list.dtype()}})[0];
 }
 
-/// An element or a hole, so not even its rank is known.
-Tensor entry_at(Tensor list, Tensor position) { return standard("SequenceAt", {list, position}, {list.dtype()}); }
+/// An element or a hole.
+Tensor entry_at(Tensor list, Tensor position) {
+  return standard("SequenceAt", {list, position}, {list.dtype(), Dims(rank_of(list), Dim::unknown())});
+}
+
 Tensor append(Tensor list, Tensor entry) { return standard("SequenceInsert", {list, entry}, resized(list)); }
 Tensor drop_last(Tensor list) { return standard("SequenceErase", {list}, resized(list)); }
-Tensor hole_for(Tensor list) { return constant(graph_of(list), Array::zeros(list.dtype(), Shape(kHoleRank))); }
+Tensor hole_for(Tensor list) { return constant(graph_of(list), Array::zeros(list.dtype(), Shape(rank_of(list)))); }
 
 Tensor replace_entry(Tensor list, Tensor position, Tensor entry) {
   position = from_start(position, list_size(list));
@@ -32,21 +34,8 @@ Tensor replace_entry(Tensor list, Tensor position, Tensor entry) {
                   list->type());
 }
 
-Tensor sizes_of(Tensor entry) { return standard("Shape", {entry}, {DType::int64, Dims{Dim::unknown()}}); }
-Tensor count_of(Tensor entry) { return standard("Size", {entry}, scalar_index()); }
-Tensor is_hole(Tensor entry) { return equal(count_of(sizes_of(entry)), kHoleRank) & equal(count_of(entry), 0); }
-
-/// All zeros for a hole.
-Tensor shape_of_entry(Tensor entry, int rank) {
-  return take(concatenate({sizes_of(entry), Array(Shape(rank))}), Array(axis_range(0, rank)));
-}
-
 /// Padding fills a hole and leaves an element as it is, with no need for a branch.
-Tensor or_zeros(Tensor entry, Tensor shape) {
-  const Tensor flat =
-      standard("Reshape", {entry, vector_of(graph_of(entry), {-1})}, {entry.dtype(), Dims{Dim::unknown()}});
-  return reshape(pad(flat, {0}, {prod(shape) - count_of(entry)}), shape);
-}
+Tensor or_zeros(Tensor entry, Tensor shape) { return pad(entry, Shape(entry.rank()), shape - shape_of(entry)); }
 
 Tensor times(Tensor count, Tensor state, const std::function<Tensor(Tensor trip, Tensor state)>& step) {
   if (const std::optional<Shape> known = known_integers(count); known && (*known)[0] <= 1) {
@@ -69,7 +58,7 @@ Tensor common_shape(Tensor list) {
   const Tensor least = vector_of(graph_of(list), least_shape(list));
   if (has_static_elements(list)) return least;
   return times(list_size(list), least,
-               [&](Tensor i, Tensor shape) { return maximum(shape, shape_of_entry(entry_at(list, i), list.rank())); });
+               [&](Tensor i, Tensor shape) { return maximum(shape, shape_of(entry_at(list, i))); });
 }
 
 Tensor unstack(const CoreNode& n, Tensor x) {
@@ -81,7 +70,7 @@ Tensor unstack(const CoreNode& n, Tensor x) {
 Tensor raise_new(const CoreNode& n) {
   const Tensor like = n.node().output();
   if (known_integers(n.input(0)) == Shape{0}) return empty_like(like);
-  return unstack(n, zeros({n.input(0), Array(Shape(kHoleRank))}, like));
+  return unstack(n, zeros({n.input(0), Array(Shape(rank_of(like)))}, like));
 }
 
 Tensor raise_grow(const CoreNode& n) {
@@ -102,18 +91,12 @@ Tensor raise_splice(const CoreNode& n) {
   const Tensor at = from_start(n.input(1), list_size(n.input(0)));
   const Tensor from = from_start(n.input(3), list_size(source));
   const bool accumulate = n.params<ListWrite>().accumulate;
-  // Nothing was ever written to it.
-  if (accumulate && !source.has_rank()) return n.input(0);
   return times(n.input(4), n.input(0), [&](Tensor i, Tensor list) {
     const Tensor entry = entry_at(source, from + i);
     if (!accumulate) return replace_entry(list, at + i, entry);
     const Tensor old = entry_at(list, at + i);
-    const auto sum = [&] {
-      const Tensor shape = shape_of_entry(entry, source.rank());
-      return Tensors{replace_entry(list, at + i, or_zeros(old, shape) + or_zeros(entry, shape))};
-    };
-    return cond(
-        is_hole(entry), [&] { return Tensors{list}; }, sum)[0];
+    const Tensor shape = maximum(shape_of(old), shape_of(entry));
+    return replace_entry(list, at + i, or_zeros(old, shape) + or_zeros(entry, shape));
   });
 }
 
@@ -136,10 +119,11 @@ Tensor read_element(const CoreNode& n, Holes holes) {
   const Tensor entry = entry_at(list, n.input(1));
   if (n.count() > 2) return or_zeros(entry, n.input(2));
   if (has_static_elements(list)) return or_zeros(entry, common_shape(list));
-  const Tensors shape = cond(
-      is_hole(entry), [&] { return Tensors{common_shape(list)}; },
-      [&] { return Tensors{shape_of_entry(entry, list.rank())}; });
-  return or_zeros(entry, shape[0]);
+  // Among vectors of several lengths, an empty one is more likely an element than a hole.
+  if (entry.rank() == 1) return n.as("SequenceAt", {list, n.input(1)});
+  const auto others = [&] { return Tensors{common_shape(list)}; };
+  return or_zeros(entry, cond(
+                             sum(shape_of(entry)) > 0, [&] { return Tensors{shape_of(entry)}; }, others)[0]);
 }
 
 Tensor copy_sequence(Tensor list, int opset) {

@@ -1,6 +1,7 @@
 #include "onnx/raise/sequence.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/control_flow.h"
 #include "core/indexing.h"
@@ -145,45 +146,73 @@ void use_scan_outputs(ir::Graph& graph) {
   }
 }
 
-/// Finds the lists that may have holes. It takes none to have any, and corrects that until nothing changes.
-class HoleFinder {
- public:
-  explicit HoleFinder(const ir::Graph& graph) {
-    for (size_t known = SIZE_MAX; known != holed_.size();) {
-      known = holed_.size();
-      visit(graph);
+/// A list without a rank is all holes, and may be the start of several lists. So each reader gets holes of its own
+/// rank.
+void give_holes_ranks(ir::Graph& graph) {
+  const auto settle = [](ir::Node& reader, size_t input, int rank) {
+    const Tensor list = reader.input(input);
+    if (!list->type().is_list() || list.has_rank()) return;
+    const CursorScope beside(reader);
+    reader.set_input(input, list_new(list_size(list), list.dtype(), Dims(rank, Dim::unknown())));
+  };
+  for (ir::Node* node : ir::live_nodes(graph)) {
+    if (node->is(list_get_op)) settle(*node, 0, node->output().rank());
+    if (node->is(list_stack_op)) settle(*node, 0, node->output().rank() - 1);
+    for (const ir::Region& region : node->regions) give_holes_ranks(*region.graph);
+    for (const Tensor output : node->outputs()) {
+      if (!output->type().is_list() || !output.has_rank()) continue;
+      for (const ir::Region& region : node->regions) settle(region.graph->exit(), output->index(), output.rank());
+      if (node->is(while_op)) settle(*node, output->index(), output.rank());
+      for (size_t i = 0; node->regions.empty() && i < node->inputs().size(); ++i) settle(*node, i, output.rank());
     }
   }
+}
 
-  bool has_holes(Tensor list) const { return holed_.contains(list); }
+/// Each pair of lists of which the second takes entries from the first.
+class Flows {
+ public:
+  explicit Flows(const ir::Graph& graph) { visit(graph); }
+
+  TensorSet lists_with_holes() const {
+    TensorSet holed(lengthened_.begin(), lengthened_.end());
+    for (size_t known = 0; std::exchange(known, holed.size()) != holed.size();) {
+      for (const auto& [from, to] : flows_) {
+        if (holed.contains(from)) holed.insert(to);
+      }
+    }
+    std::erase_if(holed, [](Tensor list) { return !list.has_rank() || list.rank() == 0; });
+    return holed;
+  }
 
  private:
-  void pass(Tensor from, Tensor to) {
-    if (has_holes(from)) holed_.insert(to);
+  void add(Tensor from, Tensor to) {
+    if (from->type().is_list() && to->type().is_list()) flows_.emplace_back(from, to);
   }
 
   void visit(const ir::Graph& graph) {
     for (const ir::Node* node : ir::live_nodes(graph)) {
       for (const ir::Region& region : node->regions) visit_region(*node, *region.graph);
-      if (!node->regions.empty() || node->output_count() != 1 || !node->output()->type().is_list()) continue;
-      for (const Tensor input : node->inputs()) pass(input, node->output());
+      if (!node->regions.empty() || node->output_count() != 1) continue;
+      const Tensor output = node->output();
+      for (const Tensor input : node->inputs()) add(input, output);
       const bool lengthens = node->is(list_new_op) || node->is(list_grow_op);
-      if (lengthens && known_integers(node->inputs().back()).value_or(Shape{1})[0] > 0) holed_.insert(node->output());
+      if (lengthens && known_integers(node->inputs().back()).value_or(Shape{1})[0] > 0) lengthened_.push_back(output);
     }
   }
 
   void visit_region(const ir::Node& owner, const ir::Graph& region) {
     const Tensors& parameters = region.parameters();
     for (int back = 1; back <= std::ssize(parameters); ++back)
-      pass(owner.inputs().end()[-back], parameters.end()[-back]);
+      add(owner.inputs().end()[-back], parameters.end()[-back]);
     visit(region);
     for (size_t i = 0; i < owner.output_count(); ++i) {
-      if (owner.is(while_op)) pass(region.results()[i], parameters[i]);
-      pass(owner.is(while_op) ? parameters[i] : region.results()[i], owner.output(i));
+      if (owner.is(while_op)) add(region.results()[i], parameters[i]);
+      add(owner.is(while_op) ? parameters[i] : region.results()[i], owner.output(i));
     }
   }
 
-  TensorSet holed_;
+  std::vector<std::pair<Tensor, Tensor>> flows_;
+  Tensors lengthened_;
 };
 
 void construct_sequences(ir::Graph& graph) {
@@ -196,10 +225,10 @@ void construct_sequences(ir::Graph& graph) {
   }
 }
 
-void read_whole_lists(ir::Graph& graph, const HoleFinder& finder, int opset) {
+void read_whole_lists(ir::Graph& graph, const TensorSet& holed, int opset) {
   for (const ir::Node* node : ir::live_nodes(graph)) {
-    for (const ir::Region& region : node->regions) read_whole_lists(*region.graph, finder, opset);
-    if ((!node->is(list_get_op) && !node->is(list_stack_op)) || finder.has_holes(node->input(0))) continue;
+    for (const ir::Region& region : node->regions) read_whole_lists(*region.graph, holed, opset);
+    if ((!node->is(list_get_op) && !node->is(list_stack_op)) || holed.contains(node->input(0))) continue;
     const CursorScope beside(*node);
     const CoreNode view(*node, opset);
     const Tensor value = node->is(list_get_op) ? read_element(view, Holes::none) : stack_elements(view, Holes::none);
@@ -215,14 +244,15 @@ void lighten_lists(ir::Graph& graph, int opset) {
   simplify(graph, shorten);
   use_scan_outputs(graph);
   construct_sequences(graph);
+  give_holes_ranks(graph);
   simplify(graph);
 
-  const HoleFinder finder(graph);
-  read_whole_lists(graph, finder, opset);
+  const TensorSet holed = Flows(graph).lists_with_holes();
+  read_whole_lists(graph, holed, opset);
   // Nothing outside knows about holes.
   for (size_t i = 0; i < graph.results().size(); ++i) {
     const Tensor list = graph.results()[i];
-    if (!finder.has_holes(list)) continue;
+    if (!holed.contains(list)) continue;
     const Tensor filled = fill_holes(list);
     filled->set_facts(list->facts());
     graph.exit().set_input(i, filled);

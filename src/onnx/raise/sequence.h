@@ -2,7 +2,8 @@
 
 #include "onnx/raise/node.h"
 
-// A list is written as a sequence, and a hole as an empty tensor of a rank that real elements do not have.
+// A list is written as a sequence, and a hole as a tensor of the elements' rank whose sizes are all 0.
+// Among scalars that is simply a zero.
 namespace regraft::onnx {
 
 /// What a list op has to allow for.

@@ -35,6 +35,13 @@ std::string identity_of(const Array& value) {
                                  is_small ? value.bytes() : sizeof address);
 }
 
+/// Lowering takes an optional for a list, which no op on sequences would accept in the file.
+bool is_optional(Tensor tensor) {
+  const Record* record = record_of(tensor->producer());
+  return is_standard(tensor->producer(), "Optional") ||
+         (record && record->input && record->input->type().has_optional_type());
+}
+
 class GraphWriter {
  public:
   GraphWriter(const ir::Graph& graph, Draft& draft)
@@ -121,6 +128,10 @@ class GraphWriter {
 
   void write_raised(const ir::Node& node, proto::GraphProto& target) {
     if (node.op == kOmitted) return;
+    if (std::ranges::any_of(node.inputs(), is_optional)) {
+      unsupported("{}: an optional input can only be read by nodes that are saved as they were loaded",
+                  node.describe());
+    }
     proto::NodeProto message;
     message.set_op_type(node.op);
     for (auto input = node.inputs().begin(); input != node.inputs().end() - node.captures; ++input) {

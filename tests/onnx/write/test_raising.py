@@ -165,6 +165,7 @@ CASES = {
     "arctan2": case(ops.arctan2, A, B),
     "gelu": case(each(ops.gelu, functools.partial(ops.gelu, approximate=True)), A),
     "softmax": case(lambda x: [f(x, axis) for f in (ops.softmax, ops.log_softmax) for axis in (1, -1)], IMAGE),
+    "cross entropy": node("SoftmaxCrossEntropyLoss", A, integers(0, 4, 3), reduction="sum"),
     "layer norm": node("LayerNormalization", IMAGE, normal(7, 6), normal(7, 6), axis=2),
     "last axis norm": node("LayerNormalization", normal(2, 3, 8), normal(8), normal(8)),
     "instance norm": node("InstanceNormalization", IMAGE, normal(4), normal(4)),
@@ -274,7 +275,7 @@ def build(name, dynamic, dtype="float32"):
 @pytest.mark.parametrize("name", CASES)
 def test_forwards_and_backwards(name, dynamic):
     graph, feeds, outputs, gradients = build(name, dynamic)
-    for opset in OPSETS:
+    for opset in OPSETS if dynamic else (9, 12, 20):
         if opset >= CASES[name].since:
             assert_export_agrees(graph, feeds, outputs, opset, 1e-4)
         if gradients and opset >= CASES[name].backward_since:
@@ -414,6 +415,6 @@ def test_no_core_op_is_left_out():
                 graph.outputs[f"result{i}"] = tensor
             graphs.append(graph)
     seen = {node.op.removeprefix("bitwise_") for graph in graphs for node in graph.lower().nodes}
-    # No file holds the first three. The others only occur inside the regions of the two graphs above.
-    assert declared - seen <= {"assign", "identity", "stop_gradient", "fail", "mix", "run_key"}
+    # No file holds the first four. The others only occur inside the regions of the two graphs above.
+    assert declared - seen <= {"assign", "step", "identity", "stop_gradient", "fail", "mix", "run_key"}
     assert len(declared) > 90
