@@ -1,0 +1,155 @@
+"""Making nodes, and making lists of whatever a caller passes."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from regraft._errors import InvalidError
+from regraft.compat.graph_def_editor.graph import Graph
+from regraft.compat.graph_def_editor.node import Node, Tensor, wrong_kind
+
+__all__ = [
+    "ControlOutputs",
+    "get_consuming_ops",
+    "get_generating_ops",
+    "get_tensors",
+    "make_const",
+    "make_list_of_op",
+    "make_list_of_t",
+    "make_placeholder",
+    "make_placeholder_from_dtype_and_shape",
+    "make_placeholder_from_tensor",
+    "make_simple_binary_op",
+    "ph",
+]
+
+T = TypeVar("T")
+
+
+class ControlOutputs:
+    """The nodes that wait for each node."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._version = -1
+        self._users: dict[Node, list[Node]] = {}
+
+    def update(self) -> "ControlOutputs":
+        if self._version != self.graph.version:
+            self._version, self._users = self.graph.version, {}
+            for node in self.graph.nodes:
+                for before in node.control_inputs:
+                    self._users.setdefault(before, []).append(node)
+        return self
+
+    def get_all(self) -> dict[Node, list[Node]]:
+        return self.update()._users
+
+    def get(self, op: Node) -> list[Node]:
+        return self.get_all().get(op, [])
+
+
+def unique(items: Iterable[T]) -> list[T]:
+    return list(dict.fromkeys(items))
+
+
+def listed(things: Any) -> list[Any]:
+    """The members of a collection, or else the thing itself."""
+    is_one = isinstance(things, str | tf.Tensor | tf.Variable) or not isinstance(things, Iterable)
+    return [things] if is_one else list(things)
+
+
+def check_one_graph(members: list[Any]) -> None:
+    if members:
+        members[0].graph._check_members(members, (Node, Tensor))
+
+
+def _make_list(things: Any, kind: type[T], other: type, ignore_other: bool) -> list[T]:
+    members = [thing for thing in listed(things) if not (ignore_other and isinstance(thing, other))]
+    for member in members:
+        if not isinstance(member, kind):
+            raise wrong_kind(member, f"a gde.{kind.__name__}")
+    return members
+
+
+def make_list_of_op(
+    ops: Any, check_graph: bool = True, allow_graph: bool = True, ignore_ts: bool = False
+) -> list[Node]:
+    nodes = _make_list(ops.nodes if allow_graph and isinstance(ops, Graph) else ops, Node, Tensor, ignore_ts)
+    check_one_graph(nodes if check_graph else [])
+    return nodes
+
+
+def make_list_of_t(
+    ts: Any, check_graph: bool = True, allow_graph: bool = True, ignore_ops: bool = False
+) -> list[Tensor]:
+    tensors = _make_list(ts.tensors if allow_graph and isinstance(ts, Graph) else ts, Tensor, Node, ignore_ops)
+    check_one_graph(tensors if check_graph else [])
+    return tensors
+
+
+def get_tensors(graph: Graph) -> list[Tensor]:
+    return graph.tensors
+
+
+def get_generating_ops(ts: Any) -> list[Node]:
+    return [tensor.node for tensor in make_list_of_t(ts)]
+
+
+def get_consuming_ops(ts: Any) -> list[Node]:
+    return unique(node for tensor in make_list_of_t(ts) for node in tensor.consumers())
+
+
+def make_const(g: Graph, name: str, value: Any, uniquify_name: bool = False) -> Node:
+    array = np.asarray(value)
+    dtype = tf.as_dtype(array.dtype)
+    node = g.add_node(name, "Const", uniquify_name)
+    node.add_attr("dtype", dtype)
+    node.add_attr("value", array)
+    node.set_outputs_from_pairs([(dtype, array.shape)])
+    return node
+
+
+def make_placeholder(g: Graph, name: str, dtype: Any, shape: Any, uniquify_name: bool = False) -> Node:
+    dtype, shape = tf.as_dtype(dtype).base_dtype, tf.TensorShape(shape)
+    node = g.add_node(name, "Placeholder", uniquify_name)
+    node.add_attr("dtype", dtype)
+    node.add_attr("shape", shape)
+    node.set_outputs_from_pairs([(dtype, shape)])
+    return node
+
+
+def make_simple_binary_op(
+    g: Graph, name: str, op_name: str, input_1: Tensor, input_2: Tensor, dtype: Any = None, uniquify_name: bool = False
+) -> Node:
+    g._check_members([input_1, input_2], Tensor)
+    node = g.add_node(name, op_name, uniquify_name)
+    try:
+        node.add_attr("T", input_1.dtype.base_dtype if dtype is None else tf.as_dtype(dtype))
+        node.set_inputs([input_1, input_2])
+        node.infer_outputs()
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        g.remove_node_by_name(node.name)
+        raise InvalidError(f"cannot make a {op_name} of {input_1} and {input_2}: {error}") from error
+    return node
+
+
+def with_slash(scope: str | None) -> str:
+    return scope.rstrip("/") + "/" if scope else ""
+
+
+def make_placeholder_from_tensor(g: Graph, t: Tensor, scope: str | None = None, prefix: str = "geph") -> Node:
+    folder, _, base = t.node.name.rpartition("/")
+    name = base if base.startswith(f"{prefix}__") else f"{prefix}__{base}_{t.value_index}"
+    return make_placeholder(g, with_slash(folder if scope is None else scope) + name, t.dtype, t.shape, True)
+
+
+def make_placeholder_from_dtype_and_shape(
+    g: Graph, dtype: Any, shape: Any = None, scope: str | None = None, prefix: str = "geph"
+) -> Node:
+    return make_placeholder(g, with_slash(scope) + prefix, dtype, shape, True)
+
+
+ph = make_placeholder_from_dtype_and_shape

@@ -1,0 +1,5 @@
+"""A stand-in for onnx-tf: `from regraft.compat.onnx_tf.backend import prepare`."""
+
+from regraft.compat.onnx_tf import backend
+
+__all__ = ["backend"]
