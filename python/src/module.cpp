@@ -39,6 +39,20 @@ std::vector<Fetch> to_places(const std::vector<nb::object>& items) {
   return places;
 }
 
+/// Making many objects in a row sets off Python's collector again and again, which takes longer than a walk does.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
 void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) walk, const char* doc) {
   const auto call = [walk](nb::handle seeds, nb::handle within, nb::handle stop_at, bool inclusive,
                            bool control_edges) {
@@ -52,6 +66,7 @@ void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) wa
       options.within.emplace();
       for (const nb::object& node : allowed) options.within->push_back(from_python<Node>(node));
     }
+    const CollectorPause pause;
     return to_python(walk(to_places(starts), options));
   };
   module.def(name, call, "seeds"_a.none(), optional("within"), "stop_at"_a.none() = nb::tuple(), "inclusive"_a = true,
