@@ -38,7 +38,8 @@ def files_read(build: Path) -> dict[Path, list[Path]]:
 
 def fingerprint(command: str, files: list[Path], version: str) -> str:
     """Covers all that a result depends on, but not where the checkout is."""
-    parts = [version, *TIDY, digest(ROOT / ".clang-tidy"), command.replace(str(ROOT), "").replace(" -Werror", ""), *map(digest, files)]
+    options = re.sub(r" -W\S+", "", command.replace(str(ROOT), ""))
+    parts = [version, *TIDY, digest(ROOT / ".clang-tidy"), options, *map(digest, files)]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
@@ -59,7 +60,7 @@ def main() -> int:
     parser.add_argument("build", type=Path, help="the build folder")
     parser.add_argument("paths", type=Path, nargs="*", default=[ROOT], help="check only these files and folders")
     parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     build = arguments.build.resolve()
 
     PASSED.mkdir(parents=True, exist_ok=True)
