@@ -7,6 +7,10 @@ PACKAGES = g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libd
 LINT_PACKAGES = clang-tidy libomp-dev
 
 WERROR ?= OFF
+# The name that CMake would pick. scikit-build picks another, and the wheel would then miss ccache.
+ifeq ($(origin CXX),default)
+export CXX = c++
+endif
 BUILD = build/dev
 VENV = build/venv
 PYTHON = $(CURDIR)/$(VENV)/bin/python

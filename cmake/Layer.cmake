@@ -13,7 +13,9 @@ endif()
 if(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)
 endif()
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition -fvisibility-inlines-hidden
+# g++ 12 takes the payload of an empty std::optional for an uninitialised value.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+                    -fno-semantic-interposition -fvisibility-inlines-hidden
                     $<$<BOOL:${REGRAFT_WERROR}>:-Werror>)
 
 # Parsing these is half the work of compiling a typical file. clang-tidy runs without them, so it finds missing includes.
