@@ -34,9 +34,17 @@ bool passes_gradient(const ir::Node& node, size_t input) {
 TensorSet reached_from(const Tensors& ys) {
   TensorSet reached(ys.begin(), ys.end());
   std::unordered_set<const ir::Node*> visited;
+  TensorSet handles;
   for (Tensors pending = ys; !pending.empty();) {
-    const ir::Node& node = pending.back()->producer();
+    const Tensor tensor = pending.back();
+    const ir::Node& node = tensor->producer();
     pending.pop_back();
+    // A file's list may be the handle of a stack, which its other users write to.
+    if (node.dialect && tensor->type().is_list() && handles.insert(tensor).second) {
+      for (const ir::Node* user : tensor->users()) {
+        if (user->dialect && user->output_count() > 0) pending.push_back(user->output());
+      }
+    }
     if (!visited.insert(&node).second) continue;
     for (size_t i = 0; i < node.inputs().size(); ++i) {
       if (passes_gradient(node, i) && reached.insert(node.input(i)).second) pending.push_back(node.input(i));
