@@ -7,6 +7,7 @@
 #include "graph/graph.h"
 #include "onnx/write.h"
 #include "regraft/graph.h"
+#include "tf/write.h"
 
 namespace regraft {
 namespace {
@@ -20,9 +21,11 @@ struct Format {
 
 const Format& choose_format(const std::string& path, const std::optional<std::string>& name) {
   static const Format formats[] = {
-      {"onnx", {".onnx"}, onnx::write},  {"graphdef", {".pb", ".pbtxt"}, nullptr},
-      {"metagraph", {".meta"}, nullptr}, {"savedmodel", {""}, nullptr},
-      {"tensorboard", {}, nullptr},
+      {"onnx", {".onnx"}, onnx::write},
+      {"graphdef", {".pb", ".pbtxt"}, tf::write_graph_def},
+      {"metagraph", {".meta"}, tf::write_meta_graph},
+      {"savedmodel", {""}, tf::write_saved_model},
+      {"tensorboard", {}, tf::write_event_file},
   };
   std::error_code ignored;
   std::string extension =
@@ -47,7 +50,6 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
   if (!has_outputs && (format.name == "onnx" || format.name == "savedmodel")) {
     fail("cannot save {}: the graph declares no outputs; declare some, or pass them as `outputs`", path);
   }
-  if (!format.write) unsupported("cannot write {}: the format {} is not supported", path, format.name);
   const std::optional<Node> step = options.scope ? std::nullopt : training_step();
   if (!step) return format.write(*graph_, path, options);
 

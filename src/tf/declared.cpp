@@ -48,14 +48,6 @@ constexpr Exception kExceptions[] = {
     {"Bitcast", DType::unknown, "type"},
 };
 
-bool has_word(std::string_view words, std::string_view word) {
-  for (size_t at = words.find(word); at != std::string_view::npos; at = words.find(word, at + 1)) {
-    const size_t end = at + word.size();
-    if ((at == 0 || words[at - 1] == ' ') && (end == words.size() || words[end] == ' ')) return true;
-  }
-  return false;
-}
-
 DType first_dtype(const ir::Node& node) {
   for (const Exception& row : kExceptions) {
     if (has_word(row.ops, node.op)) return attribute_or(node, row.attribute, row.dtype);

@@ -65,4 +65,10 @@ void TfDialect::rescope(ir::Node& node, const std::string& prefix) const {
   }
 }
 
+const ModelFile& model_of(const ir::Node& node) { return static_cast<const TfDialect&>(*node.dialect).model(); }
+
+const proto::NodeDef* node_def_of(const ir::Node& node) {
+  return is_tf(node) ? static_cast<const proto::NodeDef*>(node.extra.get()) : nullptr;
+}
+
 }  // namespace regraft::tf

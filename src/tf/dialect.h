@@ -7,18 +7,19 @@
 
 namespace regraft::tf {
 
+struct ModelFile;
+
 namespace proto {
-class MetaGraphDef;
+class NodeDef;
 }
 
-/// The meaning of the nodes from one TensorFlow file. The `extra` of each is its NodeDef, within `meta_graph()`.
+/// The meaning of the nodes from one TensorFlow file.
 class TfDialect final : public Dialect {
  public:
-  TfDialect(std::string file, std::shared_ptr<const proto::MetaGraphDef> meta_graph)
-      : file_(std::move(file)), meta_graph_(std::move(meta_graph)) {}
+  TfDialect(std::string file, std::shared_ptr<const ModelFile> model)
+      : file_(std::move(file)), model_(std::move(model)) {}
 
-  /// The file as it was parsed, less the elements of the constants that have moved into cells.
-  const proto::MetaGraphDef& meta_graph() const { return *meta_graph_; }
+  const ModelFile& model() const { return *model_; }
 
   std::string_view name() const override { return "tf"; }
   const std::string& file() const override { return file_; }
@@ -30,7 +31,12 @@ class TfDialect final : public Dialect {
 
  private:
   std::string file_;
-  std::shared_ptr<const proto::MetaGraphDef> meta_graph_;
+  std::shared_ptr<const ModelFile> model_;
 };
+
+/// The file that a node of this dialect came from.
+const ModelFile& model_of(const ir::Node& node);
+/// The node as that file has it. Null for a node of another dialect, or for one that the file only implies.
+const proto::NodeDef* node_def_of(const ir::Node& node);
 
 }  // namespace regraft::tf

@@ -13,6 +13,7 @@
 #include "tf/model_file.h"
 #include "tf/nodes.h"
 #include "tf/values.h"
+#include "transform/selection.h"
 
 namespace regraft::tf {
 namespace {
@@ -23,8 +24,6 @@ using NodeDefs = google::protobuf::RepeatedPtrField<proto::NodeDef>;
 constexpr size_t kMostOutputs = 1 << 16;
 /// Until this version of the format, an empty shape also meant an unknown one.
 constexpr int kLastProducerWithoutScalarShapes = 21;
-/// How a scoped export names a tensor that lay outside the scope.
-constexpr std::string_view kUnbound = "$unbound_inputs_";
 
 /// Splits `prefix:index`. Without a number at the end, the index is 0.
 std::pair<std::string, size_t> split_index(std::string_view name) {
@@ -56,26 +55,11 @@ Tensor resolve_output(ir::Node& node, size_t index) {
   return node.output(index);
 }
 
-/// Only the edges that lead out of a NextIteration may close a cycle.
 void check_acyclic(const ir::Graph& graph) {
-  std::vector<size_t> waiting(graph.id_limit());
-  ir::Nodes ready;
-  const auto is_back_edge = [](const ir::Node& from, const ir::Node& to) {
-    return is_next_iteration(from) && is_merge(to) && to.inputs().size() > 1;
-  };
-  for (ir::Node* node : graph.nodes()) {
-    for (const ir::Node* before : predecessors(*node)) waiting[node->id()] += is_back_edge(*before, *node) ? 0 : 1;
-    if (waiting[node->id()] == 0) ready.push_back(node);
-  }
-  while (!ready.empty()) {
-    const ir::Node& node = *ready.back();
-    ready.pop_back();
-    for (ir::Node* after : successors(node)) {
-      if (!is_back_edge(node, *after) && --waiting[after->id()] == 0) ready.push_back(after);
-    }
-  }
+  std::vector<bool> ordered(graph.id_limit());
+  for (const ir::Node* node : forward_order(graph)) ordered[node->id()] = true;
   for (const ir::Node* node : graph.nodes()) {
-    if (waiting[node->id()] != 0) fail("node {} depends on a cycle that is not a loop", quote(node->name()));
+    if (!ordered[node->id()]) fail("node {} depends on a cycle that is not a loop", quote(node->name()));
   }
 }
 
@@ -110,7 +94,7 @@ class Importer {
         }
       }
     };
-    for_each_node([&](proto::NodeDef& definition) { add_node(definition, graph); });
+    for_each_node([&](proto::NodeDef& definition) { add_node(definition, graph, in_function); });
     for_each_node([&](const proto::NodeDef& definition) {
       ir::Node& node = *graph.find_node(definition.name());
       for (const std::string& input : definition.input()) {
@@ -126,7 +110,7 @@ class Importer {
     check_acyclic(graph);
   }
 
-  void add_node(proto::NodeDef& definition, ir::Graph& graph) {
+  void add_node(proto::NodeDef& definition, ir::Graph& graph, bool in_function) {
     if (definition.name().empty()) fail("a node has no name");
     ir::Operation operation{.op = definition.op(), .dialect = dialect_};
     operation.extra = std::shared_ptr<const void>(file_, &definition);
@@ -136,7 +120,7 @@ class Importer {
     ir::Node& node = graph.add(std::move(operation), {}, 0);
     graph.set_name(node, definition.name());
     for (const Type& type : declared_outputs(node, find_op_def(node.op))) add_named_output(node)->declared = type;
-    if (is_op(node, "Const")) store_constant(definition, node);
+    if (is_op(node, "Const")) store_constant(definition, node, in_function);
     if (is_op(node, {"Placeholder", "PlaceholderV2"})) node.role = ir::Role::input;
 
     const bool is_old = file_->graph_def().versions().producer() <= kLastProducerWithoutScalarShapes;
@@ -146,7 +130,7 @@ class Importer {
     }
   }
 
-  static void store_constant(proto::NodeDef& definition, ir::Node& node) {
+  static void store_constant(proto::NodeDef& definition, ir::Node& node, bool in_function) {
     const auto value = definition.mutable_attr()->find("value");
     if (value == definition.attr().end() || !value->second.has_tensor()) fail("a Const needs a tensor as its value");
     proto::TensorProto& tensor = *value->second.mutable_tensor();
@@ -155,20 +139,18 @@ class Importer {
     if (!array || is_large_fill(tensor)) return;
     node.role = ir::Role::constant;
     node.cell = std::make_shared<Cell>(*array);
-    proto::TensorProto emptied;
-    emptied.set_dtype(tensor.dtype());
-    *emptied.mutable_tensor_shape() = tensor.tensor_shape();
-    tensor.Swap(&emptied);
+    // A function is written back whole, but the main graph node by node, with what the cells hold by then.
+    if (!in_function) std::string().swap(*tensor.mutable_tensor_content());
   }
 
   void add_if_unbound(std::string_view input, ir::Graph& graph) const {
     if (input.starts_with('^')) input.remove_prefix(1);
-    if (!input.starts_with(kUnbound)) return;
+    if (!input.starts_with(kUnboundInputPrefix)) return;
     const auto [name, index] = split_index(input);
     if (graph.find_node(name)) return;
     ir::Node& node = graph.add({.op = "Placeholder", .dialect = dialect_, .role = ir::Role::input}, {}, 0);
     graph.set_name(node, name);
-    graph.add_alias(name.substr(kUnbound.size()), add_named_output(node));
+    graph.add_alias(name.substr(kUnboundInputPrefix.size()), add_named_output(node));
     if (index != 0) unsupported("the unbound input {} is not the first output of its node", quote(input));
   }
 

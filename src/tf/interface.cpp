@@ -50,15 +50,31 @@ bool is_machinery(const ir::Node& node) {
   const std::string scoped = "/" + node.name();
   const bool in_gradient = scoped.find("/gradients/") != std::string::npos ||
                            scoped.find("/gradients_") != std::string::npos;  // Only the name scope tells.
-  return in_gradient || node.output_count() == 0 || updated_inputs(node) > 0 || node.op.ends_with("Summary") ||
+  return in_gradient || node.output_count() == 0 || assigns_variable(node) || node.op.ends_with("Summary") ||
          node.op.starts_with("Restore") || is_op(node, {"VarIsInitializedOp", "IsVariableInitialized"}) ||
          (node.output()->declared.dtype == DType::string && !is_source(node));
 }
 
-/// Whether the node is one of the loose ends that building a loop or a branch leaves behind.
-bool is_loose_end(const ir::Node& node) {
-  if (is_switch(node) || is_enter(node) || is_next_iteration(node)) return true;
-  if (is_identity(node)) return is_switch(node.input(0)->producer());
+/// By id, how many loops and branches lie around a node's outputs.
+std::vector<int> nesting_depths(const ir::Graph& graph) {
+  std::vector<int> depths(graph.id_limit());
+  for (const ir::Node* node : forward_order(graph)) {
+    int& depth = depths[node->id()];
+    bool is_of_loop = false;
+    for (const ir::Node* before : predecessors(*node)) {
+      // These wait for a node inside a branch without lying there.
+      const bool only_waits = is_op(*node, "ControlTrigger") || is_merge(*node);
+      if (!only_waits || std::ranges::count(node->control_inputs(), before) == 0)
+        depth = std::max(depth, depths[before->id()]);
+      is_of_loop |= is_op(*before, "LoopCond") || is_next_iteration(*before);
+    }
+    if (is_enter(*node) || (is_switch(*node) && !is_of_loop)) ++depth;
+    if (is_exit(*node) || (is_merge(*node) && !is_of_loop)) --depth;
+  }
+  return depths;
+}
+
+bool is_spare_exit(const ir::Node& node) {
   if (!is_exit(node) || node.inputs().empty() || node.input(0)->producer().inputs().size() != 2) return false;
   // The last value of a loop variable is a result only if that of no other is used.
   for (const ir::Node* sibling : node.input(0)->producer().input(1)->users()) {
@@ -69,6 +85,27 @@ bool is_loose_end(const ir::Node& node) {
   return false;
 }
 
+/// Flags, by id, the nodes that are seeds and those that data flows to from there, along the edges that `passes`.
+std::vector<bool> downstream(const ir::Graph& graph, bool (*is_seed)(const ir::Node&),
+                             bool (*passes)(const ir::Node&, const ir::Node&)) {
+  std::vector<bool> flags(graph.id_limit());
+  ir::Nodes pending = graph.nodes();
+  std::erase_if(pending, [&](const ir::Node* node) { return !is_seed(*node); });
+  for (const ir::Node* node : pending) flags[node->id()] = true;
+  while (!pending.empty()) {
+    const ir::Node& node = *pending.back();
+    pending.pop_back();
+    for (const Tensor output : node.outputs()) {
+      for (ir::Node* user : output->users()) {
+        if (flags[user->id()] || !passes(node, *user)) continue;
+        flags[user->id()] = true;
+        pending.push_back(user);
+      }
+    }
+  }
+  return flags;
+}
+
 void add_by_name(Tensor tensor, ir::NamedTensors& tensors) {
   tensors.emplace_back(tensor->index() == 0 ? tensor->producer().name() : tensor->name(), tensor);
 }
@@ -77,24 +114,21 @@ void add_by_name(Tensor tensor, ir::NamedTensors& tensors) {
 void infer_interface(ir::Graph& graph) {
   const ir::Nodes nodes = graph.nodes();
   const bool has_sources = std::ranges::any_of(nodes, [](const ir::Node* node) { return is_source(*node); });
-  std::vector<bool> machinery(graph.id_limit());
-  std::vector<bool> computed(graph.id_limit());
-  for (const ir::Node* node : ir::ancestors(nodes)) {
-    machinery[node->id()] = is_machinery(*node);
-    for (const Tensor input : node->inputs()) {
-      const ir::Node& before = input->producer();
-      // A model may well compute from strings, or from what an assignment gives.
-      const bool taints = before.output()->declared.dtype != DType::string && updated_inputs(before) == 0;
-      if (machinery[before.id()] && taints && !is_source(*node)) machinery[node->id()] = true;
-      if (computed[before.id()] || is_source(before) || !has_sources) computed[node->id()] = true;
-    }
-  }
+  const std::vector<bool> computed =
+      downstream(graph, has_sources ? is_source : is_tf, [](auto&, auto&) { return true; });
+  const std::vector<bool> machinery =
+      downstream(graph, is_machinery, [](const ir::Node& before, const ir::Node& after) {
+        // A model may well compute from strings, or from what an assignment gives.
+        return before.output()->declared.dtype != DType::string && !assigns_variable(before) && !is_source(after);
+      });
 
+  const std::vector<int> depths = nesting_depths(graph);
   ir::Nodes sinks;
   for (ir::Node* node : nodes) {
     const auto is_model = [&](const ir::Node* after) { return !machinery[after->id()]; };
     const bool is_used = std::ranges::any_of(successors(*node), is_model);
-    if (computed[node->id()] && is_model(node) && !is_used && !is_source(*node) && !is_loose_end(*node)) {
+    if (computed[node->id()] && is_model(node) && !is_used && !is_source(*node) && depths[node->id()] <= 0 &&
+        !is_spare_exit(*node)) {
       sinks.push_back(node);
     }
   }
@@ -135,6 +169,13 @@ void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optiona
   } catch (const Error& error) {
     throw error.within(text("signature {}", quote(key)));
   }
+}
+
+std::string describe_interface(const ir::Graph& graph) {
+  std::string description;
+  for (const auto& [key, input] : graph.inputs) description += text("{}={}: {}\n", key, input->name(), input->declared);
+  for (const auto& [key, output] : graph.outputs) description += text("{}={}\n", key, output->name());
+  return description;
 }
 
 }  // namespace regraft::tf

@@ -13,4 +13,7 @@ namespace regraft::tf {
 void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
                        ir::Graph& graph);
 
+/// Text that changes whenever the inputs, their shapes or the outputs do.
+std::string describe_interface(const ir::Graph& graph);
+
 }  // namespace regraft::tf

@@ -26,34 +26,27 @@ struct Encoding {
 
 bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
-/// Takes a length-delimited field, as far as it is there, if the bytes start with it.
-std::optional<std::string_view> take_field(std::string_view& bytes, int number) {
-  if (!bytes.starts_with(static_cast<char>(number << 3 | 2))) return std::nullopt;
-  bytes.remove_prefix(1);
-  const std::optional<uint64_t> length = take_varint(bytes);
-  return length ? take_bytes(bytes, std::min<uint64_t>(*length, bytes.size())) : std::nullopt;
+/// The first length-delimited field with this number, as far as it is there. Writers put fields in any order.
+std::string_view find_field(std::string_view bytes, uint64_t number) {
+  constexpr uint64_t kVarint = 0;
+  constexpr uint64_t kDelimited = 2;
+  while (const std::optional<uint64_t> tag = take_varint(bytes)) {
+    const std::optional<uint64_t> value = take_varint(bytes);
+    if (!value || (*tag % 8 != kVarint && *tag % 8 != kDelimited)) break;
+    if (*tag % 8 == kVarint) continue;
+    if (*tag / 8 == number) return bytes.substr(0, *value);
+    if (!take_bytes(bytes, *value)) break;
+  }
+  return {};
 }
 
 bool starts_graph(std::string_view bytes) {
-  std::optional<std::string_view> node = take_field(bytes, 1);
-  if (!node || !take_field(*node, 1)) return false;
-  const std::optional<std::string_view> op = take_field(*node, 2);
-  return op && !op->empty() &&
-         std::ranges::all_of(*op, [](char c) { return is_word_character(c) || c == '>' || c == '.'; });
+  const std::string_view op = find_field(find_field(bytes, 1), 2);
+  return !op.empty() && std::ranges::all_of(op, [](char c) { return is_word_character(c) || c == '>' || c == '.'; });
 }
 
-bool starts_meta_graph(std::string_view bytes) {
-  take_field(bytes, 1);
-  const std::optional<std::string_view> graph = take_field(bytes, 2);
-  return graph && starts_graph(*graph);
-}
-
-bool starts_saved_model(std::string_view bytes) {
-  constexpr std::string_view kSchemaVersion = "\x08\x01";
-  if (bytes.starts_with(kSchemaVersion)) bytes.remove_prefix(kSchemaVersion.size());
-  const std::optional<std::string_view> meta_graph = take_field(bytes, 2);
-  return meta_graph && starts_meta_graph(*meta_graph);
-}
+bool starts_meta_graph(std::string_view bytes) { return starts_graph(find_field(bytes, 2)); }
+bool starts_saved_model(std::string_view bytes) { return starts_meta_graph(find_field(bytes, 2)); }
 
 /// The name of the field that a text file starts with, or nothing.
 std::string_view first_text_field(std::string_view bytes) {
@@ -99,33 +92,39 @@ std::string read_content(const std::string& file, uint64_t limit = UINT64_MAX) {
   return content;
 }
 
-class FirstTextError : public google::protobuf::io::ErrorCollector {
+class TextProblems : public google::protobuf::io::ErrorCollector {
  public:
 #if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordWarning(int /*line*/, int /*column*/, absl::string_view /*reason*/) override { skipped_fields = true; }
   void RecordError(int line, int /*column*/, absl::string_view reason) override {
 #else
+  void AddWarning(int /*line*/, int /*column*/, const std::string& /*reason*/) override { skipped_fields = true; }
   void AddError(int line, int /*column*/, const std::string& reason) override {
 #endif
-    if (message.empty()) message = text("line {}: {}", line + 1, quote({reason.data(), reason.size()}));
+    if (first_error.empty()) first_error = text("line {}: {}", line + 1, quote({reason.data(), reason.size()}));
   }
 
-  std::string message;
+  std::string first_error;
+  bool skipped_fields = false;
 };
 
-void parse(google::protobuf::Message& message, const std::string& content, bool is_text) {
+/// Returns whether every field was kept.
+bool parse(google::protobuf::Message& message, const std::string& content, bool is_text) {
   const std::string name(message.GetDescriptor()->name());
   if (!is_text) {
     if (!parse_quietly(message, content)) fail("this {} is damaged or cut short, as by a truncated download", name);
-    return;
+    return true;
   }
-  FirstTextError error;
+  TextProblems problems;
   google::protobuf::TextFormat::Parser parser;
-  parser.RecordErrorsTo(&error);
+  parser.RecordErrorsTo(&problems);
   parser.AllowUnknownField(true);
   parser.SetRecursionLimit(kDeepestText);
-  if (!parser.ParseFromString(content, &message)) fail("this {} in text form is damaged: {}", name, error.message);
+  if (!parser.ParseFromString(content, &message))
+    fail("this {} in text form is damaged: {}", name, problems.first_error);
   // Only the binary parser checks that names are UTF-8, which every message and binding relies on.
   if (!parse_quietly(message, message.SerializeAsString())) fail("this {} has a name that is not UTF-8", name);
+  return !problems.skipped_fields;
 }
 
 std::set<std::string> tags_of(const proto::MetaGraphDef& meta_graph) {
@@ -170,14 +169,13 @@ ModelFile parse_model(const std::string& path, const std::optional<std::vector<s
   if (!encoding) fail("{} is not a GraphDef, a MetaGraphDef or a SavedModel", quote(file));
 
   proto::SavedModel model;
-  switch (encoding->kind) {
-    case FileKind::graph: parse(*model.add_meta_graphs()->mutable_graph_def(), content, encoding->is_text); break;
-    case FileKind::meta_graph: parse(*model.add_meta_graphs(), content, encoding->is_text); break;
-    case FileKind::saved_model: parse(model, content, encoding->is_text); break;
-  }
+  google::protobuf::Message* message = &model;
+  if (encoding->kind == FileKind::meta_graph) message = model.add_meta_graphs();
+  if (encoding->kind == FileKind::graph) message = model.add_meta_graphs()->mutable_graph_def();
+  const bool is_complete = parse(*message, content, encoding->is_text);
   auto meta_graph = std::make_shared<proto::MetaGraphDef>(std::move(choose(model, tags)));
   if (meta_graph->graph_def().node().empty()) fail("the graph has no nodes");
-  return {encoding->kind, file, std::move(meta_graph)};
+  return {encoding->kind, file, std::move(meta_graph), is_complete};
 }
 
 }  // namespace regraft::tf

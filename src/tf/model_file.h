@@ -1,23 +1,45 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "tf/checkpoint/blocks.h"
+#include "tf/checkpoint/checkpoint.h"
 #include "tf/schema/model.pb.h"
 
 namespace regraft::tf {
 
 enum class FileKind : uint8_t { graph, meta_graph, saved_model };
 
+/// A tensor in a checkpoint, or for one part of a partitioned variable a block of it.
+struct Place {
+  std::string key;
+  Shape shape;
+  Block block;
+};
+
 struct ModelFile {
   FileKind kind;
   /// The file that was parsed. For a SavedModel, it lies inside the folder.
   std::string path;
   /// A bare GraphDef is wrapped in an otherwise empty one.
+  /// The constants of the main graph lose their `tensor_content` to cells.
   std::shared_ptr<proto::MetaGraphDef> meta_graph;
+  /// False if a text file has fields that our schemas lack. A binary file's are kept.
+  bool is_complete;
+
+  // What else it takes to write the same model again.
+
+  /// Where the checkpoint holds each variable, by the name of its node.
+  std::map<std::string, Place> places = {};
+  /// The checkpoint's entries that no variable was given, such as its object graph.
+  std::vector<RawEntry> other_entries = {};
+  /// `describe_interface` of the graph, as it was read.
+  std::string interface = {};
 };
 
 /// Looks only at how the file starts, so a damaged model is still told apart from something else.

@@ -34,6 +34,14 @@ std::optional<size_t> forwarded_by_all_branches(const ir::Node& choice, size_t o
 
 }  // namespace
 
+bool has_word(std::string_view words, std::string_view word) {
+  for (size_t at = words.find(word); at != std::string_view::npos; at = words.find(word, at + 1)) {
+    const size_t end = at + word.size();
+    if ((at == 0 || words[at - 1] == ' ') && (end == words.size() || words[end] == ' ')) return true;
+  }
+  return false;
+}
+
 bool is_tf(const ir::Node& node) { return node.dialect && node.dialect->name() == "tf"; }
 
 bool is_op(const ir::Node& node, std::string_view op) { return node.op == op && is_tf(node); }
@@ -58,11 +66,34 @@ ir::Nodes successors(const ir::Node& node) {
   return nodes;
 }
 
+ir::Nodes forward_order(const ir::Graph& graph) {
+  const auto is_back_edge = [](const ir::Node& from, const ir::Node& to) {
+    return is_next_iteration(from) && is_merge(to) && to.inputs().size() > 1;
+  };
+  std::vector<size_t> waiting(graph.id_limit());
+  ir::Nodes order;
+  for (ir::Node* node : graph.nodes()) {
+    for (const ir::Node* before : predecessors(*node)) waiting[node->id()] += is_back_edge(*before, *node) ? 0 : 1;
+    if (waiting[node->id()] == 0) order.push_back(node);
+  }
+  for (size_t visited = 0; visited < order.size();) {
+    const ir::Node& node = *order[visited++];
+    for (ir::Node* after : successors(node)) {
+      if (after != &graph.exit() && !is_back_edge(node, *after) && --waiting[after->id()] == 0) order.push_back(after);
+    }
+  }
+  return order;
+}
+
 bool is_variable(const ir::Node& node) { return is_op(node, {"VarHandleOp", "VariableV2", "Variable"}); }
 
 size_t updated_inputs(const ir::Node& node) {
   const Lowering* row = is_tf(node) ? find_lowering(node.op) : nullptr;
   return row ? std::min(row->updates, node.inputs().size()) : 0;
+}
+
+bool assigns_variable(const ir::Node& node) {
+  return updated_inputs(node) > 0 && !node.op.starts_with("TensorArray") && !node.op.starts_with("Stack");
 }
 
 bool is_enter(const ir::Node& node) { return is_op(node, {"Enter", "RefEnter"}); }
@@ -105,6 +136,17 @@ Tensor original_of(Tensor tensor) {
     tensor = tensor->producer().input(*input);
   }
   return tensor;
+}
+
+Tensor definition_of(Tensor tensor, ir::Nodes* enters) {
+  while (true) {
+    ir::Node& node = tensor->producer();
+    const std::optional<size_t> input =
+        is_switch(node) && !node.inputs().empty() ? 0 : forwarded_input(node, tensor->index());
+    if (!input) return tensor;
+    if (enters && is_enter(node)) enters->push_back(&node);
+    tensor = node.input(*input);
+  }
 }
 
 }  // namespace regraft::tf

@@ -9,6 +9,9 @@
 // Questions about a node of any dialect, asked in TensorFlow's terms.
 namespace regraft::tf {
 
+/// Whether a list of ops, with spaces between them, has this one.
+bool has_word(std::string_view words, std::string_view word);
+
 bool is_tf(const ir::Node& node);
 bool is_op(const ir::Node& node, std::string_view op);
 bool is_op(const ir::Node& node, std::initializer_list<std::string_view> ops);
@@ -30,11 +33,17 @@ T attribute_or(const ir::Node& node, std::string_view name, T fallback) {
 ir::Nodes predecessors(const ir::Node& node);
 ir::Nodes successors(const ir::Node& node);
 
+/// Each node after its inputs, but for the NextIterations of a Merge. Any other cycle is left out, with what follows
+/// it.
+ir::Nodes forward_order(const ir::Graph& graph);
+
 // State.
 
 bool is_variable(const ir::Node& node);
 /// How many of the first inputs are variables, arrays or stacks that the node changes.
 size_t updated_inputs(const ir::Node& node);
+/// Whether those are variables.
+bool assigns_variable(const ir::Node& node);
 
 // The primitives of TensorFlow 1's control flow.
 
@@ -63,5 +72,7 @@ bool is_identity(const ir::Node& node);
 std::optional<size_t> forwarded_input(const ir::Node& node, size_t output);
 /// What the tensor is a copy of, through any number of nodes.
 Tensor original_of(Tensor tensor);
+/// As `original_of`, but also through the Switches that lead into branches. `enters` gains the Enters on the way.
+Tensor definition_of(Tensor tensor, ir::Nodes* enters = nullptr);
 
 }  // namespace regraft::tf

@@ -4,6 +4,7 @@
 #include "tf/import.h"
 #include "tf/interface.h"
 #include "tf/model_file.h"
+#include "tf/trainable.h"
 #include "tf/variables.h"
 
 namespace regraft::tf {
@@ -12,10 +13,12 @@ bool recognizes(const std::string& path) { return looks_like_model(path); }
 
 void read(const std::string& path, const LoadOptions& options, ir::Graph& graph) {
   try {
-    const ModelFile file = parse_model(path, options.tags);
-    import_graph(file.meta_graph, std::make_shared<TfDialect>(path, file.meta_graph), graph);
-    declare_interface(*file.meta_graph, options.signature, graph);
-    restore_variables(file, options.checkpoint, graph);
+    const auto file = std::make_shared<ModelFile>(parse_model(path, options.tags));
+    import_graph(file->meta_graph, std::make_shared<TfDialect>(path, file), graph);
+    declare_interface(*file->meta_graph, options.signature, graph);
+    restore_variables(*file, options.checkpoint, graph);
+    find_frozen_weights(graph);
+    file->interface = describe_interface(graph);
   } catch (const Error& error) {
     throw error.within(path);
   }

@@ -11,13 +11,14 @@
 #include "tf/checkpoint/blocks.h"
 #include "tf/checkpoint/checkpoint.h"
 #include "tf/nodes.h"
+#include "tf/trainable.h"
 #include "tf/values.h"
 
 namespace regraft::tf {
 namespace {
 
-/// Where a checkpoint holds a variable.
-struct Place {
+/// What a restore op asks of a checkpoint.
+struct Request {
   std::string key;
   /// For one part of a partitioned variable, which part.
   std::string block = {};
@@ -32,9 +33,9 @@ class RestoreTrace {
     follow(restore ? ir::ancestors({restore}) : graph.nodes(), {});
   }
 
-  const Place* find(const ir::Node& variable) const {
-    const auto entry = places_.find(variable.output());
-    return entry == places_.end() ? nullptr : &entry->second;
+  const Request* find(const ir::Node& variable) const {
+    const auto entry = requests_.find(variable.output());
+    return entry == requests_.end() ? nullptr : &entry->second;
   }
 
  private:
@@ -42,8 +43,8 @@ class RestoreTrace {
   void follow(const ir::Nodes& nodes, const ir::TensorMap& arguments) {
     for (const ir::Node* node : nodes) {
       if (is_op(*node, {"Assign", "AssignVariableOp"}) && node->inputs().size() == 2) {
-        if (std::optional<Place> place = restored_from(origin(node->input(1), arguments), arguments)) {
-          places_.emplace(origin(node->input(0), arguments), std::move(*place));
+        if (std::optional<Request> request = restored_from(origin(node->input(1), arguments), arguments)) {
+          requests_.emplace(origin(node->input(0), arguments), std::move(*request));
         }
       } else if (is_call(*node) && followed_.insert(&node->region()).second) {
         const Tensors& parameters = node->region().parameters();
@@ -62,7 +63,7 @@ class RestoreTrace {
     return outer == arguments.end() ? tensor : outer->second;
   }
 
-  static std::optional<Place> restored_from(Tensor value, const ir::TensorMap& arguments) {
+  static std::optional<Request> restored_from(Tensor value, const ir::TensorMap& arguments) {
     const ir::Node& restore = value->producer();
     if (!is_op(restore, {"RestoreV2", "RestoreSlice", "Restore"})) return std::nullopt;
     const auto string_at = [&](size_t input) -> std::string {
@@ -73,10 +74,10 @@ class RestoreTrace {
       return (*strings)[std::min<size_t>(value->index(), strings->size() - 1)];
     };
     if (string_at(1).empty()) return std::nullopt;
-    return Place{string_at(1), string_at(2)};
+    return Request{string_at(1), string_at(2)};
   }
 
-  std::unordered_map<Tensor, Place> places_;
+  std::unordered_map<Tensor, Request> requests_;
   std::unordered_set<const ir::Graph*> followed_;
 };
 
@@ -96,7 +97,7 @@ class Catalogue {
   }
 
   bool is_trainable(const ir::Node& variable) const {
-    return is_explicit_ ? trainable_.contains(&variable) : !is_used_as_state(variable.output());
+    return is_explicit_ ? trainable_.contains(&variable) : !is_used_as_state(variable);
   }
 
   const std::string& name_of(const ir::Node& variable) const {
@@ -133,23 +134,6 @@ class Catalogue {
     }
   }
 
-  /// For a bare GraphDef, which says nothing: whether this is a running statistic, a counter or an optimizer's slot.
-  static bool is_used_as_state(Tensor variable) {
-    for (Tensors pending{variable}; !pending.empty();) {
-      const Tensor tensor = pending.back();
-      pending.pop_back();
-      for (const ir::Node* user : tensor->users()) {
-        const auto position = static_cast<size_t>(std::ranges::find(user->inputs(), tensor) - user->inputs().begin());
-        const bool is_optimizer = updated_inputs(*user) > 0 && user->op.find("Apply") != std::string::npos;
-        const bool accumulates = user->op.starts_with("AssignAdd") || user->op.starts_with("AssignSub");
-        const bool is_statistic = user->op.starts_with("FusedBatchNorm") && position >= 3;
-        if ((is_optimizer && position > 0) || (accumulates && position == 0) || is_statistic) return true;
-        if (is_identity(*user) || is_op(*user, "ReadVariableOp")) pending.push_back(user->output());
-      }
-    }
-    return false;
-  }
-
   bool is_explicit_ = false;
   std::unordered_set<const ir::Node*> trainable_;
   std::unordered_map<const ir::Node*, std::string> names_;
@@ -167,24 +151,21 @@ Array constant_initial_value(const ir::Node& variable) {
 
 class Restorer {
  public:
-  Restorer(const proto::MetaGraphDef& meta_graph, const ir::Graph& graph, std::string path)
-      : trace_(meta_graph, graph), path_(std::move(path)) {}
+  Restorer(ModelFile& file, const ir::Graph& graph, std::string path)
+      : file_(file), trace_(*file.meta_graph, graph), path_(std::move(path)) {}
 
   /// Null if the variable is not saved, and has no constant to start from.
   Array value_of(const ir::Node& variable) {
-    const Place* place = trace_.find(variable);
-    if (!place) {
-      const bool is_saved = open() && is_storable(checkpoint_->dtype(variable.name()));
-      if (is_saved) return checkpoint_->read(variable.name());
-      return checkpoint_ ? constant_initial_value(variable) : Array();
-    }
-    require();
-    if (!is_storable(checkpoint_->dtype(place->key))) {
-      fail(Error::Kind::not_found, "the checkpoint {} has no value for {}", quote(path_), quote(place->key));
-    }
-    // The parts of a partitioned variable come one after another.
-    if (place->block.empty() || place->key != last_key_) last_value_ = checkpoint_->read(last_key_ = place->key);
-    return place->block.empty() ? last_value_ : cut_out(last_value_, parse_block(place->block, last_value_.shape()));
+    if (const Request* request = trace_.find(variable)) return restore(variable, *request);
+    if (!open()) return {};
+    if (!is_storable(checkpoint_->dtype(variable.name()))) return constant_initial_value(variable);
+    return restore(variable, {variable.name()});
+  }
+
+  void keep_other_entries() {
+    std::set<std::string> restored;
+    for (const auto& [name, place] : file_.places) restored.insert(place.key);
+    if (open()) file_.other_entries = checkpoint_->entries_except(restored);
   }
 
   void require() {
@@ -195,11 +176,25 @@ class Restorer {
   }
 
  private:
+  Array restore(const ir::Node& variable, const Request& request) {
+    require();
+    if (!is_storable(checkpoint_->dtype(request.key))) {
+      fail(Error::Kind::not_found, "the checkpoint {} has no value for {}", quote(path_), quote(request.key));
+    }
+    // The parts of a partitioned variable come one after another.
+    if (request.key != last_key_) last_value_ = checkpoint_->read(last_key_ = request.key);
+    const Shape& shape = last_value_.shape();
+    const Block block = request.block.empty() ? Block{Shape(shape.size()), shape} : parse_block(request.block, shape);
+    file_.places[variable.name()] = {request.key, shape, block};
+    return request.block.empty() ? last_value_ : cut_out(last_value_, block);
+  }
+
   bool open() {
     if (!std::exchange(looked_, true)) checkpoint_ = open_checkpoint(path_);
     return checkpoint_ != nullptr;
   }
 
+  ModelFile& file_;
   RestoreTrace trace_;
   std::string path_;
   bool looked_ = false;
@@ -222,10 +217,10 @@ std::optional<std::string> checkpoint_beside(const ModelFile& file) {
 
 }  // namespace
 
-void restore_variables(const ModelFile& file, const std::optional<std::string>& checkpoint, ir::Graph& graph) {
+void restore_variables(ModelFile& file, const std::optional<std::string>& checkpoint, ir::Graph& graph) {
   const std::optional<std::string> path = checkpoint ? checkpoint : checkpoint_beside(file);
   if (!path) return;
-  Restorer restorer(*file.meta_graph, graph, *path);
+  Restorer restorer(file, graph, *path);
   if (checkpoint) restorer.require();
   const Catalogue catalogue(*file.meta_graph, graph);
 
@@ -252,6 +247,8 @@ void restore_variables(const ModelFile& file, const std::optional<std::string>& 
     if (!graph.find_node(name)) graph.add_alias(name, node->output());
     graph.add_alias(node->name(), node->output());
   }
+
+  if (file.kind != FileKind::graph) restorer.keep_other_entries();
 
   // A second handle with the same shared name is the same variable.
   shared.erase("");

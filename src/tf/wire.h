@@ -2,10 +2,24 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
-// Taking values off the front of a run of bytes. Each function gives nothing if the bytes end too soon.
+// Numbers as TensorFlow's files hold them.
 namespace regraft::tf {
+
+inline std::string varint_bytes(uint64_t value) {
+  std::string bytes;
+  for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
+  return bytes + static_cast<char>(value);
+}
+
+template <class T>
+std::string fixed_bytes(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+// These take a value off the front of a run of bytes, and give nothing if the bytes end too soon.
 
 inline std::optional<uint64_t> take_varint(std::string_view& bytes) {
   uint64_t value = 0;

@@ -65,18 +65,38 @@ class Bundle final : public Checkpoint {
     return whole;
   }
 
+  std::vector<RawEntry> entries_except(const std::set<std::string>& keys) const override {
+    std::vector<RawEntry> others;
+    for (const auto& [key, entry] : entries_) {
+      const std::string name = key.starts_with('\0') ? key.substr(1, key.find('\0', 1) - 1) : key;
+      if (keys.contains(name)) continue;
+      const std::string path = locate(name, entry);
+      std::string bytes(entry.size(), '\0');
+      read_bytes(path, entry.offset(), bytes.size(), bytes.data());
+      others.push_back({key, entry.SerializeAsString(), std::move(bytes)});
+    }
+    return others;
+  }
+
  private:
+  /// The file that holds an entry's bytes, checked to be long enough.
+  std::string locate(const std::string& name, const proto::BundleEntryProto& entry) const {
+    std::string path = prefix_ + ".data" + shard_suffix(entry.shard_id(), header_.num_shards());
+    if (entry.offset() < 0 || entry.size() < 0 ||
+        entry.size() > static_cast<int64_t>(file_size(path)) - entry.offset()) {
+      damaged(path, text("it ends before {} does", quote(name)));
+    }
+    return path;
+  }
+
   Array read_entry(const std::string& name, const proto::BundleEntryProto& entry) const {
     const DType dtype = to_dtype(entry.dtype());
     const Shape shape = to_shape(entry.shape());
     const auto width = static_cast<int64_t>(is_storable(dtype) ? size_of(dtype) : 0);
-    if (width == 0 || entry.offset() < 0 || entry.size() / width != element_count(shape) || entry.size() % width != 0) {
+    if (width == 0 || entry.size() / width != element_count(shape) || entry.size() % width != 0) {
       damaged(index_, text("the size of {} does not match its shape", quote(name)));
     }
-    const std::string path = prefix_ + ".data" + shard_suffix(entry.shard_id(), header_.num_shards());
-    if (entry.size() > static_cast<int64_t>(file_size(path)) - entry.offset()) {
-      damaged(path, text("it ends before {} does", quote(name)));
-    }
+    const std::string path = locate(name, entry);
     Array array = Array::empty(dtype, shape);
     read_bytes(path, entry.offset(), array.bytes(), array.mutable_data());
     if (masked_checksum({static_cast<const char*>(array.data()), array.bytes()}) != entry.crc32c()) {

@@ -1,12 +1,21 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "regraft/array.h"
 
 namespace regraft::tf {
+
+/// An entry of a version 2 checkpoint, as it lies in the files.
+struct RawEntry {
+  std::string key;
+  /// A BundleEntryProto.
+  std::string description;
+  std::string bytes;
+};
 
 /// The saved values of a model's variables.
 class Checkpoint {
@@ -17,6 +26,8 @@ class Checkpoint {
   virtual DType dtype(const std::string& key) const = 0;
   /// The whole tensor, even if it was saved in parts. Its dtype must be one that an Array holds.
   virtual Array read(const std::string& key) const = 0;
+  /// All entries but those of these tensors. Version 1 has none to give.
+  virtual std::vector<RawEntry> entries_except(const std::set<std::string>& /*keys*/) const { return {}; }
 };
 
 /// `path` is a prefix, one of the checkpoint's files, or a folder that holds the checkpoint.

@@ -90,7 +90,35 @@ class Table {
   std::string content_;
 };
 
+/// Appends a block whose keys share nothing, so that a search may start at any of them. Returns its handle.
+std::string append_block(std::string& table, const std::map<std::string, std::string>& entries) {
+  std::string block;
+  std::string offsets = entries.empty() ? fixed_bytes<uint32_t>(0) : "";
+  for (const auto& [key, value] : entries) {
+    offsets += fixed_bytes<uint32_t>(block.size());
+    block.append(varint_bytes(0))
+        .append(varint_bytes(key.size()))
+        .append(varint_bytes(value.size()))
+        .append(key)
+        .append(value);
+  }
+  block += offsets + fixed_bytes<uint32_t>(offsets.size() / sizeof(uint32_t));
+  std::string handle = varint_bytes(table.size()) + varint_bytes(block.size());
+  block += kUncompressed;
+  table += block + fixed_bytes(masked_checksum(block));
+  return handle;
+}
+
 }  // namespace
+
+std::string build_table(const std::map<std::string, std::string>& entries) {
+  std::string table;
+  const std::string data = append_block(table, entries);
+  std::string footer = append_block(table, {});
+  footer += append_block(table, {{entries.rbegin()->first, data}});
+  footer.resize(kFooterSize - sizeof kMagic);
+  return table + footer + fixed_bytes(kMagic);
+}
 
 void read_table(const std::string& path, const std::function<void(const std::string&, std::string_view)>& visit) {
   Table(path).visit_all(visit);

@@ -14,14 +14,6 @@ bool is_gradient_lookup(const ir::Node& node) {
   return is_op(node, {"TensorArrayGradV2", "TensorArrayGradV3"}) && !node.inputs().empty();
 }
 
-/// As `original_of`, but also through the Switches that lead into branches.
-Tensor definition_of(Tensor tensor) {
-  for (tensor = original_of(tensor); is_switch(tensor->producer()) && !tensor->producer().inputs().empty();) {
-    tensor = original_of(tensor->producer().input(0));
-  }
-  return tensor;
-}
-
 class Arrays {
  public:
   explicit Arrays(ir::Graph& graph) : graph_(graph) {}
@@ -29,12 +21,12 @@ class Arrays {
   void link() {
     const ir::Nodes nodes = graph_.nodes();
     for (const ir::Node* node : nodes) {
-      if (is_push(*node)) pushed_[definition_of(node->input(0))].push_back(definition_of(node->input(1)));
+      if (is_push(*node)) pushes_[definition_of(node->input(0))].push_back(node);
     }
     for (ir::Node* node : nodes) {
       if (is_push(*node) || is_pop(*node)) mark_stack_of_sizes(*node);
       if (!is_tf(*node) || !node->op.starts_with("TensorArray") || node->inputs().empty()) continue;
-      const ir::Node& array = creator_of(handle_of(node->input(0)));
+      const ir::Node& array = *find_array(node->input(0)).maker;
       for (const char* name : {"dynamic_size", kOnGradientArray}) {
         if (attribute_or(array, name, false)) node->attrs[name] = true;
       }
@@ -47,49 +39,59 @@ class Arrays {
   }
 
  private:
-  /// The tensor that first stands for the array in the frame that uses it.
-  Tensor handle_of(Tensor tensor) {
-    tensor = definition_of(tensor);
-    ir::Node& lookup = tensor->producer();
-    if (!is_gradient_lookup(lookup) || tensor->index() != 0) return tensor;
-    const Tensor forward = handle_of(lookup.input(0));
-    Tensor& gradient = gradient_arrays_[forward][attribute_or(lookup, "source", std::string())];
-    if (!gradient) gradient = add_gradient_array(forward);
-    gradients_.emplace_back(&lookup, gradient);
-    return gradient;
+  struct Found {
+    ir::Node* maker;
+    /// A node that runs once for each array that the maker makes, in the frames around the user.
+    ir::Node* anchor;
+  };
+
+  Found find_array(Tensor handle) {
+    handle = definition_of(handle);
+    ir::Node& node = handle->producer();
+    if (is_pop(node)) return find_popped_array(node);
+    if (!is_gradient_lookup(node) || handle->index() != 0) return {&node, &node};
+    const Found forward = find_array(node.input(0));
+    ir::Node*& gradient = gradient_arrays_[{forward.maker, attribute_or(node, "source", std::string())}];
+    if (!gradient) gradient = &add_gradient_array(node, forward);
+    gradients_.emplace_back(&node, gradient->output());
+    return {gradient, gradient};
   }
 
-  /// The backward pass of an outer loop pops the handles of the arrays that its trips made.
-  const ir::Node& creator_of(Tensor handle) {
-    if (!is_pop(handle->producer())) return handle->producer();
-    const Tensors& pushed = pushed_[definition_of(handle->producer().input(0))];
-    return pushed.empty() ? handle->producer() : pushed.front()->producer();
+  /// A backward loop pops the handles that its forward loop pushed, perhaps one handle from several stacks. Its frames
+  /// mirror the forward ones, so the anchor lies as many frames out from the pop as the maker does from the push.
+  Found find_popped_array(ir::Node& pop) {
+    ir::Nodes around_pop;
+    const ir::Node* push = only_push(definition_of(pop.input(0), &around_pop));
+    if (!push) return {&pop, &pop};
+    ir::Nodes around_push;
+    ir::Node& maker = definition_of(push->input(1), &around_push)->producer();
+    return {&maker, around_push.size() < around_pop.size() ? around_pop[around_push.size()] : &maker};
   }
 
-  /// TensorFlow makes it on first use. This one is made as often as the forward array's handle is.
-  Tensor add_gradient_array(Tensor forward) {
-    const ir::Node& like = creator_of(forward);
+  /// TensorFlow makes it on first use.
+  ir::Node& add_gradient_array(const ir::Node& lookup, const Found& forward) {
     ir::Node& array =
-        graph_.add({.op = "TensorArrayV3", .dialect = forward->producer().dialect, .attrs = like.attrs}, {}, 1);
+        graph_.add({.op = "TensorArrayV3", .dialect = lookup.dialect, .attrs = forward.maker->attrs}, {}, 1);
     array.attrs[kOnGradientArray] = true;
-    array.origin = std::make_shared<const std::string>(like.describe());
-    array.add_control_input(forward->producer());
-    return array.output();
+    array.origin = std::make_shared<const std::string>(forward.maker->describe());
+    array.add_control_input(*forward.anchor);
+    return array;
   }
+
+  const ir::Node* only_push(Tensor stack) { return pushes_[stack].size() == 1 ? pushes_[stack].front() : nullptr; }
 
   void mark_stack_of_sizes(ir::Node& user) {
-    const Tensors& pushed = pushed_[definition_of(user.input(0))];
-    if (pushed.size() != 1) return;
-    const ir::Node& source = pushed[0]->producer();
+    const ir::Node* push = only_push(definition_of(user.input(0)));
+    if (!push) return;
+    const ir::Node& source = definition_of(push->input(1))->producer();
     if (is_op(source, {"Shape", "ShapeN", "VariableShape"})) user.attrs[kRankOfSizes] = int64_t{1};
     if (is_op(source, {"Size", "Rank"})) user.attrs[kRankOfSizes] = int64_t{0};
   }
 
   ir::Graph& graph_;
-  /// What each stack is given.
-  std::unordered_map<Tensor, Tensors> pushed_;
-  /// By forward array, and by the name of the call to `tf.gradients`.
-  std::unordered_map<Tensor, std::map<std::string, Tensor>> gradient_arrays_;
+  std::unordered_map<Tensor, std::vector<const ir::Node*>> pushes_;
+  /// By the forward array's maker, and by the name of the call to `tf.gradients`.
+  std::map<std::pair<const ir::Node*, std::string>, ir::Node*> gradient_arrays_;
   std::vector<std::pair<ir::Node*, Tensor>> gradients_;
 };
 

@@ -96,10 +96,10 @@ void Outline::take_over_control_edges(ir::Node& replacement) const {
   sort_and_deduplicate(after);
   for (ir::Node* node : before) replacement.add_control_input(*node);
   for (ir::Node* node : after) {
-    ir::Nodes kept{&replacement};
-    std::ranges::copy_if(node->control_inputs(), back_inserter(kept), stays);
-    node->clear_control_inputs();
-    for (ir::Node* input : kept) node->add_control_input(*input);
+    for (ir::Node* input : ir::Nodes(node->control_inputs())) {
+      if (!stays(input)) node->erase_control_input(*input);
+    }
+    node->add_control_input(replacement);
   }
 }
 

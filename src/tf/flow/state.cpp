@@ -167,11 +167,9 @@ class Threading {
         return {};
       }
       const Tensor contents = changes[*resource].value = node.add_output();
-      const ir::Node& maker = resources_.maker(*resource);
-      contents->declared = maker.output()->declared;
+      contents->declared = resources_.maker(*resource).output()->declared;
       // An op on a reference gives the reference back.
-      const bool is_reference = !maker.op.starts_with("TensorArray") && !maker.op.starts_with("Stack");
-      if (i == 0 && has_output && is_reference) handles_[node.output()] = {*resource, versions_ + 1};
+      if (i == 0 && has_output && assigns_variable(node)) handles_[node.output()] = {*resource, versions_ + 1};
     }
     read_latest(node, changes);
     return changes;

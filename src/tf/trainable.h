@@ -1,0 +1,14 @@
+#pragma once
+
+#include "graph/graph.h"
+
+// A bare GraphDef does not say what can be trained, so that is told from how a value is used.
+namespace regraft::tf {
+
+/// Whether a stored value is a running statistic, a counter or an optimizer's slot.
+bool is_used_as_state(const ir::Node& leaf);
+
+/// In a graph without variables, makes weights of the constants that were variables or that a layer multiplies by.
+void find_frozen_weights(ir::Graph& graph);
+
+}  // namespace regraft::tf

@@ -1,0 +1,188 @@
+#include "tf/write/draft.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "array/fail.h"
+#include "graph/lookup.h"
+#include "graph/order.h"
+#include "tf/dialect.h"
+#include "tf/nodes.h"
+#include "tf/raise/lists.h"
+#include "tf/raise/raise.h"
+#include "tf/raise/standard.h"
+#include "transform/export.h"
+#include "transform/gradient.h"
+#include "transform/selection.h"
+
+namespace regraft::tf {
+namespace {
+
+/// That of TensorFlow 2.11, which has every op that we raise to.
+constexpr int kProducer = 1286;
+
+void raise_all(ir::Graph& lowered) {
+  expand_splices(lowered);
+  raise_ops(lowered, raise_list_op);
+}
+
+/// TensorFlow refuses an op from a producer later than the op's retirement.
+int producer_of(const ir::Nodes& nodes) {
+  int producer = kProducer;
+  for (const ir::Node* node : nodes) {
+    if (is_tf(*node)) producer = std::min(producer, model_of(*node).meta_graph->graph_def().versions().producer());
+  }
+  return producer;
+}
+
+/// A backward pass is lowered together with all that it passes through.
+bool saves_gradient(const ir::Graph& graph, const SaveOptions& options) {
+  ir::Nodes roots;
+  for (const auto& [key, output] : options.outputs.value_or(graph.outputs)) {
+    ir::check_member(graph, output);
+    roots.push_back(&output->producer());
+  }
+  return std::ranges::any_of(ir::ancestors(roots), [](const ir::Node* node) { return node->is(gradient_op); });
+}
+
+std::function<bool(const ir::Node&)> keeping(Storage storage) {
+  return [storage](const ir::Node& node) { return node.role != ir::Role::input && can_keep(node, storage); };
+}
+
+/// Writes the nodes so that `key:0` is each tensor of the interface.
+void write_under_keys(Draft& draft) {
+  const auto is_own_name = [](const std::string& key, Tensor tensor) {
+    return is_tf(tensor->producer()) && tensor->name() == with_index(key);
+  };
+  for (const auto& [key, input] : draft.graph->inputs) {
+    if (!is_own_name(key, input)) draft.writer.name(input->producer(), draft.list.reserve(key));
+  }
+  std::vector<std::pair<std::string, Tensor>> copies;
+  for (const auto& [key, output] : draft.graph->outputs) {
+    const std::string* input_name = draft.writer.name_of(output->producer());
+    if (input_name ? *input_name == key : is_own_name(key, output)) continue;
+    const std::string name = draft.list.reserve(key);
+    if (name != valid_name(key)) fail("{} names both an input and another output", quote(key));
+    const bool takes_name = !input_name && output->producer().is(standard_op) && output->index() == 0;
+    if (takes_name) {
+      draft.writer.name(output->producer(), name);
+    } else {
+      copies.emplace_back(name, output);
+    }
+  }
+  draft.write_nodes();
+  for (const auto& [name, output] : copies) {
+    proto::NodeDef& copy = draft.list.add(name, "Identity", {draft.writer.value_of(output)});
+    attribute(copy, "T").set_type(encode_dtype(type_to_write(output)));
+  }
+}
+
+/// Takes away the placeholders for what lay outside the scope, as TensorFlow does. Returns whether there were any.
+bool leave_open(Draft& draft) {
+  bool found = false;
+  for (const auto& [key, input] : draft.graph->inputs) {
+    const std::string& name = input->producer().name();
+    if (!name.starts_with(kUnboundInputPrefix)) continue;
+    const std::string outer = name.substr(kUnboundInputPrefix.size());
+    const std::string open = std::string(kUnboundInputPrefix) + valid_name(outer.substr(0, outer.rfind(":0")));
+    draft.writer.bind(input, open);
+    (*draft.model.meta_graph.mutable_collection_def())["unbound_inputs"].mutable_bytes_list()->add_value(open);
+    found = true;
+  }
+  return found;
+}
+
+}  // namespace
+
+Draft::Draft(ir::Graph& source, const SaveOptions& options, Storage storage,
+             const std::function<bool(const ir::Node&)>& keeps)
+    : graph(prepare_export(source, options,
+                           {.keeps = keeps, .raise = raise_all, .needs_ranks = saves_gradient(source, options)})),
+      nodes(without_savers(*graph)),
+      scope_prefix(options.scope.value_or("")),
+      writer(list, library, storage) {
+  if (!scope_prefix.empty() && !scope_prefix.ends_with('/')) scope_prefix += '/';
+  const std::unordered_set<const ir::Node*> written(nodes.begin(), nodes.end());
+  std::erase_if(graph->outputs, [&](const auto& output) { return !written.contains(&output.second->producer()); });
+  model.meta_graph.mutable_graph_def()->mutable_versions()->set_producer(producer_of(nodes));
+}
+
+ir::Nodes Draft::variable_leaves() const {
+  ir::Nodes leaves = nodes;
+  std::erase_if(leaves, [&](const ir::Node* node) { return !writer.is_variable_leaf(*node); });
+  return leaves;
+}
+
+std::vector<Variable> Draft::name_variables() {
+  std::vector<Variable> variables;
+  for (const ir::Node* leaf : variable_leaves()) {
+    const std::string name = list.reserve(
+        is_tf(*leaf) ? leaf->name() : leaf->output()->name().substr(0, leaf->output()->name().rfind(":0")));
+    writer.name(*leaf, name);
+    variables.push_back({leaf, name, name});
+  }
+  return variables;
+}
+
+void Draft::write_nodes() {
+  for (ir::Node* node : nodes) {
+    const std::string frame = attribute_or(*node, "frame_name", std::string());
+    if (is_enter(*node) && frame.starts_with(scope_prefix))
+      node->attrs["frame_name"] = frame.substr(scope_prefix.size());
+  }
+  writer.write(nodes);
+}
+
+void Draft::add_signature(const Names& inputs, const Names& outputs) {
+  proto::SignatureDef& signature = (*model.meta_graph.mutable_signature_def())["serving_default"];
+  signature.set_method_name("tensorflow/serving/predict");
+  const auto describe = [](proto::TensorInfo& info, const std::string& name, Tensor tensor) {
+    info.set_name(with_index(name));
+    if (tensor.dtype() != DType::unknown) info.set_dtype(encode_dtype(tensor->type()));
+    *info.mutable_tensor_shape() = encode_shape(tensor->type());
+  };
+  for (size_t i = 0; i < inputs.size(); ++i)
+    describe((*signature.mutable_inputs())[graph->inputs[i].first], inputs[i], graph->inputs[i].second);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    describe((*signature.mutable_outputs())[graph->outputs[i].first], outputs[i], graph->outputs[i].second);
+}
+
+Model frozen_graph(ir::Graph& graph, const SaveOptions& options) {
+  Draft draft(graph, options, Storage::constants, keeping(Storage::constants));
+  // What initialises or trains the variables has no use without them.
+  if (!draft.graph->outputs.empty() &&
+      std::ranges::any_of(draft.nodes, [](const ir::Node* node) { return is_variable(*node); })) {
+    ir::Nodes roots;
+    for (const auto& [key, input] : draft.graph->inputs) roots.push_back(&input->producer());
+    for (const auto& [key, output] : draft.graph->outputs) roots.push_back(&output->producer());
+    draft.nodes = ir::ancestors(roots);
+    std::ranges::sort(draft.nodes, {}, &ir::Node::id);
+  }
+  write_under_keys(draft);
+  return std::move(draft.model);
+}
+
+Model graph_for_viewing(ir::Graph& graph, const SaveOptions& options) {
+  Draft draft(graph, options, Storage::variables, keeping(Storage::variables));
+  write_under_keys(draft);
+  return std::move(draft.model);
+}
+
+Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound) {
+  Draft draft(graph, options, Storage::variables, keeping(Storage::variables));
+  const bool is_open = unbound == Unbound::left_open && leave_open(draft);
+  const std::vector<Variable> variables = draft.name_variables();
+  draft.write_nodes();
+  if (unbound == Unbound::placeholder || (!is_open && (options.outputs || !graph.outputs.empty()))) {
+    Names inputs;
+    Names outputs;
+    for (const auto& [key, input] : draft.graph->inputs) inputs.push_back(draft.writer.value_of(input));
+    for (const auto& [key, output] : draft.graph->outputs) outputs.push_back(draft.writer.value_of(output));
+    draft.add_signature(inputs, outputs);
+  }
+  draft.add_collections();
+  draft.add_saver(variables);
+  return std::move(draft.model);
+}
+
+}  // namespace regraft::tf

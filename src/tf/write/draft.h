@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+
+#include "tf/write/graph_writer.h"
+#include "tf/write/models.h"
+
+// The steps that the kinds of file share.
+namespace regraft::tf {
+
+struct Variable {
+  const ir::Node* leaf;
+  /// Of its node.
+  std::string name;
+  /// In the checkpoint.
+  std::string key;
+};
+
+/// A graph prepared for TensorFlow, and the file that is made of it.
+struct Draft {
+  Draft(ir::Graph& source, const SaveOptions& options, Storage storage,
+        const std::function<bool(const ir::Node&)>& keeps);
+
+  /// Among `nodes`.
+  ir::Nodes variable_leaves() const;
+  /// Names each variable's node as its user knows it.
+  std::vector<Variable> name_variables();
+  /// Writes `nodes` into the main graph.
+  void write_nodes();
+
+  /// Adds initializers, a saver, the collections of variables, and the values to the checkpoint.
+  void add_saver(const std::vector<Variable>& variables);
+  /// Carries over the collections of the files that the nodes came from, with the contexts of loops and branches.
+  void add_collections();
+  /// Adds `serving_default`. The names are those of the inputs and the outputs, in order.
+  void add_signature(const Names& inputs, const Names& outputs);
+
+  std::shared_ptr<ir::Graph> graph;
+  /// Those of the graph that are to be written.
+  ir::Nodes nodes;
+  std::string scope_prefix;
+
+  Model model;
+  NodeList list{*model.meta_graph.mutable_graph_def()};
+  Library library{*model.meta_graph.mutable_graph_def()};
+  GraphWriter writer;
+};
+
+}  // namespace regraft::tf

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "graph/graph.h"
+#include "regraft/graph.h"
+#include "tf/checkpoint/writer.h"
+#include "tf/model_file.h"
+
+// What each kind of file holds, put together in memory.
+namespace regraft::tf {
+
+struct Model {
+  proto::MetaGraphDef meta_graph;
+  CheckpointWriter checkpoint;
+  /// The SavedModel whose assets belong to this one.
+  std::optional<std::string> original_folder;
+};
+
+/// The file that the graph was read from, with today's weights, if the graph is unedited and that file will do.
+std::optional<Model> as_loaded(const ir::Graph& graph, FileKind kind, const SaveOptions& options);
+
+/// The keys of the interface are the names of nodes.
+Model frozen_graph(ir::Graph& graph, const SaveOptions& options);
+/// As `frozen_graph`, but with variables, whose values are left out.
+Model graph_for_viewing(ir::Graph& graph, const SaveOptions& options);
+
+/// What becomes of a tensor from outside the saved scope.
+enum class Unbound : uint8_t { placeholder, left_open };
+
+/// With collections, and the interface as a signature.
+Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound);
+
+/// For a SavedModel.
+Model servable(ir::Graph& graph, const SaveOptions& options);
+
+}  // namespace regraft::tf
