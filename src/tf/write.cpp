@@ -55,12 +55,6 @@ void copy_assets(const fs::path& from, const fs::path& to) {
   }
 }
 
-std::string record_of(const proto::Event& event) {
-  const std::string payload = serialize(event);
-  const std::string length = fixed_bytes<uint64_t>(payload.size());
-  return length + fixed_bytes(masked_checksum(length)) + payload + fixed_bytes(masked_checksum(payload));
-}
-
 }  // namespace
 
 void write_graph_def(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
@@ -104,7 +98,8 @@ void write_event_file(ir::Graph& graph, const std::string& folder, const SaveOpt
   event.set_graph_def(serialize(model.meta_graph.graph_def()));
   make_folder(folder);
   // TensorBoard reads a folder's files in the order of their names, which go on with the time. This one comes first.
-  replace_file(fs::path(folder) / "events.out.tfevents.0000000000.graph", record_of(version) + record_of(event));
+  replace_file(fs::path(folder) / "events.out.tfevents.0000000000.graph",
+               event_record(serialize(version)) + event_record(serialize(event)));
 }
 
 }  // namespace regraft::tf

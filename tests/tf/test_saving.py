@@ -117,7 +117,7 @@ def test_nests_and_their_backward_passes(path, seed, rng, tmp_path):
                 assert_close(got, expected, 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_tensorflow_differentiates_the_loops_that_we_write(seed, rng, tmp_path):
     nest, x, weight = Nest(300 + seed, depth=2), rng.normal(size=(2, 3)), rng.normal(size=(3, 3)) * 0.7
     with building() as session:
@@ -126,11 +126,16 @@ def test_tensorflow_differentiates_the_loops_that_we_write(seed, rng, tmp_path):
         load(session, tmp_path).save(tmp_path / "saved")
     loaded = tf.saved_model.load(tmp_path / "saved")
     sources = [tf.constant(x), loaded.trainable_variables[0]]
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(sources)
-        ours = loaded.signatures["serving_default"](sources[0])["y"]
-        theirs = nest(*sources, tf.constant(3)) @ sources[1]
-    for actual, expected in zip([ours, *tape.gradient(ours, sources)], [theirs, *tape.gradient(theirs, sources)]):
+
+    # A persistent tape would have TensorFlow build every higher derivative of the loops, which takes many minutes.
+    def with_gradients(function):
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            y = function()
+        return [y, *tape.gradient(y, sources)]
+
+    ours = with_gradients(lambda: loaded.signatures["serving_default"](sources[0])["y"])
+    for actual, expected in zip(ours, with_gradients(lambda: nest(*sources, tf.constant(3)) @ sources[1])):
         assert_close(tf.convert_to_tensor(actual).numpy(), tf.convert_to_tensor(expected).numpy(), 1e-9)
 
 

@@ -97,7 +97,10 @@ bool leave_open(Draft& draft) {
 Draft::Draft(ir::Graph& source, const SaveOptions& options, Storage storage,
              const std::function<bool(const ir::Node&)>& keeps)
     : graph(prepare_export(source, options,
-                           {.keeps = keeps, .raise = raise_all, .needs_ranks = saves_gradient(source, options)})),
+                           {.keeps = keeps,
+                            .optimize = put_channels_last,
+                            .raise = raise_all,
+                            .needs_ranks = saves_gradient(source, options)})),
       nodes(without_savers(*graph)),
       scope_prefix(options.scope.value_or("")),
       writer(list, library, storage) {
