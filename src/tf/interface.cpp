@@ -74,6 +74,14 @@ std::vector<int> nesting_depths(const ir::Graph& graph) {
   return depths;
 }
 
+/// TensorFlow 2 copies every result of a loop or a branch, and reserves lists that it then does not use.
+bool is_spare_copy(const ir::Node& node) {
+  if (is_op(node, {"TensorListReserve", "EmptyTensorList"})) return true;
+  if (!is_identity(node) || node.input(0)->producer().regions.size() < 2) return false;
+  const ir::Nodes copies = successors(node.input(0)->producer());
+  return std::ranges::any_of(copies, [](const ir::Node* copy) { return !successors(*copy).empty(); });
+}
+
 bool is_spare_exit(const ir::Node& node) {
   if (!is_exit(node) || node.inputs().empty() || node.input(0)->producer().inputs().size() != 2) return false;
   // The last value of a loop variable is a result only if that of no other is used.
@@ -128,7 +136,7 @@ void infer_interface(ir::Graph& graph) {
     const auto is_model = [&](const ir::Node* after) { return !machinery[after->id()]; };
     const bool is_used = std::ranges::any_of(successors(*node), is_model);
     if (computed[node->id()] && is_model(node) && !is_used && !is_source(*node) && depths[node->id()] <= 0 &&
-        !is_spare_exit(*node)) {
+        !is_spare_exit(*node) && !is_spare_copy(*node)) {
       sinks.push_back(node);
     }
   }

@@ -127,7 +127,7 @@ class Nest:
             def trip(i, h):
                 return i + 1, tf.ensure_shape(body(h, (*outer[:2], i)), h.shape)
 
-            return tf.while_loop(lambda i, h: i < outer[2], trip, [0, h])[1]
+            return tf.while_loop(lambda i, h: i < outer[2], trip, [tf.constant(0), h])[1]
 
         return run
 

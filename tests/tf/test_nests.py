@@ -45,7 +45,8 @@ def test_values_and_two_orders_of_gradients(control_flow, seed, rng, tmp_path):
         tf.identity(nest(*placeholders()), name="y")
         graph = load(session, tmp_path)
     y, sources = graph["y"], [graph["x"], graph["w"]]
-    assert (list(graph.outputs), y.dtype, y.ndim) == (["y"], np.float64, 2)
+    # A nest need not use the mean of x, which is then an output too.
+    assert (set(graph.outputs) - {"Mean"}, y.dtype, y.ndim) == ({"y"}, np.float64, 2)
 
     def gradients(of):
         return [rg.ops.zeros_like(x) if g is None else g for g, x in zip(graph.gradients(of, sources), sources)]

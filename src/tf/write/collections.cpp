@@ -95,6 +95,11 @@ class Renaming {
     return is_it && draft_.writer.name_of(*node) ? node : nullptr;
   }
 
+  bool is_entered(const std::string& written) const {
+    const proto::NodeDef* node = draft_.list.find(written.substr(0, written.find(':')));
+    return node && (node->op() == "Enter" || node->op() == "RefEnter");
+  }
+
   template <class Context>
   void rename_contents(Context& context) const {
     rename_all(*context.mutable_nested_contexts());
@@ -116,7 +121,7 @@ class Renaming {
       }
       if (!rename(inner)) continue;
       // An import under a scope looks up each of the values, and moves every Enter among them into this frame.
-      const bool is_foreign = outer.starts_with(kUnboundInputPrefix) || (find(key) && is_enter(*find(key)));
+      const bool is_foreign = outer.starts_with(kUnboundInputPrefix) || is_entered(outer);
       if (!is_foreign) values.insert(outer);
       (*renamed.mutable_external_values())[outer] = inner;
     }

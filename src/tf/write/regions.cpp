@@ -88,7 +88,12 @@ void GraphWriter::write_while(const ir::Node& node) {
 
 void GraphWriter::write_if(const ir::Node& node) {
   Names inputs;
-  for (const Tensor input : node.inputs()) inputs.push_back(value_of(input));
+  for (const Tensor input : node.inputs()) {
+    // TensorFlow's derivative finds a branch's argument by the tensor that it is given, so none may be given twice.
+    const std::string value = value_of(input);
+    const bool repeats = std::ranges::count(inputs, value) > 0;
+    inputs.push_back(repeats ? nodes_.identity("copy", value, encode_dtype(input->type())) : value);
+  }
   proto::NodeDef& definition = add(node, inputs, {{"Tcond", DType::boolean}});
   const Types captures = types_of({node.inputs().begin() + 1, node.inputs().end()});
   const Types outputs = types_of(node.outputs());
