@@ -135,6 +135,7 @@ def test_tensorflow_reads_the_scalars(rng):
         "out.onnx",
     )
     events = [event for path in Path("logs").iterdir() for event in tf.compat.v1.train.summary_iterator(str(path))]
+    assert sum(bool(event.graph_def) for event in events) == 1
     scalars = {(value.tag, event.step): value.simple_value for event in events for value in event.summary.value}
     losses = [((x @ by_pytorch(w, x, y, F.mse_loss, steps) - y) ** 2).mean() for steps in range(3)]
     expected = {("loss", 1): losses[0], ("loss", 2): losses[1], ("learning_rate", 1): 0.1, ("learning_rate", 2): 0.1}
