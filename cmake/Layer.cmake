@@ -18,6 +18,13 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPIL
                     -fno-semantic-interposition -fvisibility-inlines-hidden
                     $<$<BOOL:${REGRAFT_WERROR}>:-Werror>)
 
+# These come from g++'s optimiser, and so differ from one processor to the next.
+if(REGRAFT_WERROR AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_compile_options(-Wno-error=array-bounds -Wno-error=free-nonheap-object -Wno-error=nonnull -Wno-error=restrict
+                      -Wno-error=stringop-overflow -Wno-error=stringop-overread -Wno-error=uninitialized
+                      -Wno-error=alloc-size-larger-than= -Wno-error=use-after-free -Wno-error=dangling-pointer)
+endif()
+
 # Parsing these is half the work of compiling a typical file. clang-tidy runs without them, so it finds missing includes.
 set(REGRAFT_COMMON_HEADERS <algorithm> <cmath> <cstring> <filesystem> <functional> <map> <numeric> <optional> <set> <span>
                            <unordered_map> <unordered_set> <utility> <array/fail.h> <regraft/ops.h>)

@@ -119,7 +119,7 @@ nb::object while_loop(const nb::callable& condition, const nb::callable& body, n
   };
   return slots.build([&] {
     const nb::object last = tree.rebuild(ops::while_loop(test, step, to_operands(slots.fill(leaves_of(initial)))));
-    return spread ? last : nb::object(last[0]);
+    return spread ? last : nb::object{last[0]};
   });
 }
 

@@ -34,7 +34,7 @@ std::string_view scope_of(const ir::Node& node, int depth) {
   if (node.role == ir::Role::input) return {};
   size_t end = 0;
   for (int part = 0; part < depth && end != std::string::npos; ++part) end = node.name().find('/', end + 1);
-  return end == std::string::npos ? std::string_view() : std::string_view(node.name()).substr(0, end + 1);
+  return end == std::string::npos ? std::string_view() : std::string_view{node.name()}.substr(0, end + 1);
 }
 
 /// The nodes of each box, in the graph's order.

@@ -29,7 +29,7 @@ NamedFile parse_input(const Graph& graph, const std::string& argument) {
   std::optional<NamedFile> best;
   int best_score = -1;
   for (size_t equals = argument.find('='); equals != std::string::npos; equals = argument.find('=', equals + 1)) {
-    const NamedFile split = {argument.substr(0, equals), argument.substr(equals + 1)};
+    NamedFile split = {argument.substr(0, equals), argument.substr(equals + 1)};
     const int score = (graph.contains(split.name) ? 1 : 0) + (exists(split.path) ? 1 : 0);
     if (score == 2) return split;
     if (score >= best_score) std::tie(best, best_score) = std::pair(split, score);

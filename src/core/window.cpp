@@ -36,7 +36,7 @@ Dim Window::output_size(int axis, const Dim& input, const Dim& kernel) const {
   if (kernel.is_static() && kernel.size() < 1) fail("a kernel cannot have the size {}", kernel);
   if (padding != Padding::given) return (input + (stride - 1)) / stride;
   const Dim slack = input + before[axis] + after[axis] - ((kernel - 1) * dilations[axis] + 1);
-  const Dim size =
+  Dim size =
       ceil_mode ? min((slack + (stride - 1)) / stride, (input + (before[axis] - 1)) / stride) + 1 : slack / stride + 1;
   if (size.is_static() && size.size() < 0) fail("a kernel of size {} does not fit an input of size {}", kernel, input);
   return size;

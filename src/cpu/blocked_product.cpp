@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "cpu/parallel.h"
 
@@ -68,7 +69,7 @@ void BlockedProduct::multiply_part(int64_t part, const float* a_data, const floa
   const int64_t end_column = std::min(n, first_column + part_columns_);
   float* const copied_a = scratch + depth_ * columns_;
 
-  const auto block_after = [&](int64_t level, int64_t column) -> Lookahead {
+  const auto block_after = [&, k = k](int64_t level, int64_t column) -> Lookahead {
     if ((column += columns_) >= end_column) std::tie(level, column) = std::pair(level + depth_, first_column);
     if (level >= k) return {b_data};
     const int64_t depth = std::min(depth_, k - level);

@@ -7,6 +7,8 @@
 #include <limits>
 #include <optional>
 #include <set>
+#include <tuple>
+#include <utility>
 
 namespace regraft {
 namespace {

@@ -19,7 +19,7 @@ double element_at(const Array& array, const Shape& position) {
 std::string verdict(const Comparison& pair) {
   if (pair.value.shape() != pair.other_value.shape()) return text("{} against {}", pair.value, pair.other_value);
   if (pair.is_random) return "random, so only the shapes were compared";
-  const std::string size = text("error {:.3g}, tolerance {:.3g}", pair.error, pair.tolerance);
+  std::string size = text("error {:.3g}, tolerance {:.3g}", pair.error, pair.tolerance);
   if (!pair.differs()) return size;
   return text("{}; at {}, {:.7g} against {:.7g}", size, pair.position, element_at(pair.value, pair.position),
               element_at(pair.other_value, pair.position));
@@ -32,7 +32,7 @@ size_t count_differing(const std::vector<Comparison>& pairs) {
 /// The worst come first, in case there are too many to list.
 std::string section(std::string_view title, std::vector<Comparison> pairs) {
   if (pairs.empty()) return "";
-  std::ranges::stable_partition(pairs, &Comparison::differs);
+  std::stable_partition(pairs.begin(), pairs.end(), [](const Comparison& pair) { return pair.differs(); });
   std::string lines = text("\n{}:", title);
   for (size_t i = 0; i < std::min(pairs.size(), kMostListed); ++i) lines += text("\n  {}", pairs[i]);
   return pairs.size() > kMostListed ? text("{}\n  and {} more", lines, pairs.size() - kMostListed) : lines;

@@ -39,7 +39,7 @@ class Table {
     if (content_.size() < kFooterSize || last_value<uint64_t>(content_) != kMagic) {
       damaged(path_, "it is cut short, or is no checkpoint");
     }
-    std::string_view footer = std::string_view(content_).substr(content_.size() - kFooterSize);
+    std::string_view footer = std::string_view{content_}.substr(content_.size() - kFooterSize);
     read_block(footer);  // The metaindex, which is empty.
     visit_block(read_block(footer),
                 [&](const std::string&, std::string_view handle) { visit_block(read_block(handle), visit); });

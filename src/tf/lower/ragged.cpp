@@ -121,7 +121,7 @@ Tensor ragged_to_dense(const TfNode& n) {
   const Tensor asked = to_indices(graph_of(values), n.input(0));
   const Tensor shape = where(asked < 0, least, asked);
   const auto resized = [&](Tensor x) { return pad(x, zeros_like(least), shape - least); };
-  const auto scattered = [&](Tensor items) {
+  const auto scattered = [&, coordinates = coordinates](Tensor items) {
     return resized(scatter_nd(full(n.graph(), least, 0, items.dtype()), coordinates, items, Combine::replace));
   };
   return where(scattered(full(n.graph(), shape_of(values), true, DType::boolean)), scattered(values), n.input(2));

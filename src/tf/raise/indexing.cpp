@@ -62,7 +62,7 @@ Tensor raise_put(const ir::Node& node) {
   const Tensor rows = reshape(wrapped(indices, dim_of(base, axis)), {-1});
   const Tensor updates = moveaxis(merge_axes(node.input(2), axis, axis + indices.rank()), axis, 0);
   const Tensor moved = moveaxis(base, axis, 0);
-  const auto reduced = [&](const char* op) {
+  const auto reduced = [&, axis = axis](const char* op) {
     return moveaxis(reduce_rows(op, updates, rows, dim_of(base, axis), moved->type()), 0, axis);
   };
   if (combine == Combine::multiply) return base * reduced("UnsortedSegmentProd");
