@@ -24,6 +24,12 @@ using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 using Fetch = std::variant<Tensor, Node>;
 using Feeds = std::vector<std::pair<Tensor, Array>>;
 
+/// A null Array is an ONNX optional that is empty. One that is not is given as what it holds.
+using ArrayOrSequence = std::variant<Array, std::vector<Array>>;
+
+/// Whether the tensor is an ONNX sequence, optional or not, or a TensorFlow list.
+bool is_sequence(Tensor tensor);
+
 struct RunOptions {
   /// Turns on dropout and batch statistics, and moves the running statistics.
   bool training = false;
@@ -67,6 +73,9 @@ class Function {
   std::vector<Array> operator()(const std::vector<Array>& arguments) const;
   /// With random numbers that follow from `seed` alone, so that a call can be repeated exactly.
   std::vector<Array> operator()(const std::vector<Array>& arguments, uint64_t seed) const;
+  /// As the above, for a function that also takes or gives sequences and optionals.
+  std::vector<ArrayOrSequence> call(const std::vector<ArrayOrSequence>& arguments,
+                                    std::optional<uint64_t> seed = {}) const;
 
   /// Compiles for these arguments, and runs nothing.
   MemoryPlan plan(const std::vector<Array>& arguments) const;
@@ -147,6 +156,13 @@ enum class FoldInto {
   next,
 };
 
+enum class JacobianMode {
+  /// A backward pass for each element of y.
+  reverse,
+  /// A forward pass for each element of x.
+  forward,
+};
+
 enum class GradientOverride {
   stop,
   /// The first input gets the gradient of the first output, as if the node were an identity.
@@ -210,6 +226,13 @@ class Graph {
   /// The gradient of `sum(ys[i] * grad_ys[i])` for each x, or a null Tensor where no path leads from x to a y.
   /// A missing or null `grad_ys[i]` is all ones.
   Tensors gradients(const Tensors& ys, const Tensors& xs, const Tensors& grad_ys = {});
+  /// Forward mode: how fast each y changes as the xs move along `tangents`, or a null Tensor where no path leads to it.
+  /// A null tangent holds its x still.
+  Tensors jvp(const Tensors& ys, const Tensors& xs, const Tensors& tangents);
+  /// Every derivative of y against x, in the dtype of x, with the axes of y and then those of x. Null without a path.
+  Tensor jacobian(Tensor y, Tensor x, JacobianMode mode = JacobianMode::reverse);
+  /// The Hessian of the sum of `ys` times `vectors`, a part for each x: the `jvp` of the `gradients`.
+  Tensors hvp(const Tensors& ys, const Tensors& xs, const Tensors& vectors);
 
   // Edits. Each brings the types up to date, or throws and leaves the graph as it was.
 
