@@ -4,6 +4,28 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+TURN = 0.2
+
+
+def wait_for_idle_threads() -> None:
+    """A thread pool goes on spinning after its work, and would take a core from the next rival."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
+def take_turn(call: Callable[[], object]) -> list[float]:
+    wait_for_idle_threads()
+    times: list[float] = []
+    while sum(times) < TURN:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    # The first call wakes the threads and refills the caches, which a long one does not notice.
+    return times[1:] or times
+
 
 def time_in_turns(
     rivals: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = 5
@@ -16,14 +38,6 @@ def time_in_turns(
     rounds = 0
     while rounds < least_rounds or time.perf_counter() < deadline:
         for name, call in rivals.items():
-            # The previous rival's threads go on spinning for a while, and its data is in the cache.
-            warm_until = time.perf_counter() + 0.05
-            while time.perf_counter() < warm_until:
-                start = time.perf_counter()
-                call()
-            if time.perf_counter() - start < 0.25:
-                start = time.perf_counter()
-                call()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(statistics.median(take_turn(call)))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -118,7 +118,7 @@ class Loop(nn.Module):
 
 
 def distinct(model: nn.Module) -> nn.Module:
-    """The exporter merges equal weights, as fresh norms have."""
+    """The exporter merges equal weights, as fresh norms and biases have."""
     for weight in model.parameters():
         weight.data += 0.001 * torch.randn_like(weight)
     return model
@@ -147,7 +147,7 @@ class Workload:
 
 def mobilenet() -> Workload:
     model = with_batch_norms_folded(torchvision.models.mobilenet_v3_large(), torch.randn(2, 3, 360, 360))
-    return Workload("MobileNetV3-large, 1x3x360x360", model, torch.randn(1, 3, 360, 360), of_input=True)
+    return Workload("MobileNetV3-large, 1x3x360x360", distinct(model), torch.randn(1, 3, 360, 360), of_input=True)
 
 
 def resnet() -> Workload:

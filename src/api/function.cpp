@@ -64,7 +64,7 @@ Array conform(const Array& array, const Type& wanted, const std::string& what) {
 
 Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
                      const RunOptions& options)
-    : options_(options) {
+    : options_(options), pool_(options.memory_budget ? nullptr : std::make_shared<Pool>()) {
   if (options.memory_budget && *options.memory_budget < 0) fail("a memory budget cannot be {}", *options.memory_budget);
   for (const Tensor kept : options.keep) ir::check_member(graph, kept);
   std::unordered_set<Tensor> seen;
@@ -151,6 +151,7 @@ std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, con
   const std::vector<Array> converted = conform_all(arguments);
   const int threads = get_threads();
   const cpu::ThreadScope team(threads);
+  const Pool::Scope memory(pool_.get());
   std::vector<Array> computed = executable_for(converted, threads)->run(converted, draw_key);
   std::vector<Array> results(is_tensor_.size());
   for (size_t i = 0, next = 0; i < results.size(); ++i) {
@@ -168,6 +169,7 @@ std::vector<OpProfile> Function::Impl::profile(const std::vector<Array>& argumen
   const std::vector<Array> converted = conform_all(arguments);
   const cpu::ThreadScope team(get_threads());
   const std::shared_ptr<Executable> executable = executable_for(converted, cpu::thread_count());
+  const Pool::Scope memory(pool_.get());
   Timings timings;
   executable->run(converted, draw_run_key, &timings);
   std::vector<OpProfile> profile;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "array/pool.h"
 #include "graph/graph.h"
 #include "regraft/graph.h"
 #include "runtime/executable.h"
@@ -58,6 +59,8 @@ class Function::Impl {
   /// For each fetch, whether it gives an array.
   std::vector<bool> is_tensor_;
   RunOptions options_;
+  /// Null under a budget.
+  std::shared_ptr<Pool> pool_;
 
   std::mutex mutex_;
   Baking baking_ = Baking::nothing;

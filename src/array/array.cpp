@@ -10,6 +10,7 @@
 #include "array/convert.h"
 #include "array/fail.h"
 #include "array/limits.h"
+#include "array/pool.h"
 
 namespace regraft {
 namespace {
@@ -73,7 +74,7 @@ Array::Array(std::shared_ptr<void> data, DType dtype, Shape shape)
 
 Array Array::empty(DType dtype, Shape shape) {
   Array result(nullptr, dtype, std::move(shape));
-  result.data_ = allocate(result.bytes());
+  result.data_ = Pool::obtain(result.bytes(), allocate);
   return result;
 }
 

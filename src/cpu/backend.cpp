@@ -101,7 +101,8 @@ bool is_cheap(const ir::Node& node) {
 
 /// Whether no instruction reads the input after the one that writes the output.
 bool is_done_with(const ir::Node& node, size_t input, size_t output) {
-  const auto& [shape, instructions, outputs] = node.params.as<Fused>();
+  const auto& [shape, windows, instructions, outputs] = node.params.as<Fused>();
+  if (windows[input].shape != node.input(input)->type().static_shape()) return false;
   const auto writer = instructions.begin() + (outputs[output] - std::ssize(node.inputs()));
   return std::none_of(writer + 1, instructions.end(), [&](const Fused::Instruction& later) {
     return std::ranges::count(later.operands, static_cast<int>(input)) > 0;
@@ -145,7 +146,8 @@ class Cpu final : public Backend {
 
   bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
     if (node.is(fused_op)) return is_done_with(node, input, output);
-    if (node.is(tuned_conv_op)) return input >= 2 && node.params.as<ConvolutionProblem>().is_winograd;
+    if (node.is(tuned_conv_op))
+      return input >= 2 && node.params.as<ConvolutionProblem>().method->may_overwrite_epilogue;
     const KernelEntry* entry = entry_for(*node.def);
     return node.def->kind == OpKind::elementwise || (entry && entry->in_place && input == 0 && output == 0);
   }

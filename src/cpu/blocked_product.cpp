@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
@@ -16,14 +17,8 @@ constexpr int64_t kBlockFloats = 48 * 1024;
 /// The rows of a transposed a that are copied at a time.
 constexpr int64_t kCopiedRows = 1536;
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 /// The size of `parts` equal parts, in whole units.
-int64_t share_of(int64_t size, int64_t parts, int64_t unit) { return divide_up(divide_up(size, parts), unit) * unit; }
-
-Matrix matrix_of(const float* data, int64_t rows, int64_t columns, bool transposed) {
-  return transposed ? Matrix{data, 1, rows} : Matrix{data, columns, 1};
-}
+int64_t share_of(int64_t size, int64_t parts, int64_t unit) { return round_up(divide_up(size, parts), unit); }
 
 Lookahead block_of(Matrix matrix, int64_t rows, int64_t columns) {
   return matrix.column_stride == 1 ? Lookahead{matrix.data, rows, columns, matrix.row_stride}
@@ -41,7 +36,8 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   for (int64_t parts = 1; parts <= threads; ++parts) {
     const int64_t rows = std::min(m, share_of(m, parts, 2));
     const int64_t columns = share_of(n, threads / parts, width);
-    const int64_t time = rows * columns + rows * (transpose_a ? 12 : 3) + columns * (is_packed ? 6 : 12);
+    const int64_t time = rows * columns + rows * (transpose_a ? 12 : 3) + columns * (is_packed ? 3 : 12) +
+                         (columns < n && m > 256 ? rows * 8 : 0);
     if (time >= least_time) continue;
     least_time = time;
     part_rows_ = rows;
@@ -57,12 +53,11 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? strips_size(rows_, depth_) : 0), 1, 16);
 }
 
-void BlockedProduct::multiply_part(int64_t part, const float* a_data, const float* b_data, Matrix start, float* c,
-                                   float* scratch) const {
+void BlockedProduct::multiply_part(int64_t part, const ProductOperands& operands, float* scratch) const {
   const auto [m, n, k, transpose_a, transpose_b] = shape_;
   const int64_t width = panel_width();
-  const Matrix a = matrix_of(a_data, m, k, transpose_a);
-  const Matrix b = matrix_of(b_data, k, n, transpose_b);
+  const Matrix a = shape_.a(operands.a);
+  const Matrix b = shape_.b(operands.b);
   const int64_t first_row = part / column_parts_ * part_rows_;
   const int64_t first_column = part % column_parts_ * part_columns_;
   const int64_t end_row = std::min(m, first_row + part_rows_);
@@ -71,10 +66,10 @@ void BlockedProduct::multiply_part(int64_t part, const float* a_data, const floa
 
   const auto block_after = [&, k = k](int64_t level, int64_t column) -> Lookahead {
     if ((column += columns_) >= end_column) std::tie(level, column) = std::pair(level + depth_, first_column);
-    if (level >= k) return {b_data};
+    if (level >= k) return {b.data};
     const int64_t depth = std::min(depth_, k - level);
     const int64_t columns = std::min(columns_, end_column - column);
-    if (is_packed_) return {b_data + column * k + level * width, divide_up(columns, width), depth * width, k * width};
+    if (is_packed_) return {b.data + column * k + level * width, divide_up(columns, width), depth * width, k * width};
     return block_of(b.from(level, column), depth, columns);
   };
 
@@ -87,21 +82,23 @@ void BlockedProduct::multiply_part(int64_t part, const float* a_data, const floa
       const Matrix strips = has_strips ? Matrix{copied_a} : a.from(row, level);
       for (int64_t column = first_column; column < end_column; column += columns_) {
         const int64_t columns = std::min(columns_, end_column - column);
-        const Panels panels = is_packed_   ? Panels{b_data + column * k + level * width, width, k * width}
+        const Panels panels = is_packed_   ? Panels{b.data + column * k + level * width, width, k * width}
                               : is_direct_ ? Panels{b.from(level, column).data, n, width}
                                            : pack_panels(b.from(level, column), depth, columns, scratch);
-        float* const out = c + row * n + column;
-        const Matrix so_far = level == 0 ? start.from(row, column) : Matrix{out, n};
-        multiply_panels({rows, columns, depth, strips, panels, out, n, so_far, has_strips}, block_after(level, column));
+        float* const out = operands.c + row * n + column;
+        const Matrix so_far = level == 0 ? operands.start.from(row, column) : Matrix{out, n};
+        const Finish finish = level + depth == k ? operands.finish.from(row * n + column) : Finish{};
+        multiply_panels({rows, columns, depth, strips, panels, out, n, so_far, has_strips, finish},
+                        block_after(level, column));
       }
     }
   }
 }
 
-void BlockedProduct::operator()(const float* a, const float* b, Matrix start, float* c, void* scratch) const {
+void BlockedProduct::operator()(const ProductOperands& operands, void* scratch) const {
   parallel_for(row_parts_ * column_parts_, kWorthAThread, [&](Share share) {
     for (int64_t part = share.begin; part < share.end; ++part) {
-      multiply_part(part, a, b, start, c, static_cast<float*>(scratch) + part * scratch_per_thread_);
+      multiply_part(part, operands, static_cast<float*>(scratch) + part * scratch_per_thread_);
     }
   });
 }

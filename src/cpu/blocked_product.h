@@ -13,6 +13,20 @@ struct ProductShape {
   int64_t k;
   bool transpose_a;
   bool transpose_b;
+
+  Matrix a(const float* data) const { return transpose_a ? Matrix{data, 1, m} : Matrix{data, k}; }
+  Matrix b(const float* data) const { return transpose_b ? Matrix{data, 1, k} : Matrix{data, n}; }
+  /// In the units of `parallel_for`.
+  int64_t cost() const { return m * n * k / 8; }
+};
+
+/// `start` and `finish` are as in a PanelProduct.
+struct ProductOperands {
+  const float* a;
+  const float* b;
+  float* c;
+  Matrix start = {};
+  Finish finish = {};
 };
 
 /// A float32 product of any size, cut into blocks for the caches and shared among threads.
@@ -22,10 +36,10 @@ class BlockedProduct {
   BlockedProduct(const ProductShape& shape, bool is_packed, int threads);
 
   size_t scratch_bytes() const { return sizeof(float) * scratch_per_thread_ * row_parts_ * column_parts_; }
-  void operator()(const float* a, const float* b, Matrix start, float* c, void* scratch) const;
+  void operator()(const ProductOperands& operands, void* scratch) const;
 
  private:
-  void multiply_part(int64_t part, const float* a, const float* b, Matrix start, float* c, float* scratch) const;
+  void multiply_part(int64_t part, const ProductOperands& operands, float* scratch) const;
 
   ProductShape shape_;
   bool is_packed_;

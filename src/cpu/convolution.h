@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/convolution.h"
+#include "cpu/finish.h"
 #include "runtime/backend.h"
 #include "transform/layout.h"
 
@@ -16,7 +17,11 @@ struct Epilogue {
   bool gate = false;
 
   bool operator==(const Epilogue&) const = default;
+  /// Its operands, which follow the images and the weights.
+  Finish on(const Buffers& buffers) const;
 };
+
+struct ConvolutionMethod;
 
 /// One of the three convolution ops, on operands of static shapes.
 struct ConvolutionProblem {
@@ -33,14 +38,35 @@ struct ConvolutionProblem {
 
   Layout x_layout;
   Layout y_layout;
-  /// Otherwise oneDNN computes it, with no epilogue but a bias: its ReLU would turn NaN into 0.
-  bool is_winograd = false;
+  const ConvolutionMethod* method = nullptr;
   Epilogue epilogue = {};
 
   bool operator==(const ConvolutionProblem&) const = default;
   Attributes describe() const;
   double flops() const;
 };
+
+/// A way to compute float32 convolutions in all three directions. No operand is empty.
+struct ConvolutionMethod {
+  std::string_view name;
+  bool (*suits)(const ConvolutionProblem&);
+  /// Both layouts come set to the one that the first operand has.
+  void (*choose_layouts)(ConvolutionProblem&);
+  int64_t (*packed_weight_count)(const ConvolutionProblem&);
+  Kernel (*make_weight_packer)(const ConvolutionProblem&);
+  /// Reads packed weights, and writes a gradient of the weights in their plain form.
+  Kernel (*make_convolution)(const ConvolutionProblem&);
+  /// Whether it takes more of an Epilogue than the bias.
+  bool has_epilogue = false;
+  bool may_overwrite_epilogue = false;
+};
+
+extern const ConvolutionMethod depthwise_method, pointwise_method, winograd_method, onednn_method;
+
+void put_channels_last(ConvolutionProblem& problem);
+
+/// On plain tensors, and slow.
+Kernel make_plain_convolution(const ConvolutionProblem& problem, DType dtype);
 
 /// A convolution in the layouts of its ConvolutionProblem. Weights that it reads have been through `pack_weights_op`,
 /// which is a node of its own so that it runs only when they change.

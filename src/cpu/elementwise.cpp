@@ -8,6 +8,7 @@
 #include "core/elementwise.h"
 #include "cpu/element_loops.h"
 #include "cpu/kernels.h"
+#include "cpu/movement_strided.h"
 #include "cpu/parallel.h"
 #include "transform/fuse.h"
 
@@ -26,7 +27,9 @@ template <class T>
 void expand(void* tile, const void* source, int64_t rows, int64_t row_stride, int64_t columns, int64_t column_stride) {
   auto* to = static_cast<T*>(tile);
   const auto* from = static_cast<const T*>(source);
-  if (row_stride != 0) {
+  if (row_stride != 0 && column_stride != 0) {
+    for (int64_t row = 0; row < rows; ++row) std::copy_n(from + row * row_stride, columns, to + row * columns);
+  } else if (row_stride != 0) {
     for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * columns, columns, T{from[row]});
   } else if (column_stride == 0) {
     std::fill_n(to, rows * columns, T{*from});
@@ -45,7 +48,7 @@ class Elementwise {
  public:
   Elementwise(const Fused& fused, const KernelRequest& request) {
     const bool has_rows = std::ranges::any_of(fused.instructions, &Fused::Instruction::is_per_row);
-    collapse_axes(fused.shape, request, has_rows);
+    collapse_axes(fused, request, has_rows);
     const int64_t columns = shape_.end()[-1];
     const int64_t rows = shape_.end()[-2];
     // Equal tiles, of whole vectors.
@@ -71,6 +74,7 @@ class Elementwise {
   struct Input {
     /// In elements, and 0 along an axis that is broadcast.
     Shape strides = {};
+    int64_t offset = 0;
     int64_t width = 0;
     /// Null if the tiles can be read where they are.
     Expand expand = nullptr;
@@ -96,34 +100,32 @@ class Elementwise {
   /// Each input is two values: its tile, and its element for each row. The results of the steps follow.
   int first_result() const { return 2 * static_cast<int>(inputs_.size()); }
 
-  /// Joins neighbouring axes along which the same operands are broadcast, and leaves at least two.
-  void collapse_axes(const Shape& full, const KernelRequest& request, bool keeps_last) {
-    std::vector<Shape> shapes;
-    for (size_t i = 0; i < request.inputs.size(); ++i) {
-      shapes.push_back(request.shape(i));
-      shapes[i].insert(shapes[i].begin(), full.size() - shapes[i].size(), 1);
+  /// Joins neighbouring axes that every input walks as one, and leaves at least two.
+  void collapse_axes(const Fused& fused, const KernelRequest& request, bool keeps_last) {
+    const size_t rank = fused.shape.size();
+    std::vector<Shape> strides;
+    for (const auto& [window, offset] : fused.windows) {
+      const size_t i = inputs_.size();
+      Shape& own = strides.emplace_back(Placement::dense(request.shape(i)).strides);
+      for (size_t axis = 0; axis < window.size(); ++axis) own[axis] *= window[axis] != 1 ? 1 : 0;
+      own.insert(own.begin(), rank - own.size(), 0);
+      inputs_.push_back({{}, offset, static_cast<int64_t>(size_of(request.dtype(i)))});
     }
-    std::vector<std::vector<bool>> spans;
-    for (size_t axis = 0; axis < full.size(); ++axis) {
-      if (full[axis] == 1) continue;
-      std::vector<bool> span;
-      for (const Shape& shape : shapes) span.push_back(shape[axis] != 1);
-      if (spans.empty() || spans.back() != span || (keeps_last && axis + 1 == full.size())) {
-        spans.push_back(span);
-        shape_.push_back(1);
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const int64_t size = fused.shape[axis];
+      if (size == 1) continue;
+      bool joins = !shape_.empty() && !(keeps_last && axis + 1 == rank);
+      for (size_t i = 0; joins && i < inputs_.size(); ++i) joins = inputs_[i].strides.back() == strides[i][axis] * size;
+      if (!joins) shape_.push_back(1);
+      shape_.back() *= size;
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        inputs_[i].strides.resize(shape_.size());
+        inputs_[i].strides.back() = strides[i][axis];
       }
-      shape_.back() *= full[axis];
     }
     while (shape_.size() < 2) {
+      for (Input& input : inputs_) input.strides.insert(input.strides.begin(), 1);
       shape_.insert(shape_.begin(), 1);
-      spans.insert(spans.begin(), std::vector<bool>(shapes.size(), true));
-    }
-    for (size_t i = 0; i < shapes.size(); ++i) {
-      Shape strides(shape_.size());
-      for (int64_t axis = std::ssize(shape_) - 1, stride = 1; axis >= 0; --axis) {
-        if (spans[axis][i]) strides[axis] = std::exchange(stride, stride * shape_[axis]);
-      }
-      inputs_.push_back({strides, static_cast<int64_t>(size_of(request.dtype(i)))});
     }
   }
 
@@ -134,7 +136,7 @@ class Elementwise {
   void plan_inputs(const KernelRequest& request) {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       Input& input = inputs_[i];
-      if (input.strides.end()[-1] != 0 && (tile_rows_ == 1 || input.strides.end()[-2] != 0)) continue;
+      if (input.strides.end()[-1] != 0 && (tile_rows_ == 1 || input.strides.end()[-2] == shape_.back())) continue;
       input.expand = expander(request.dtype(i));
       input.buffer = add_buffer(input.width);
     }
@@ -202,7 +204,7 @@ class Elementwise {
 
   /// Where a matrix of the last two axes starts in an input.
   const std::byte* matrix_start(const Buffers& buffers, size_t input, int64_t matrix) const {
-    int64_t offset = 0;
+    int64_t offset = inputs_[input].offset;
     for (int64_t axis = std::ssize(shape_) - 3; axis >= 0; matrix /= shape_[axis--]) {
       offset += matrix % shape_[axis] * inputs_[input].strides[axis];
     }
@@ -292,8 +294,12 @@ class Elementwise {
 
 Fused alone(const KernelRequest& request) {
   Fused::Instruction instruction{&request.op, request.outputs[0].dtype, {}};
-  for (int i = 0; i < std::ssize(request.inputs); ++i) instruction.operands.push_back(i);
-  return {request.output_shape(), {instruction}, {static_cast<int>(request.inputs.size())}};
+  std::vector<Fused::Window> windows;
+  for (int i = 0; i < std::ssize(request.inputs); ++i) {
+    instruction.operands.push_back(i);
+    windows.push_back({request.shape(i)});
+  }
+  return {request.output_shape(), windows, {instruction}, {static_cast<int>(request.inputs.size())}};
 }
 
 }  // namespace

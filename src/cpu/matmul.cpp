@@ -55,7 +55,7 @@ struct Batch {
   }
 
   int64_t count() const { return std::ssize(from_a); }
-  int64_t cost() const { return shape.m * shape.n * shape.k / 8; }
+  int64_t cost() const { return shape.cost(); }
   /// Whether threads take whole products. Otherwise they share each.
   bool is_spread() const { return count() % thread_count() == 0 || count() > 4 * int64_t{thread_count()}; }
 
@@ -126,7 +126,7 @@ Kernel make_float_products(const Batch& batch, size_t first_operand, Start start
   const auto run = [=](const Buffers& buffers) {
     batch.for_each(buffers.in<float>(first_operand), buffers.in<float>(first_operand + 1),
                    [&](const float* a, const float* b, int64_t offset, int thread) {
-                     product(a, b, start_at(buffers, offset), buffers.out<float>() + offset,
+                     product({a, b, buffers.out<float>() + offset, start_at(buffers, offset)},
                              static_cast<std::byte*>(buffers.scratch) + thread * product.scratch_bytes());
                    });
   };

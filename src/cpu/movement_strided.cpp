@@ -5,6 +5,7 @@
 
 #include "cpu/parallel.h"
 #include "cpu/reduction_combine.h"
+#include "cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
@@ -53,8 +54,6 @@ Stride take_out(std::vector<Stride>& axes, std::vector<Stride>::iterator axis) {
 }
 
 Stride take_last(std::vector<Stride>& axes) { return axes.empty() ? Stride{} : take_out(axes, axes.end() - 1); }
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// How far a step along the axis jumps in the array where it jumps least.
 int64_t shortest_jump(const Stride& axis) {

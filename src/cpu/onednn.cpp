@@ -4,7 +4,7 @@
 #include <dnnl.hpp>
 #include <utility>
 
-namespace regraft::cpu::onednn {
+namespace regraft::cpu {
 namespace {
 
 using Direction = ConvolutionProblem::Direction;
@@ -219,16 +219,7 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
   });
 }
 
-}  // namespace
-
-void multiply(const ProductShape& shape, const float* a, const float* b, Matrix start, float* c) {
-  const auto [m, n, k, transpose_a, transpose_b] = shape;
-  for (int64_t row = 0; start.data && start.data != c && row < m; ++row)
-    std::copy_n(start.from(row, 0).data, n, c + row * n);
-  dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, k, 1, a, transpose_a ? m : k, b,
-              transpose_b ? k : n, start.data ? 1 : 0, c, n);
-}
-
+/// The layouts that this processor convolves fastest in, among those that need no padding.
 void choose_layouts(ConvolutionProblem& problem) {
   // With AVX-512, oneDNN asks for blocks of 16, which many networks' channels do not fill. Channels last is as fast.
   const Plan plan = plan_freely(problem);
@@ -259,9 +250,36 @@ Kernel make_convolution(const ConvolutionProblem& problem) {
   return make_sequence(problem, plan, given);
 }
 
-Kernel make_untuned_convolution(const ConvolutionProblem& problem) {
+}  // namespace
+
+void onednn::multiply(const ProductShape& shape, const float* a, const float* b, Matrix start, float* c) {
+  const auto [m, n, k, transpose_a, transpose_b] = shape;
+  for (int64_t row = 0; start.data && start.data != c && row < m; ++row)
+    std::copy_n(start.from(row, 0).data, n, c + row * n);
+  dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, k, 1, a, transpose_a ? m : k, b,
+              transpose_b ? k : n, start.data ? 1 : 0, c, n);
+}
+
+bool onednn::is_fast_at(ConvolutionProblem problem) {
+  choose_layouts(problem);
+  const std::string name = plan_in_layouts(problem).implementation.impl_info_str();
+  // Without AVX-512, its kernels for channels last are no faster than ours, which have an epilogue.
+  return (name.starts_with("jit") || name.starts_with("brg")) && (problem.x_layout.block != 0 || panel_width() > 16);
+}
+
+Kernel onednn::make_untuned_convolution(const ConvolutionProblem& problem) {
   return make_sequence(problem, plan_freely(problem),
                        {{}, plain(problem.x), plain(grouped_weights(problem)), plain(problem.y)});
 }
 
-}  // namespace regraft::cpu::onednn
+// Its ReLU would turn NaN into 0, so it is given no epilogue.
+constinit const ConvolutionMethod onednn_method{
+    .name = "onednn",
+    .suits = [](const ConvolutionProblem&) { return true; },
+    .choose_layouts = choose_layouts,
+    .packed_weight_count = packed_weight_count,
+    .make_weight_packer = make_weight_packer,
+    .make_convolution = make_convolution,
+};
+
+}  // namespace regraft::cpu

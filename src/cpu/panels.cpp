@@ -4,118 +4,153 @@
 #include <cstring>
 
 #include "cpu/movement_strided.h"
+#include "cpu/rounding.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/panels.cpp"
 #include <hwy/foreach_target.h>
-#include <hwy/highway.h>
+
+#include "cpu/finish-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
 constexpr hn::ScalableTag<float> kTag;
 constexpr int64_t kLanes = hn::MaxLanes(kTag);
 constexpr int64_t kWidth = 2 * kLanes;
-constexpr int64_t kLine = 16;
 
-/// `Rows` rows of one whole panel, summed in registers.
-template <int Rows>
-HWY_NOINLINE void multiply_tile(int64_t depth, const Matrix& a, const float* b, int64_t b_stride, const Matrix& start,
-                                float* c, int64_t c_stride) {
-  hn::Vec<decltype(kTag)> sums[Rows][2];
-#pragma GCC unroll 6
-  for (int row = 0; row < Rows; ++row) {
-    sums[row][0] = sums[row][1] = hn::Zero(kTag);
-    __builtin_prefetch(c + row * c_stride, 1);
-    if (start.data) __builtin_prefetch(start.data + row * start.row_stride);
+/// Where the sums of a tile go.
+struct Destination {
+  float* c;
+  int64_t stride;
+  Matrix start = {};
+  Finish finish = {};
+
+  Destination from(int64_t row, int64_t column) const {
+    return {c + row * stride + column, stride, start.from(row, column), finish.from(row * stride + column)};
   }
-  const int64_t row_stride = a.row_stride;
-  const int64_t column_stride = a.column_stride;
-  const float* upper = a.data;
-  const float* lower = a.data + (Rows > 3 ? 3 * row_stride : 0);
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k, upper += column_stride, lower += column_stride, b += b_stride) {
+};
+
+/// Stores a row of sums that does not fill its vectors, in ever narrower ones.
+template <size_t kCap = 8>
+void store_ragged(const float* sums, int64_t count, const Destination& to) {
+  const hn::CappedTag<float, kCap> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    const auto start = to.start.data ? hn::LoadU(d, to.start.data + i) : hn::Zero(d);
+    hn::StoreU(finished(d, hn::Add(hn::LoadU(d, sums + i), start), to.finish, i), d, to.c + i);
+  }
+  if constexpr (kCap > 1) {
+    if (i < count) store_ragged<1>(sums + i, count - i, to.from(0, i));
+  }
+}
+
+/// Up to kStripHeight rows of a product.
+struct Strip {
+  int64_t depth;
+  int64_t columns;
+  Matrix a;
+  Panels b;
+  Destination to;
+};
+
+/// One panel of a strip, or with one vector its first half, summed in registers.
+template <int Rows, int Vectors>
+HWY_INLINE void multiply_tile(const Strip& strip, const float* b, const Destination& to, int64_t column) {
+  hn::Vec<decltype(kTag)> sums[Rows][Vectors];
+  const auto for_each_sum = [&](const auto& body) HWY_ATTR __attribute__((always_inline)) {
+#pragma GCC unroll 12
+    for (int i = 0; i < Rows * Vectors; ++i) body(sums[i / Vectors][i % Vectors], i / Vectors, i % Vectors * kLanes);
+  };
+  for_each_sum([](auto& sum, int64_t, int64_t) HWY_ATTR { sum = hn::Zero(kTag); });
+  const auto [first, row_stride, column_stride] = strip.a;
+  const int64_t b_stride = strip.b.row_stride;
+  const float* upper = first;
+  const float* lower = first + (Rows > 3 ? 3 * row_stride : 0);
+#pragma GCC unroll 2
+  for (int64_t k = strip.depth; k > 0; --k, upper += column_stride, lower += column_stride, b += b_stride) {
     const auto left = hn::LoadU(kTag, b);
-    const auto right = hn::LoadU(kTag, b + kLanes);
+    const auto right = hn::LoadU(kTag, b + (Vectors - 1) * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) {
       const auto factor = hn::Set(kTag, (row < 3 ? upper : lower)[row % 3 * row_stride]);
       sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
-      sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
+      if constexpr (Vectors == 2) sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
     }
   }
-  const float* initial = start.data;
-  const int64_t initial_stride = start.row_stride;
-#pragma GCC unroll 12
-  for (int i = 0; i < 2 * Rows; ++i) {
-    auto sum = sums[i / 2][i % 2];
-    if (initial) sum = hn::Add(sum, hn::LoadU(kTag, initial + i / 2 * initial_stride + i % 2 * kLanes));
-    hn::StoreU(sum, kTag, c + i / 2 * c_stride + i % 2 * kLanes);
+  const int64_t stride = to.stride;
+  if (const float* start = to.start.data) {
+    for_each_sum([&](auto& sum, int64_t row, int64_t lane) HWY_ATTR {
+      sum = hn::Add(sum, hn::LoadU(kTag, start + column + row * to.start.row_stride + lane));
+    });
+  }
+  if (to.finish.is_needed()) {
+    for_each_sum([&](auto& sum, int64_t row, int64_t lane)
+                     HWY_ATTR { sum = finished(kTag, sum, to.finish, column + row * stride + lane); });
+  }
+  float* const c = to.c + column;
+  for_each_sum([&](auto& sum, int64_t row, int64_t lane) HWY_ATTR { hn::StoreU(sum, kTag, c + row * stride + lane); });
+}
+
+/// The columns after the last whole panel.
+template <int Rows>
+HWY_NOINLINE void multiply_rest(const Strip& strip, const float* b, int64_t column) {
+  const int64_t width = strip.columns - column;
+  float sums[Rows][kWidth];
+  const bool is_ragged = width != kLanes;
+  const Destination to = is_ragged ? Destination{sums[0], kWidth} : strip.to.from(0, column);
+  width > kLanes ? multiply_tile<Rows, 2>(strip, b, to, 0) : multiply_tile<Rows, 1>(strip, b, to, 0);
+  for (int row = 0; is_ragged && row < Rows; ++row) store_ragged(sums[row], width, strip.to.from(row, column));
+}
+
+template <int Rows>
+HWY_NOINLINE void multiply_strip(const Strip& strip, Fetcher& next_block, Fetcher& next_strip) {
+  const Destination& to = strip.to;
+  const float* const sources[] = {to.start.row_stride == to.stride && to.start.data != to.c ? to.start.data : nullptr,
+                                  to.finish.addend, to.finish.gate};
+  const float* source = nullptr;
+  for (const float* each : sources) source = each ? each : source;
+  const float* b = strip.b.data;
+  for (int64_t column = 0; column < strip.columns; column += kWidth, b += strip.b.panel_stride) {
+    next_block.fetch_some();
+    next_strip.fetch_some();
+    // The tile below this one.
+    for (int64_t row = Rows; row < Rows + kStripHeight; ++row) __builtin_prefetch(to.c + row * to.stride + column, 1);
+    if (source) {
+      for (int64_t row = Rows; row < Rows + kStripHeight; ++row) __builtin_prefetch(source + row * to.stride + column);
+    }
+    if (column + kWidth > strip.columns) return multiply_rest<Rows>(strip, b, column);
+    multiply_tile<Rows, 2>(strip, b, to, column);
   }
 }
 
-using Tile = decltype(&multiply_tile<1>);
-constexpr Tile kTiles[] = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
-                           multiply_tile<4>, multiply_tile<5>, multiply_tile<kStripHeight>};
-
-/// Walks through a Lookahead.
-class Fetcher {
- public:
-  Fetcher(const Lookahead& region, int64_t calls)
-      : region_(region), lines_per_call_((region.rows * ((region.length + kLine - 1) / kLine) + calls - 1) / calls) {}
-
-  HWY_INLINE void fetch_some() {
-    for (int64_t line = 0; line < lines_per_call_ && row_ < region_.rows; ++line) {
-      __builtin_prefetch(region_.data + row_ * region_.stride + column_, 0, 2);
-      if ((column_ += kLine) >= region_.length) {
-        column_ = 0;
-        ++row_;
-      }
-    }
-  }
-
- private:
-  Lookahead region_;
-  int64_t lines_per_call_;
-  int64_t row_ = 0;
-  int64_t column_ = 0;
-};
-
 void multiply(const PanelProduct& product, const Lookahead& next) {
-  const auto& [m, n, k, a, b, c, c_stride, start, has_strips] = product;
-  const int64_t panels = (n + kWidth - 1) / kWidth;
-  Fetcher next_block(next, (m + kStripHeight - 1) / kStripHeight * panels);
+  constexpr decltype(&multiply_strip<1>) kByRows[] = {multiply_strip<1>, multiply_strip<2>,
+                                                      multiply_strip<3>, multiply_strip<4>,
+                                                      multiply_strip<5>, multiply_strip<kStripHeight>};
+  const auto& [m, n, k, a, b, c, c_stride, start, has_strips, finish] = product;
+  const Destination result{c, c_stride, start, finish};
+  const int64_t panels = divide_up(n, kWidth);
+  Fetcher next_block(next, divide_up(m, kStripHeight) * panels);
+  Lookahead following;
+  if (next.data && has_strips) following = {a.data, 1, k * kStripHeight};
+  // The processor foresees rows that follow each other in memory.
+  if (next.data && !has_strips && a.column_stride == 1 && a.row_stride > 256)
+    following = {a.data, kStripHeight, k, a.row_stride};
+  Fetcher next_strip(following, panels);
+  const auto strip_at = [&](int64_t row) {
+    return product.has_strips ? Matrix{product.a.data + strips_size(row, product.k), 1, kStripHeight}
+                              : product.a.from(row, 0);
+  };
   for (int64_t row = 0, rows = 0; row < m; row += rows) {
     // Fewer than four rows cannot hide the latency of their sums, so the last two strips share what is left.
     const int64_t left = m - row;
     rows =
         left > kStripHeight && left < kStripHeight + 4 && !has_strips ? (left + 1) / 2 : std::min(left, kStripHeight);
-    const Matrix strip = has_strips ? Matrix{a.data + strips_size(row, k), 1, kStripHeight} : a.from(row, 0);
-    Lookahead following;
-    if (has_strips) following = {strip.data + strips_size(rows, k), 1, k * kStripHeight};
-    if (!has_strips && a.column_stride == 1) following = {a.from(row + rows, 0).data, kStripHeight, k, a.row_stride};
-    Fetcher next_strip(next.data && left > rows ? following : Lookahead{}, panels);
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      next_block.fetch_some();
-      next_strip.fetch_some();
-      const int64_t column = panel * kWidth;
-      const float* columns = b.data + panel * b.panel_stride;
-      const Matrix initial = start.from(row, column);
-      float* out = c + row * c_stride + column;
-      if (column + kWidth <= n) {
-        kTiles[rows - 1](k, strip, columns, b.row_stride, initial, out, c_stride);
-        continue;
-      }
-      float whole[kStripHeight][kWidth];
-      kTiles[rows - 1](k, strip, columns, b.row_stride, {}, whole[0], kWidth);
-      for (int64_t i = 0; i < rows; ++i) {
-        for (int64_t j = 0; j < n - column; ++j)
-          out[i * c_stride + j] = whole[i][j] + (initial.data ? *initial.from(i, j).data : 0);
-      }
-    }
+    next_strip.restart_at(strip_at(row + rows).data);
+    kByRows[rows - 1]({k, n, strip_at(row), b, result.from(row, 0)}, next_block, next_strip);
   }
 }
 
@@ -164,7 +199,7 @@ void multiply_panels(const PanelProduct& product, const Lookahead& next) {
 }
 
 // A line of padding keeps the strips in different sets of the cache.
-int64_t strips_size(int64_t m, int64_t k) { return (m + kStripHeight - 1) / kStripHeight * (k * kStripHeight + 16); }
+int64_t strips_size(int64_t m, int64_t k) { return divide_up(m, kStripHeight) * (k * kStripHeight + 16); }
 
 void pack_strips(Matrix a, int64_t m, int64_t k, float* packed) {
   constexpr int64_t kTogether = 8;

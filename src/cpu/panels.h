@@ -2,6 +2,9 @@
 
 #include <cstdint>
 
+#include "cpu/finish.h"
+#include "cpu/lookahead.h"
+
 // The register-level matrix product that products and Winograd convolutions are built from. Strides are in floats.
 namespace regraft::cpu {
 
@@ -40,14 +43,8 @@ struct PanelProduct {
   Matrix start = {};
   /// If so, `a` comes from `pack_strips`, and only its address counts.
   bool has_strips = false;
-};
-
-/// Memory that the caller reads next. It is fetched a little at a time, while the arithmetic goes on.
-struct Lookahead {
-  const float* data = nullptr;
-  int64_t rows = 0;
-  int64_t length = 0;
-  int64_t stride = 0;
+  /// Its bias is ignored.
+  Finish finish = {};
 };
 
 /// On one thread, and fastest if `b` fits the second-level cache.

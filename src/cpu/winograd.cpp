@@ -1,13 +1,17 @@
-#include "cpu/winograd.h"
+// 3x3 convolutions by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 
 #include <algorithm>
 
+#include "cpu/convolution.h"
 #include "cpu/panels.h"
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 #include "cpu/winograd_transforms.h"
 
-namespace regraft::cpu::winograd {
+namespace regraft::cpu {
 namespace {
+
+using namespace winograd;
 
 using Direction = ConvolutionProblem::Direction;
 
@@ -16,8 +20,6 @@ constexpr int64_t kTaps = 9;
 constexpr int64_t kSkew = 16;
 /// The spectra of one batch of tiles should stay in the second-level cache.
 constexpr int64_t kCachedFloats = 64 * 1024;
-
-int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
 Images images_of(const Shape& shape, const Layout& layout) {
   const bool is_blocked = layout.block != 0;
@@ -141,10 +143,7 @@ class Convolution {
                         next);
       }
     });
-    const Epilogue& epilogue = problem_.epilogue;
-    size_t operand = 2;
-    const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
-    const Finish finish{next_if(epilogue.bias), next_if(epilogue.addend), next_if(epilogue.gate), epilogue.relu};
+    const Finish finish = problem_.epilogue.on(buffers);
     share_out(batch.count, [&](Share part) {
       restore_tiles(batch.out.from_row(part.begin), geometry_.out,
                     geometry_.tiles(batch.first + part.begin, part.end - part.begin), finish, buffers.out<float>());
@@ -208,8 +207,7 @@ class Convolution {
   int64_t worker_floats_;
 };
 
-}  // namespace
-
+/// Whether the problem has that form, and is large enough to pay for the transforms.
 bool suits(const ConvolutionProblem& problem) {
   const ops::Window& window = problem.window;
   const Shape ones{1, 1};
@@ -225,6 +223,7 @@ bool suits(const ConvolutionProblem& problem) {
 }
 
 void choose_layouts(ConvolutionProblem& problem) {
+  if (problem.x_layout == Layout::channels_last(4)) return;
   // As oneDNN chooses for the convolutions around this one.
   problem.x_layout = problem.y_layout =
       panel_width() == 2 * kBlock ? Layout::channel_blocks(4, kBlock) : Layout::channels_last(4);
@@ -259,4 +258,17 @@ Kernel make_convolution(const ConvolutionProblem& problem) {
   return {convolution, convolution.scratch_bytes()};
 }
 
-}  // namespace regraft::cpu::winograd
+}  // namespace
+
+constinit const ConvolutionMethod winograd_method{
+    .name = "winograd",
+    .suits = suits,
+    .choose_layouts = choose_layouts,
+    .packed_weight_count = packed_weight_count,
+    .make_weight_packer = make_weight_packer,
+    .make_convolution = make_convolution,
+    .has_epilogue = true,
+    .may_overwrite_epilogue = true,
+};
+
+}  // namespace regraft::cpu

@@ -5,7 +5,8 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/winograd_transforms.cpp"
 #include <hwy/foreach_target.h>
-#include <hwy/highway.h>
+
+#include "cpu/finish-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::winograd::HWY_NAMESPACE {
@@ -195,8 +196,7 @@ void tiles_in(const float* y, const Images& images, const Tiles& tiles, const Sp
 void tiles_out(const Spectrum from, const Images images, const Tiles& tiles, const Finish finish, float* y) {
   for_each_place(images, tiles, from.row_stride, [&](const Place& place) HWY_ATTR {
     const float* points = from.data + place.point;
-    const V zero = hn::Zero(kTag);
-    const V bias = finish.bias ? hn::LoadU(kTag, finish.bias + place.channel) : zero;
+    const V bias = finish.bias ? hn::LoadU(kTag, finish.bias + place.channel) : hn::Zero(kTag);
     const int64_t corner = place.image + (place.row * images.width + place.column) * images.pixel_stride;
     const int64_t rows = images.height - place.row;
     const int64_t columns = images.width - place.column;
@@ -206,11 +206,7 @@ void tiles_out(const Spectrum from, const Images images, const Tiles& tiles, con
     const auto store = [=](int row, int column, V value) HWY_ATTR {
       if (row >= rows || column >= columns) return;
       const int64_t at = corner + (row * images.width + column) * images.pixel_stride;
-      value = hn::Add(value, bias);
-      if (finish.addend) value = hn::Add(value, hn::LoadU(kTag, finish.addend + at));
-      if (finish.relu) value = hn::IfThenZeroElse(hn::Lt(value, zero), value);
-      if (finish.gate) value = hn::IfThenZeroElse(hn::Le(hn::LoadU(kTag, finish.gate + at), zero), value);
-      hn::StoreU(value, kTag, y + at);
+      hn::StoreU(cpu::HWY_NAMESPACE::finished(kTag, hn::Add(value, bias), finish, at), kTag, y + at);
     };
     both_ways(
         points_to_tile,

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "cpu/finish.h"
+
 // The transforms between images and the 36 points at which Winograd's algorithm multiplies. They come from evaluating
 // polynomials at 0, +-5/8, +-3/2 and infinity, which loses far less precision than the textbook's 0, +-1 and +-2.
 namespace regraft::cpu::winograd {
@@ -37,14 +39,6 @@ struct Spectrum {
   int64_t point_stride;
 
   Spectrum from_row(int64_t row) const { return {data + row * row_stride, row_stride, point_stride}; }
-};
-
-/// The operands of an Epilogue; null where it has none.
-struct Finish {
-  const float* bias;
-  const float* addend;
-  const float* gate;
-  bool relu;
 };
 
 /// From the 6x6 windows that start `top` and `left` before each tile. Outside the image they hold zeros.

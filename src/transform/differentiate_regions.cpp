@@ -8,6 +8,7 @@
 
 #include "core/control_flow.h"
 #include "core/convolution.h"
+#include "core/elementwise.h"
 #include "core/list.h"
 #include "core/matmul.h"
 #include "core/shape.h"
@@ -109,6 +110,15 @@ class Tape {
   Tensor lengths_;
 };
 
+/// The sum that a product goes into, if that is all it is for. Keeping the sum spares the addition too.
+Tensor with_addend(Tensor product) {
+  const std::vector<ir::Node*>& users = product->users();
+  const auto is_sum = [&](const ir::Node* user) {
+    return user->is(add_op) && user->output().shape() == product.shape();
+  };
+  return users.size() == 1 && is_sum(users[0]) ? users[0]->output() : product;
+}
+
 /// The values that are better read from a tape than computed again: costly ones, and those read from a list that
 /// changes, which would otherwise have to be taped whole.
 Tensors values_to_keep(const ir::Node& loop) {
@@ -120,7 +130,8 @@ Tensors values_to_keep(const ir::Node& loop) {
     const bool is_costly = node->is(matmul_op) || node->is(conv_op) || !node->regions.empty();
     if (!is_costly && !(reads_list && !captures.contains(node->input(0)))) continue;
     for (const Tensor output : node->outputs()) {
-      if (!output->type().is_list()) values.push_back(output);
+      const Tensor kept = node->is(matmul_op) ? with_addend(output) : output;
+      if (!kept->type().is_list() && std::ranges::count(values, kept) == 0) values.push_back(kept);
     }
   }
   return values;

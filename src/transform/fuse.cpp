@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <deque>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
 #include "core/reduction.h"
+#include "core/slicing.h"
 #include "graph/order.h"
+#include "transform/patterns.h"
 
 namespace regraft {
 namespace {
@@ -30,8 +33,6 @@ bool reduces_rows(const ir::Node& node) {
          node.params.as<ops::Reduce>() == ops::Reduce{{x.rank() - 1}, true} && x.dim(-1).size() >= kShortest &&
          x.dim(-1).size() <= kLongest;
 }
-
-bool same_shape(Tensor a, Tensor b) { return a->type().shape == b->type().shape; }
 
 /// Whether a value has to be in memory whatever is fused, because some other kind of op writes or reads it.
 bool is_stored_anyway(Tensor value) {
@@ -141,9 +142,31 @@ class Grouping {
   std::unordered_map<Tensor, Tensor> latest_copy_;
 };
 
+/// The tensor to read for an input, and where in it. That is what the input is sliced from, if the slice has long rows
+/// and is not so small that keeping its source would waste memory.
+std::pair<Tensor, Fused::Window> window_for(Tensor input) {
+  constexpr int64_t kShortestRow = 32;
+  constexpr int64_t kSmallestShare = 8;
+  Fused::Window window{input->type().static_shape()};
+  const ir::Node* slice = input->produced_by(ops::slice_op);
+  if (!slice || !slice->input(0)->type().is_static() || !slice->input(1)->known()) return {input, window};
+  const Shape whole = slice->input(0)->type().static_shape();
+  const auto& [axes, steps] = slice->params.as<ops::Slicing>();
+  if (steps != Shape(steps.size(), 1) || window.shape.back() < kShortestRow ||
+      element_count(window.shape) * kSmallestShare < element_count(whole) ||
+      !std::ranges::all_of(input->users(), [](const ir::Node* user) { return is_fusable(*user); }))
+    return {input, window};
+  const Shape starts = slice->input(1)->known().to_integers();
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const int64_t start = ops::resolve_slice(whole[axes[i]], starts[i], ops::kPastEnd, 1).start.size();
+    window.offset += start * element_count({whole.begin() + axes[i] + 1, whole.end()});
+  }
+  return {slice->input(0), window};
+}
+
 void replace_by_fused_node(ir::Nodes members, const Shape& shape) {
   std::erase_if(members, [](const ir::Node* member) { return member->removed(); });
-  if (members.size() < 2) return;
+
   const std::unordered_set<const ir::Node*> inside(members.begin(), members.end());
   std::unordered_map<Tensor, int> number_of;
   Tensors inputs;
@@ -155,6 +178,9 @@ void replace_by_fused_node(ir::Nodes members, const Shape& shape) {
   }
 
   Fused fused{shape};
+  const Tensors read = inputs;
+  for (Tensor& input : inputs) std::tie(input, fused.windows.emplace_back()) = window_for(input);
+  if (members.size() < 2 && inputs == read) return;
   Tensors escaping;
   for (const ir::Node* member : members) {
     const Tensor output = member->output();

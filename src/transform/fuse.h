@@ -22,8 +22,17 @@ struct Fused {
     bool operator==(const Instruction&) const = default;
   };
 
-  /// What all inputs broadcast to.
+  /// The block of an input that is read, so that a slice needs no copy.
+  struct Window {
+    Shape shape;
+    /// In elements.
+    int64_t offset = 0;
+    bool operator==(const Window&) const = default;
+  };
+
+  /// What all windows broadcast to.
   Shape shape;
+  std::vector<Window> windows;
   std::vector<Instruction> instructions;
   std::vector<int> outputs;
 

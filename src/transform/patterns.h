@@ -12,6 +12,7 @@ std::optional<double> number_in(Tensor x);
 /// The number that every element is certain to be.
 std::optional<double> filling_of(Tensor x);
 
+inline bool same_shape(Tensor a, Tensor b) { return a->type().shape == b->type().shape; }
 /// Whether the sizes are static, and at most one of them is not 1.
 bool is_vector(Tensor x);
 /// The `x` of `x * x`, or null.

@@ -12,8 +12,6 @@ namespace {
 
 using namespace ops;
 
-bool same_shape(Tensor a, Tensor b) { return a->type().dims() == b->type().dims(); }
-
 Tensor reshape_like(Tensor x, Tensor like) { return reshape(x, like->type().static_shape()); }
 
 /// For an op that does nothing if it keeps the shape, such as a broadcast.

@@ -123,3 +123,14 @@ def test_the_seed_decides_the_random_numbers():
     assert (first == draws(1)).all()
     assert (first != draws(2)).mean() > 0.99
     assert (first[0] != first[1]).mean() > 0.99
+
+
+def test_memory_is_reused_only_once_a_result_is_let_go():
+    g = rg.Graph()
+    function = g.compile(g.input("x", (100_000,)) + 1)
+    kept = [function(np.full(100_000, i, "f")) for i in range(3)]
+    address = kept.pop().ctypes.data
+    again = function(np.full(100_000, 7, "f"))
+    assert again.ctypes.data == address
+    del function, g
+    assert [set(result) for result in (*kept, again)] == [{1}, {2}, {8}]

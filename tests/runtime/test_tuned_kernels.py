@@ -81,6 +81,74 @@ def test_winograd_convolutions_and_their_epilogues(shape, middle, padding):
     assert_near(g.run([y, *g.gradients(y, leaves, seed)], {"x": arrays[0]}), expected)
 
 
+def inverted_residual(lib, conv, x, widen, bias, spread, narrow, window):
+    hidden = lib.relu(conv(x, widen) + bias)
+    hidden = lib.relu(conv(hidden, spread, **window, groups=hidden.shape[1]) + bias)
+    y = conv(hidden, narrow)
+    return y + x if tuple(y.shape) == tuple(x.shape) else y
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_depthwise_and_pointwise_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    rank = [2, 2, 1, 2, 3][seed % 5]
+    outer, middle = rng.choice([3, 8, 19, 24]), [4, 7, 16, 27, 72, 90, 410][seed % 7]
+    kernel, dilation, stride = rng.integers(1, 6, rank), rng.choice([1, 1, 2], rank), rng.choice([1, 1, 2, 3], rank)
+    reach = (kernel - 1) * dilation
+    padding = reach // 2 if seed % 2 else rng.integers(0, 7, rank)
+    image = reach + rng.integers(1, [60, 24, 5][rank - 1], rank)
+    stride, padding, dilation = stride.tolist(), padding.tolist(), dilation.tolist()
+    ones = (1,) * rank
+    # On this grid every sum is exact, and none is at the kink of a ReLU.
+    arrays = [
+        rng.integers(-2, 3, (rng.integers(1, 4), outer, *image)) + 0.0,
+        rng.integers(-2, 3, (middle, outer, *ones)) / 2,
+        rng.integers(-2, 3, (middle, *ones)) + 1 / 4,
+        rng.integers(-1, 2, (middle, 1, *kernel)) * 2.0,
+        rng.normal(size=(outer, middle, *ones)),
+    ]
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    y = inverted_residual(
+        torch,
+        getattr(functional, f"conv{rank}d"),
+        *leaves,
+        {"stride": stride, "padding": padding, "dilation": dilation},
+    )
+    upstream = rng.normal(size=y.shape)
+    expected = [y.detach(), *torch.autograd.grad(y, leaves, torch.tensor(upstream))]
+
+    g = rg.Graph()
+    weights = [g.variable(f"w{i}", array.astype("f")) for i, array in enumerate(arrays[1:])]
+    leaves = [g.input("x", arrays[0].shape), *weights]
+    y = inverted_residual(ops, ops.conv, *leaves, {"strides": stride, "padding": padding, "dilations": dilation})
+    assert_near(g.run([y, *g.gradients(y, leaves, upstream)], {"x": arrays[0]}), expected)
+
+
+def gated(lib, x, row, width):
+    """Slices along each axis, of which one is broadcast, read by elementwise ops and by a sum of rows."""
+    x = -x
+    first, second = x[..., :width], x[..., -width:]
+    mixed = lib.tanh(first) * second + row[1 : width + 1]
+    return [mixed - lib.sum(mixed, -1, keepdims=True), lib.exp(x[1:, :, 3:]), x[:, 1:] * x[:, :-1], x * x[1:2]]
+
+
+@pytest.mark.parametrize(("shape", "width"), [((2, 2, 70), 32), ((3, 50, 130), 65), ((4, 3, 2100), 700)])
+def test_slices_that_fused_ops_read_in_place(shape, width):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape), rng.normal(size=shape[-1])]
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    ys = gated(torch, *leaves, width)
+    seeds = [rng.normal(size=y.shape) for y in ys]
+    expected = [*(y.detach() for y in ys), *torch.autograd.grad(ys, leaves, list(map(torch.tensor, seeds)))]
+
+    g = rg.Graph()
+    leaves = [g.input(f"x{i}", array.shape) for i, array in enumerate(arrays)]
+    ys = gated(ops, *leaves, width)
+    assert_near(g.run([*ys, *g.gradients(ys, leaves, seeds)], dict(zip(leaves, arrays))), expected)
+    for y, wanted in zip(ys, expected):
+        assert_near([g.run(y, dict(zip(leaves, arrays)))], [wanted])
+
+
 def test_a_fused_relu_keeps_nan():
     g = rg.Graph()
     y = ops.relu(ops.conv(g.input("x", (2, 16, 16, 16)), np.ones((16, 16, 3, 3), "f"), padding=1))
