@@ -12,8 +12,10 @@
 #include "cpu/element_loops.h"
 #include "cpu/kernels.h"
 #include "cpu/matmul.h"
+#include "transform/convolutions.h"
 #include "transform/fuse.h"
 #include "transform/loops.h"
+#include "transform/patterns.h"
 #include "transform/prune.h"
 #include "transform/simplify.h"
 
@@ -62,9 +64,12 @@ Tensors legalize(const ir::Node& node) {
 Tensors fuse_comparison(const ir::Node& node) {
   if (!node.is(where_op) || node.output().dtype() != DType::float32) return {};
   const ir::Node& test = node.input(0)->producer();
-  if ((!test.is(less_op) && !test.is(less_equal_op)) || test.input(0).dtype() != DType::float32) return {};
+
   // A mask that others read, or a small one that is broadcast, is worth making once.
-  if (test.output()->users().size() > 1 || test.output()->type().shape != node.output()->type().shape) return {};
+  if (node.input(0)->users().size() > 1 || !same_shape(node.input(0), node.output())) return {};
+  if (test.is(and_op))
+    return {where(test.input(0), where(test.input(1), node.input(1), node.input(2)), node.input(2))};
+  if ((!test.is(less_op) && !test.is(less_equal_op)) || test.input(0).dtype() != DType::float32) return {};
   return {emit(test.is(less_op) ? select_less_op : select_less_equal_op,
                {test.input(0), test.input(1), node.input(1), node.input(2)})};
 }
@@ -123,6 +128,7 @@ class Cpu final : public Backend {
   void optimize(ir::Graph& graph) const override {
     simplify(graph, legalize);
     if (is_optimization_off()) return;
+    simplify(graph, absorb_into_convolution);
     hoist_invariants(graph);
     read_variables_in_regions(graph);
     assign_layouts(graph, place_convolution);

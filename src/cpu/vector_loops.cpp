@@ -93,6 +93,7 @@ ElementLoop find_loop(const OpDef* op) {
       {&sigmoid_op, loop<1>([](auto x) HWY_ATTR { return logistic(x.d, x[0]); })},
       {&tanh_op, loop<1>([](auto x) HWY_ATTR { return hyperbolic_tangent(x.d, x[0]); })},
       {&erf_op, loop<1>([](auto x) HWY_ATTR { return error_function(x.d, x[0]); })},
+      {&erfc_op, loop<1>([](auto x) HWY_ATTR { return complementary_error_function(x.d, x[0]); })},
       {&equal_op, loop<2>([](auto x) HWY_ATTR { return hn::Eq(x[0], x[1]); })},
       {&less_op, loop<2>([](auto x) HWY_ATTR { return hn::Lt(x[0], x[1]); })},
       {&less_equal_op, loop<2>([](auto x) HWY_ATTR { return hn::Le(x[0], x[1]); })},

@@ -116,6 +116,22 @@ HWY_INLINE V error_function(D d, V x) {
                     {3.80917409e-05F, 0.00116254238F, 0.0149692697F, 0.11410936F, 0.502076626F, 1});
 }
 
+/// From a minimax fit of erfc(x) exp(x^2) / t in t = 1 / (1 + x / 2), so that the tail keeps its digits.
+template <class D, class V>
+HWY_INLINE V complementary_error_function(D d, V x) {
+  constexpr float kAroundHalf[] = {-0.0591245368F, 0.0483486019F, 0.0953277946F, -0.103004187F, -0.171867535F,
+                                   0.14574106F,    0.558939219F,  0.687160969F,  0.510791361F};
+  const V two = hn::Set(d, 2.0F);
+  // Beyond this the result has vanished.
+  const V size = smaller(hn::Abs(x), hn::Set(d, 10.2F));
+  const V t = hn::Div(two, hn::Add(two, size));
+  const V square = hn::Mul(size, size);
+  const V rounded_off = hn::MulSub(size, size, square);
+  const V scale = hn::Mul(hn::NegMulAdd(t, rounded_off, t), polynomial(d, hn::Sub(t, hn::Set(d, 0.5F)), kAroundHalf));
+  const V tail = hn::Mul(scale, exponential(d, hn::Neg(square)));
+  return hn::IfThenElse(hn::Lt(x, hn::Zero(d)), hn::Sub(two, tail), tail);
+}
+
 }  // namespace regraft::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -124,6 +124,40 @@ def test_depthwise_and_pointwise_convolutions(seed):
     assert_near(g.run([y, *g.gradients(y, leaves, upstream)], {"x": arrays[0]}), expected)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("wanted", [[0], [0, 1], [0, 1, 2]])
+@pytest.mark.parametrize(("margins", "value"), [((0, 1, 1, 2), 0), ((2, 0, 3, 0), 0), ((1, 1, 1, 1), 0.5)])
+@pytest.mark.parametrize("scaled_axis", [1, 2])
+def test_padding_and_scales_beside_a_convolution(channels_last, wanted, margins, value, scaled_axis):
+    rng = np.random.default_rng(0)
+    left, right, top, bottom = margins
+    # The result is as high as it has channels, so that a scale along the wrong axis would fit.
+    x, weights = rng.normal(size=(2, 4, 13 - top - bottom, 9)), rng.normal(size=(6, 2, 3, 3))
+    scale = np.moveaxis(rng.normal(size=(1, 6, 1, 1)), 1, scaled_axis)
+    leaves = [torch.tensor(array, requires_grad=True) for array in (x, weights, scale)]
+    y = functional.conv2d(functional.pad(leaves[0], margins, value=value), leaves[1], stride=2, groups=2) * leaves[2]
+    upstream = rng.normal(size=y.shape)
+    expected = [y.detach(), *torch.autograd.grad(y, [leaves[i] for i in wanted], torch.tensor(upstream))]
+
+    there, back = ((0, 2, 3, 1), (0, 3, 1, 2)) if channels_last else ((0, 1, 2, 3),) * 2
+    g = rg.Graph()
+    leaves = [g.input("x", x.shape), g.variable("w", weights.astype("f")), g.variable("s", scale.astype("f"))]
+    widths = np.array([(0, 0), (0, 0), (top, bottom), (left, right)])[list(there)].tolist()
+    padded = ops.pad(leaves[0].transpose(there), widths, constant_values=value)
+    y = ops.conv(padded.transpose(back), leaves[1], strides=2, groups=2).transpose(there) * leaves[2].transpose(there)
+    y = y.transpose(back)
+    assert_near(g.run([y, *g.gradients(y, [leaves[i] for i in wanted], upstream)], {"x": x}), expected)
+    g.assign(leaves[2], -scale)
+    assert_near([g.run(y, {"x": x})], [-expected[0]])
+
+
+def test_erfc_keeps_the_digits_of_its_tail():
+    x = np.concatenate([np.linspace(-6, 9, 3001), [-np.inf, np.inf, 30, np.nan]]).astype("f")
+    g = rg.Graph()
+    result = g.run(ops.erfc(g.input("x", x.shape)), {"x": x})
+    np.testing.assert_allclose(result, [math.erfc(value) for value in x], rtol=5e-6)
+
+
 def gated(lib, x, row, width):
     """Slices along each axis, of which one is broadcast, read by elementwise ops and by a sum of rows."""
     x = -x
