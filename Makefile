@@ -70,4 +70,4 @@ format: venv
 
 bench: build
 	$(PYTHON) -m pip install --quiet --requirement bench/requirements.txt
-	$(RUN_PYTHON) bench/gradients.py --picture build/speed.png
+	$(RUN_PYTHON) bench/speed.py --picture build/speed.png

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from timing import time_in_turns
-from workloads import WORKLOADS, Workload, build
+from timing import in_ms, time_in_turns
+from workloads import Workload, build
 
 import regraft as rg
 
@@ -92,29 +92,16 @@ def draw(results: dict[str, dict], path: Path) -> None:
     figure.savefig(path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)}; default: all")
-    parser.add_argument("--seconds", type=float, default=10, help="for each workload's gradients")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--picture", type=Path, help="draw the networks' ratios")
-    arguments = parser.parse_args()
-    torch.set_num_threads(rg.get_threads())
-
+def gradients(options: argparse.Namespace) -> None:
     results = {}
-    for name in arguments.workloads or WORKLOADS:
-        result = results[name] = measure(name, arguments.seconds, not arguments.no_compile)
+    for name in options.workloads:
+        result = results[name] = measure(name, options.seconds, not options.no_compile)
         print(result["title"])
         for kind in ("gradient", "forward"):
-            times = ", ".join(f"{rival} {1000 * seconds:.1f} ms" for rival, seconds in result[kind].items())
-            print(f"  {kind:8} {speedup(result[kind]):5.2f} times the best rival's speed: {times}", flush=True)
+            print(f"  {kind:8} {speedup(result[kind]):5.2f} times the best rival's speed: {in_ms(result[kind])}")
     networks = {name: result for name, result in results.items() if name != "loop"}
     for kind in ("gradient", "forward") if networks else ():
         mean = statistics.geometric_mean(speedup(result[kind]) for result in networks.values())
         print(f"{kind}: {mean:.2f} times as fast, as a geometric mean over {len(networks)} networks")
-    if arguments.picture:
-        draw(networks, arguments.picture)
-
-
-if __name__ == "__main__":
-    main()
+    if options.picture:
+        draw(networks, options.picture)

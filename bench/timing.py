@@ -41,3 +41,7 @@ def time_in_turns(
             samples[name].append(statistics.median(take_turn(call)))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def in_ms(times: Mapping[str, float]) -> str:
+    return ", ".join(f"{rival} {1000 * seconds:.1f} ms" for rival, seconds in times.items())
