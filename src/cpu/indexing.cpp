@@ -1,6 +1,7 @@
 // Kernels that read or write at computed positions. They check every index first, so a bad one changes nothing.
 #include "core/indexing.h"
 
+#include "array/position.h"
 #include "cpu/kernels.h"
 #include "cpu/movement_strided.h"
 #include "cpu/reduction.h"
@@ -12,14 +13,10 @@ namespace {
 // What a scattered access costs, next to a simple operation on one element.
 constexpr int64_t kAccessCost = 4;
 
-void check_index(int64_t index, int64_t size) {
-  if (index < -size || index >= size) fail("index {} is out of range for an axis of size {}", index, size);
-}
-
 /// Operand 1, checked against the size of the axis.
 const int64_t* checked_indices(const Buffers& buffers, int64_t count, int64_t size) {
   const auto* indices = buffers.in<int64_t>(1);
-  for (int64_t i = 0; i < count; ++i) check_index(indices[i], size);
+  for (int64_t i = 0; i < count; ++i) checked_index(indices[i], size);
   return indices;
 }
 
@@ -183,8 +180,7 @@ Kernel make_ravel_index(const KernelRequest& request) {
     for (int64_t i = 0; i < count; ++i) {
       int64_t offset = 0;
       for (int64_t k = 0; k < rank; ++k, ++coordinate) {
-        check_index(*coordinate, sizes[k]);
-        offset = offset * sizes[k] + wrap(*coordinate, sizes[k]);
+        offset = offset * sizes[k] + checked_index(*coordinate, sizes[k]);
       }
       buffers.out<int64_t>()[i] = offset;
     }

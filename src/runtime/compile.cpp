@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "core/control_flow.h"
+#include "core/indexing.h"
 #include "core/state.h"
 #include "graph/order.h"
 #include "runtime/dynamic_call.h"
@@ -84,9 +85,17 @@ class Compiler {
            total_elements(step.node->outputs()) <= std::max(kAlwaysKept, 5 * total_elements(step.node->inputs()));
   }
 
+  bool can_borrow_row(const Step& step) const {
+    // Under a budget the steps are rescheduled, by rules that know only of kernels and views.
+    if (step.kind != Step::Kind::kernel || !step.node->is(ops::take_op) || options_.finds_tapes) return false;
+    return program_->slots[step.inputs[0]].home == Slot::Home::borrowed && step.node->input(1).rank() == 0 &&
+           step.node->params.as<ops::OnAxis>().axis == 0;
+  }
+
   void add_step(const ir::Node& node) {
     Step step{kind_of(node), &node};
     for (const Tensor input : node.inputs()) step.inputs.push_back(slot_of_.at(input));
+    if (can_borrow_row(step)) step.kind = Step::Kind::row;
     if (step.kind == Step::Kind::kernel) {
       step.kernel = std::make_shared<const Kernel>(make_kernel(node));
       step.seconds = backend_.cost_of(node).seconds;
@@ -99,7 +108,8 @@ class Compiler {
 
     const bool prepared = can_be_prepared(step);
     const bool plannable = step.kind == Step::Kind::kernel || step.kind == Step::Kind::view;
-    const Slot::Home in_the_run = plannable ? Slot::Home::arena : Slot::Home::heap;
+    const Slot::Home unplanned = step.kind == Step::Kind::row ? Slot::Home::borrowed : Slot::Home::heap;
+    const Slot::Home in_the_run = plannable ? Slot::Home::arena : unplanned;
     for (const Tensor output : node.outputs())
       step.outputs.push_back(add_slot(output, prepared ? Slot::Home::prepared : in_the_run));
     (prepared ? program_->preparation : program_->steps).push_back(std::move(step));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "array/allowance.h"
+#include "array/position.h"
 #include "core/control_flow.h"
 #include "runtime/interrupt.h"
 #include "runtime/lists.h"
@@ -101,6 +102,7 @@ void Frame::run_step(const Step& step, const Run& run) {
         slots_[step.outputs[0]].array = slots_[step.inputs[0]].array.reshaped(output.shape);
       }
       return;
+    case Step::Kind::row: return borrow_row(step);
     case Step::Kind::list:
       for (size_t i = 0; i < step.inputs.size(); ++i) operands_.push_back(take_input(step, i));
       slots_[step.outputs[0]] = run_list_op(*step.node, operands_, run.backend, state_of(step).call);
@@ -141,6 +143,14 @@ void Frame::run_kernel(const Step& step) {
   }
   step.kernel->run(
       {sources_.data(), destinations_.data(), static_cast<std::byte*>(arena_.mutable_data()) + step.scratch_offset});
+}
+
+void Frame::borrow_row(const Step& step) {
+  const Array& x = slots_[step.inputs[0]].array;
+  const int64_t index = checked_index(slots_[step.inputs[1]].array.values<int64_t>()[0], x.shape()[0]);
+  const Slot& row = program_.slots[step.outputs[0]];
+  slots_[step.outputs[0]].array =
+      Array::view(static_cast<const std::byte*>(x.data()) + index * row.bytes, row.dtype, row.shape);
 }
 
 void Frame::run_dynamic(const Step& step, const Run& run) {

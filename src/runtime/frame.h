@@ -48,6 +48,7 @@ class Frame {
   void run_step(const Step& step, const Run& run);
   void run_timed(const Step& step, const Run& run);
   void run_kernel(const Step& step);
+  void borrow_row(const Step& step);
   void run_dynamic(const Step& step, const Run& run);
   void run_loop(const Step& step, const Run& run);
   void run_taped_loop(const Step& step, const Run& run);

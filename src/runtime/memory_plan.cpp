@@ -91,7 +91,8 @@ class Planner {
     }
     for (const Step& step : program_.steps) {
       for (const int output : step.outputs) {
-        if (slot(buffer_of(output)).home != Home::arena) slot(output).home = Home::heap;
+        if (slot(output).home == Home::arena && slot(buffer_of(output)).home != Home::arena)
+          slot(output).home = Home::heap;
       }
     }
   }

@@ -21,7 +21,7 @@ struct Slot {
     heap,
     /// A constant, a variable, or something prepared from those alone.
     prepared,
-    /// Lent by the caller for the whole run: a feed, or what a loop captures.
+    /// Lent by the caller for the whole run: a feed, what a loop captures, or a row of these.
     borrowed,
   };
 
@@ -42,7 +42,8 @@ struct Slot {
 };
 
 struct Step {
-  enum class Kind : uint8_t { kernel, dynamic, view, list, loop, branch, run_key, fail };
+  /// A `row` is `x[t]` of a borrowed x, which is read where it lies.
+  enum class Kind : uint8_t { kernel, dynamic, view, row, list, loop, branch, run_key, fail };
 
   Kind kind;
   const ir::Node* node;

@@ -249,3 +249,22 @@ def test_a_tensor_cannot_leave_its_body():
     for use in [lambda t: t + 1, lambda t: graph.run(t, {x: 1}), lambda t: graph.run(x, {x: 1, t: 1})]:
         with pytest.raises(rg.InvalidError, match="loop"):
             use(escaped[-1])
+
+
+def test_a_row_that_is_read_in_place_is_never_written_to():
+    g = rg.Graph()
+    rows, start = g.input("rows", (3, 40)), g.input("start", (), "int64")
+
+    def trip(i, previous, total):
+        return i + 1, rows[i], total + ops.exp(-previous)
+
+    _, last, total = ops.while_loop(lambda i, *_: i < 3, trip, [start, rows[start], np.zeros(40, "f")])
+    x = np.random.default_rng(0).normal(size=(3, 40)).astype("f")
+    fed = x.copy()
+    results = g.run([last, total], {rows: fed, start: -1})
+    np.testing.assert_array_equal(fed, x)
+    fed[:] = 0
+    np.testing.assert_array_equal(results[0], x[2])
+    np.testing.assert_allclose(results[1], np.exp(-x[[2, 2, 0, 1]]).sum(0), rtol=1e-5)
+    with pytest.raises(rg.Error, match="index -4 is out of range"):
+        g.run(last, {rows: x, start: -4})
