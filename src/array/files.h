@@ -7,6 +7,9 @@
 // Writing files so that a crash or a full disk never harms what was there.
 namespace regraft {
 
+/// Whether anything has this name, even a broken link.
+bool is_taken(const std::string& path);
+
 /// A file being written. Every failure is an Error that names it.
 class FileWriter {
  public:
@@ -33,8 +36,15 @@ using WriteContent = std::function<void(FileWriter&)>;
 void replace_file(const std::string& path, const WriteContent& write);
 void replace_file(const std::string& path, std::string_view content);
 
+using FillFolder = std::function<void(const std::string& folder)>;
+
 /// Has `fill` write into an empty folder beside `path`, and then swaps the two. Whatever was at `path` is deleted, so
 /// check first that it may be.
-void replace_folder(const std::string& path, const std::function<void(const std::string& folder)>& fill);
+void replace_folder(const std::string& path, const FillFolder& fill);
+
+/// Has `fill` write a file with the name of `path`, and its companions, into an empty folder. They all replace their
+/// namesakes beside `path` in one instant, symbolic links included. On a file system without links, nothing is at
+/// `path` for as long as the others are a mixture.
+void replace_together(const std::string& path, const FillFolder& fill);
 
 }  // namespace regraft

@@ -69,10 +69,10 @@ void write_meta_graph(ir::Graph& graph, const std::string& path, const SaveOptio
   std::optional<Model> model = as_loaded(graph, FileKind::meta_graph, options);
   if (!model) model = build_for(path, [&] { return graph_with_saver(graph, options, Unbound::left_open); });
   const std::string prefix = path.ends_with(".meta") ? path.substr(0, path.rfind('.')) : path;
-  // No file is replaced until all are written.
-  replace_file(prefix + ".meta", [&](FileWriter& file) {
-    file.write(serialize(model->meta_graph));
-    if (!model->checkpoint.empty()) model->checkpoint.write(prefix);
+  replace_together(prefix + ".meta", [&](const fs::path& folder) {
+    const std::string draft = folder / fs::path(prefix).filename();
+    replace_file(draft + ".meta", serialize(model->meta_graph));
+    if (!model->checkpoint.empty()) model->checkpoint.write(draft);
   });
 }
 

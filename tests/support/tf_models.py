@@ -4,6 +4,8 @@ import contextlib
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.ops import control_flow_util
 
 import regraft as rg
@@ -50,6 +52,39 @@ def load(session, folder):
 def load_graph_def(graph_def, folder, **options):
     (folder / "model.pb").write_bytes(graph_def.SerializeToString())
     return rg.load(folder / "model.pb", **options)
+
+
+def read_graph_def(path):
+    if path.suffix == ".pbtxt":
+        return text_format.Parse(path.read_text(), v1.GraphDef())
+    return v1.GraphDef.FromString(path.read_bytes())
+
+
+def read_meta_graph(path):
+    if path.is_dir():
+        return saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
+    return v1.MetaGraphDef.FromString(path.read_bytes())
+
+
+def open_in_session(path):
+    """A session on the file, and a function from the keys of its interface to its tensors."""
+    with tf.Graph().as_default() as graph:
+        session = new_session(graph)
+        if path.suffix in (".pb", ".pbtxt"):
+            tf.import_graph_def(read_graph_def(path), name="")
+            return session, lambda key: graph.get_tensor_by_name(f"{key}:0")
+        if path.is_dir():
+            v1.saved_model.loader.load(session, ["serve"], str(path))
+        elif saver := v1.train.import_meta_graph(str(path)):
+            saver.restore(session, str(path.with_suffix("")))
+    signature = read_meta_graph(path).signature_def["serving_default"]
+    names = {key: info.name for key, info in [*signature.inputs.items(), *signature.outputs.items()]}
+    return session, lambda key: graph.get_tensor_by_name(names.get(key, f"{key}:0"))
+
+
+def run_in_tensorflow(path, outputs, **feeds):
+    session, tensor = open_in_session(path)
+    return session.run([tensor(key) for key in outputs], {tensor(key): value for key, value in feeds.items()})
 
 
 def by_name(feeds):

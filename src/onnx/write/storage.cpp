@@ -124,11 +124,6 @@ class ExternalData {
   std::vector<std::pair<proto::TensorProto*, Array>> values_;
 };
 
-bool is_taken(const fs::path& path) {
-  std::error_code ignored;
-  return exists(fs::symlink_status(path, ignored));
-}
-
 /// Two files cannot be replaced at once. So if there is old data, the model first moves to the new data under a spare
 /// name, and only then does that data get the usual name as well.
 void write_with_external_data(Draft& draft, const std::string& path) {

@@ -51,11 +51,9 @@ std::string CheckpointWriter::index() const {
 }
 
 void CheckpointWriter::write(const std::string& prefix) const {
-  replace_file(prefix + ".index", [&](FileWriter& index_file) {
-    index_file.write(index());
-    replace_file(prefix + ".data" + shard_suffix(0, 1), [&](FileWriter& data) {
-      for (const auto& [key, entry] : entries_) data.write(entry.content());
-    });
+  replace_file(prefix + ".index", index());
+  replace_file(prefix + ".data" + shard_suffix(0, 1), [&](FileWriter& data) {
+    for (const auto& [key, entry] : entries_) data.write(entry.content());
   });
 }
 

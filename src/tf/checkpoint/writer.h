@@ -18,7 +18,7 @@ class CheckpointWriter {
 
   bool empty() const { return entries_.empty(); }
 
-  /// Replaces the files at `prefix`, but only once both are written in full.
+  /// Writes two files, one after the other, so `prefix` should lie in a draft.
   void write(const std::string& prefix) const;
 
  private:
