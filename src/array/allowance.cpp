@@ -1,5 +1,6 @@
 #include "array/allowance.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "array/fail.h"
@@ -9,6 +10,7 @@ namespace regraft {
 namespace {
 
 thread_local Allowance* current = nullptr;
+thread_local bool is_pretending = false;
 
 }  // namespace
 
@@ -22,15 +24,23 @@ Allowance::Exemption::~Exemption() {
   if (suspended_) current = suspended_;
 }
 
-void Allowance::charge(size_t bytes) {
+Allowance::Pretence::Pretence(bool applies) : outer_(std::exchange(is_pretending, applies)) {}
+Allowance::Pretence::~Pretence() { is_pretending = outer_; }
+bool Allowance::Pretence::applies() { return is_pretending; }
+
+void Allowance::charge(size_t bytes, size_t touched) {
   if (!current) return;
-  const int64_t needed = current->used_ + static_cast<int64_t>(bytes);
+  const int64_t needed = current->used_ + static_cast<int64_t>(touched);
   if (needed > current->budget_) refuse_budget(current->budget_, needed, false);
   current->used_ = needed;
+  current->held_ += static_cast<int64_t>(bytes);
+  current->peak_ = std::max(current->peak_, current->held_);
 }
 
-void Allowance::refund(size_t bytes) {
-  if (current) current->used_ -= static_cast<int64_t>(bytes);
+void Allowance::refund(size_t bytes, size_t touched) {
+  if (!current) return;
+  current->used_ -= static_cast<int64_t>(touched);
+  current->held_ -= static_cast<int64_t>(bytes);
 }
 
 void refuse_budget(int64_t budget, int64_t needed, bool is_enough) {

@@ -27,13 +27,32 @@ class Allowance {
     Allowance* suspended_;
   };
 
-  // For the allocator.
-  static void charge(size_t bytes);
-  static void refund(size_t bytes);
+  /// While one of these applies, the thread makes arrays but does not fill them, so they take next to no memory.
+  class Pretence {
+   public:
+    explicit Pretence(bool applies);
+    Pretence(const Pretence&) = delete;
+    Pretence& operator=(const Pretence&) = delete;
+    ~Pretence();
+
+    static bool applies();
+
+   private:
+    bool outer_;
+  };
+
+  /// The most that the new arrays have held at once, or would have held but for a Pretence.
+  int64_t peak() const { return peak_; }
+
+  // For the allocator. Of an array's `bytes`, `touched` take real memory.
+  static void charge(size_t bytes, size_t touched);
+  static void refund(size_t bytes, size_t touched);
 
  private:
   int64_t budget_;
   int64_t used_;
+  int64_t held_ = 0;
+  int64_t peak_ = 0;
   Allowance* outer_;
 };
 

@@ -16,6 +16,7 @@ namespace regraft {
 namespace {
 
 constexpr size_t kAlignment = 64;
+constexpr size_t kPage = 4096;
 
 /// Faulting a large result in by small pages takes as long as computing it.
 void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
@@ -29,20 +30,21 @@ void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t byt
 std::shared_ptr<void> allocate(size_t bytes) {
   // malloc, aligned by hand: aligned_alloc is several times slower for the small arrays that loops carry.
   size_t space = bytes + kAlignment;
-  Allowance::charge(bytes);
-  reserve_memory(bytes);
+  const size_t touched = bytes > kPage && Allowance::Pretence::applies() ? kPage : bytes;
+  Allowance::charge(bytes, touched);
+  reserve_memory(touched);
   void* block = std::malloc(space);
   if (!block) {
-    release_memory(bytes);
+    release_memory(touched);
     fail(Error::Kind::memory, "cannot allocate {} bytes", bytes);
   }
-  prefer_huge_pages(block, space);
+  prefer_huge_pages(block, touched);
   void* start = block;
   std::align(kAlignment, bytes, start, space);
-  return {start, [block, bytes](void*) {
+  return {start, [block, bytes, touched](void*) {
             std::free(block);
-            Allowance::refund(bytes);
-            release_memory(bytes);
+            Allowance::refund(bytes, touched);
+            release_memory(touched);
           }};
 }
 

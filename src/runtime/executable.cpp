@@ -6,8 +6,57 @@
 #include "core/state.h"
 #include "runtime/budget.h"
 #include "runtime/frame.h"
+#include "runtime/rehearsal.h"
 
 namespace regraft {
+namespace {
+
+/// A rehearsal may take this much under any budget, so that even one of 0 is told what would do.
+constexpr int64_t kRoomToRehearse = int64_t{64} << 20;
+
+template <class Test>
+int64_t count_steps(Program& program, Test test) {
+  int64_t count = 0;
+  for (const Program* region : programs_in(program)) count += std::ranges::count_if(region->steps, test);
+  return count;
+}
+
+/// Nothing if `work` runs out of memory.
+template <class Work>
+auto if_it_fits(Work work) -> std::optional<decltype(work())> {
+  try {
+    return work();
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::memory) throw;
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+/// One way to run the graph, with what it keeps between runs.
+struct Executable::Schedule {
+  std::unique_ptr<Program> program;
+  std::vector<std::shared_ptr<Cell>> read_cells;
+  MemoryPlan plan;
+  int64_t lasting_bytes = 0;
+  int64_t tape_room = 0;
+
+  // Guarded by the executable's mutex.
+  std::shared_ptr<const Reading> reading;
+  std::vector<std::unique_ptr<Frame>> idle_frames;
+
+  std::shared_ptr<const Reading> read_variables() {
+    const auto version_of = [](const std::shared_ptr<Cell>& cell) { return cell->version(); };
+    if (reading && std::ranges::equal(read_cells, reading->versions, {}, version_of)) return reading;
+    Reading fresh;
+    for (const auto& cell : read_cells) {
+      fresh.versions.push_back(cell->version());
+      fresh.values.push_back(cell->read());
+    }
+    return reading = std::make_shared<const Reading>(std::move(fresh));
+  }
+};
 
 Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backend, std::optional<int64_t> budget)
     : graph_(std::move(lowered)), backend_(backend), budget_(budget) {
@@ -27,74 +76,121 @@ Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backen
     }
   }
   backend.optimize(*graph_);
-  compile({.finds_tapes = budget.has_value()});
-  plan_.is_complete = std::ranges::all_of(programs_in(*program_), [](const Program* region) {
-    return std::ranges::none_of(region->steps, [](const Step& step) {
-      return step.kind == Step::Kind::dynamic || step.kind == Step::Kind::list;
-    });
-  });
-  for (Program* region : programs_in(*program_)) plan_memory(*region, backend, Packing::quick);
-  if (budget) fit_into(*budget);
-  plan_.peak = footprint_of(*program_).total();
-}
-
-void Executable::compile(const CompileOptions& options) {
-  read_cells_.clear();
-  program_ = compile_program(*graph_, backend_, options, read_cells_);
-}
-
-void Executable::fit_into(int64_t budget) {
-  int64_t taped_loops = 0;
-  for (const Program* region : programs_in(*program_)) {
-    taped_loops += std::ranges::count_if(region->steps, [](const Step& step) { return !step.tapes.empty(); });
-  }
-  // The other half is for the sizes that are not known yet.
-  const int64_t target = plan_.is_complete ? budget : budget / 2;
-  if (const int64_t unconstrained = footprint_of(*program_).total(); unconstrained > target) {
-    const double seconds = estimated_seconds(*program_);
-    compile({.prepares = false, .finds_tapes = true});
-    plan_within(*program_, target, backend_);
-    const int64_t smallest = std::min(footprint_of(*program_).total(), unconstrained);
-    if (footprint_of(*program_).total() > budget) refuse_budget(budget, smallest, plan_.is_complete);
-    plan_.extra_work = estimated_seconds(*program_) / seconds - 1;
-  }
-  const Footprint footprint = footprint_of(*program_);
-  lasting_bytes_ = footprint.lasting;
-  tape_room_ = (budget - footprint.total()) / 8 * 7 / std::max<int64_t>(taped_loops, 1);
+  schedule_ = make_schedule(std::nullopt);
+  is_policed_ = budget && !schedule_->plan.is_complete;
 }
 
 Executable::~Executable() = default;
 
-std::shared_ptr<const Reading> Executable::read_variables() {
-  const auto version_of = [](const std::shared_ptr<Cell>& cell) { return cell->version(); };
-  if (reading_ && std::ranges::equal(read_cells_, reading_->versions, {}, version_of)) return reading_;
-  Reading reading;
-  for (const auto& cell : read_cells_) {
-    reading.versions.push_back(cell->version());
-    reading.values.push_back(cell->read());
+std::shared_ptr<Executable::Schedule> Executable::make_schedule(std::optional<Shares> shares) const {
+  auto schedule = std::make_shared<Schedule>();
+  std::unique_ptr<Program>& program = schedule->program;
+  MemoryPlan& plan = schedule->plan;
+  program = compile_program(*graph_, backend_, {.finds_tapes = budget_.has_value()}, schedule->read_cells);
+  plan.is_complete = count_steps(*program, [](const Step& step) {
+                       return step.kind == Step::Kind::dynamic || step.kind == Step::Kind::list;
+                     }) == 0;
+  for (Program* region : programs_in(*program)) plan_memory(*region, backend_, Packing::quick);
+  plan.peak = footprint_of(*program).total();
+  if (!budget_) return schedule;
+
+  // Until a run has shown better, half is left for the sizes that are not known yet.
+  const int64_t target = shares ? shares->straight_line : *budget_ / (plan.is_complete ? 1 : 2);
+  if (const int64_t unconstrained = plan.peak; unconstrained > target) {
+    const double seconds = estimated_seconds(*program);
+    schedule->read_cells.clear();
+    program = compile_program(*graph_, backend_, {.prepares = false, .finds_tapes = true}, schedule->read_cells);
+    plan_within(*program, target, backend_);
+    plan.peak = footprint_of(*program).total();
+    if (plan.is_complete && plan.peak > *budget_) refuse_budget(*budget_, std::min(plan.peak, unconstrained), true);
+    plan.extra_work = estimated_seconds(*program) / seconds - 1;
   }
-  return reading_ = std::make_shared<const Reading>(std::move(reading));
+  schedule->lasting_bytes = footprint_of(*program).lasting;
+  const int64_t taped_loops = count_steps(*program, [](const Step& step) { return !step.tapes.empty(); });
+  schedule->tape_room = (shares ? shares->tapes : (*budget_ - plan.peak) / 8 * 7) / std::max<int64_t>(taped_loops, 1);
+  return schedule;
+}
+
+void Executable::reschedule(Shares shares) {
+  const std::lock_guard lock(mutex_);
+  schedule_ = make_schedule(shares);
+}
+
+std::optional<Executable::Shares> Executable::rehearse(const std::vector<Array>& arguments, const KeySource& draw_key) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Schedule> leanest = make_schedule(Shares{0, 0});
+  const Run run{.backend = backend_,
+                .reading = leanest->read_variables(),
+                .draw_key = draw_key,
+                .has_budget = true,
+                .is_rehearsal = true};
+  lock.unlock();
+
+  const int64_t written = prepare_rehearsal(*leanest->program);
+  const std::optional<int64_t> peak = if_it_fits([&] {
+    Frame frame(*leanest->program);
+    for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i).array = arguments[i];
+    Allowance allowance(std::max(*budget_, kRoomToRehearse), written);
+    frame.execute(run);
+    return allowance.peak();
+  });
+  if (!peak) return std::nullopt;
+  const int64_t needed = std::max(leanest->plan.peak, leanest->lasting_bytes + *peak);
+  if (needed > *budget_) refuse_budget(*budget_, needed, true);
+  const int64_t half_of_the_rest = (*budget_ - needed) / 2;
+  return Shares{leanest->plan.peak + half_of_the_rest, half_of_the_rest};
+}
+
+MemoryPlan Executable::plan(const std::vector<Array>& arguments) {
+  const MemoryPlan plan = [&] {
+    const std::lock_guard lock(mutex_);
+    return schedule_->plan;
+  }();
+  if (!budget_ || plan.peak <= *budget_) return plan;
+  rehearse(arguments, [] { return 0; });
+  refuse_budget(*budget_, plan.peak, false);
 }
 
 std::vector<Array> Executable::run(const std::vector<Array>& arguments, const KeySource& draw_key, Timings* timings) {
+  if (!is_policed_) return run_as_scheduled(arguments, draw_key, timings);
+  // A run that fails changes nothing, so it can be tried again with less memory and more work.
+  std::optional<int64_t> key;
+  const KeySource same_key = [&] { return key ? *key : key.emplace(draw_key()); };
+  const auto attempt = [&] {
+    if (timings) timings->clear();
+    return run_as_scheduled(arguments, same_key, timings);
+  };
+  if (auto results = if_it_fits(attempt)) return std::move(*results);
+  if (const std::optional<Shares> shares = rehearse(arguments, same_key)) {
+    reschedule(*shares);
+    if (auto results = if_it_fits(attempt)) return std::move(*results);
+  }
+  reschedule({0, 0});
+  return attempt();
+}
+
+std::vector<Array> Executable::run_as_scheduled(const std::vector<Array>& arguments, const KeySource& draw_key,
+                                                Timings* timings) {
   std::unique_lock lock(mutex_);
-  const Run run{backend_, read_variables(), draw_key, budget_.value_or(0), tape_room_, timings};
+  const std::shared_ptr<Schedule> schedule = schedule_;
+  if (budget_ && schedule->plan.peak > *budget_) refuse_budget(*budget_, schedule->plan.peak, false);
+  const Run run{backend_, schedule->read_variables(), draw_key, budget_.has_value(), schedule->tape_room, timings};
   std::unique_ptr<Frame> frame;
-  if (!idle_frames_.empty()) {
-    frame = std::move(idle_frames_.back());
-    idle_frames_.pop_back();
+  if (!schedule->idle_frames.empty()) {
+    frame = std::move(schedule->idle_frames.back());
+    schedule->idle_frames.pop_back();
   }
   lock.unlock();
 
-  if (!frame) frame = std::make_unique<Frame>(*program_);
+  if (!frame) frame = std::make_unique<Frame>(*schedule->program);
   for (size_t i = 0; i < arguments.size(); ++i) frame->parameter(i).array = arguments[i];
   {
     std::optional<Allowance> allowance;
-    if (budget_ && !plan_.is_complete) allowance.emplace(*budget_, lasting_bytes_);
+    if (is_policed_) allowance.emplace(*budget_, schedule->lasting_bytes);
     frame->execute(run);
   }
   std::vector<Array> results;
-  for (size_t i = 0; i < program_->results.size(); ++i) results.push_back(frame->take_result(i).array);
+  for (size_t i = 0; i < schedule->program->results.size(); ++i) results.push_back(frame->take_result(i).array);
   frame->clear();
   for (Array& result : results) {
     if (!result.is_sole_owner()) result = result.clone();
@@ -108,7 +204,7 @@ std::vector<Array> Executable::run(const std::vector<Array>& arguments, const Ke
   }
   lock.lock();
   for (size_t i = 0; i < assigned_cells_.size(); ++i) assigned_cells_[i]->write(results[fetched + i]);
-  idle_frames_.push_back(std::move(frame));
+  schedule->idle_frames.push_back(std::move(frame));
   results.resize(fetched);
   return results;
 }

@@ -11,11 +11,6 @@
 
 namespace regraft {
 
-class Frame;
-struct CompileOptions;
-struct Program;
-struct Reading;
-
 /// Gives the key from which all random numbers of one run are made.
 using KeySource = std::function<int64_t()>;
 
@@ -40,27 +35,33 @@ class Executable {
 
   /// The graph as it runs, for inspection.
   const ir::Graph& graph() const { return *graph_; }
-  const MemoryPlan& plan() const { return plan_; }
+  /// The arguments serve only to tell the smallest budget, if the plan is over its own.
+  MemoryPlan plan(const std::vector<Array>& arguments);
 
  private:
-  void compile(const CompileOptions& options);
-  void fit_into(int64_t budget);
-  std::shared_ptr<const Reading> read_variables();
+  struct Schedule;
+  /// How a budget is divided. Where a part cannot do with its share, it takes the least that it can.
+  struct Shares {
+    int64_t straight_line;
+    int64_t tapes;
+  };
+
+  std::shared_ptr<Schedule> make_schedule(std::optional<Shares> shares) const;
+  void reschedule(Shares shares);
+  std::vector<Array> run_as_scheduled(const std::vector<Array>& arguments, const KeySource& draw_key, Timings* timings);
+  /// Refuses the budget if the leanest schedule would exceed it. Otherwise divides what that leaves, if it can tell.
+  std::optional<Shares> rehearse(const std::vector<Array>& arguments, const KeySource& draw_key);
 
   std::shared_ptr<ir::Graph> graph_;
   const Backend& backend_;
-  std::vector<std::shared_ptr<Cell>> read_cells_;
   /// Their new values are the last results of the program.
   std::vector<std::shared_ptr<Cell>> assigned_cells_;
-  std::unique_ptr<Program> program_;
   std::optional<int64_t> budget_;
-  MemoryPlan plan_;
-  int64_t lasting_bytes_ = 0;
-  int64_t tape_room_ = 0;
+  /// Whether there is a budget that only the run can be held to.
+  bool is_policed_ = false;
 
   std::mutex mutex_;
-  std::shared_ptr<const Reading> reading_;
-  std::vector<std::unique_ptr<Frame>> idle_frames_;
+  std::shared_ptr<Schedule> schedule_;
 };
 
 }  // namespace regraft

@@ -1,6 +1,7 @@
 #include "runtime/frame.h"
 
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "array/allowance.h"
@@ -79,8 +80,10 @@ void Frame::execute(const Run& run) {
   load_prepared(run);
   for (const Step& step : program_.steps) {
     try {
-      const Allowance::Exemption result(run.budget > 0 && step.regions.empty() && !step.outputs.empty() &&
+      const Allowance::Exemption result(run.has_budget && step.regions.empty() && !step.outputs.empty() &&
                                         program_.slots[step.outputs[0]].is_fetched);
+      std::optional<Allowance::Pretence> pretence;
+      if (run.is_rehearsal) pretence.emplace(step.is_idle);
       run.timings ? run_timed(step, run) : run_step(step, run);
     } catch (const Error& error) {
       const bool names_its_node = !step.regions.empty() || step.kind == Step::Kind::fail;
@@ -191,7 +194,7 @@ void Frame::run_taped_loop(const Step& step, const Run& run) {
     body.run_trip(trip, variables, run);
     body.clear();
   };
-  const int64_t trips = run_with_checkpoints({run_trip, step.tapes, run.tape_room, run.budget}, values);
+  const int64_t trips = run_with_checkpoints({run_trip, step.tapes, run.tape_room}, values);
   values[0].array = Array::scalar(trips);
   for (size_t i = 0; i < values.size(); ++i) slots_[step.outputs[i]] = std::move(values[i]).owned();
 }

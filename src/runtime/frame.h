@@ -15,11 +15,13 @@ struct Run {
   const Backend& backend;
   std::shared_ptr<const Reading> reading;
   const KeySource& draw_key;
-  /// Under a memory budget: that, and each taped loop's share of it.
-  int64_t budget = 0;
+  bool has_budget = false;
+  /// Each taped loop's share of the budget.
   int64_t tape_room = 0;
   /// If set, it gathers the time of every step.
   Timings* timings = nullptr;
+  /// Whether idle steps only pretend.
+  bool is_rehearsal = false;
   /// Drawn when first needed, so that runs without random numbers do not move the sequence on.
   mutable std::optional<int64_t> key = {};
 };

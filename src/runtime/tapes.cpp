@@ -4,7 +4,6 @@
 #include <bit>
 #include <map>
 
-#include "array/allowance.h"
 #include "core/control_flow.h"
 #include "core/list.h"
 
@@ -49,26 +48,26 @@ class Replay {
  public:
   explicit Replay(TapedLoop loop) : loop_(std::move(loop)) {}
 
-  /// The length is not known in advance, so the checkpoints thin out whenever they fill half of the room.
+  /// The length is not known in advance. So checkpoints start when the tapes outgrow the room, and thin out whenever
+  /// they fill half of it.
   int64_t run_forwards(std::vector<Datum>& values) {
     int64_t trip = 0;
     empty_tapes(values);
     for (int64_t spacing = 1; *values[0].array.values<bool>().data(); ++trip) {
-      if (trip % spacing == 0) save(trip, values);
+      if (!fits(trip + 1 - window_start_)) {
+        empty_tapes(values);
+        window_start_ = trip;
+      }
+      if (trip == 0 || (window_start_ > 0 && trip % spacing == 0)) save(trip, values);
       while (checkpoint_bytes_ > loop_.room / 2 && checkpoints_.size() > 1) {
         spacing *= 2;
         for (auto entry = checkpoints_.begin(); entry != checkpoints_.end();)
           entry = entry->first % spacing == 0 ? std::next(entry) : forget(entry);
       }
-      if (!fits(trip + 1 - window_start_)) {
-        empty_tapes(values);
-        window_start_ = trip;
-      }
       advance(trip, values);
       // With fewer checkpoints than halving needs, the backward pass would take quadratic time.
       const int64_t least = (std::bit_width(static_cast<uint64_t>(trip)) + 1) * state_bytes_ * 2 + entry_bytes_;
-      if (window_start_ > 0 && least > loop_.room)
-        refuse_budget(loop_.budget, loop_.budget - loop_.room + least, false);
+      loop_.room = std::max(loop_.room, least);
     }
     take_window(values);
     return trip;

@@ -17,10 +17,8 @@ struct TapedLoop {
   /// Runs one trip, and replaces `values` by its results. Position 0 says whether to go on.
   std::function<void(int64_t trip, std::vector<Datum>& values)> run_trip;
   std::vector<int> tapes;
-  /// The bytes that checkpoints and tape entries may take.
+  /// The bytes that checkpoints and tape entries may take, unless they cannot do with so few.
   int64_t room;
-  /// The whole budget, for the error if that is too few.
-  int64_t budget;
 };
 
 /// Runs the loop on `values`, and returns the number of trips. The tapes that it gives keep `loop` until they die.

@@ -16,9 +16,9 @@ from support.models import load_onnx
 MIB = 1 << 20
 
 
-def smallest_budget(g, fetches, feeds):
+def smallest_budget(g, fetches, feeds, budget=0):
     with pytest.raises(rg.OutOfMemoryError, match="smallest that can be met") as refusal:
-        g.run(fetches, feeds, memory_budget=0)
+        g.run(fetches, feeds, memory_budget=budget)
     return int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
 
 
@@ -131,7 +131,7 @@ def repeat_in_graph(trips, step, h):
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(0, 3), (1, 1), (300, 1), (2, 257), (25, 25)])
-@pytest.mark.parametrize("states", [130, 250, 10_000])
+@pytest.mark.parametrize("states", ["fewest", "a few more", 130, 250, 10_000])
 def test_loops_keep_checkpoints(outer, inner, states):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(64, 8)), rng.normal(size=(8, 8)) / 3
@@ -142,20 +142,57 @@ def test_loops_keep_checkpoints(outer, inner, states):
     g = rg.Graph()
     leaves = [g.input("x", x.shape, "float64"), g.variable("w", w)]
     loss = loops(ops, repeat_in_graph, *leaves, g.input("outer", (), "int64"), inner)
-    got = g.run(g.gradients(loss, leaves), {"x": x, "outer": outer}, memory_budget=states * x.nbytes)
-    for gradient, wanted in zip(got, expected):
+    gradients, feeds = g.gradients(loss, leaves), {"x": x, "outer": outer}
+    if isinstance(states, str):
+        budget = smallest_budget(g, gradients, feeds) + (0 if states == "fewest" else 5 * x.nbytes)
+    else:
+        budget = states * x.nbytes
+    for gradient, wanted in zip(g.run(gradients, feeds, budget), expected):
         np.testing.assert_allclose(gradient, wanted, rtol=1e-8, atol=1e-10)
 
 
-def test_a_loop_is_refused_when_it_outgrows_the_budget():
+@pytest.mark.parametrize("kind", ["counted", "until small", "stacked"])
+def test_a_loop_that_outgrows_its_budget_names_one_that_works(kind):
     g = rg.Graph()
-    x = g.input("x", (4096,))
-    gradient = g.gradients(repeat_in_graph(g.input("trips", (), "int64"), ops.sin, x), x)
-    feeds = {x: np.ones(4096, "f"), "trips": 2}
-    budget = 16 * 4 * 4096
-    np.testing.assert_allclose(g.run(gradient, feeds, budget)[0], np.cos(1) * np.cos(np.sin(1)), rtol=1e-6)
-    with pytest.raises(MemoryError, match="needs at least"):
-        g.run(gradient, feeds | {"trips": 5000}, budget)
+    x, trips = g.input("x", (4096,)), g.input("trips", (), "int64")
+    if kind == "counted":
+        y = repeat_in_graph(trips, ops.sin, x)
+    elif kind == "until small":
+        y = ops.while_loop(lambda h: h[0] ** 2 * ops.cast(trips + 3, "float32") > 3, lambda h: (ops.sin(h),), [x])[0]
+    else:
+        y = ops.sum(ops.scan(lambda h, _: (ops.sin(h), ops.sin(h)), x, ops.arange(trips))[1], 0)
+    (gradient,) = g.gradients(y, x)
+
+    def expected(count):
+        h = leaf = torch.ones(1, dtype=torch.float64, requires_grad=True)
+        states = []
+        while h[0] ** 2 * (count + 3) > 3 if kind == "until small" else len(states) < count:
+            states.append(h := torch.sin(h))
+        return torch.autograd.grad(sum(states) if kind == "stacked" else h, leaf)[0].item()
+
+    short, long = ({x: np.ones(4096, "f"), trips: count} for count in (2, 600))
+    little = smallest_budget(g, gradient, short)
+    np.testing.assert_allclose(g.run(gradient, short, little), expected(2), rtol=1e-5)
+    needed = smallest_budget(g, gradient, long, little)
+    assert little < needed < (2000 if kind == "stacked" else 40) * 4 * 4096
+    assert smallest_budget(g, gradient, long, needed - 1) == needed
+    np.testing.assert_allclose(g.run(gradient, long, needed), expected(600), rtol=5e-3)
+
+
+def test_a_run_that_is_tried_again_draws_the_same_numbers_and_assigns_once():
+    body = "body = b (int64 i, bool c, float[4096] h) => (bool d, float[4096] o) { d = Identity(c) t = Mul(h, w) "
+    body += "u = RandomUniformLike(h) s = Sin(t) o = Add(s, u) }"
+    source = f"g (float[4096] x) => (float[4096] y) {{ y = Loop<{body}>(n, go, x) }}"
+    trained = []
+    for is_tight in (False, True):
+        g = load_onnx(source, w=np.full(4096, 0.5, "f"), n=np.array(100), go=np.True_)
+        step, feeds = rg.optim.SGD(0.1).minimize(ops.sum(g["y"]), "w"), {"x": np.ones(4096, "f")}
+        budget = smallest_budget(g, step, feeds) if is_tight else None
+        rg.set_seed(7)
+        g.run(step, feeds, budget)
+        trained.append(g["w"].value)
+    np.testing.assert_array_equal(*trained)
+    assert trained[0].std() > 0
 
 
 def test_sizes_that_depend_on_the_data_count_against_the_budget():
@@ -163,10 +200,19 @@ def test_sizes_that_depend_on_the_data_count_against_the_budget():
     x = g.input("x", (MIB // 4,))
     chosen = x[x > 0]
     total = ops.sum(ops.exp(chosen[:, None] * np.zeros(16, "f")))
-    few = np.where(np.arange(MIB // 4) < 10, 1, 0)
-    assert g.run(total, {x: few}, "8MiB") == 160
+    few, every = {x: np.where(np.arange(MIB // 4) < 10, 1, 0)}, {x: np.ones(MIB // 4)}
+    assert g.run(total, few, "8MiB") == 160
+    needed = smallest_budget(g, total, every, "8MiB")
+    assert 16 * MIB <= needed < 40 * MIB
+    assert g.run(total, every, needed) == 4 * MIB
+
+
+def test_a_size_that_takes_more_than_the_budget_to_learn_gives_a_lower_bound():
+    g = rg.Graph()
+    x = g.input("x", (8192,))
+    products = x[x > 0][:, None] * x
     with pytest.raises(MemoryError, match="needs at least"):
-        g.run(total, {x: np.ones(MIB // 4)}, "8MiB")
+        g.run(ops.sum(products[products > 2]), {x: np.ones(8192)}, "8MiB")
 
 
 def test_the_process_stays_within_the_budget_over_4000_trips_of_a_mebibyte():
@@ -180,11 +226,18 @@ def test_the_process_stays_within_the_budget_over_4000_trips_of_a_mebibyte():
         x = g.input("x", (2**18,))
         _, y = rg.ops.while_loop(lambda i, h: i < 4000, lambda i, h: (i + 1, h - 1e-3 * h * h), [0, x])
         before = peak()
+        # Finding out what would do takes none of it: these rows are 4 GiB.
+        rows = rg.ops.scan(lambda h, _: (h * h, h), x, rg.ops.arange(g.input("n", (), "int64")))[1]
+        try:
+            g.run(rows[::-1].sum(), {x: np.zeros(2**18), "n": 4096}, memory_budget="20MiB")
+        except MemoryError as error:
+            print(re.search(r"can be met is (\\d+)", str(error))[1], peak() - before)
         (gradient,) = g.run(g.gradients(y, x), {x: np.full(2**18, 0.5)}, memory_budget="200MiB")
         print(peak() - before, gradient.min(), gradient.max())
     """
     output = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, check=True).stdout
-    grown, *extremes = map(float, output.split())
+    named, grown_to_tell, grown, *extremes = map(float, output.split())
+    assert named > 4096 * MIB and grown_to_tell < 64
     h, slope = 0.5, 1.0
     for _ in range(4000):
         h, slope = h - 1e-3 * h * h, slope * (1 - 2e-3 * h)
