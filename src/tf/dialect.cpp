@@ -2,6 +2,7 @@
 
 #include "tf/flow/passes.h"
 #include "tf/lower/derivatives.h"
+#include "tf/lower/keras_layers.h"
 #include "tf/lower/table.h"
 #include "tf/nodes.h"
 #include "tf/training.h"
@@ -22,7 +23,10 @@ std::optional<std::string> missing_function(const ir::Node& node) {
 
 Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
-  if (is_call(node)) return lowerer.inline_region(node.region(), inputs);
+  if (is_call(node)) {
+    const Tensors layer = lower_marked_layer(node, inputs);
+    return layer.empty() ? lowerer.inline_region(node.region(), inputs) : layer;
+  }
   Tensors outputs = lowerer.training() ? lower_for_training(node, inputs, lowerer) : Tensors{};
   if (outputs.empty()) outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
   // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.

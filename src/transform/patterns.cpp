@@ -112,6 +112,18 @@ bool is_vector(Tensor x) {
   return x->type().is_static() && std::ranges::count(x->type().dims(), Dim(1)) >= x.rank() - 1;
 }
 
+Tensor parameter_along(Tensor operand, Tensor x, const Axes& axes) {
+  if (!operand->type().is_static() || operand.rank() > x.rank()) return {};
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const Dim size = axis < x.rank() - operand.rank() ? Dim(1) : operand->type().dim(axis - x.rank());
+    const bool is_along = std::ranges::count(axes, axis) > 0;
+    if (size != (is_along ? x->type().dim(axis) : Dim(1))) return {};
+    if (is_along) shape.push_back(size.size());
+  }
+  return reshape(operand, shape);
+}
+
 Tensor root_of_square(Tensor square) {
   const ir::Node* product = square->produced_by(multiply_op);
   return product && product->input(0) == product->input(1) ? product->input(0) : Tensor();
@@ -145,6 +157,25 @@ std::optional<Normalization> match_normalization(const ir::Node& node, Vectors v
     }
   }
   return std::nullopt;
+}
+
+std::optional<BatchNormalization> match_batch_normalization(const ir::Node& node, int axis) {
+  const std::optional<Normalization> norm = match_normalization(node, Vectors::any_shape);
+  if (!norm || norm->x.rank() <= axis || norm->x->type().dims() != node.output()->type().dims()) return std::nullopt;
+  const Dim channels = norm->x->type().dim(axis);
+  const auto lies_on_channels = [&](Tensor operand) {
+    return static_cast<bool>(parameter_along(operand, norm->x, {axis}));
+  };
+  if (!std::ranges::all_of(norm->as_applied, lies_on_channels)) return std::nullopt;
+  const auto or_filled = [&](Tensor given, int value) {
+    return given ? given : full(graph_of(norm->x), {channels.size()}, value, norm->x.dtype());
+  };
+  Tensors inputs{norm->x};
+  for (const Tensor vector : {or_filled(norm->scale, 1), or_filled(norm->offset, 0), norm->mean, norm->variance}) {
+    if (!is_vector(vector) || vector->type().element_count() != channels) return std::nullopt;
+    inputs.push_back(reshape(vector, {channels.size()}));
+  }
+  return BatchNormalization{inputs, norm->epsilon};
 }
 
 }  // namespace regraft

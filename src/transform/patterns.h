@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -15,6 +16,8 @@ std::optional<double> filling_of(Tensor x);
 inline bool same_shape(Tensor a, Tensor b) { return a->type().shape == b->type().shape; }
 /// Whether the sizes are static, and at most one of them is not 1.
 bool is_vector(Tensor x);
+/// `operand` with only the `axes` of `x`, if it has their whole size and is broadcast along all others. Else null.
+Tensor parameter_along(Tensor operand, Tensor x, const std::vector<int64_t>& axes);
 /// The `x` of `x * x`, or null.
 Tensor root_of_square(Tensor square);
 
@@ -53,5 +56,14 @@ struct Normalization {
 
 /// Finds that formula as it stands, and as TensorFlow has it: x * slope + (offset - mean * slope).
 std::optional<Normalization> match_normalization(const ir::Node& node, Vectors vectors = Vectors::as_shaped);
+
+struct BatchNormalization {
+  /// x, and the vectors scale, offset, mean and variance.
+  Tensors inputs;
+  double epsilon;
+};
+
+/// A normalization with one value of each operand for each position along an axis.
+std::optional<BatchNormalization> match_batch_normalization(const ir::Node& node, int axis);
 
 }  // namespace regraft

@@ -6,48 +6,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from google.protobuf import text_format
-from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.framework import op_def_registry
 
 import regraft as rg
 from support import assert_close
-from support.tf_models import Nest, building, dense_gradients, load, new_session, save, v1
+from support.models import load_onnx
+from support.tf_models import (
+    Nest,
+    building,
+    dense_gradients,
+    load,
+    open_in_session,
+    read_graph_def,
+    read_meta_graph,
+    run_in_tensorflow,
+    save,
+    v1,
+)
 
 PATHS = ["model.pb", "model.pbtxt", "model.meta", "saved"]
-
-
-def read_graph_def(path):
-    if path.suffix == ".pbtxt":
-        return text_format.Parse(path.read_text(), v1.GraphDef())
-    return v1.GraphDef.FromString(path.read_bytes())
-
-
-def read_meta_graph(path):
-    if path.is_dir():
-        return saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
-    return v1.MetaGraphDef.FromString(path.read_bytes())
-
-
-def open_in_session(path):
-    """A session on the file, and a function from the keys of its interface to its tensors."""
-    with tf.Graph().as_default() as graph:
-        session = new_session(graph)
-        if path.suffix in (".pb", ".pbtxt"):
-            tf.import_graph_def(read_graph_def(path), name="")
-            return session, lambda key: graph.get_tensor_by_name(f"{key}:0")
-        if path.is_dir():
-            v1.saved_model.loader.load(session, ["serve"], str(path))
-        elif saver := v1.train.import_meta_graph(str(path)):
-            saver.restore(session, str(path.with_suffix("")))
-    signature = read_meta_graph(path).signature_def["serving_default"]
-    names = {key: info.name for key, info in [*signature.inputs.items(), *signature.outputs.items()]}
-    return session, lambda key: graph.get_tensor_by_name(names.get(key, f"{key}:0"))
-
-
-def run_in_tensorflow(path, outputs, **feeds):
-    session, tensor = open_in_session(path)
-    return session.run([tensor(key) for key in outputs], {tensor(key): value for key, value in feeds.items()})
 
 
 def files_of(folder):
@@ -137,6 +114,30 @@ def test_tensorflow_differentiates_the_loops_that_we_write(seed, rng, tmp_path):
     ours = with_gradients(lambda: loaded.signatures["serving_default"](sources[0])["y"])
     for actual, expected in zip(ours, with_gradients(lambda: nest(*sources, tf.constant(3)) @ sources[1])):
         assert_close(tf.convert_to_tensor(actual).numpy(), tf.convert_to_tensor(expected).numpy(), 1e-9)
+
+
+def test_layers_become_tensorflows_own_ops(rng, tmp_path):
+    source = """g (float[n, 2, 5, 5] x) => (float[n, 3, 3, 3] y) {
+        h = Conv(x, w)
+        k = BatchNormalization(h, scale, bias, mean, var)
+        y = Softmax<axis=1>(k)
+    }"""
+    arrays = {name: rng.uniform(0.5, 2, 3).astype("f") for name in ["scale", "bias", "mean", "var"]}
+    arrays["w"] = rng.normal(size=(3, 2, 3, 3)).astype("f")
+    load_onnx(source, **arrays).save(tmp_path / "saved")
+    (function,) = read_meta_graph(tmp_path / "saved").graph_def.library.function
+    ops = [node.op for node in function.node_def if node.op not in ("Const", "ReadVariableOp", "Identity")]
+    assert ops == ["Transpose", "Conv2D", "FusedBatchNormV3", "Softmax", "Transpose"]
+
+    loaded, x = tf.saved_model.load(tmp_path / "saved"), rng.normal(size=(2, 2, 5, 5)).astype("f")
+    (scale,) = [each for each in loaded.trainable_variables if each.name == "scale:0"]
+    with tf.GradientTape(persistent=True) as tape:
+        y = loaded.signatures["serving_default"](tf.constant(x))["y"][:, 0]
+        h = tf.nn.conv2d(x.transpose(0, 2, 3, 1), arrays["w"].transpose(2, 3, 1, 0), 1, "VALID")
+        normal = tf.nn.batch_normalization(h, arrays["mean"], arrays["var"], arrays["bias"], scale, 1e-5)
+        expected = tf.nn.softmax(normal)[..., 0]
+    assert_close(y.numpy(), expected.numpy())
+    assert_close(tape.gradient(y, scale).numpy(), tape.gradient(expected, scale).numpy())
 
 
 def test_a_branch_that_fails_fails_in_tensorflow(tmp_path):

@@ -12,19 +12,6 @@ namespace {
 
 using namespace ops;
 
-/// `operand` with only the `axes` of `x`, if it has their whole size and is broadcast along all others. Else null.
-Tensor parameter_along(Tensor operand, Tensor x, const Axes& axes) {
-  if (!operand->type().is_static() || operand.rank() > x.rank()) return {};
-  Shape shape;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    const Dim size = axis < x.rank() - operand.rank() ? Dim(1) : operand->type().dim(axis - x.rank());
-    const bool is_along = std::ranges::count(axes, axis) > 0;
-    if (size != (is_along ? x->type().dim(axis) : Dim(1))) return {};
-    if (is_along) shape.push_back(size.size());
-  }
-  return reshape(operand, shape);
-}
-
 /// The inputs of an ONNX op that scale and shift its result, or 0 if it has none.
 struct Affine {
   std::string_view op;
@@ -68,22 +55,8 @@ Tensor scale_or_bias(const CoreNode& n) {
 }
 
 Tensor batch_normalization(const CoreNode& n) {
-  const std::optional<Normalization> norm = match_normalization(n.node(), Vectors::any_shape);
-  if (!norm || norm->x.rank() < 2 || norm->x->type().dims() != n.type().dims()) return {};
-  const Dim channels = n.type().dim(1);
-  const auto lies_on_channels = [&](Tensor operand) {
-    return static_cast<bool>(parameter_along(operand, norm->x, {1}));
-  };
-  if (!std::ranges::all_of(norm->as_applied, lies_on_channels)) return {};
-  const auto or_filled = [&](Tensor given, int value) {
-    return given ? given : full(n.graph(), {channels.size()}, value, n.dtype());
-  };
-  Tensors inputs{norm->x};
-  for (const Tensor vector : {or_filled(norm->scale, 1), or_filled(norm->offset, 0), norm->mean, norm->variance}) {
-    if (!is_vector(vector) || vector->type().element_count() != channels) return {};
-    inputs.push_back(reshape(vector, {channels.size()}));
-  }
-  return n.as("BatchNormalization", inputs, {{"epsilon", norm->epsilon}});
+  const std::optional<BatchNormalization> norm = match_batch_normalization(n.node(), 1);
+  return norm ? n.as("BatchNormalization", norm->inputs, {{"epsilon", norm->epsilon}}) : Tensor();
 }
 
 Tensor rms_normalization(const CoreNode& n) {

@@ -1,4 +1,5 @@
 // The fused recurrent cells of `tf.contrib.rnn`, which give every gate as an output, and cuDNN's layers.
+#include <algorithm>
 #include <utility>
 
 #include "tf/lower/common.h"
@@ -7,6 +8,8 @@ namespace regraft::tf {
 namespace {
 
 using namespace ops;
+
+double cell_limit(const TfNode& n) { return n.attr("cell_clip", n.op().ends_with("V2") ? 0.0 : 3.0); }
 
 /// The node's last five inputs are the weights, three peepholes and the bias.
 Tensors lstm_step(const TfNode& n, Tensor x, Tensor cell, Tensor hidden) {
@@ -20,13 +23,33 @@ Tensors lstm_step(const TfNode& n, Tensor x, Tensor cell, Tensor hidden) {
   const Tensor candidate = tanh(gates[1]);
   const Tensor keep = peeping(v2 ? gates[2] : gates[2] + n.attr("forget_bias", 1.0), cell, -3);
   cell = admit * candidate + keep * cell;
-  if (const double limit = n.attr("cell_clip", v2 ? 0.0 : 3.0); limit > 0) cell = clip(cell, -limit, limit);
+  if (const double limit = cell_limit(n); limit > 0) cell = clip(cell, -limit, limit);
   const Tensor reveal = peeping(gates[3], cell, -2);
   const Tensor squashed = tanh(cell);
   return {admit, cell, keep, reveal, candidate, squashed, reveal * squashed};
 }
 
 Tensors lstm_cell(const TfNode& n) { return lstm_step(n, n.input(0), n.input(1), n.input(2)); }
+
+/// The sequence of hidden states, from the core op that other formats have a layer for.
+Tensor hidden_states(const TfNode& n, Tensor x) {
+  const bool v2 = n.op().ends_with("V2");
+  const auto reordered = [&](Tensor rows, double forget_bias) {
+    const Tensors gates = split(rows, 4, 0);
+    return concatenate({gates[0], gates[3], v2 ? gates[1] : gates[2] + forget_bias, gates[v2 ? 2 : 1]});
+  };
+  const Tensor weights = reordered(transpose(n.input(4), {1, 0}), 0);
+  const Tensor peepholes = n.attr("use_peephole", false) ? concatenate({n.input(5), n.input(7), n.input(6)}) : Tensor();
+  return recurrent({.x = x,
+                    .input_weights = slice(weights, {0}, {dim_of(x, 2)}, {1}),
+                    .recurrent_weights = slice(weights, {dim_of(x, 2)}, {kPastEnd}, {1}),
+                    .input_bias = reordered(n.input(8), n.attr("forget_bias", 1.0)),
+                    .hidden = n.input(3),
+                    .memory = n.input(2),
+                    .peepholes = peepholes},
+                   {.cell = RecurrentCell::lstm})
+      .sequence;
+}
 
 /// Runs for as many steps as input 0 says, and gives zeros for the rest.
 Tensors block_lstm(const TfNode& n) {
@@ -37,7 +60,11 @@ Tensors block_lstm(const TfNode& n) {
     const Tensors gates = lstm_step(n, rows[0], state[0], state[1]);
     return Scanned{{gates[1], gates[6]}, gates};
   };
-  Tensors outputs = scan(step, {n.input(2), n.input(3)}, {slice(x, {0}, {steps}, {0})}).outputs;
+  const Tensor taken = slice(x, {0}, {steps}, {0});
+  Tensors outputs = scan(step, {n.input(2), n.input(3)}, {taken}).outputs;
+  // The core op gives no other sequence, and does not clip the memory.
+  const auto is_read = [](Tensor output) { return output->index() != 6 && !output->users().empty(); };
+  if (cell_limit(n) <= 0 && std::ranges::none_of(n.source().outputs(), is_read)) outputs[6] = hidden_states(n, taken);
   for (Tensor& output : outputs) {
     output = reshape(pad(output, {0, 0, 0}, {dim_of(x, 0) - steps, 0, 0}), {dim_of(x, 0), shape_of(n.input(3))});
   }

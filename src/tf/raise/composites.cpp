@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "tf/raise/table.h"
+#include "transform/patterns.h"
 
 namespace regraft::tf {
 namespace {
@@ -110,6 +111,11 @@ Tensors raise_recurrent(const ir::Node& node) {
   return {in_order(outputs[6]), last(hidden, outputs[6]), last(memory, outputs[1])};
 }
 
+bool is_stored_statistic(Tensor x) {
+  while (x->producer().def->kind == OpKind::view) x = x->producer().input(0);
+  return x->producer().role == ir::Role::state || x->producer().role == ir::Role::constant;
+}
+
 constexpr Raising kComposites[] = {
     {&softmax_op, +[](const ir::Node& node) { return along_last_axis(node, "Softmax"); }},
     {&log_softmax_op, +[](const ir::Node& node) { return along_last_axis(node, "LogSoftmax"); }},
@@ -119,6 +125,16 @@ constexpr Raising kComposites[] = {
 };
 
 }  // namespace
+
+Tensors fuse_batch_normalization(const ir::Node& node) {
+  const bool is_image = node.def->kind == OpKind::elementwise && node.output().rank() == 4;
+  const auto norm =
+      is_image && node.output().dtype() == DType::float32 ? match_batch_normalization(node, 3) : std::nullopt;
+  // TensorFlow's derivative of the op passes nothing to the mean and the variance.
+  if (!norm || !is_stored_statistic(norm->inputs[3]) || !is_stored_statistic(norm->inputs[4])) return {};
+  const Attributes attrs{{"U", DType::float32}, {"epsilon", norm->epsilon}, {"is_training", false}};
+  return {standard("FusedBatchNormV3", norm->inputs, node.output()->type(), attrs)};
+}
 
 Raisings composite_raisings() { return kComposites; }
 

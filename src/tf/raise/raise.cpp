@@ -94,6 +94,7 @@ void put_channels_last(ir::Graph& lowered) {
   simplify(lowered, [&](const ir::Node& node) { return late.covers(node) ? Tensors{} : early(node); });
   assign_layouts(lowered, [](const ir::Node&, Layouts&) { return false; });
   simplify(lowered);
+  simplify(lowered, fuse_batch_normalization);
 }
 
 void raise_ops(ir::Graph& lowered, const Rewrite& structure) {

@@ -36,6 +36,9 @@ Raisings convolution_raisings();
 Raisings pooling_raisings();
 Raisings composite_raisings();
 
+/// Straight after it, while the arithmetic can still be read: a rewrite for images whose channels are last by then.
+Tensors fuse_batch_normalization(const ir::Node& node);
+
 // These come after it, because it has to see through them.
 
 Raisings elementwise_raisings();
