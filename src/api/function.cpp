@@ -5,8 +5,8 @@
 #include <unordered_set>
 
 #include "api/engine.h"
+#include "api/training.h"
 #include "array/fail.h"
-#include "core/training.h"
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "graph/lookup.h"
@@ -84,9 +84,9 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
       ir::check_member(graph, *targets.emplace_back(std::get<Node>(fetch).operator->()));
     }
   }
-  snapshot_ = ir::snapshot(graph, inputs, results, targets);
-  options_.training |= ops::has_step_in_training_mode(*snapshot_);
-  restructure(*snapshot_);
+  const RunSnapshot run = snapshot_run(graph, inputs, results, targets, options.training);
+  snapshot_ = run.graph;
+  options_.training = run.is_training;
   check_all_fed(graph, *snapshot_);
 }
 
@@ -162,7 +162,8 @@ std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, con
 
 MemoryPlan Function::Impl::plan(const std::vector<Array>& arguments) {
   const cpu::ThreadScope team(get_threads());
-  return executable_for(conform_all(arguments), cpu::thread_count())->plan();
+  const std::vector<Array> converted = conform_all(arguments);
+  return executable_for(converted, cpu::thread_count())->plan(converted);
 }
 
 std::vector<OpProfile> Function::Impl::profile(const std::vector<Array>& arguments) {

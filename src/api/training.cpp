@@ -68,6 +68,18 @@ void hand_mode_to_runs(ir::Graph& graph) {
   }
 }
 
+RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Tensors& fetches, ir::Nodes targets,
+                         bool training) {
+  std::shared_ptr<ir::Graph> snapshot = ir::snapshot(graph, feeds, fetches, targets);
+  training |= ops::has_step_in_training_mode(*snapshot);
+  if (const ir::Nodes updates = training ? tf::statistic_updates(graph, *snapshot) : ir::Nodes(); !updates.empty()) {
+    targets.insert(targets.end(), updates.begin(), updates.end());
+    snapshot = ir::snapshot(graph, feeds, fetches, targets);
+  }
+  restructure(*snapshot);
+  return {snapshot, training};
+}
+
 NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots) {
   ir::Nodes nodes = ir::ancestors(roots);
   std::ranges::sort(nodes, {}, &ir::Node::id);
@@ -101,9 +113,7 @@ Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outpu
     feeds.push_back(input);
     facts.push_back(facts_for(inputs.emplace_back(name, input->declared).second));
   }
-  const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(graph, feeds, fetches, {&step});
-  const bool training = ops::has_step_in_training_mode(*snapshot);
-  restructure(*snapshot);
+  const auto [snapshot, training] = snapshot_run(graph, feeds, fetches, {&step}, false);
   const std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, {.training = training}).graph;
 
   auto accesses = accesses_in(*lowered);

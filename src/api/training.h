@@ -30,6 +30,17 @@ void make_variable(ir::Node& stored, ir::Role role);
 /// each run from now on, and statistics that it froze into constants can move.
 void hand_mode_to_runs(ir::Graph& graph);
 
+/// What a run computes, ready to be lowered.
+struct RunSnapshot {
+  std::shared_ptr<ir::Graph> graph;
+  bool is_training;
+};
+
+/// The run is in training mode if `training` or one of its steps says so. It then includes the updates of batch
+/// statistics that a file keeps apart from its model.
+RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Tensors& fetches, ir::Nodes targets,
+                         bool training);
+
 /// The inputs that the nodes need, in the graph's order and under the names of its interface.
 NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots);
 

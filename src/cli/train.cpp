@@ -128,18 +128,27 @@ Wanted wanted_for(const Graph& graph, const Plan& plan, std::optional<double> ra
 }
 
 /// Finds out before the work, and not after it, that the result cannot be written.
-void rehearse_saving(const Graph& graph, const fs::path& path, const SaveOptions& options) {
+void rehearse_saving(const Graph& graph, const fs::path& path) {
   const fs::path folder = path.parent_path() / text(".regraft-{}.trial", getpid());
   std::error_code error;
   if (fs::create_directory(folder, error); error)
     fail(Error::Kind::file, "cannot write {}: {}", path.string(), error.message());
   try {
-    graph.save(folder / path.filename(), options);
+    graph.save(folder / path.filename());
   } catch (const Error& problem) {
     fs::remove_all(folder, error);
     throw problem.within(text("nothing was trained, since {} could not be written", path.string()));
   }
   fs::remove_all(folder, error);
+}
+
+/// Takes the labels, the loss and the optimizer away again, so that the result is the same model with other weights.
+void remove_additions(ir::Graph& graph, size_t first_added) {
+  const auto is_added = [&](Tensor tensor) { return static_cast<size_t>(tensor->producer().id()) >= first_added; };
+  std::erase_if(graph.inputs, [&](const auto& input) { return is_added(input.second); });
+  graph.remove_aliases(is_added);
+  const ir::Nodes added = graph.nodes(first_added);
+  std::for_each(added.rbegin(), added.rend(), [&](ir::Node* node) { graph.remove(*node); });
 }
 
 std::string summarize(const train::History& history) {
@@ -159,7 +168,7 @@ void train_model(const TrainArguments& arguments) {
   fs::path output = arguments.output;
   if (!output.has_filename()) output = output.parent_path();
   const Graph graph = load_model(arguments.model);
-  const SaveOptions saving{.inputs = graph.inputs(), .outputs = graph.outputs()};
+  const size_t first_added = graph->id_limit();
   const Plan plan = plan_for(graph, arguments);
 
   train::FitOptions options = arguments.fit;
@@ -175,6 +184,7 @@ void train_model(const TrainArguments& arguments) {
   check_destination(arguments.output, 1, paths);
   const Wanted wanted = wanted_for(graph, plan, arguments.optimizer.rate, feeds);
   options.feeds = feeds;
+  if (leads) rehearse_saving(graph, output);
 
   Examples examples = load_examples(graph, wanted, arguments.data.sources, arguments.data);
   std::optional<Objective> objective;
@@ -198,7 +208,6 @@ void train_model(const TrainArguments& arguments) {
 
   const Tensor loss = objective ? objective->loss() : plan.loss;
   const Node step = plan.step ? *plan.step : minimize(loss, arguments.optimizer, train::count_steps(data, options));
-  if (leads) rehearse_saving(graph, output, saving);
   if (std::error_code ignored; leads && options.resume && !fs::exists(*options.checkpoint, ignored))
     print_note(text("there is no {} yet, so training starts from the beginning", *options.checkpoint));
   stop_gently_on_signals();
@@ -208,7 +217,8 @@ void train_model(const TrainArguments& arguments) {
          *options.checkpoint);
   }
   if (!leads) return;
-  graph.save(output, saving);
+  remove_additions(*graph.operator->(), first_added);
+  graph.save(output);
   print(summarize(history));
 }
 

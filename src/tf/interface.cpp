@@ -7,6 +7,7 @@
 #include "tf/import.h"
 #include "tf/model_file.h"
 #include "tf/nodes.h"
+#include "tf/training.h"
 #include "tf/values.h"
 
 namespace regraft::tf {
@@ -114,6 +115,16 @@ std::vector<bool> downstream(const ir::Graph& graph, bool (*is_seed)(const ir::N
   return flags;
 }
 
+/// The updates of running statistics, and what is computed for them, are no results unless there is no other.
+void leave_out_updates(const ir::Graph& graph, ir::Nodes& sinks) {
+  ir::Nodes updates = graph.nodes();
+  std::erase_if(updates, [](const ir::Node* node) { return !is_statistic_update(*node); });
+  std::vector<bool> flags(graph.id_limit());
+  for (const ir::Node* node : ir::ancestors(updates)) flags[node->id()] = true;
+  const auto serves_update = [&](const ir::Node* node) { return static_cast<bool>(flags[node->id()]); };
+  if (!std::ranges::all_of(sinks, serves_update)) std::erase_if(sinks, serves_update);
+}
+
 void add_by_name(Tensor tensor, ir::NamedTensors& tensors) {
   tensors.emplace_back(tensor->index() == 0 ? tensor->producer().name() : tensor->name(), tensor);
 }
@@ -140,6 +151,7 @@ void infer_interface(ir::Graph& graph) {
       sinks.push_back(node);
     }
   }
+  leave_out_updates(graph, sinks);
   for (const ir::Node* node : sinks) {
     const bool has_side_outputs = is_merge(*node) || node->op.starts_with("FusedBatchNorm");
     for (const Tensor output : node->outputs()) {

@@ -1,9 +1,13 @@
 """`regraft train`, alone and under mpirun."""
 
+import contextlib
 import os
+import pty
+import re
 import shutil
 import signal
 import subprocess
+import termios
 import time
 from pathlib import Path
 
@@ -22,18 +26,8 @@ from support.command import BUILD, complaint, save_model, succeed
 SGD = ["--optimizer", "sgd", "--lr", "0.1"]
 MSE = ["train", "model.onnx", "--loss", "mse", *SGD]
 CLASSIFY = ["train", "model.onnx", "--loss", "cross-entropy", *SGD]
-MPIRUN = [
-    "mpirun",
-    "--allow-run-as-root",
-    "--oversubscribe",
-    "--bind-to",
-    "none",
-    "--mca",
-    "btl",
-    "self,vader",
-    "-n",
-    "2",
-]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+MPIRUN += ["--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "1"]
 needs_mpi = pytest.mark.skipif(not (BUILD / "lib/libregraft_mpi.so").exists(), reason="built without MPI")
 
 
@@ -144,22 +138,61 @@ def test_tensorflow_reads_the_scalars(rng):
     )
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
-def test_resuming_ends_with_the_weights_of_an_unbroken_run(blow, rng):
+@pytest.mark.parametrize(
+    ("blow", "launcher"),
+    [(signal.SIGINT, []), (signal.SIGKILL, []), pytest.param(signal.SIGKILL, MPIRUN, marks=needs_mpi, id="mpirun")],
+)
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(blow, launcher, rng):
     linear(rng, 2, "Dropout", examples=50)
-    job = ["train", "model.onnx", "--data", "data.npz", "--loss", "huber", "--batch-size", "4", "--validation", "0.1"]
-    endless = [BUILD / "bin/regraft", *job, "--steps", "2000000000", "--checkpoint-every", "7", "-o", "out.onnx"]
+    job = [*launcher, BUILD / "bin/regraft", "train", "model.onnx", "--data", "data.npz", "--loss", "huber"]
+    job += ["--batch-size", "4", "--validation", "0.1"]
+    endless = [*job, "--steps", "2000000000", "--checkpoint-every", "7", "-o", "out.onnx"]
     with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not Path("out.onnx.checkpoint").exists():
             time.sleep(0.001)
-        process.send_signal(blow)
+        children = [path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/children")]
+        os.kill(int("".join(children).split()[-1]) if launcher else process.pid, blow)
         assert ("add --resume" in process.communicate()[1]) == (blow == signal.SIGINT)
     assert not Path("out.onnx").exists()
     reached = int(Path("out.onnx.checkpoint").read_bytes().split(b'"step":"')[1].split(b'"')[0])
     job += ["--steps", str(reached + 30)]
-    assert f"] {reached + 1}/" in succeed(*job, "--resume", "-o", "out.onnx").stderr
-    succeed(*job, "-o", "unbroken.onnx")
+    resumed = subprocess.run([*job, "--resume", "-o", "out.onnx"], capture_output=True, text=True, timeout=120)
+    assert f"] {reached + 1}/" in resumed.stderr
+    subprocess.run([*job, "-o", "unbroken.onnx"], check=True, timeout=120)
     np.testing.assert_array_equal(weights()["w"], weights("unbroken.onnx")["w"])
+
+
+@pytest.mark.parametrize("columns", [100, 30])
+def test_on_a_terminal_the_bar_is_drawn_over_itself(columns, rng):
+    linear(rng)
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, columns))
+    succeed(*MSE, "--data", "data.npz", "--steps", "50", "-o", "out.onnx", stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
+        while part := file.read(4096):
+            shown += part
+    assert shown.count(b"\n") == 1
+    first, *_, last = re.fullmatch("\r(.*)\x1b\\[K\r\n", shown.decode())[1].split("\x1b[K\r")
+    assert first.startswith("[          ] 1/50  loss ") and last.startswith("[==========] 50/50  loss ")
+    assert len(last) == 29 if columns == 30 else re.search(r" steps/s  0:00 left  lr 0.1$", last)
+
+
+def test_a_budget_changes_nothing_but_the_memory(rng):
+    w, (x, y) = rng.normal(size=(3, 3)).astype(np.float32), rng.normal(size=(2, 512, 3))
+    nodes = [make_node("MatMul", ["x", "w"], ["h0"])]
+    for i in range(12):
+        nodes += [make_node("Tanh", [f"h{i}"], [f"t{i}"]), make_node("MatMul", [f"t{i}", "w"], [f"h{i + 1}"])]
+    save_model(nodes, {"x": ["n", 3]}, ["h12"], {"w": w})
+    np.savez("data.npz", x=x, y=y)
+    job = [*MSE, "--data", "data.npz", "--batch-size", "512", "--steps", "3", "-o", "out.onnx", "--memory-budget"]
+    smallest = re.search(r"smallest that can be met is (\d+)", complaint(*job, "1KiB"))[1]
+    succeed(*job, smallest)
+    tight = weights()["w"]
+    succeed(*job[:-1])
+    np.testing.assert_array_equal(tight, weights()["w"])
+    assert (tight != w).all()
 
 
 def test_mistakes_are_refused_before_any_training(rng):

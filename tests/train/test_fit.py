@@ -1,6 +1,7 @@
 """The training loop and its checkpoints."""
 
 import json
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -211,3 +212,12 @@ def test_an_infinite_gradient_never_reaches_a_checkpoint(tmp_path):
     with pytest.raises(rg.Error, match="'w' is no longer finite"):
         rg.train.fit(rg.optim.SGD(1).minimize(loss), loss, {"x": [1.0]}, checkpoint=tmp_path / "c")
     assert not (tmp_path / "c").exists()
+
+
+def test_the_loop_keeps_to_a_memory_budget():
+    free, bound = job(), job()
+    with pytest.raises(rg.OutOfMemoryError, match="smallest that can be met") as refusal:
+        rg.train.fit(*bound, memory_budget=0)
+    rg.train.fit(*bound, epochs=4, memory_budget=re.search(r"is (\d+) bytes", str(refusal.value))[1])
+    rg.train.fit(*free, epochs=4)
+    assert stored(bound[0]) == stored(free[0]) != stored(job()[0])

@@ -107,3 +107,54 @@ def test_tensorflow_batch_norm(form, rng, tmp_path):
     var = x.var((0, 1, 2)) if form.startswith("spelt") else var.numpy()
     assert_close(graph["mean"].value, 0.99 * arrays["mean"] + 0.01 * mean.numpy())
     assert_close(graph["var"].value, 0.99 * arrays["var"] + 0.01 * var)
+
+
+@pytest.mark.parametrize("name", ["is_training", "flag"])
+@pytest.mark.parametrize("control_flow", [1, 2])
+def test_a_tensorflow_graphs_own_switch_follows_the_run(name, control_flow, tmp_path):
+    import tensorflow as tf
+
+    from support.tf_models import building, load, v1
+
+    with building(control_flow) as session:
+        x = v1.placeholder("float32", [2000], "x") * v1.Variable(np.ones(2000, "f"), name="w")
+        switch = v1.placeholder_with_default(False, [], name)
+        negates = v1.placeholder_with_default(False, [], "negates")
+        dropped = tf.cond(switch, lambda: tf.nn.dropout(x, 0.25), lambda: x)
+        tf.identity(tf.cond(negates, lambda: -dropped, lambda: dropped), "y")
+        graph = load(session, tmp_path)
+    feeds = {"x": np.ones(2000)}
+    assert_close(graph.run("y", feeds | {name: False}, training=True), np.ones(2000, "f"))
+    y = graph.run([rg.optim.SGD(0.75).minimize(graph["y"].sum(), training=True), "y"], feeds)[1]
+    assert 0.2 < (y == 0).mean() < 0.3 and y.min() == 0
+    graph.save(tmp_path / "trained.onnx")
+    assert_close(rg.load(tmp_path / "trained.onnx").run("y", feeds), (y == 0).astype("f"))
+
+
+@pytest.mark.parametrize("form", ["fused", "spelt out", "unlisted", "always training"])
+def test_a_tensorflow_graphs_own_updates_move_its_statistics(form, rng, tmp_path):
+    import tensorflow as tf
+    import tf_keras
+
+    from support.tf_models import building, load, v1
+
+    with building() as session:
+        x = v1.placeholder("float32", [None, 2, 2, 3], "x")
+        switch = True if form == "always training" else v1.placeholder_with_default(False, [], "keras_learning_phase")
+        layer, other = (tf_keras.layers.BatchNormalization(momentum=0.6, fused=form == "fused") for _ in range(2))
+        y = tf.identity(layer(x, training=switch), "y")
+        other(v1.placeholder("float32", [None, 2, 2, 3], "unfed"), training=switch)
+        for update in [] if form == "unlisted" else layer.updates + other.updates:
+            v1.add_to_collection("update_ops", update)
+        loss = tf.reduce_mean(y**2 * x, name="loss")
+        train = v1.train.GradientDescentOptimizer(0.1).minimize(loss, var_list=layer.trainable_weights)
+        graph = load(session, tmp_path)
+        step = rg.optim.SGD(0.1).minimize(graph["loss"], training=True)
+        for batch in rng.normal(2, 3, (3, 4, 2, 2, 3)).astype("f"):
+            feeds = {x: batch} if switch is True else {x: batch, switch: True}
+            assert_close(graph.run([step, "loss"], {"x": batch})[1], session.run(loss, feeds))
+            session.run(layer.updates, feeds)
+            session.run(train, feeds)
+        assert_close(graph.run("y", {"x": batch}), session.run(y, {x: batch}))
+        for variable in layer.weights + other.weights:
+            assert_close(graph[variable.op.name].value, session.run(variable))
