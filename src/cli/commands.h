@@ -155,6 +155,8 @@ struct TrainArguments {
 };
 
 Graph load_model(const ModelArguments& arguments);
+/// A file to compare with a model, under the same signature if it has that.
+Graph load_counterpart(const std::string& path, const ModelArguments& model);
 
 void inspect(const InspectArguments& arguments);
 void run(const RunArguments& arguments);

@@ -16,7 +16,7 @@ void convert(const ConvertArguments& arguments) {
   }
   const auto [feeds, sources] = load_feeds(graph, arguments.feeds);
   check_destination(arguments.output, 1, sources);
-  print(save_checked(graph, arguments.output, arguments.saving, feeds, options));
+  print(save_checked(graph, arguments.model, arguments.output, arguments.saving, feeds, options));
 }
 
 }  // namespace regraft::cli

@@ -39,7 +39,7 @@ void diff(const DiffArguments& arguments) {
   const DiffOptions options = {load_feeds(graph, arguments.feeds).feeds, arguments.tolerances.rtol,
                                arguments.tolerances.atol, arguments.outputs_only};
   const Diff result = has_record ? regraft::diff(graph, read_record(arguments.other), options)
-                                 : regraft::diff(graph, load(arguments.other), options);
+                                 : regraft::diff(graph, load_counterpart(arguments.other, arguments.model), options);
   std::istringstream report(to_string(result));
   for (std::string line; std::getline(report, line);) print(line);
   if (const Comparison* first = result.first()) {

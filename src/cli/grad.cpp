@@ -101,7 +101,7 @@ void save_backward_pass(Graph& graph, NamedTensors gradients, const GradArgument
   std::erase_if(inputs, [&](const auto& feed) {
     return std::ranges::count(graph.inputs(), feed.first, &NamedTensors::value_type::second) == 0;
   });
-  print_note(save_checked(graph, path, arguments.saving, inputs, {.outputs = gradients}));
+  print_note(save_checked(graph, arguments.model, path, arguments.saving, inputs, {.outputs = gradients}));
 }
 
 void deliver_with_picture(const NamedArrays& arrays, const GradArguments& arguments) {

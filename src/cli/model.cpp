@@ -43,4 +43,13 @@ Graph load_model(const ModelArguments& arguments) {
   return load(arguments.path, options);
 }
 
+Graph load_counterpart(const std::string& path, const ModelArguments& model) {
+  try {
+    return load(path, {.signature = model.signature});
+  } catch (const Error&) {
+    if (!model.signature) throw;
+    return load(path);
+  }
+}
+
 }  // namespace regraft::cli

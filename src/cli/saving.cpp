@@ -35,14 +35,15 @@ class ScratchFolder {
 };
 
 /// A model can be several files, so it is tried out in a folder of its own. Saving always gives the same bytes.
-Graph trial_copy(const Graph& graph, const std::string& path, const SaveOptions& options) {
+Graph trial_copy(const Graph& graph, const ModelArguments& source, const std::string& path,
+                 const SaveOptions& options) {
   const ScratchFolder scratch;
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored) || !fs::path(path).has_filename();
   const std::string trial = scratch.path() / (is_folder ? "model" : fs::path(path).filename());
   try {
     graph.save(trial, options);
-    return load(trial);
+    return load_counterpart(trial, source);
   } catch (const Error& error) {
     // Unless the scratch folder is itself at fault, users should read the path that they gave.
     std::string message = error.what();
@@ -83,8 +84,9 @@ std::string describe_check(const Diff& result, bool inputs_given) {
               inputs_given ? "the given" : "generated");
 }
 
-std::string check(const Graph& graph, const std::string& path, const SaveOptions& options, const DiffOptions& how) {
-  const Graph copy = trial_copy(graph, path, options);
+std::string check(const Graph& graph, const ModelArguments& source, const std::string& path, const SaveOptions& options,
+                  const DiffOptions& how) {
+  const Graph copy = trial_copy(graph, source, path, options);
   Diff result;
   std::optional<std::string> fault;
   try {
@@ -100,14 +102,14 @@ std::string check(const Graph& graph, const std::string& path, const SaveOptions
 
 }  // namespace
 
-std::string save_checked(const Graph& graph, const std::string& path, const SaveArguments& arguments,
-                         const Feeds& feeds, SaveOptions options) {
+std::string save_checked(const Graph& graph, const ModelArguments& source, const std::string& path,
+                         const SaveArguments& arguments, const Feeds& feeds, SaveOptions options) {
   options.format = arguments.format;
   options.opset = arguments.opset;
   const DiffOptions how = {feeds, arguments.tolerances.rtol, arguments.tolerances.atol, /*outputs_only=*/true};
   // A log is not a model that could be read back.
   const bool checks = !arguments.no_verify && arguments.format != "tensorboard";
-  const std::string outcome = checks ? check(graph, path, options, how) : "not checked";
+  const std::string outcome = checks ? check(graph, source, path, options, how) : "not checked";
   graph.save(path, options);
   return text("wrote {}: {}", path, outcome);
 }

@@ -249,6 +249,8 @@ class Conversion {
       }
       if (dropped_.contains(node)) graph_.remove(*node);
     }
+    // The weights that take their place are to have the same names.
+    graph_.remove_aliases([](Tensor tensor) { return tensor->producer().removed(); });
   }
 
   ir::Graph& graph_;
