@@ -44,7 +44,12 @@ Tensors apply_rule(const VjpArgs& op) {
   replay(graph, region->results(), mapping);
   Tensors gradients;
   for (const Tensor result : region->results()) {
-    const Tensor input = op.input(static_cast<int>(gradients.size()));
+    const int position = static_cast<int>(gradients.size());
+    if (!op.wants(position)) {
+      gradients.emplace_back();
+      continue;
+    }
+    const Tensor input = op.input(position);
     const Tensor gradient = ops::to_tensor(graph, mapping.at(result), input.dtype());
     check_fit(gradient->type(), input->type());
     gradients.push_back(gradient.rank() == 0 ? ops::full_like(input, gradient) : gradient);
@@ -52,14 +57,18 @@ Tensors apply_rule(const VjpArgs& op) {
   return gradients;
 }
 
-Tensors expand_custom(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
-  Tensors operands = inputs;
+/// The last `count` operands are the values.
+Tensors emit_custom(ir::Graph& graph, const Params& rule, Tensors operands, size_t count) {
   std::vector<Facts> outputs;
-  for (size_t i = inputs.size() - node.output_count(); i < inputs.size(); ++i) {
-    operands[i] = ops::stop_gradient(inputs[i]);
-    outputs.push_back(inputs[i]->facts());
+  for (size_t i = operands.size() - count; i < operands.size(); ++i) {
+    outputs.push_back(operands[i]->facts());
+    operands[i] = ops::stop_gradient(operands[i]);
   }
-  return emit_typed(lowerer.graph(), {.def = node.def, .params = node.params}, operands, std::move(outputs)).outputs();
+  return emit_typed(graph, {.def = &custom_gradient_op, .params = rule}, operands, std::move(outputs)).outputs();
+}
+
+Tensors expand_custom(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
+  return emit_custom(lowerer.graph(), node.params, inputs, node.output_count());
 }
 
 Tensors expand_stopped(const ir::Node&, const Tensors& inputs, Lowerer&) {
@@ -101,6 +110,19 @@ constinit const OpDef stopped_gradient_op{
 
 Tensors values_of_override(const ir::Node& node) {
   return {node.inputs().end() - static_cast<ptrdiff_t>(node.output_count()), node.inputs().end()};
+}
+
+Tensors with_gradient(const Tensors& values, std::shared_ptr<const ir::Graph> region, const Tensors& targets,
+                      const Tensors& reads) {
+  Rule rule{std::move(region)};
+  Tensors operands = targets;
+  for (int i = 0; i < std::ssize(values); ++i) rule.sources.push_back({Source::Kind::grad, i});
+  for (const Tensor read : reads) {
+    rule.sources.push_back({Source::Kind::input, static_cast<int>(operands.size())});
+    operands.push_back(read);
+  }
+  operands.insert(operands.end(), values.begin(), values.end());
+  return emit_custom(graph_of(values[0]), std::move(rule), std::move(operands), values.size());
 }
 
 CustomGradient trace_gradient(const ir::Node& node,

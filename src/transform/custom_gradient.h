@@ -4,7 +4,7 @@
 
 #include "graph/graph.h"
 
-// A gradient that the user supplies for a node.
+// A gradient that the user, or a file, supplies for a node.
 //
 // The node's op moves to a new node, and the old one turns into a CustomGradient of that one's outputs. So the names
 // and handles that the user has all lie behind the override, and no gradient can slip past it.
@@ -17,6 +17,11 @@ extern const OpDef stopped_gradient_op;
 
 /// The inputs that a node of either op passes on.
 Tensors values_of_override(const ir::Node& node);
+
+/// For a lowering: gives `values` again, and has `region` compute the gradients of `targets`. Its parameters are the
+/// gradients of the values and then `reads`.
+Tensors with_gradient(const Tensors& values, std::shared_ptr<const ir::Graph> region, const Tensors& targets,
+                      const Tensors& reads);
 
 /// A CustomGradient node before it has its values.
 struct CustomGradient {

@@ -1,8 +1,8 @@
 #include "tf/lower/derivatives.h"
 
 #include "core/shape.h"
+#include "transform/custom_gradient.h"
 #include "transform/differentiate.h"
-#include "transform/lower.h"
 
 namespace regraft::tf {
 namespace {
@@ -42,54 +42,8 @@ Tensor emit_unfolded(const OpDef& op, const Tensors& inputs, Params params = {})
       .output();
 }
 
-struct CustomGradient {
-  /// Lowered. It takes the outputs' gradients and then the inputs.
-  std::shared_ptr<const ir::Graph> region;
-  /// The input that each of its results is for.
-  Shape targets;
-  size_t output_count;
-  bool operator==(const CustomGradient&) const = default;
-  Attributes describe() const { return {{"targets", targets}}; }
-};
-
-Tensors apply_custom_gradient(const VjpArgs& op) {
-  const auto& [region, targets, output_count] = op.params<CustomGradient>();
-  ir::TensorMap mapping;
-  auto parameter = region->parameters().begin();
-  for (int i = 0; i < static_cast<int>(output_count); ++i)
-    mapping[*parameter++] = op.grad(i) ? op.grad(i) : zeros_like(op.input(i));
-  for (const Tensor input : op.inputs()) mapping[*parameter++] = input;
-  replay(graph_of(op.input(0)), region->results(), mapping);
-
-  Tensors grads(op.count());
-  for (size_t k = 0; k < targets.size(); ++k) {
-    const Tensor grad = grads[targets[k]] = mapping.at(region->results()[k]);
-    const Type& expected = op.inputs()[targets[k]]->type();
-    if (op.wants(static_cast<int>(targets[k])) && !compatible(grad->type(), expected)) {
-      fail("its custom gradient gives {} for an input of {}", grad->type(), expected);
-    }
-  }
-  return grads;
-}
-
-Tensors emit_custom_gradient(const OpDef& op, const Tensors& inputs, const Params& params) {
-  std::vector<Facts> outputs;
-  for (size_t i = 0; i < params.as<CustomGradient>().output_count; ++i) outputs.push_back(inputs[i]->facts());
-  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = params}, inputs, std::move(outputs)).outputs();
-}
-
-constinit const OpDef custom_gradient_op{
-    .name = "custom_gradient",
-    .vjp = apply_custom_gradient,
-    .decompose = [](const OpArgs& op) -> Tensors {
-      return {op.inputs().begin(),
-              op.inputs().begin() + static_cast<ptrdiff_t>(op.params<CustomGradient>().output_count)};
-    },
-    .expand = [](const ir::Node& node, const Tensors& inputs,
-                 Lowerer&) { return emit_custom_gradient(*node.def, inputs, node.params); },
-};
-
-CustomGradient lower_gradient(const TfNode& n) {
+/// The node's gradient function as a region, which takes the outputs' gradients and then the inputs.
+std::shared_ptr<const ir::Graph> lower_gradient(const TfNode& n) {
   const size_t count = n.source().output_count();
   ir::RegionBuilder builder(n.graph());
   ir::Graph& region = *builder.region();
@@ -101,12 +55,15 @@ CustomGradient lower_gradient(const TfNode& n) {
   if (arguments.size() != n.source().region().parameters().size())
     unsupported("it reads a tensor from outside its function");
   for (const Tensor result : n.lowerer().inline_region(n.source().region(), arguments)) builder.add_result(result);
+  return builder.region();
+}
 
-  const auto targets = n.attr<Shape>(kGradientTargets);
-  if (targets.size() != region.results().size() || (!targets.empty() && targets.back() >= std::ssize(n.inputs()))) {
-    fail("it gives the wrong number of gradients");
-  }
-  return {builder.region(), targets, count};
+Tensors with_custom_gradient(const TfNode& n, const Tensors& values) {
+  std::shared_ptr<const ir::Graph> region = lower_gradient(n);
+  Tensors targets;
+  for (const int64_t position : n.attr<Shape>(kGradientTargets)) targets.push_back(n.input(static_cast<int>(position)));
+  if (targets.size() != region->results().size()) fail("it gives the wrong number of gradients");
+  return with_gradient(values, std::move(region), targets, n.inputs());
 }
 
 }  // namespace
@@ -117,7 +74,7 @@ Tensors identity_n(const TfNode& n) {
   for (size_t i = 0; i < count; ++i) outputs.push_back(identity(n.input(static_cast<int>(i))));
   if (count == 0 || n.source().regions.empty() || !n.has(kGradientTargets)) return outputs;
   try {
-    return emit_custom_gradient(custom_gradient_op, n.inputs(), lower_gradient(n));
+    return with_custom_gradient(n, outputs);
   } catch (const Error& error) {
     // The forward pass does not need it.
     for (Tensor& output : outputs)
