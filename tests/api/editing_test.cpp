@@ -1,4 +1,4 @@
-// Grafts, walks, replace and extract.
+// Grafts, walks and edits.
 #include "checks.h"
 
 namespace regraft::test {
@@ -115,6 +115,77 @@ TEST_F(Diamond, ExtractCutsAtItsInputs) {
   const Feeds cut = {{part[left.name()], floats({1, 2})}, {part[right.name()], floats({3, 4})}};
   EXPECT_TRUE(holds(part.run(part.outputs()[0].second, cut), {2}, {3, 8}));
   EXPECT_TRUE(fails([&] { g.extract({left}, {joined}); }, {"'x'"}));
+}
+
+TEST_F(Diamond, SelectsByOpScopeAndPattern) {
+  g.rename(left.node(), "sides/left");
+  g.rename(right.node(), "sides/right");
+  EXPECT_EQ(g.select({.scope = "sides"}), (Nodes{left.node(), right.node()}));
+  EXPECT_EQ(g.select({.ops = Names{right.node().op()}, .scope = "sides"}), Nodes{right.node()});
+  EXPECT_EQ(g.select({.pattern = "/l.*t$"}), Nodes{left.node()});
+  EXPECT_TRUE(fails([&] { g.rename(last.node(), "sides/left"); }, {"'sides/left'"}));
+}
+
+TEST_F(Diamond, InsertsAndBypasses) {
+  const Tensor shifted = g.insert(right, [](Tensor value) { return value - 1; });
+  EXPECT_TRUE(holds(g.run(last, feeds), {2}, {12, 36}));
+  const Node node = shifted.node();
+  g.bypass(node);
+  EXPECT_TRUE(holds(g.run(last, feeds), {2}, {8, 27}));
+  EXPECT_TRUE(fails([&] { forward_walk({node}); }, {"removed"}));
+}
+
+TEST_F(Diamond, AFailedEditChangesNothing) {
+  const Tensor wide = g.input("wide", {3});
+  const Nodes before = g.nodes();
+  EXPECT_TRUE(fails([&] { g.set_input(joined.node(), 0, wide); }, {"[3]"}));
+  EXPECT_TRUE(fails([&] { g.set_input(joined.node(), 0, last); }, {"cycle"}));
+  EXPECT_TRUE(fails([&] { g.remove({left.node()}); }, {"reads its output"}));
+  EXPECT_TRUE(fails([&] { g.set_attr(left.node(), "axis", int64_t{0}); }, {"not from a file"}));
+  EXPECT_EQ(g.nodes(), before);
+  EXPECT_TRUE(holds(g.run(last, feeds), {2}, {8, 27}));
+}
+
+TEST_F(Diamond, SetsAnInputAndPrunesWhatIsLeft) {
+  g.set_output("y", last);
+  g.set_input(joined.node(), -1, left);
+  const Node unused = right.node();
+  EXPECT_EQ(g.prune(), 1);
+  EXPECT_FALSE(g.contains(unused));
+  EXPECT_TRUE(holds(g.run(last, feeds), {2}, {16, 81}));
+}
+
+TEST_F(Diamond, CopiesWithReplacements) {
+  const Tensor copy = g.copy_with({last}, {{right, g.constant(floats({10, 100}))}}, "again")[0];
+  EXPECT_TRUE(holds(g.run(copy, feeds), {2}, {40, 900}));
+  EXPECT_TRUE(holds(g.run(last, feeds), {2}, {8, 27}));
+}
+
+TEST_F(Diamond, ChangesTheBatchSize) {
+  g.set_batch_size(3);
+  EXPECT_EQ(last.shape(), PartialShape(Dims{3}));
+  EXPECT_TRUE(holds(g.run(last, {{x, floats({1, 2, 3})}}), {3}, {1, 8, 27}));
+}
+
+TEST_F(Diamond, OverridesAGradient) {
+  const Tensor slope = g.gradients({joined}, {x})[0];
+  g.override_gradient(left.node(), GradientOverride::stop);
+  EXPECT_TRUE(holds(g.run(slope, feeds), {2}, {-4, -9}));
+  g.override_gradient(right.node(), [](const Tensors& inputs, const Tensors&, const Tensors& grads) {
+    return Tensors{grads[0] * inputs[0]};
+  });
+  EXPECT_TRUE(holds(g.run(slope, feeds), {2}, {8, 27}));
+  g.override_gradient(right.node(), GradientOverride::straight_through);
+  EXPECT_TRUE(holds(g.run(slope, feeds), {2}, {4, 9}));
+}
+
+TEST(FoldBatchNorms, MovesAScaleIntoTheWeights) {
+  Graph g;
+  const Tensor x = g.input("x", {1, 2});
+  g.set_output("y", ops::matmul(x, g.variable("w", floats({1, 2, 3, 4}, Shape{2, 2}))) * g.constant(floats({10, 100})));
+  EXPECT_EQ(g.fold_batch_norms(), 1);
+  EXPECT_TRUE(holds(g.weights().at(0).second.value(), {2, 2}, {10, 200, 30, 400}));
+  EXPECT_TRUE(holds(g.run(g["y"], {{x, floats({1, 1}, Shape{1, 2})}}), {1, 2}, {40, 600}));
 }
 
 TEST(Extract, CopiesTheWeights) {
