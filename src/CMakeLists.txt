@@ -18,6 +18,14 @@ regraft_protos(onnx)
 find_package(Snappy REQUIRED)
 regraft_layer(tf Snappy::snappy)
 regraft_protos(tf)
+# CMake's module for HDF5 needs a C compiler, and libzip's package fails on Debian unless its tools are installed too.
+find_path(HDF5_INCLUDE_DIR hdf5.h PATH_SUFFIXES hdf5/serial REQUIRED)
+find_library(HDF5_LIBRARY NAMES hdf5_serial hdf5 REQUIRED)
+find_path(ZIP_INCLUDE_DIR zip.h REQUIRED)
+find_library(ZIP_LIBRARY zip REQUIRED)
+find_package(nlohmann_json REQUIRED)
+regraft_layer(keras nlohmann_json::nlohmann_json ${HDF5_LIBRARY} ${ZIP_LIBRARY})
+target_include_directories(regraft_keras SYSTEM PRIVATE ${HDF5_INCLUDE_DIR} ${ZIP_INCLUDE_DIR})
 regraft_layer(runtime)
 
 find_package(OpenMP REQUIRED)
@@ -30,7 +38,6 @@ target_compile_definitions(regraft_cpu PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|
 regraft_layer(api)
 set_source_files_properties(api/engine.cpp PROPERTIES COMPILE_DEFINITIONS REGRAFT_VERSION="${PROJECT_VERSION}")
 
-find_package(nlohmann_json REQUIRED)
 find_package(ZLIB REQUIRED)
 regraft_layer(train nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
 

@@ -12,6 +12,7 @@ LAYERS = [
     ["core"],
     ["transform"],
     ["onnx", "tf"],
+    ["keras"],
     ["runtime"],
     ["cpu", "mpi"],
     ["api"],
@@ -19,10 +20,13 @@ LAYERS = [
     ["cli"],
 ]
 # Only the API, which wires everything together, knows of a format or of a back end.
-PLUGGED_IN = {"onnx", "tf", "cpu"}
+PLUGGED_IN = {"onnx", "tf", "keras", "cpu"}
+# Keras computes with TensorFlow's ops, and so do some of its lowerings.
+BUILT_ON = {("keras", "tf")}
 LIBRARIES = {
     r"google/protobuf/|\.pb\.h$": {"onnx", "tf"},
     r"^(hwy/|oneapi/|dnnl|omp\.h)": {"cpu"},
+    r"^hdf5\.h": {"keras"},
     r"^mpi\.h": {"mpi"},
     r"^(nanobind/|Python\.h)": set(),
 }
@@ -46,7 +50,7 @@ def test_a_layer_includes_only_those_below_it():
         user, used = path.parts[1], layer_of(header)
         if used not in (None, user):
             assert level[used] < level[user], f"{path} includes {header}"
-            assert used not in PLUGGED_IN or user == "api", f"{path} includes {header}"
+            assert used not in PLUGGED_IN or user == "api" or (user, used) in BUILT_ON, f"{path} includes {header}"
 
 
 def test_libraries_stay_in_the_folders_that_need_them():

@@ -1,4 +1,4 @@
-"""Load ONNX and TensorFlow models, graft them into your own graph, differentiate through them and run them."""
+"""Load ONNX, TensorFlow and Keras models, graft them into your own graph, differentiate through them and run them."""
 
 from regraft import losses, ops, optim, train
 from regraft._core import (

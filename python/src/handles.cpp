@@ -133,7 +133,7 @@ void bind_node(nb::module_& module) {
   public_class<Held<Node>>(module, "Node", "An operation, with the op, name and attributes that its file gave it.")
       .def_prop_ro("name", &Node::name)
       .def_prop_ro("op", &Node::op)
-      .def_prop_ro("dialect", &Node::dialect, "'onnx', 'tf' or 'core'.")
+      .def_prop_ro("dialect", &Node::dialect, "'onnx', 'tf', 'keras' or 'core'.")
       .def_prop_ro("inputs", &Node::inputs, "An omitted optional input is None.")
       .def_prop_ro("outputs", &Node::outputs)
       .def_prop_ro("control_inputs", &Node::control_inputs, "Nodes that must run first.")

@@ -47,7 +47,6 @@ constexpr Signature kSignatures[] = {
     {0, "\x28\xb5\x2f\xfd", kArchive},
     {257, "ustar\0"sv, kArchive},
     {257, "ustar  \0"sv, kArchive},
-    {0, "\x89HDF", "an HDF5 file, as Keras writes, which regraft does not read; export it as a SavedModel"},
     {0, "\x89PNG", kPicture},
     {0, "\xff\xd8\xff", kPicture},
     {0, "\x93NUMPY", "a NumPy array, not an ONNX or TensorFlow model"},
@@ -76,7 +75,7 @@ struct Glimpse {
 /// A zip archive lists its members at the end.
 const char* verdict_on_zip(const Glimpse& file) {
   if (file.has("data.pkl") || file.has("constants.pkl")) return kPyTorch;
-  if (file.has("model.weights.h5")) return "a Keras archive, which regraft does not read; export it as a SavedModel";
+  if (file.has("keras_version") || file.has("model.weights.h5")) return "a Keras archive that is damaged or cut short";
   if (file.has(".npy")) return "an archive of NumPy arrays, not an ONNX or TensorFlow model";
   return "a zip archive; unpack it, and load the ONNX or TensorFlow model inside";
 }

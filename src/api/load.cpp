@@ -3,6 +3,7 @@
 #include "api/diagnose.h"
 #include "array/fail.h"
 #include "graph/graph.h"
+#include "keras/read.h"
 #include "onnx/read.h"
 #include "regraft/graph.h"
 #include "tf/read.h"
@@ -34,11 +35,17 @@ void set_input_shapes(ir::Graph& graph, const std::string& path, const std::map<
   }
 }
 
+void refuse_tensorflow_options(const std::string& path, const LoadOptions& options, std::string_view format) {
+  if (options.checkpoint || options.signature || options.tags)
+    fail("{} is {} model; a checkpoint, a signature and tags are only for TensorFlow models", path, format);
+}
+
 void read(const std::string& path, const LoadOptions& options, ir::Graph& graph) {
-  if (onnx::recognizes(path)) {
-    if (options.checkpoint || options.signature || options.tags) {
-      fail("{} is an ONNX model; a checkpoint, a signature and tags are only for TensorFlow models", path);
-    }
+  if (keras::recognizes(path)) {
+    refuse_tensorflow_options(path, options, "a Keras");
+    keras::read(path, graph);
+  } else if (onnx::recognizes(path)) {
+    refuse_tensorflow_options(path, options, "an ONNX");
     onnx::read(path, graph);
   } else if (tf::recognizes(path)) {
     tf::read(path, options, graph);
@@ -51,7 +58,7 @@ void read(const std::string& path, const LoadOptions& options, ir::Graph& graph)
 
 Graph load(const std::string& path, const LoadOptions& options) {
   const std::string located = tf::locate(path);
-  refuse_known_non_models(located);
+  if (!keras::recognizes(located)) refuse_known_non_models(located);
   Graph model;
   ir::Graph& graph = *model.operator->();
   try {

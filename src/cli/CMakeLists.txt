@@ -1,10 +1,8 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
-# stb has no CMake package, and that of libzip fails on Debian unless its tools are installed too.
+# stb has no CMake package.
 find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
 find_library(STB_LIBRARY stb REQUIRED)
-find_path(ZIP_INCLUDE_DIR zip.h REQUIRED)
-find_library(ZIP_LIBRARY zip REQUIRED)
 
 # Array and image files, which the demo reads and writes too.
 file(GLOB file_sources CONFIGURE_DEPENDS files/*.cpp)

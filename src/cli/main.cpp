@@ -77,7 +77,7 @@ void add_limit(CLI::App& command, const std::string& flag, int64_t Limits::*limi
 }
 
 void add_model_options(CLI::App& command, ModelArguments& model) {
-  command.add_option("MODEL", model.path, "An ONNX or TensorFlow file, or a SavedModel folder")
+  command.add_option("MODEL", model.path, "An ONNX, TensorFlow or Keras file, or a SavedModel folder")
       ->required()
       ->type_name("");
   command.add_option_function<int>("--threads", set_threads, "Default: REGRAFT_THREADS, or every core")

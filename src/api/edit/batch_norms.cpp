@@ -9,6 +9,7 @@
 #include "core/elementwise.h"
 #include "core/matmul.h"
 #include "graph/order.h"
+#include "keras/dialect.h"
 #include "onnx/dialect.h"
 #include "regraft/graph.h"
 #include "tf/nodes.h"
@@ -43,6 +44,12 @@ std::optional<Product> describe_product(const ir::Node& node, int last, Tensor y
   // The output channels of a depthwise filter run along its last two axes together.
   if (tf::is_op(node, {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}))
     return Product{last, last - 1, channel_axis_by_format(node, y)};
+  if (keras::is_layer(node, {"Dense", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv1D", "DepthwiseConv2D"})) {
+    const keras::Config config = keras::config_of(node);
+    const bool channels_first = config.word("data_format", "") == "channels_first";
+    if (config.word("activation", "linear") != "linear") return {};
+    return Product{last, last - 1, channels_first ? y.rank() - last : y.rank() - 1, config.flag("use_bias", true)};
+  }
   if (onnx::is_standard(node, "Conv")) return Product{0, 1, 1, true};
   if (onnx::is_standard(node, "ConvTranspose") && attribute_or(node, "group", int64_t{1}) == 1)
     return Product{1, 0, 1, true};

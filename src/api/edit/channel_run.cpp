@@ -5,6 +5,7 @@
 
 #include "api/edit/transaction.h"
 #include "core/elementwise.h"
+#include "keras/dialect.h"
 #include "onnx/dialect.h"
 #include "regraft/graph.h"
 #include "tf/nodes.h"
@@ -113,24 +114,34 @@ bool ChannelRun::take(const ir::Node& node, Tensor x) {
   if (node.input(0) != x) return take_arithmetic(node, x);
   if (onnx::is_standard(node, "BatchNormalization")) {
     const bool infers = node.output_count() == 1 && attribute_or(node, "training_mode", int64_t{0}) == 0;
-    return infers && attribute_or(node, "spatial", int64_t{1}) == 1 && axis_ == 1 && take_batch_norm(node, 1e-5);
+    return infers && attribute_or(node, "spatial", int64_t{1}) == 1 && axis_ == 1 &&
+           take_batch_norm(node.inputs(), attribute_or(node, "epsilon", 1e-5));
+  }
+  if (keras::is_layer(node, {"BatchNormalization"})) {
+    const keras::Config config = keras::config_of(node);
+    Tensors operands{x};
+    for (const char* name : {"gamma", "beta", "moving_mean", "moving_variance"})
+      operands.push_back(keras::input_named(node, name));
+    return !config.flag("training") && ops::normalize_axes(config.integers("axis"), x.rank()) == ops::Axes{axis_} &&
+           take_batch_norm(operands, config.number("epsilon"));
   }
   const bool agrees = channel_axis_by_format(node, x) == axis_;
   if (tf::is_op(node, {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}))
-    return agrees && !attribute_or(node, "is_training", true) && take_batch_norm(node, 1e-4);
+    return agrees && !attribute_or(node, "is_training", true) &&
+           take_batch_norm(node.inputs(), attribute_or(node, "epsilon", 1e-4));
   if (tf::is_op(node, "BiasAdd") && node.inputs().size() == 2) return agrees && shift_by(vector_of(node.input(1)), 1);
   return take_arithmetic(node, x);
 }
 
-/// The inputs are x, scale, offset, mean and variance in both formats.
-bool ChannelRun::take_batch_norm(const ir::Node& node, double default_epsilon) {
-  if (node.inputs().size() != 5) return false;
-  const auto scale = vector_of(node.input(1));
-  const auto offset = vector_of(node.input(2));
-  const auto mean = vector_of(node.input(3));
-  auto variance = vector_of(node.input(4));
+/// The operands are x, scale, offset, mean and variance. The scale and the offset may be null.
+bool ChannelRun::take_batch_norm(const Tensors& operands, double epsilon) {
+  if (operands.size() != 5) return false;
+  const auto scale = operands[1] ? vector_of(operands[1]) : Values(channels_, 1);
+  const auto offset = operands[2] ? vector_of(operands[2]) : Values(channels_, 0);
+  const auto mean = vector_of(operands[3]);
+  auto variance = vector_of(operands[4]);
   if (!scale || !offset || !mean || !variance) return false;
-  for (double& value : *variance) value += attribute_or(node, "epsilon", default_epsilon);
+  for (double& value : *variance) value += epsilon;
   scales_channels_ = true;
   return shift_by(mean, -1) && scale_by(variance, -0.5) && scale_by(scale, 1) && shift_by(offset, 1);
 }

@@ -48,7 +48,7 @@ class ChannelRun {
   bool shift_by(const std::optional<Values>& values, double sign);
   bool scale_by(const std::optional<Values>& values, double power);
   bool take(const ir::Node& node, Tensor x);
-  bool take_batch_norm(const ir::Node& node, double default_epsilon);
+  bool take_batch_norm(const Tensors& operands, double epsilon);
   bool take_arithmetic(const ir::Node& node, Tensor x);
 
   int axis_;

@@ -4,6 +4,7 @@
 #include "api/edit/transaction.h"
 #include "array/fail.h"
 #include "graph/lookup.h"
+#include "keras/dialect.h"
 #include "regraft/graph.h"
 #include "tf/flow/passes.h"
 #include "tf/nodes.h"
@@ -30,7 +31,8 @@ Attribute convert_for(const ir::Node& node, const std::string& name, Attribute v
   const auto old = node.attrs.find(name);
   const auto had = [&]<class T>(const T&) { return old != node.attrs.end() && std::holds_alternative<T>(old->second); };
   // ONNX has no booleans.
-  if (const bool* flag = std::get_if<bool>(&value); flag && !tf::is_tf(node)) return static_cast<int64_t>(*flag);
+  if (const bool* flag = std::get_if<bool>(&value); flag && !tf::is_tf(node) && !keras::is_keras(node))
+    return static_cast<int64_t>(*flag);
   if (const auto* number = std::get_if<int64_t>(&value)) {
     if (had(double{})) return static_cast<double>(*number);
     if (had(bool{}) && (*number == 0 || *number == 1)) return *number == 1;
