@@ -167,6 +167,9 @@ nb::object to_python(const PartialShape& shape) {
 
 nb::object to_python(Tensor tensor) { return tensor ? Held<Tensor>::object_for(tensor, tensor.graph()) : nb::none(); }
 nb::object to_python(Node node) { return Held<Node>::object_for(node, node.graph()); }
+nb::object to_python(const std::vector<Node>& nodes) {
+  return nodes.empty() ? nb::list() : Held<Node>::list_for(nodes, nodes[0].graph());
+}
 nb::object to_python(const Graph& graph) { return Held<Graph>::object_for(graph, graph); }
 
 nb::object to_python(const NamedTensors& tensors) {

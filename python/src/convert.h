@@ -63,6 +63,8 @@ nb::object to_python(Array array);
 /// A null Tensor is None.
 nb::object to_python(Tensor tensor);
 nb::object to_python(Node node);
+/// They must be of one graph.
+nb::object to_python(const std::vector<Node>& nodes);
 nb::object to_python(const Graph& graph);
 nb::object to_python(const NamedTensors& tensors);
 

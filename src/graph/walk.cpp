@@ -21,7 +21,8 @@ class Walk {
         allowed_(graph.id_limit(), !options.within),
         stops_(graph.id_limit()),
         listed_(graph.id_limit()) {
-    for (const Node node : options.within.value_or(std::vector<Node>{})) allowed_[id_of(node)] = true;
+    for (size_t i = 0; options.within && i < options.within->size(); ++i) allowed_[id_of((*options.within)[i])] = true;
+    allowed_[graph.exit().id()] = false;
     for (const Fetch& stop : options.stop_at) {
       const int id = id_of(stop);
       if (const Tensor* tensor = std::get_if<Tensor>(&stop)) {
@@ -50,12 +51,9 @@ class Walk {
       if (!control_edges_) continue;
       for (ir::Node* next : forwards_ ? node.control_users() : node.control_inputs()) reach(*next);
     }
-    for (const ir::Node* seed : first) listed_[seed->id()] = inclusive;
-    std::vector<Node> nodes;
-    for (ir::Node* node : graph_.nodes()) {
-      if (listed_[node->id()]) nodes.emplace_back(node);
-    }
-    return nodes;
+    for (ir::Node* seed : first) listed_[seed->id()] = inclusive ? seed : nullptr;
+    std::erase(listed_, nullptr);
+    return {listed_.begin(), listed_.end()};
   }
 
  private:
@@ -71,7 +69,7 @@ class Walk {
 
   void reach(ir::Node& node) {
     if (!allowed_[node.id()] || listed_[node.id()]) return;
-    listed_[node.id()] = true;
+    listed_[node.id()] = &node;
     pending_.push_back(&node);
   }
 
@@ -81,7 +79,7 @@ class Walk {
   // By node id.
   std::vector<bool> allowed_;
   std::vector<bool> stops_;
-  std::vector<bool> listed_;
+  ir::Nodes listed_;
   std::unordered_set<Tensor> barriers_;
   ir::Nodes pending_;
 };
