@@ -1,6 +1,7 @@
 #include "graph/order.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace regraft::ir {
 
@@ -43,7 +44,10 @@ Nodes ancestors(const Nodes& roots, const std::unordered_set<Tensor>& cut) {
 Nodes ancestors_by_position(const Nodes& roots) {
   Nodes nodes = ancestors(roots);
   // Visiting by position pulls a node forward only when an earlier one needs it.
-  std::ranges::stable_sort(nodes, {}, &Node::position);
+  std::vector<std::pair<int64_t, Node*>> placed;
+  for (Node* node : nodes) placed.emplace_back(node->position, node);
+  std::ranges::stable_sort(placed, {}, &std::pair<int64_t, Node*>::first);
+  for (size_t i = 0; i < nodes.size(); ++i) nodes[i] = placed[i].second;
   return ancestors(nodes);
 }
 

@@ -48,14 +48,14 @@ void hoist_out_of(ir::Node& loop) {
 }  // namespace
 
 void hoist_invariants(ir::Graph& graph) {
-  for (ir::Node* node : ir::live_nodes(graph)) {
+  for (ir::Node* node : graph.nodes()) {
     for (const ir::Region& region : node->regions) hoist_invariants(*region.graph);
     if (node->is(while_op)) hoist_out_of(*node);
   }
 }
 
 void read_variables_in_regions(ir::Graph& graph) {
-  for (const ir::Node* owner : ir::live_nodes(graph)) {
+  for (const ir::Node* owner : graph.nodes()) {
     for (const auto& [name, region] : owner->regions) {
       const CursorScope inside(*region, {region.get(), owner->origin, 0});
       for (int back = 1; back <= owner->captures; ++back) {

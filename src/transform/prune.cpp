@@ -36,6 +36,7 @@ void prune_regions(ir::Node& node) {
 
 void prune(ir::Graph& graph) {
   ir::remove_dead_nodes(graph);
+  if (std::ranges::all_of(graph.nodes(), [](const ir::Node* node) { return node->regions.empty(); })) return;
   const ir::Nodes nodes = ir::live_nodes(graph);
   for (auto next = nodes.rbegin(); next != nodes.rend(); ++next) {
     ir::Node& node = **next;
