@@ -1,0 +1,42 @@
+"""What `cmake --install` lays down serves a project of its own, wherever it is moved."""
+
+import re
+import subprocess
+
+import numpy as np
+import onnxruntime
+
+from support.command import BUILD, EXAMPLES, ROOT
+
+
+def output_of(*command):
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def numbers_in(printed):
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", printed)]
+
+
+def test_the_example_project_builds_and_prints_what_the_manual_shows(tmp_path):
+    output_of("cmake", "--install", BUILD, "--prefix", tmp_path / "installed")
+    prefix = (tmp_path / "installed").rename(tmp_path / "moved")
+    assert "logits" in output_of(prefix / "bin" / "regraft", "inspect", EXAMPLES / "shapes.onnx")
+    output_of("cmake", "-S", EXAMPLES / "project", "-B", tmp_path / "app", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path / "app")
+    printed = numbers_in(output_of(tmp_path / "app" / "app"))
+
+    session = onnxruntime.InferenceSession(EXAMPLES / "shapes.onnx")
+
+    def star(tint):
+        return session.run(None, {"image": np.tile(0.5 * tint[:, None, None], (1, 1, 64, 64)).astype("f")})[0][0, 3]
+
+    tint = np.array([1, 0.5, -1])
+    slopes = [(star(tint + step) - star(tint - step)) / 0.004 for step in 0.002 * np.eye(3)]
+    np.testing.assert_allclose(printed, [star(tint), star(tint), *slopes], atol=5e-3)
+
+    manual = (ROOT / "docs" / "cpp.md").read_text()
+    program, shown = re.search(r"```cpp\n(.*?)```\s*```text\n(.*?)```", manual, re.DOTALL).groups()
+    assert program == (EXAMPLES / "project" / "main.cpp").read_text()
+    np.testing.assert_allclose(printed, numbers_in(shown), atol=1e-3)
