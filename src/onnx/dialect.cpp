@@ -1,5 +1,7 @@
 #include "onnx/dialect.h"
 
+#include <algorithm>
+
 #include "graph/graph.h"
 #include "onnx/lower/table.h"
 
@@ -47,8 +49,16 @@ bool OnnxDialect::differentiable(const ir::Node& node, size_t input) const {
 }
 
 bool OnnxDialect::passes_straight_through(const ir::Node& node, size_t input) const {
-  return input == 0 && node.op == "DequantizeLinear" && node.input(0) &&
-         node.input(0)->producer().op == "QuantizeLinear";
+  const auto is_one_of = [](const ir::Node& candidate, std::initializer_list<std::string_view> ops) {
+    return std::ranges::count(ops, candidate.op) > 0;
+  };
+  const Tensor levels = node.input(input);
+  if (!levels || levels->index() != 0) return false;
+  const bool is_reader = is_one_of(node, {"MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "QAttention"})
+                             ? input < 2
+                             : input == 0 && is_one_of(node, {"DequantizeLinear", "Cast"});
+  return is_reader &&
+         is_one_of(levels->producer(), {"QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"});
 }
 
 }  // namespace regraft::onnx

@@ -342,7 +342,16 @@ CASES = [
         bits=4,
         block_size=16,
     ),
-    case(MS + "DynamicQuantizeMatMul", 18, normal(2, 9), levels(9, 4, dtype="int8"), positive(4) / 50, None, normal(4)),
+    case(
+        MS + "DynamicQuantizeMatMul",
+        18,
+        normal(2, 9),
+        levels(9, 4, dtype="int8"),
+        positive(4) / 50,
+        None,
+        normal(4),
+        held=("x0",),
+    ),
     case(
         MS + "MatMulIntegerToFloat", 18, levels(2, 9), levels(9, 4, dtype="int8"), SCALE, positive(4) / 50, np.uint8(7)
     ),

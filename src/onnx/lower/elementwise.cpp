@@ -4,6 +4,7 @@
 #include "array/storage.h"
 #include "core/core.h"
 #include "onnx/lower/table.h"
+#include "transform/surrogate.h"
 
 namespace regraft::onnx {
 namespace {
@@ -108,7 +109,8 @@ Tensor cast_to(const OnnxNode& n, DType dtype) {
   const Tensor x = n.input(0);
   const bool saturate = n.flag("saturate", true);
   const int direction = n.choice<int>("round_mode", {{"up", 1}, {"down", -1}, {"nearest", 0}});
-  if (x.dtype() == dtype || !is_storage(dtype)) return as(x, dtype);
+  if (x.dtype() == dtype) return x;
+  if (!is_storage(dtype)) return cast_with_surrogate(x, dtype);
   if (dtype == DType::float8_e8m0fnu) return cast_to_exponent(x, direction, saturate);
   const auto [lowest, highest] = limits_of(dtype);
   if (is_storage_integer(dtype)) {

@@ -1,6 +1,9 @@
-// What onnxruntime's optimisers fuse standard ops into. Its quantised ops are in quantization.cpp.
+// What onnxruntime's optimisers fuse standard ops into. Its plain quantised ops are in quantization.cpp.
+#include <functional>
+
 #include "core/core.h"
 #include "onnx/lower/heads.h"
+#include "onnx/lower/quantization.h"
 #include "onnx/lower/table.h"
 #include "onnx/lower/window.h"
 
@@ -82,15 +85,28 @@ Tensors skip_simplified_layer_normalization(const OnnxNode& n) {
   return {as(x * factor, total.dtype()) * n.input(2), zeros_like(factor), factor, total};
 }
 
-Tensors embed_layer_normalization(const OnnxNode& n) {
+/// The tables, the scale and the bias are inputs 2 to 6. `read` gives one as floats, or some of its rows.
+Tensors embed(const OnnxNode& n, Tensor positions, const std::function<Tensor(size_t input, Tensor rows)>& read) {
   const Tensor tokens = n.input(0);
   n.ignore("mask_index_type");  // Only says whether the second output is used.
-  Tensor total =
-      take(n.input(2), tokens) + take(n.input(3), n.optional_input(8) ? n.input(8) : iota(dim_of(tokens, 1)));
-  if (n.optional_input(1)) total = total + take(n.input(4), n.input(1));
+  Tensor total = read(2, tokens) + read(3, positions ? positions : iota(dim_of(tokens, 1)));
+  if (n.optional_input(1)) total = total + read(4, n.input(1));
   const Tensor lengths = n.optional_input(7) ? cast(sum(equal(n.input(7), 1), {1}), DType::int32)
                                              : full(n.graph(), {dim_of(tokens, 0)}, 0, DType::int32);
-  return {normalized(n, total, n.input(5), n.input(6)), lengths, total};
+  return {normalized(n, total, read(5, {}), read(6, {})), lengths, total};
+}
+
+Tensor rows_or_all(Tensor x, Tensor rows) { return rows ? take(x, rows) : x; }
+
+Tensors embed_layer_normalization(const OnnxNode& n) {
+  return embed(n, n.optional_input(8), [&](size_t input, Tensor rows) { return rows_or_all(n.input(input), rows); });
+}
+
+/// The five scales follow the mask, and then come the five zero points.
+Tensors quantized_embed_layer_normalization(const OnnxNode& n) {
+  return embed(n, {}, [&](size_t input, Tensor rows) {
+    return dequantize({rows_or_all(n.input(input), rows), n.input(input + 6), n.input(input + 11)});
+  });
 }
 
 // Attention.
@@ -116,18 +132,29 @@ Tensor attend(const OnnxNode& n, Tensor queries, Tensor keys, Tensor values, Ten
   return merge_heads(matmul(softmax(scores), values));
 }
 
-Tensors packed_attention(const OnnxNode& n) {
+/// Queries, keys and values lie side by side in `projected`, and the keys of `past` on top of its values.
+Tensors attend_to_packed(const OnnxNode& n, Tensor projected, Tensor mask, Tensor past, Tensor bias) {
   expect_default(n, "do_rotary");
   expect_default(n, "rotary_embedding_dim");
   expect_default(n, "past_present_share_buffer");
-  const Tensor projected = plus_optional(matmul(n.input(0), n.input(1)), n.optional_input(2));
   Tensors parts =
       n.has("qkv_hidden_sizes") ? split_sizes(projected, n.integers("qkv_hidden_sizes"), 2) : split(projected, 3, 2);
   if (parts.size() != 3) fail("the attribute 'qkv_hidden_sizes' must have 3 entries");
   for (Tensor& part : parts) part = split_heads(part, n.attr<int64_t>("num_heads"));
-  for (int i = 0; n.optional_input(4) && i < 2; ++i) parts[i + 1] = after_past(take(n.input(4), i), parts[i + 1]);
-  return {attend(n, parts[0], parts[1], parts[2], n.optional_input(3), n.optional_input(5)),
+  for (int i = 0; past && i < 2; ++i) parts[i + 1] = after_past(take(past, i), parts[i + 1]);
+  return {attend(n, parts[0], parts[1], parts[2], mask, bias),
           n.output_count() > 1 ? stack({parts[1], parts[2]}) : Tensor()};
+}
+
+Tensors packed_attention(const OnnxNode& n) {
+  const Tensor projected = plus_optional(matmul(n.input(0), n.input(1)), n.optional_input(2));
+  return attend_to_packed(n, projected, n.optional_input(3), n.optional_input(4), n.optional_input(5));
+}
+
+Tensors quantized_attention(const OnnxNode& n) {
+  const Tensor projected = scaled_product({n.input(0), n.input(3), n.optional_input(6)},
+                                          {n.input(1), n.input(4), n.optional_input(7)}, n.input(2));
+  return attend_to_packed(n, projected, n.optional_input(5), n.optional_input(8), {});
 }
 
 Tensors multi_head_attention(const OnnxNode& n) {
@@ -223,7 +250,9 @@ constexpr Lowering kFused[] = {
     {"com.microsoft.SkipLayerNormalization", 1, skip_layer_normalization, kAll, {2, 3, 4}},
     {"com.microsoft.SkipSimplifiedLayerNormalization", 1, skip_simplified_layer_normalization, kAll, {2, 3}},
     {"com.microsoft.EmbedLayerNormalization", 1, embed_layer_normalization, kAll, {2, 3, 4, 5, 6}},
+    {"com.microsoft.QEmbedLayerNormalization", 1, quantized_embed_layer_normalization},
     {"com.microsoft.Attention", 1, packed_attention, kAll, {1, 2}},
+    {"com.microsoft.QAttention", 1, quantized_attention, kAll, {2}},
     {"com.microsoft.MultiHeadAttention", 1, multi_head_attention, kAll, {3}},
     {"com.microsoft.GroupQueryAttention", 1, group_query_attention},
     {"com.microsoft.RotaryEmbedding", 1, rotary_embedding},

@@ -1,16 +1,16 @@
 // Quantised models compute the same integers as on any other runtime, but are no faster for it.
+#include "onnx/lower/quantization.h"
+
 #include "array/storage.h"
 #include "core/core.h"
 #include "onnx/lower/table.h"
 #include "onnx/lower/window.h"
+#include "transform/surrogate.h"
 
 namespace regraft::onnx {
 namespace {
 
 using namespace ops;
-
-/// Marks the cast at the end of a QuantizeLinear, where a DequantizeLinear can pick up the gradient.
-constexpr const char* kQuantized = "quantize";
 
 bool is_single(Tensor x) { return x->type().element_count() == 1; }
 
@@ -29,13 +29,10 @@ Tensor spread(const OnnxNode& n, Tensor parameter) {
   return take(parameter, truncate_divide(iota(dim_of(x, axis)), block), axis);
 }
 
-/// Has the value of zero and the gradient of `x`.
-Tensor gradient_only(Tensor x) { return where(isfinite(x), x - stop_gradient(x), 0); }
-
 /// Rounds, shifts and saturates a float, but leaves it one. The gradient passes wherever it does not saturate.
 Tensor to_levels(Tensor scaled, const Operand& zero_point, DType dtype) {
   const auto [lowest, highest] = limits_of(dtype);
-  return clip(round(scaled) + gradient_only(scaled) + zero_point, lowest, highest);
+  return clip(differentiate_as(round(scaled), scaled) + zero_point, lowest, highest);
 }
 
 Tensor requantize(Tensor scaled, Tensor zero_point, DType fallback) {
@@ -58,35 +55,25 @@ Tensor quantize_linear(const OnnxNode& n) {
     levels = zero_point ? scaled + shift : scaled;
     if (saturate) levels = clip(levels, limits_of(dtype).lowest, limits_of(dtype).highest);
   }
-  // Not `cast`, which would fold a constant and forget where it came from.
-  ir::Operation marked{.op = kQuantized, .def = &cast_op, .params = Cast{dtype}};
-  return emit_typed(n.graph(), std::move(marked), {levels}, {Facts{{dtype, levels.shape()}}}).output();
+  return differentiate_as(cast(levels, dtype), levels);
 }
 
 Tensor dequantize_linear(const OnnxNode& n) {
   const Tensor scale = spread(n, n.input(1));
   const DType dtype = n.dtype("output_dtype", to_float(scale).dtype());
   const DType wide = promote(dtype, DType::float32);
-  Tensor levels = cast(n.input(0), wide);
-  if (const ir::Node& source = n.input(0)->producer(); source.is(cast_op) && source.op == kQuantized) {
-    levels = levels + as(gradient_only(source.input(0)), wide);
-  }
+  Tensor levels = cast_with_surrogate(n.input(0), wide);
   if (n.optional_input(2)) levels = levels - as(spread(n, n.input(2)), wide);
   return as(levels * as(scale, wide), dtype);
 }
-
-struct Quantized {
-  Tensor levels;
-  Tensor scale;
-  Tensor zero_point;
-};
 
 Quantized quantize_dynamically(Tensor x) {
   const Tensor low = minimum(min(x), 0);
   const Tensor span = maximum(max(x), 0) - low;
   const Tensor scale = where(equal(span, 0), 1, span / 255);
   const Tensor zero_point = requantize(-low / scale, {}, DType::uint8);
-  return {requantize(x / scale, zero_point, DType::uint8), scale, zero_point};
+  const Tensor levels = to_levels(x / scale, zero_point, DType::uint8);
+  return {differentiate_as(cast(levels, DType::uint8), levels), scale, zero_point};
 }
 
 Tensors dynamic_quantize_linear(const OnnxNode& n) {
@@ -100,8 +87,11 @@ constexpr int64_t kExactTerms = 256;
 Tensor centred(Tensor x, Tensor zero_point) {
   if (size_of(x.dtype()) != 1 || !is_integer(x.dtype()))
     unsupported("only 8-bit integers are supported, not {}", x.dtype());
-  return zero_point ? cast(x, DType::float32) - zero_point : cast(x, DType::float32);
+  x = cast_with_surrogate(x, DType::float32);
+  return zero_point ? x - zero_point : x;
 }
+
+Tensor to_int32(Tensor sums) { return differentiate_as(cast(sums, DType::int32), sums); }
 
 /// The left operand of a product has a scale or a zero point for each row.
 Tensor by_row(Tensor parameter) {
@@ -112,14 +102,14 @@ Tensor integer_product(Tensor a, Tensor a_zero_point, Tensor b, Tensor b_zero_po
   a = centred(a, by_row(a_zero_point));
   b = centred(b, b_zero_point);
   const Dim depth = merge_dims(a->type().dim(-1), b->type().dim(b.rank() > 1 ? -2 : -1), "the inner sizes");
-  if (!depth.is_static()) return cast(matmul(cast(a, DType::float64), b), DType::int32);
+  if (!depth.is_static()) return to_int32(matmul(cast(a, DType::float64), b));
   Tensor total;
   for (int64_t first = 0; !total || first < depth.size(); first += kExactTerms) {
     const auto part = [&](Tensor x, int64_t axis) { return slice(x, {first}, {first + kExactTerms}, {axis}); };
     const Tensor product = cast(matmul(part(a, -1), part(b, b.rank() > 1 ? -2 : -1)), DType::int32);
     total = total ? total + product : product;
   }
-  return total;
+  return differentiate_as(total, matmul(a, b));
 }
 
 Tensor integer_convolution(const OnnxNode& n, Tensor x, Tensor x_zero_point, Tensor weights,
@@ -128,7 +118,7 @@ Tensor integer_convolution(const OnnxNode& n, Tensor x, Tensor x_zero_point, Ten
   weights = centred(weights, weights_zero_point ? along(weights_zero_point, 0, weights) : Tensor());
   const Array terms = count_over(weights, axis_range(1, weights.rank()))->known();
   const DType exact = terms && terms.to_integers()[0] <= kExactTerms ? DType::float32 : DType::float64;
-  return cast(convolve(as(x, exact), as(weights, exact), convolution_of(n, weights)), DType::int32);
+  return to_int32(convolve(as(x, exact), as(weights, exact), convolution_of(n, weights)));
 }
 
 Tensor matmul_integer(const OnnxNode& n) {
@@ -160,10 +150,7 @@ Tensor qlinear_conv(const OnnxNode& n) {
   return requantize(sums * along(x.scale * weights.scale / n.input(6), 1, sums), n.input(7), x.levels.dtype());
 }
 
-Tensor dequantized_at(const OnnxNode& n, size_t first) {
-  const Quantized x = operand_at(n, first);
-  return centred(x.levels, x.zero_point) * x.scale;
-}
+Tensor dequantized_at(const OnnxNode& n, size_t first) { return dequantize(operand_at(n, first)); }
 
 Tensor quantized_at(const OnnxNode& n, size_t first, Tensor y) {
   return requantize(y / n.input(first), n.optional_input(first + 1), n.input(0).dtype());
@@ -198,11 +185,6 @@ Tensor qgemm(const OnnxNode& n) {
   const Tensor scale = n.attr("alpha", 1.0f) * a.scale * b.scale;
   return n.optional_input(7) ? requantize(sums * (scale / n.input(7)), n.optional_input(8), a.levels.dtype())
                              : sums * scale;
-}
-
-Tensor scaled_product(const Quantized& a, const Quantized& b, Tensor bias) {
-  const Tensor product = integer_product(a.levels, a.zero_point, b.levels, b.zero_point) * (by_row(a.scale) * b.scale);
-  return bias ? product + bias : product;
 }
 
 Tensor matmul_integer_to_float(const OnnxNode& n) {
@@ -244,6 +226,59 @@ Tensor matmul_n_bits(const OnnxNode& n) {
   return n.optional_input(5) ? product + n.input(5) : product;
 }
 
+/// The weights are N rows of K codes, two to a byte with the first on top. Each block of codes has a scale.
+Tensor matmul_bnb4(const OnnxNode& n) {
+  constexpr int64_t kNormalFloat = 1;
+  // Quantiles of the normal distribution, and floats of a sign and three bits in twelfths.
+  const std::vector<float> quantiles{-1.0f,      -0.6961928f, -0.5250731f, -0.3949175f, -0.2844414f, -0.1847734f,
+                                     -0.09105f,  0.0f,        0.0795803f,  0.1609302f,  0.2461123f,  0.3379152f,
+                                     0.4407098f, 0.562617f,   0.7229568f,  1.0f};
+  const std::vector<float> twelfths{0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3};
+  const auto kind = n.attr<int64_t>("quant_type");
+  const auto block = n.attr<int64_t>("block_size");
+  if (kind < 0 || kind > kNormalFloat) unsupported("the quant_type {} is not supported", kind);
+  if (block < 1) fail("the attribute 'block_size' cannot be {}", block);
+  if (!n.flag("transB", true)) unsupported("only the default of the attribute 'transB' is supported");
+  n.ignore("training_mode");  // A hint for kernels.
+
+  const Tensor a = n.input(0);
+  const Tensor table =
+      kind == kNormalFloat ? constant(n.graph(), Array(quantiles)) : constant(n.graph(), Array(twelfths)) / 12;
+  const Tensor bytes = reshape(n.input(1), {-1});
+  const Tensor codes = reshape(stack({right_shift(bytes, 4), bytes & 15}, 1), {-1});
+  const Shape shape{n.attr<int64_t>("N"), n.attr<int64_t>("K")};
+  const Tensor positions = iota(to_indices(n.graph(), element_count(shape)));
+  const Tensor weights = as(take(table, take(codes, positions)), a.dtype()) *
+                         take(reshape(n.input(2), {-1}), truncate_divide(positions, block));
+  return matmul(a, transpose(reshape(weights, shape), {1, 0}));
+}
+
+/// Looks up rows of a table that has a scale and a zero point for each block along another axis.
+Tensor gather_block_quantized(const OnnxNode& n) {
+  const Tensor table = n.input(0);
+  const Tensor indices = n.input(1);
+  const int gathered_axis = wrap_axis(n.attr("gather_axis", 0), table.rank());
+  const int blocked_axis = wrap_axis(n.attr("quantize_axis", 1), table.rank());
+  const int64_t bits = n.attr("bits", 4);
+  const int64_t block = n.attr("block_size", 128);
+  const bool is_packed = table.dtype() == DType::uint8;
+  if (gathered_axis == blocked_axis) unsupported("blocks along the gathered axis are not supported");
+  if (is_packed && blocked_axis != table.rank() - 1) unsupported("bytes must be packed along the last axis");
+  if (bits != 2 && bits != 4 && bits != 8) unsupported("weights of {} bits are not supported", bits);
+  if (block < 1) fail("the attribute 'block_size' cannot be {}", block);
+
+  const auto rows_of = [&](Tensor x) { return take(x, indices, gathered_axis); };
+  const auto levels_of = [&](Tensor x) {
+    return cast(is_packed ? unpack_bytes(rows_of(x), bits) : rows_of(x), n.input(2).dtype());
+  };
+  const Tensor levels = levels_of(table);
+  const int axis = blocked_axis < gathered_axis ? blocked_axis : blocked_axis + indices.rank() - 1;
+  const auto by_block = [&](Tensor x) { return take(x, truncate_divide(iota(dim_of(levels, axis)), block), axis); };
+  const Operand middle = is_packed ? 1 << (bits - 1) : 0;
+  return subtract(levels, n.optional_input(3) ? Operand(by_block(levels_of(n.input(3)))) : middle) *
+         by_block(rows_of(n.input(2)));
+}
+
 constexpr Operands kNone = Operands::none();
 
 constexpr Lowering kQuantization[] = {
@@ -268,9 +303,19 @@ constexpr Lowering kQuantization[] = {
     {"com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float},
     {"com.microsoft.DynamicQuantizeMatMul", 1, dynamic_quantize_matmul},
     {"com.microsoft.MatMulNBits", 1, matmul_n_bits},
+    {"com.microsoft.MatMulBnb4", 1, matmul_bnb4},
+    {"com.microsoft.GatherBlockQuantized", 1, gather_block_quantized},
 };
 
 }  // namespace
+
+Tensor dequantize(const Quantized& x) { return centred(x.levels, x.zero_point) * x.scale; }
+
+Tensor scaled_product(const Quantized& a, const Quantized& b, Tensor bias) {
+  const Tensor sums = integer_product(a.levels, a.zero_point, b.levels, b.zero_point);
+  const Tensor product = as(cast_with_surrogate(sums, DType::float32) * (by_row(a.scale) * b.scale), b.scale.dtype());
+  return bias ? product + bias : product;
+}
 
 Lowerings quantization_lowerings() { return kQuantization; }
 

@@ -9,19 +9,6 @@ namespace {
 
 using namespace ops;
 
-Types first_type(const InferArgs& op) { return {op.input(0)}; }
-Tensors first_input(const OpArgs& op) { return {op.input(0)}; }
-
-constinit const OpDef differentiate_as_op{
-    .name = "differentiate_as",
-    .infer = first_type,
-    .vjp = [](const VjpArgs& op) -> Tensors {
-      return {{}, op.grad()};
-    },
-    .decompose = first_input,
-    .differentiable = {1},
-};
-
 struct Forbidden {
   std::string reason;
   bool operator==(const Forbidden&) const = default;
@@ -30,17 +17,10 @@ struct Forbidden {
 
 constinit const OpDef forbid_gradient_op{
     .name = "forbid_gradient",
-    .infer = first_type,
+    .infer = [](const InferArgs& op) -> Types { return {op.input(0)}; },
     .vjp = [](const VjpArgs& op) -> Tensors { fail("{}", op.params<Forbidden>().reason); },
-    .decompose = first_input,
+    .decompose = [](const OpArgs& op) -> Tensors { return {op.input(0)}; },
 };
-
-/// Unlike `emit`, keeps the node even if its operands are constants, since those can be differentiated against too.
-Tensor emit_unfolded(const OpDef& op, const Tensors& inputs, Params params = {}) {
-  if (!is_float(inputs[0].dtype())) return inputs[0];
-  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = std::move(params)}, inputs, {inputs[0]->facts()})
-      .output();
-}
 
 /// The node's gradient function as a region, which takes the outputs' gradients and then the inputs.
 std::shared_ptr<const ir::Graph> lower_gradient(const TfNode& n) {
@@ -83,12 +63,8 @@ Tensors identity_n(const TfNode& n) {
   }
 }
 
-Tensor differentiate_as(Tensor value, Tensor surrogate) {
-  return emit_unfolded(differentiate_as_op, {value, surrogate});
-}
-
 Tensor forbid_gradient(Tensor x, const std::string& reason) {
-  return emit_unfolded(forbid_gradient_op, {x}, Forbidden{reason});
+  return emit_for_derivative(forbid_gradient_op, {x}, Forbidden{reason});
 }
 
 Tensor pull_back(Tensor x, Tensor grad, const std::function<Tensor(Tensor)>& function) {

@@ -4,12 +4,10 @@
 
 #include "core/builder.h"
 #include "tf/lower/node.h"
+#include "transform/surrogate.h"
 
 // For ops whose derivative TensorFlow defines by hand, and for ops that are themselves derivatives.
 namespace regraft::tf {
-
-/// `value`, with the derivatives of `surrogate`, which has the same type and is never computed for its own sake.
-Tensor differentiate_as(Tensor value, Tensor surrogate);
 
 /// `x`, through which asking for a gradient is an error that gives `reason`.
 Tensor forbid_gradient(Tensor x, const std::string& reason);
