@@ -24,15 +24,45 @@ const std::string& public_name(const ir::Graph& graph, Tensor tensor) {
   return found == graph.inputs.end() ? tensor->name() : found->first;
 }
 
+bool cannot_run(const ir::Node& node) {
+  return node.dialect && node.role == ir::Role::computed && node.dialect->obstacle(node);
+}
+
+/// An input may also be the output of a node that cannot run, such as the end of an input pipeline.
+bool needs_feed(const ir::Graph& graph, Tensor copy) {
+  if (copy->producer().role == ir::Role::input) return true;
+  return !copy->users().empty() && cannot_run(copy->producer()) &&
+         std::ranges::count(graph.inputs, copy->source, &NamedTensors::value_type::second) > 0;
+}
+
 void check_all_fed(const ir::Graph& graph, const ir::Graph& snapshot) {
   const std::unordered_set<Tensor> fed(snapshot.parameters().begin(), snapshot.parameters().end());
   std::string missing;
   for (const ir::Node* node : ir::live_nodes(snapshot)) {
-    if (node->role != ir::Role::input || fed.contains(node->output())) continue;
-    const Tensor input = node->output()->source;
-    missing += text("{}{} ({})", missing.empty() ? "" : ", ", quote(public_name(graph, input)), input->declared);
+    for (const Tensor output : node->outputs()) {
+      if (fed.contains(output) || !needs_feed(graph, output)) continue;
+      const Tensor input = output->source;
+      missing += text("{}{} ({})", missing.empty() ? "" : ", ", quote(public_name(graph, input)), input->declared);
+    }
   }
   if (!missing.empty()) fail("missing a feed for {}", missing);
+}
+
+/// The ops of the nodes that cannot run, each once.
+std::vector<std::string> missing_ops(const ir::Graph& snapshot) {
+  std::vector<std::string> ops;
+  std::unordered_set<const ir::Graph*> seen;
+  for (std::vector<const ir::Graph*> pending{&snapshot}; !pending.empty();) {
+    const ir::Nodes nodes = ir::live_nodes(*pending.back());
+    pending.pop_back();
+    for (const ir::Node* node : nodes) {
+      if (cannot_run(*node) && std::ranges::count(ops, node->op) == 0) ops.push_back(node->op);
+      for (const ir::Region& region : node->regions) {
+        if (seen.insert(region.graph.get()).second) pending.push_back(region.graph.get());
+      }
+    }
+  }
+  return ops;
 }
 
 bool has_shape(const Array& array, const PartialShape& shape) {
@@ -131,6 +161,11 @@ std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Arr
     try {
       return specializations_.emplace_front(specialize(arguments, threads)).executable;
     } catch (const Error& error) {
+      if (error.kind() == Error::Kind::unsupported) {
+        // Lowering stops at the first, and finding the others one run at a time is slow work.
+        const std::vector<std::string> ops = missing_ops(*snapshot_);
+        if (ops.size() > 1) unsupported("{}. The ops that cannot run are {}", error.what(), quote_all(ops, ops.size()));
+      }
       if (error.kind() != Error::Kind::needs_constant || baking_ == Baking::everything) throw;
       baking_ = baking_ == Baking::nothing ? Baking::integers : Baking::everything;
     }

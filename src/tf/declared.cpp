@@ -115,10 +115,19 @@ DTypes output_dtypes(const ir::Node& node, const proto::OpDef* definition) {
     return exact.size() == dtypes.size() ? exact : dtypes;
   }
   if (definition) return dtypes_by_definition(node, *definition);
-  if (node.op.starts_with("IteratorGetNext") || node.op.starts_with("QueueDequeue") || node.op.starts_with("PyFunc")) {
+  if (ends_pipeline(node) || node.op.starts_with("PyFunc")) {
     if (const DTypes* listed = listed_dtypes(node, {"output_types", "component_types", "Tout"})) return *listed;
   }
   return DTypes(listed_shapes(node) ? listed_shapes(node)->size() : 1, DType::unknown);
+}
+
+/// A QueueDequeueUpTo may give fewer elements than it is asked for.
+Dim dequeued_count(const ir::Node& node) {
+  const ir::Node& count = node.input(1)->producer();
+  if (!node.op.starts_with("QueueDequeueMany") || !count.cell) return Dim::unknown();
+  const Array value = count.cell->read();
+  if (value.size() != 1 || value.dtype() != DType::int32 || value.to_integers()[0] < 0) return Dim::unknown();
+  return value.to_integers()[0];
 }
 
 }  // namespace
@@ -145,6 +154,19 @@ std::optional<size_t> output_position(const ir::Node& node, const proto::OpDef& 
     first += length;
   }
   return std::nullopt;
+}
+
+void infer_dequeued_shapes(const ir::Graph& graph) {
+  for (const ir::Node* node : graph.nodes()) {
+    if (!ends_pipeline(*node) || node->inputs().empty()) continue;
+    const auto* shapes = find_attribute<std::vector<PartialShape>>(node->input(0)->producer(), "shapes");
+    if (!shapes || shapes->size() != node->output_count()) continue;
+    for (const Tensor output : node->outputs()) {
+      PartialShape shape = (*shapes)[output->index()];
+      if (shape && node->inputs().size() > 1) shape->insert(shape->begin(), dequeued_count(*node));
+      if (!output->declared.shape) output->declared.shape = shape;
+    }
+  }
 }
 
 void infer_unbound_dtypes(const ir::Graph& graph) {

@@ -16,6 +16,9 @@ Types declared_outputs(const ir::Node& node, const proto::OpDef* definition);
 std::optional<size_t> output_position(const ir::Node& node, const proto::OpDef& definition, const std::string& argument,
                                       size_t index);
 
+/// What is taken from a queue has the shapes that the queue declares.
+void infer_dequeued_shapes(const ir::Graph& graph);
+
 /// An input that a scoped export left unbound has no dtype of its own, so it takes the one that its readers compute in.
 void infer_unbound_dtypes(const ir::Graph& graph);
 

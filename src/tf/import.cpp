@@ -249,6 +249,7 @@ class Importer {
 void import_graph(const std::shared_ptr<proto::MetaGraphDef>& meta_graph, std::shared_ptr<const Dialect> dialect,
                   ir::Graph& graph) {
   Importer(meta_graph, std::move(dialect)).import_main(graph);
+  infer_dequeued_shapes(graph);
   infer_unbound_dtypes(graph);
 }
 

@@ -42,9 +42,7 @@ void apply_signature(const proto::SignatureDef& signature, ir::Graph& graph) {
 }
 
 /// A placeholder, or the end of an input pipeline, which has to be fed in its place.
-bool is_source(const ir::Node& node) {
-  return node.role == ir::Role::input || node.op.starts_with("IteratorGetNext") || node.op.starts_with("QueueDequeue");
-}
+bool is_source(const ir::Node& node) { return node.role == ir::Role::input || ends_pipeline(node); }
 
 /// Whether the node serves to train, save, initialise or watch the model, and not to compute its results.
 bool is_machinery(const ir::Node& node) {
@@ -115,10 +113,11 @@ std::vector<bool> downstream(const ir::Graph& graph, bool (*is_seed)(const ir::N
   return flags;
 }
 
-/// The updates of running statistics, and what is computed for them, are no results unless there is no other.
+/// What updates running statistics or fills a pipeline, and what is computed for that, is no result unless there is no
+/// other.
 void leave_out_updates(const ir::Graph& graph, ir::Nodes& sinks) {
   ir::Nodes updates = graph.nodes();
-  std::erase_if(updates, [](const ir::Node* node) { return !is_statistic_update(*node); });
+  std::erase_if(updates, [](const ir::Node* node) { return !is_statistic_update(*node) && !fills_pipeline(*node); });
   std::vector<bool> flags(graph.id_limit());
   for (const ir::Node* node : ir::ancestors(updates)) flags[node->id()] = true;
   const auto serves_update = [&](const ir::Node* node) { return static_cast<bool>(flags[node->id()]); };

@@ -96,6 +96,14 @@ bool assigns_variable(const ir::Node& node) {
   return updated_inputs(node) > 0 && !node.op.starts_with("TensorArray") && !node.op.starts_with("Stack");
 }
 
+bool ends_pipeline(const ir::Node& node) {
+  return is_tf(node) && (node.op.starts_with("IteratorGetNext") || node.op.starts_with("QueueDequeue"));
+}
+
+bool fills_pipeline(const ir::Node& node) {
+  return is_tf(node) && (node.op.starts_with("QueueEnqueue") || node.op == "MakeIterator");
+}
+
 bool is_enter(const ir::Node& node) { return is_op(node, {"Enter", "RefEnter"}); }
 bool is_exit(const ir::Node& node) { return is_op(node, {"Exit", "RefExit"}); }
 bool is_merge(const ir::Node& node) { return is_op(node, {"Merge", "RefMerge"}); }

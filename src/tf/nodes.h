@@ -45,6 +45,13 @@ size_t updated_inputs(const ir::Node& node);
 /// Whether those are variables.
 bool assigns_variable(const ir::Node& node);
 
+// Input pipelines, which regraft does not run.
+
+/// Whether the node takes elements from an iterator or a queue. Its outputs are fed in its place.
+bool ends_pipeline(const ir::Node& node);
+/// Whether the node fills a queue, or starts an iterator.
+bool fills_pipeline(const ir::Node& node);
+
 // The primitives of TensorFlow 1's control flow.
 
 bool is_enter(const ir::Node& node);

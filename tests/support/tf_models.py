@@ -99,6 +99,11 @@ def assert_runs_alike(session, graph, fetches, feeds=None, tolerance=None):
         assert_close(got, expected, tolerance)
 
 
+def assert_same_state(session, graph, tolerance=None):
+    for each in v1.global_variables():
+        assert_close(graph[each.name].value, session.run(each), tolerance)
+
+
 def dense_gradients(y, xs):
     return [tf.convert_to_tensor(gradient) for gradient in tf.gradients(y, xs, unconnected_gradients="zero")]
 

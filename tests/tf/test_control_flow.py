@@ -115,21 +115,41 @@ def test_values_and_gradients(program, control_flow, rng, tmp_path):
             assert_runs_alike(session, load(session, tmp_path), [gradient], feeds)
 
 
-def test_lists_as_stacks(rng, tmp_path):
+def test_lists_without_elements(rng, tmp_path):
     with building(2) as session:
         x = v1.placeholder("float32", [3, 2])
-        pushed = list_ops.tensor_list_push_back(list_ops.tensor_list_from_tensor(x, [2]), x[0] * 3)
-        rest, last = list_ops.tensor_list_pop_back(pushed, "float32")
-        longer = tf.raw_ops.TensorListResize(input_handle=rest, size=5)
-        fetches = [
-            last,
-            list_ops.tensor_list_length(pushed),
-            list_ops.tensor_list_element_shape(pushed, tf.int32),
-            list_ops.tensor_list_stack(longer, "float32"),
-            list_ops.tensor_list_stack(list_ops.tensor_list_scatter(x, [3, 0, 1], [2]), "float32"),
-            list_ops.tensor_list_stack(list_ops.empty_tensor_list([2], tf.float32), "float32"),
-        ]
+        longer = tf.raw_ops.TensorListResize(input_handle=list_ops.tensor_list_from_tensor(x, [2]), size=5)
+        empty = list_ops.empty_tensor_list([2], tf.float32)
+        fetches = [list_ops.tensor_list_stack(each, "float32") for each in (longer, empty)]
         assert_runs_alike(session, load(session, tmp_path), fetches, {x: rng.normal(size=(3, 2))})
+
+
+@pytest.mark.parametrize("lengths", [[2, 0, 3, 1], [6]])
+@pytest.mark.parametrize("ragged_rank", [1, 2])
+def test_mapping_over_the_rows_of_a_ragged_tensor(ragged_rank, lengths, rng, tmp_path):
+    def stretch(row):
+        return tf.concat([row * tf.reduce_sum(row), row[:1]], 0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 2], name="x"), tf.TensorSpec([None], "int64", "lengths")])
+    def model(x, lengths):
+        items = tf.RaggedTensor.from_row_lengths(x, [1, 2, 0, 1, 1, 3]) if ragged_rank == 2 else x[:6]
+        rows = tf.RaggedTensor.from_row_lengths(items, lengths)
+        signature = tf.RaggedTensorSpec([None] * ragged_rank + [2], ragged_rank=ragged_rank - 1)
+        mapped = tf.map_fn(stretch, rows, fn_output_signature=signature)
+        totals = tf.map_fn(tf.reduce_sum, rows, fn_output_signature=tf.float32)
+        return {"values": mapped.flat_values, "dense": mapped.to_tensor(), "totals": totals}
+
+    tf.saved_model.save(tf.Module(), tmp_path, model)
+    graph = rg.load(tmp_path)
+    x = tf.constant(rng.normal(size=(8, 2)), "float32")
+    feeds = {"x": x.numpy(), "lengths": lengths}
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        expected = model.python_function(x, tf.constant(lengths, "int64"))
+    for name, actual in graph.run(dict(graph.outputs), feeds).items():
+        assert_close(actual, expected[name])
+    slope = tape.gradient([expected["values"], expected["totals"]], x)
+    assert_close(graph.run(graph.gradients(["values", "totals"], "x")[0], feeds), tf.convert_to_tensor(slope))
 
 
 def test_functions_that_freezing_lowered_to_frames(rng, tmp_path):

@@ -6,18 +6,13 @@ import tensorflow as tf
 
 import regraft as rg
 from support import assert_close
-from support.tf_models import assert_runs_alike, building, by_name, load, load_graph_def, v1
+from support.tf_models import assert_runs_alike, assert_same_state, building, by_name, load, load_graph_def, v1
 
 both_kinds = pytest.mark.parametrize("resource", [False, True])
 
 
 def variable(value, resource=True, name=None):
     return v1.Variable(value, use_resource=resource, name=name)
-
-
-def assert_same_state(session, graph, tolerance=None):
-    for each in v1.global_variables():
-        assert_close(graph[each.name].value, session.run(each), tolerance)
 
 
 @both_kinds
@@ -114,6 +109,27 @@ def test_the_gradient_of_a_read_goes_to_the_variable_and_not_to_what_was_assigne
     assert graph.run(graph.gradients("y", ["v", "x"]), {"x": 5}) == expected
 
 
+@pytest.mark.parametrize("place", ["beside", "branch", "loop"])
+def test_the_gradient_against_a_snapshot_has_its_reads_after_an_assignment_and_no_others(place, tmp_path):
+    with building() as session:
+        v, x = variable(2.0, False, "v"), v1.placeholder("float32", [], "x")
+        reference, snapshot = v.op.outputs[0], v.value()
+        # Assigning the same value keeps TensorFlow's result from depending on which buffers it shares.
+        change = {
+            "beside": lambda: v1.assign_add(reference, 0.0),
+            "branch": lambda: tf.cond(x > 0, lambda: snapshot * v1.assign_add(reference, 0.0), lambda: x),
+            "loop": lambda: tf.while_loop(
+                lambda h: h < 9, lambda h: [h + snapshot * v1.assign_add(reference, 0.0)], [x]
+            )[0],
+        }[place]()
+        before = snapshot * 3
+        with tf.control_dependencies([change, before]):
+            y = tf.add_n([before, tf.square(snapshot) * x, tf.sin(reference)], name="y")
+        graph = load(session, tmp_path)
+        expected = session.run(tf.gradients(y, [snapshot, reference]), {x: 5})
+    assert_close(np.array(graph.run(graph.gradients("y", ["v/read", "v"]), {"x": 5})), np.array(expected))
+
+
 @both_kinds
 def test_partial_assignments(resource, rng, tmp_path):
     with building() as session:
@@ -170,38 +186,6 @@ def test_a_files_own_training_step(resource, rng, tmp_path):
             actual = graph.run([graph.node(step.name), [loss.name for loss in losses]], by_name({ids: batch}))[1]
             assert_close(np.array(actual), np.array(session.run([step, losses], {ids: batch})[1]), 1e-9)
         assert_same_state(session, graph, 1e-9)
-
-
-def test_the_steps_that_keras_optimizers_use(rng, tmp_path):
-    def scalars(**values):
-        return {name: tf.constant(value, "float64") for name, value in values.items()}
-
-    with building() as session:
-        adam = scalars(beta1_power=0.8, lr=0.1, beta1=0.9, beta2=0.95, epsilon=0.01)
-        grad = tf.constant(rng.normal(size=3))
-
-        def step(op, slots, **operands):
-            handles = {name: variable(rng.uniform(0.5, 1, 3)).handle for name in slots.split()}
-            return getattr(tf.raw_ops, op)(grad=grad, **handles, **operands)
-
-        steps = tf.group(
-            step("ResourceApplyKerasMomentum", "var accum", **scalars(lr=0.1, momentum=0.7)),
-            step("ResourceApplyKerasMomentum", "var accum", use_nesterov=True, **scalars(lr=0.1, momentum=0.7)),
-            step("ResourceApplyAdagradV2", "var accum", **scalars(lr=0.1, epsilon=0.01)),
-            step("ResourceApplyAdaMax", "var m v", **adam),
-            step("ResourceApplyAdam", "var m v", use_nesterov=True, **adam, **scalars(beta2_power=0.7)),
-            step("ResourceApplyAdamWithAmsgrad", "var m v vhat", **adam, **scalars(beta2_power=0.7)),
-            step(
-                "ResourceApplyFtrl",
-                "var accum linear",
-                multiply_linear_by_lr=True,
-                **scalars(lr=0.1, l1=0.2, l2=0.3, lr_power=-0.5),
-            ),
-        )
-        graph = load(session, tmp_path)
-        graph.run(graph.node(steps.name))
-        session.run(steps)
-        assert_same_state(session, graph)
 
 
 def test_a_variable_without_a_value_is_an_error_only_where_it_is_read(tmp_path):

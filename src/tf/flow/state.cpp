@@ -8,6 +8,7 @@
 #include "graph/order.h"
 #include "tf/flow/outline.h"
 #include "tf/flow/passes.h"
+#include "tf/lower/updates.h"
 #include "tf/nodes.h"
 
 namespace regraft::tf {
@@ -144,8 +145,23 @@ class Threading {
       const auto contents = handle == handles_.end() ? state.end() : state.find(handle->second.resource);
       if (contents == state.end() || contents->second.version <= handle->second.version) continue;
       node.add_control_input(node.input(i)->producer());
-      node.set_input(i, contents->second.value);
+      node.set_input(i, read_through(node.input(i), contents->second));
     }
+  }
+
+  /// Newer contents in the place of a handle. Gradients follow the file's edges, so that of a variable's contents goes
+  /// to this handle, and not to the one that the change was made through.
+  Tensor read_through(Tensor handle, const Contents& contents) {
+    const Resource resource = handles_.at(handle).resource;
+    const ir::Node& maker = resources_.maker(resource);
+    if (!maker.cell || !is_float(maker.cell->read().dtype())) return contents.value;
+    const ir::Operation overwrite{.op = std::string(overwrite_op.name), .def = &overwrite_op};
+    ir::Node& node = graph_.add(overwrite, {handle, contents.value}, 1);
+    node.origin = std::make_shared<const std::string>(maker.describe());
+    node.position = contents.value->producer().position;
+    node.output()->declared = handle->declared;
+    handles_[node.output()] = {resource, contents.version};
+    return node.output();
   }
 
   /// A change builds on the one before it, even if no edge orders them.
@@ -199,7 +215,7 @@ class Threading {
         for (size_t k = 0; k < regions.size(); ++k) regions[k].carry(i, node.regions[k].name == "cond");
         changes[*parameters[i]].value = node.output(i);
       } else if (!changes.contains(*parameters[i])) {
-        for (const Threading& region : regions) region.graph_.exit().add_input(region.last_contents_of(i));
+        for (Threading& region : regions) region.graph_.exit().add_input(region.last_contents_of(i));
         changes[*parameters[i]].value = node.add_output();
       }
     }
@@ -230,13 +246,14 @@ class Threading {
     }
   }
 
-  Tensor last_contents_of(size_t parameter) const {
+  Tensor last_contents_of(size_t parameter) {
     const Tensor handle = graph_.parameters()[parameter];
-    return last_contents(handles_.at(handle).resource, handle);
+    const auto last = latest_.find(handles_.at(handle).resource);
+    return last == latest_.end() ? handle : read_through(handle, last->second);
   }
 
   /// Makes a part of a loop pass on the last contents of the resource in a loop variable.
-  void carry(size_t variable, bool is_head) const {
+  void carry(size_t variable, bool is_head) {
     if (is_head && graph_.results().size() == 1) {
       for (const Tensor parameter : graph_.parameters()) graph_.exit().add_input(parameter);
     }

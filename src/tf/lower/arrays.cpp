@@ -2,6 +2,7 @@
 // only orders the accesses, is zero.
 #include "core/core.h"
 #include "tf/flow/passes.h"
+#include "tf/lower/common.h"
 #include "tf/lower/lists.h"
 
 namespace regraft::tf {
@@ -27,10 +28,10 @@ Tensor for_writing(const TfNode& n, Tensor end) {
 }
 
 Tensor array_size(const TfNode& n) { return cast(list_size(n.input(0)), DType::int32); }
-Tensor read_element(const TfNode& n) { return list_get(for_reading(n, n.input(1) + 1), n.input(1)); }
+Tensor read_element(const TfNode& n) { return list_get(for_reading(n, n.input(1) + 1), checked_indices(n.input(1))); }
 
 Tensors write_element(const TfNode& n) {
-  return {flow(n), list_set(for_writing(n, n.input(1) + 1), n.input(1), n.input(2), is_gradient(n))};
+  return {flow(n), list_set(for_writing(n, n.input(1) + 1), checked_indices(n.input(1)), n.input(2), is_gradient(n))};
 }
 
 Tensor gather(const TfNode& n) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/core.h"
+#include "tf/lower/ragged.h"
 #include "tf/nodes.h"
 
 namespace regraft::tf {
@@ -47,8 +48,14 @@ Tensor make_list(const TfNode& n, Tensor length) {
 }
 
 Tensor empty_list(const TfNode& n) { return make_list(n, to_indices(n.graph(), 0)); }
-Tensor reserve(const TfNode& n) { return make_list(n, n.input(1)); }
-Tensor from_tensor(const TfNode& n) { return list_unstack(n.input(0)); }
+
+/// The only variants that a list can hold are ragged tensors, whose declared shape says nothing of how they are stored.
+bool holds_variants(const TfNode& n) { return n.attr<DType>("element_dtype") == DType::unknown; }
+
+Tensor reserve(const TfNode& n) {
+  return holds_variants(n) ? list_new(n.input(1), kVariantDType) : make_list(n, n.input(1));
+}
+Tensor from_tensor(const TfNode& n) { return is_batch_of_variants(n, 0) ? n.input(0) : list_unstack(n.input(0)); }
 Tensor length(const TfNode& n) { return cast(list_size(list_input(n)), DType::int32); }
 
 Tensor resize_list(const TfNode& n) { return list_grow(list_input(n), n.input(1) - list_size(n.input(0))); }
@@ -71,11 +78,12 @@ Tensor exact_shape(const TfNode& n, int shape_input) {
   return n.input(0).has_rank() || shape->known() || shape.rank() != 1 ? Tensor() : shape;
 }
 
-Tensor get_item(const TfNode& n) { return list_get(readable(n, 2), n.input(1), exact_shape(n, 2)); }
+Tensor get_item(const TfNode& n) { return list_get(readable(n, 2), checked_indices(n.input(1)), exact_shape(n, 2)); }
 
 Tensor set_item(const TfNode& n) {
   const bool grows = n.attr("resize_if_index_out_of_bounds", false);
-  return list_set(grows ? grow_to(list_input(n), n.input(1) + 1) : list_input(n), n.input(1), n.input(2));
+  return list_set(grows ? grow_to(list_input(n), n.input(1) + 1) : list_input(n), checked_indices(n.input(1)),
+                  n.input(2));
 }
 
 Tensor push_back(const TfNode& n) {
@@ -88,6 +96,7 @@ Tensors pop_back(const TfNode& n) {
 }
 
 Tensor stack_list(const TfNode& n) {
+  if (holds_variants(n)) return list_input(n);
   const Tensor stacked = list_stack(readable(n, 1), exact_shape(n, 1));
   const int64_t count = n.attr("num_elements", -1);
   if (count < 0) return stacked;
@@ -154,7 +163,9 @@ Tensor grow_to(Tensor list, Tensor length) { return list_grow(list, maximum(leng
 Positions::Positions(const TfNode& n, int input)
     : positions_(to_vector(n.graph(), n.input(input))),
       count_(dim_of(positions_, 0)),
-      counts_up_(counts_up(n.source().input(input), positions_)) {}
+      counts_up_(counts_up(n.source().input(input), positions_)) {
+  if (!counts_up_) checked_indices(positions_);
+}
 
 Tensor Positions::end() const { return counts_up_ ? count_ : max(concatenate({positions_ + 1, Array(Shape{0})})); }
 

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "core/core.h"
+#include "tf/lower/common.h"
 #include "tf/lower/updates.h"
 
 namespace regraft::tf {
@@ -113,7 +114,7 @@ Tensors ftrl(const TfNode& n) {
 /// Applies a rule to the rows that the input after the gradient lists. Optimizers list each row once.
 template <Tensors (*Rule)(const TfNode&), int Indices>
 Tensors on_rows(const TfNode& n) {
-  const Tensor rows = n.input(Indices);
+  const Tensor rows = checked_indices(n.input(Indices));
   Tensors inputs = n.inputs();
   inputs.erase(inputs.begin() + Indices);
   for (size_t i = 0; i < find_lowering(n.op())->updates; ++i) inputs[i] = take(inputs[i], rows);

@@ -1,40 +1,10 @@
 // Ragged and sparse tensors, which a graph holds as a few dense ones.
-#include "tf/lower/common.h"
+#include "tf/lower/ragged.h"
 
 namespace regraft::tf {
 namespace {
 
 using namespace ops;
-
-/// The rows of one ragged axis. Row i has the items from `splits[i]` up to `splits[i + 1]`.
-class Rows {
- public:
-  static Rows from_splits(Tensor splits) {
-    splits = to_indices(graph_of(splits), with_rank(splits, 1, "the row splits"));
-    const Tensor ascends = all(shift_in(splits, 0, false, 0) <= splits);
-    return Rows(require(splits, ascends & equal(take(splits, 0), 0), "the row splits must ascend from 0"));
-  }
-
-  static Rows from_lengths(Tensor lengths) { return Rows(pad(cumsum(lengths, 0), {1}, {0})); }
-
-  /// `ids` has the row of each item, and is sorted.
-  static Rows from_ids(Tensor ids, Tensor count) { return from_lengths(occurrences(checked_indices(ids), count)); }
-
-  Tensor splits() const { return splits_; }
-  Tensor count() const { return dim_of(splits_, 0) - 1; }
-  Tensor item_count() const { return take(splits_, -1); }
-  Tensor lengths() const { return slice(splits_, {1}, {kPastEnd}, {0}) - slice(splits_, {0}, {-1}, {0}); }
-  Tensor longest() const { return maximum(max(lengths()), 0); }
-
-  /// For each item, its row and its place in that row.
-  Tensor ids() const { return slice(cumsum(occurrences(splits_, item_count() + 1), 0), {0}, {-1}, {0}) - 1; }
-  Tensor places() const { return iota(item_count()) - take(splits_, ids()); }
-
- private:
-  explicit Rows(Tensor splits) : splits_(splits) {}
-
-  Tensor splits_;
-};
 
 Tensors ragged_range(const TfNode& n) {
   const Tensor shape = shape_of(flatten(n.input(0) + n.input(1) + n.input(2)));
@@ -61,7 +31,7 @@ Tensors ragged_gather(const TfNode& n) {
     const Rows rows = Rows::from_lengths(take(all_rows.lengths(), chosen));
     // A scalar index removes the outermost axis.
     if (indices.rank() > 0 || splits != n.input(0)) outputs.push_back(rows.splits());
-    chosen = take(take(all_rows.splits(), chosen), rows.ids()) + rows.places();
+    chosen = rows.positions_from(take(all_rows.splits(), chosen));
   }
   for (Tensor& splits : outputs) splits = cast(splits, n.input(0).dtype());
   outputs.push_back(take(n.input(-2), chosen));
@@ -182,6 +152,26 @@ constexpr Lowering kRagged[] = {
 };
 
 }  // namespace
+
+Rows Rows::from_splits(Tensor splits) {
+  splits = to_indices(graph_of(splits), with_rank(splits, 1, "the row splits"));
+  const Tensor ascends = all(shift_in(splits, 0, false, 0) <= splits);
+  return Rows(require(splits, ascends & equal(take(splits, 0), 0), "the row splits must ascend from 0"));
+}
+
+Rows Rows::from_lengths(Tensor lengths) { return Rows(pad(cumsum(lengths, 0), {1}, {0})); }
+Rows Rows::from_ids(Tensor ids, Tensor count) { return from_lengths(occurrences(checked_indices(ids), count)); }
+
+Tensor Rows::count() const { return dim_of(splits_, 0) - 1; }
+Tensor Rows::item_count() const { return take(splits_, -1); }
+Tensor Rows::starts() const { return slice(splits_, {0}, {-1}, {0}); }
+Tensor Rows::lengths() const { return slice(splits_, {1}, {kPastEnd}, {0}) - starts(); }
+Tensor Rows::longest() const { return maximum(max(lengths()), 0); }
+
+Tensor Rows::ids() const { return slice(cumsum(occurrences(splits_, item_count() + 1), 0), {0}, {-1}, {0}) - 1; }
+Tensor Rows::places() const { return iota(item_count()) - take(splits_, ids()); }
+Tensor Rows::positions_from(Tensor starts) const { return take(starts, ids()) + places(); }
+Rows Rows::through(const Rows& inner) const { return Rows(take(inner.splits_, splits_)); }
 
 Lowerings ragged_lowerings() { return kRagged; }
 

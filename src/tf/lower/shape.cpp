@@ -2,13 +2,18 @@
 #include <algorithm>
 
 #include "tf/lower/common.h"
+#include "tf/lower/ragged.h"
 
 namespace regraft::tf {
 namespace {
 
 using namespace ops;
 
-Tensor shape(const TfNode& n) { return as_index_type(n, shape_of(n.input(0)), "out_type"); }
+Tensor shape(const TfNode& n) {
+  const Tensor x = n.input(0);
+  return as_index_type(n, is_batch_of_variants(n, 0) ? expand_dims(list_size(x), {0}) : shape_of(x), "out_type");
+}
+
 Tensor size(const TfNode& n) { return as_index_type(n, prod(shape_of(n.input(0))), "out_type"); }
 Tensor rank_of(Tensor x) { return cast(dim_of(shape_of(x), 0), DType::int32); }
 

@@ -12,7 +12,7 @@ constexpr Lowerings (*kFamilies[])() = {
     fourier_lowerings,    indexing_lowerings,     matrix_lowerings,      normalization_lowerings, padding_lowerings,
     pooling_lowerings,    quantization_lowerings, ragged_lowerings,      random_lowerings,        recurrent_lowerings,
     reduction_lowerings,  resize_lowerings,       segment_lowerings,     shape_lowerings,         slicing_lowerings,
-    solving_lowerings,    sorting_lowerings,      special_lowerings,     stateless_lowerings,
+    solving_lowerings,    sorting_lowerings,      special_lowerings,     stateless_lowerings,     variant_lowerings,
 
     array_lowerings,      control_flow_lowerings, leaf_lowerings,        list_lowerings,          optimizer_lowerings,
     variable_lowerings,

@@ -73,6 +73,7 @@ Lowerings solving_lowerings();
 Lowerings sorting_lowerings();
 Lowerings special_lowerings();
 Lowerings stateless_lowerings();
+Lowerings variant_lowerings();
 
 // What a graph is built around: leaves, control flow and state.
 

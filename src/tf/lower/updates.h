@@ -6,6 +6,9 @@
 // resource. A rule returns the new value of each variable, and its variables are the op's first inputs.
 namespace regraft::tf {
 
+/// (old contents, new contents): has the value of the new, and passes its gradient to the old.
+extern const OpDef overwrite_op;
+
 /// Marks values as the new contents of the variables. As in TensorFlow, the gradient of whatever reads a variable goes
 /// to the variable, and never to what was assigned to it.
 Tensors as_contents(const TfNode& n, Tensors values);

@@ -1,20 +1,12 @@
 // Reading and assigning variables. A handle or a reference stands for the variable's contents; see tf/flow.
 #include "core/core.h"
+#include "tf/lower/common.h"
 #include "tf/lower/updates.h"
 
 namespace regraft::tf {
 namespace {
 
 using namespace ops;
-
-/// (old contents, new contents)
-constinit const OpDef overwrite_op{
-    .name = "overwrite",
-    .infer = [](const InferArgs& op) -> Types { return {op.input(1)}; },
-    .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad()}; },
-    .decompose = [](const OpArgs& op) -> Tensors { return {identity(op.input(1))}; },
-    .differentiable = {0},
-};
 
 Tensor without_value(const TfNode&) { fail("this variable has no value"); }
 Tensor contents(const TfNode& n) { return identity(n.input(0)); }
@@ -30,8 +22,7 @@ Tensors assign_sub(const TfNode& n) { return {n.input(0) - n.input(1)}; }
 
 /// (variable, indices, updates), where the updates may be a scalar.
 Tensor scatter_rows(const TfNode& n, Tensor base, Tensor updates, Combine combine) {
-  const Tensor indices = to_indices(n.graph(), n.input(1));
-  require(base, all(indices >= 0), "an index is negative");
+  const Tensor indices = checked_indices(n.input(1));
   const Sizes shape{shape_of(indices), dims_between(base, 1, base.rank())};
   return put(base, indices, broadcast_to(updates, shape), 0, combine);
 }
@@ -103,6 +94,14 @@ constexpr Lowering kVariables[] = {
 };
 
 }  // namespace
+
+constinit const OpDef overwrite_op{
+    .name = "overwrite",
+    .infer = [](const InferArgs& op) -> Types { return {op.input(1)}; },
+    .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad()}; },
+    .decompose = [](const OpArgs& op) -> Tensors { return {identity(op.input(1))}; },
+    .differentiable = {0},
+};
 
 Tensors as_contents(const TfNode& n, Tensors values) {
   for (size_t i = 0; i < values.size(); ++i) {

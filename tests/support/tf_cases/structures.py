@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from support.tf_cases.case import family, op
+from support.tf_cases.case import call, family, op, raw
 
 
 @family
@@ -54,6 +54,16 @@ def orderings(r):
         yield op("DenseToDenseSetOperation", r.ints([3, 4], 0, 5), r.ints([3, 2], 0, 5), set_operation=operation)
 
 
+def through_variant(batched):
+    def run(splits, values):
+        variant = raw("RaggedTensorToVariant", splits, values, batched_input=batched)
+        ragged_rank = max(len(splits), batched)
+        ranks = {"input_ragged_rank": -1, "output_ragged_rank": ragged_rank}
+        return raw("RaggedTensorFromVariant", variant, **ranks, Tvalues=values.dtype)
+
+    return run
+
+
 @family
 def ragged_and_sparse(r):
     def splits(rows):
@@ -74,6 +84,11 @@ def ragged_and_sparse(r):
     by_ids = [np.array(5), np.sort(r.ints([len(values)], 0, 3, "int64"))]
     kinds = ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]
     yield op("RaggedTensorToTensor", np.int64(-1), values, 9.0, by_ids, row_partition_types=kinds)
+
+    for nested in [[], [inner], [outer, inner]]:
+        for batched in [False, True] if nested or values.ndim > 1 else [False]:
+            for items in [values, r.ints(values.shape, dtype="int64")]:
+                yield call(f"a variant, {batched=}", through_variant(batched), nested, items)
 
     coordinates, shape = r.coordinates([4], [6, 4], "int64"), np.array([6, 4])
     yield op("SparseReshape", coordinates, shape, np.array(r.pick([24], [2, -1, 3], [-1, 8])))

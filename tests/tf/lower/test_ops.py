@@ -22,7 +22,7 @@ TESTED_APART = {
         "VariableShape",
     ),
 }
-# The tests of whole models have these.
+# test_structural_ops.py has these.
 STRUCTURAL_FAMILIES = {"arrays", "control_flow", "leaves", "lists", "optimizers", "variables"}
 
 
