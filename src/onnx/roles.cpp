@@ -61,8 +61,9 @@ Use use_by(const ir::Node& node, size_t input) {
     return node.input(0)->declared.shape.value_or(Dims()).size() == 1 ? Use::setting : Use::parameter;
   const Lowering* lowering = find_lowering(node);
   if (!lowering) return Use::operand;
-  if (is_group_normalization(node) || reads(node, {"DynamicQuantizeLinear"})) return Use::setting;
+  if (is_group_normalization(node)) return Use::setting;
   if (lowering->parameters.contains(input)) return Use::parameter;
+  if (reads(node, {"DynamicQuantizeLinear"})) return Use::setting;
   if (is_standard(node, "BatchNormalization") && input >= 3) return Use::statistic;
   if (is_standard(node, "Add") && reads(node, {"MatMul", "Gemm", "Conv"})) return Use::bias;
   return is_any_of(node, {"Add", "Sub", "Mul", "Div", "Sum", "Concat"}) ? Use::operand : Use::setting;

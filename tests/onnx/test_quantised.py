@@ -49,6 +49,16 @@ def test_a_gradient_passes_straight_through_dynamic_quantisation(nodes, shape, o
     assert_close(actual, torch.autograd.grad(y, leaf, torch.tensor(seed))[0].numpy(), 1e-4)
 
 
+def test_the_biases_of_fused_products_are_weights_and_their_scales_are_not(rng):
+    text = """g (float[2, 3] x) => (float[2, 3] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        h = com.microsoft.MatMulIntegerToFloat(q, w, scale, steps, zero, "", first)
+        y = com.microsoft.DynamicQuantizeMatMul(h, w, steps, "", second)
+    }"""
+    floats = {name: normal(rng, 3) for name in ["steps", "first", "second"]}
+    assert list(load(parse(text, w=np.ones((3, 3), "int8"), **floats)).weights) == ["first", "second"]
+
+
 def test_attention_with_a_mask_and_a_cache(rng):
     levels = rng.integers(0, 256, (2, 2, 8)).astype("uint8"), rng.integers(-60, 60, (8, 24)).astype("int8")
     scales = np.float32(0.01), rng.uniform(0.01, 0.02, 24).astype("f4")

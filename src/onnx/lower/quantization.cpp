@@ -279,6 +279,7 @@ Tensor gather_block_quantized(const OnnxNode& n) {
          by_block(rows_of(n.input(2)));
 }
 
+constexpr Operands kAll = Operands::all();
 constexpr Operands kNone = Operands::none();
 
 constexpr Lowering kQuantization[] = {
@@ -300,9 +301,9 @@ constexpr Lowering kQuantization[] = {
     {"com.microsoft.QLinearGlobalAveragePool", 1, qlinear_global_average_pool, kNone},
     {"com.microsoft.QLinearConcat", 1, qlinear_concat, kNone},
     {"com.microsoft.QGemm", 1, qgemm},
-    {"com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float},
-    {"com.microsoft.DynamicQuantizeMatMul", 1, dynamic_quantize_matmul},
-    {"com.microsoft.MatMulNBits", 1, matmul_n_bits},
+    {"com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float, kAll, {6}},
+    {"com.microsoft.DynamicQuantizeMatMul", 1, dynamic_quantize_matmul, kAll, {4}},
+    {"com.microsoft.MatMulNBits", 1, matmul_n_bits, kAll, {5}},
     {"com.microsoft.MatMulBnb4", 1, matmul_bnb4},
     {"com.microsoft.GatherBlockQuantized", 1, gather_block_quantized},
 };
