@@ -17,7 +17,7 @@ PYTHON = $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build deps venv demo test test-onednn3 wheel test-wheel lint format bench
+.PHONY: build deps venv demo test test-onednn3 wheel test-wheel lint format operators bench
 
 build: venv
 	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
@@ -67,6 +67,9 @@ format: venv
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)
 	$(PYTHON) -m ruff check --select I --fix --quiet
 	$(PYTHON) -m ruff format
+
+operators: build
+	PYTHONPATH=$(CURDIR)/$(BUILD)/python:$(CURDIR)/tests $(PYTHON) tools/list-operators.py
 
 bench: build
 	$(PYTHON) -m pip install --quiet --requirement bench/requirements.txt

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "regraft/array.h"
+#include "regraft/custom.h"
 #include "regraft/diff.h"
 #include "regraft/error.h"
 #include "regraft/graph.h"

@@ -1,5 +1,7 @@
 """One exception class for each kind of failure that the library reports."""
 
+import traceback
+
 
 class Error(Exception):
     """The base of every error that regraft raises. The message is one line."""
@@ -35,6 +37,12 @@ class UnsupportedError(Error, NotImplementedError):
 
 class OutOfMemoryError(Error, MemoryError):
     """More memory than is allowed or available."""
+
+
+def summarize(error: BaseException) -> str:
+    """One line on an exception from a user's op, with the place that raised it."""
+    places = [f" ({frame.filename}, line {frame.lineno})" for frame in traceback.extract_tb(error.__traceback__)]
+    return " ".join(f"{type(error).__name__}: {error}{''.join(places[-1:])}".split())
 
 
 # Tracebacks and pickles use the public name.

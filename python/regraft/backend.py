@@ -29,32 +29,32 @@ class PreparedModel(BackendRep):
         self._results = namedtupledict("Outputs", list(graph.outputs))
 
     def run(self, inputs: _Inputs, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes arrays by name or in the order of the inputs. The results can be indexed either way."""
+        """Takes arrays by name or in the order of the inputs. The results can be indexed either way.
+
+        A sequence is a list of arrays, and an empty optional is None.
+        """
         if not isinstance(inputs, Mapping):
             arrays = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             if len(arrays) != len(self.graph.inputs):
                 raise ValueError(f"the model has the inputs {list(self.graph.inputs)}, but {len(arrays)} are given")
             inputs = dict(zip(self.graph.inputs, arrays))
         for name, value in inputs.items():
-            if not _is_numbers(value):
-                raise rg.UnsupportedError(
-                    f"the input {name!r} is a sequence, an optional or strings, which cannot be fed"
-                )
+            if any(_holds_strings(item) for item in (value if isinstance(value, list) else [value])):
+                raise rg.UnsupportedError(f"the input {name!r} holds strings, which cannot be fed")
         outputs = list(self.graph.outputs.values())
         results = self.graph.run(outputs, {self.graph[name]: array for name, array in inputs.items()}, **kwargs)
         return self._results(*map(_in_own_dtype, outputs, results))
 
 
-def _is_numbers(value: Any) -> bool:
-    """The API gives a sequence as a list of arrays, and an empty optional as None."""
-    if isinstance(value, list):
-        return not any(isinstance(item, np.ndarray) for item in value)
-    return value is not None and not (isinstance(value, np.ndarray) and value.dtype.kind in "OSU")
+def _holds_strings(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
 
 
-def _in_own_dtype(tensor: rg.Tensor, array: NDArray[Any]) -> NDArray[Any]:
+def _in_own_dtype(tensor: rg.Tensor, value: Any) -> Any:
     """Types that are not NumPy's own are fetched as float32. Importing onnx has taught NumPy their names."""
-    return array.astype(tensor.dtype) if isinstance(tensor.dtype, str) and tensor.dtype != "unknown" else array
+    if value is None or not isinstance(tensor.dtype, str) or tensor.dtype == "unknown":
+        return value
+    return [item.astype(tensor.dtype) for item in value] if isinstance(value, list) else value.astype(tensor.dtype)
 
 
 def supports_device(device: str) -> bool:

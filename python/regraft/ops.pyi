@@ -3,7 +3,7 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from regraft._core import Tensor, _Axes, _Operand, _Sizes
+from regraft._core import Tensor, _Axes, _GradientRule, _Operand, _Sizes
 
 # Elementwise.
 def negative(x: Tensor) -> Tensor: ...
@@ -160,6 +160,14 @@ def resize(
 def cond(pred: Tensor, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any: ...
 def while_loop(cond_fn: Callable[..., Tensor], body_fn: Callable[..., Any], loop_vars: Any) -> Any: ...
 def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, reverse: bool = False) -> tuple[Any, Any]: ...
+
+# One tensor, or a list if `like` is one.
+def kernel(
+    function: Callable[..., Any],
+    inputs: Tensor | Sequence[Tensor],
+    like: Tensor | Sequence[Tensor],
+    gradient: _GradientRule | None = None,
+) -> Any: ...
 
 absolute = abs
 concat = concatenate

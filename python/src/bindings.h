@@ -11,6 +11,8 @@ void bind_control_flow(nb::module_& module);
 void bind_handles(nb::module_& module, const nb::module_& ops);
 /// Graph, Graft and Function.
 void bind_graph(nb::module_& module);
+/// The registration of ops, and `ops.kernel`.
+void bind_custom(nb::module_& module, nb::module_& ops);
 void bind_diff(nb::module_& module);
 void bind_limits(nb::module_& module);
 void bind_losses(nb::module_& module);
@@ -22,6 +24,10 @@ Tensor to_tensor(const Graph& graph, nb::handle source);
 
 /// The edits of a Graph, beyond adding to it.
 void bind_edits(nb::class_<Held<Graph>>& type);
+void bind_derivatives(nb::class_<Held<Graph>>& type);
+
+/// Calls `rule(inputs, outputs, grads)`, whose results it puts in `held`. Both must outlive it.
+GradientRule to_gradient_rule(nb::handle rule, std::vector<nb::object>& held);
 
 Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items);
 /// A tensor, a name, or an array to make a constant of for use in place of `like`.

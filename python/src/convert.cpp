@@ -178,6 +178,21 @@ nb::object to_python(const NamedTensors& tensors) {
   return dict;
 }
 
+nb::object to_python(const Attributes& attrs) {
+  nb::dict dict;
+  for (const auto& [name, value] : attrs) {
+    dict[to_python(name)] = std::visit([](const auto& held) { return to_python(held); }, value);
+  }
+  return dict;
+}
+
+nb::object to_python(ArrayOrSequence value) {
+  if (Array* array = std::get_if<Array>(&value)) return to_python(std::move(*array));
+  nb::list list;
+  for (Array& element : std::get<std::vector<Array>>(value)) list.append(to_python(std::move(element)));
+  return list;
+}
+
 bool is_tensor(nb::handle source) { return nb::isinstance<Held<Tensor>>(source); }
 bool is_node(nb::handle source) { return nb::isinstance<Held<Node>>(source); }
 

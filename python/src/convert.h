@@ -67,6 +67,8 @@ nb::object to_python(Node node);
 nb::object to_python(const std::vector<Node>& nodes);
 nb::object to_python(const Graph& graph);
 nb::object to_python(const NamedTensors& tensors);
+nb::object to_python(const Attributes& attrs);
+nb::object to_python(ArrayOrSequence value);
 
 template <class T>
 requires std::is_arithmetic_v<T> nb::object to_python(T number) { return nb::cast(number); }

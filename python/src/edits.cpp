@@ -101,14 +101,7 @@ void override_gradient(Self graph, nb::handle node, nb::handle rule) {
   }
   if (!PyCallable_Check(rule.ptr())) reject(rule, "'stop', 'straight_through' or a function");
   std::vector<nb::object> held;
-  graph.override_gradient(to_node(graph, node),
-                          [&](const Tensors& inputs, const Tensors& outputs, const Tensors& grads) {
-                            held = one_or_many(rule(inputs, outputs, grads));
-                            Tensors gradients;
-                            for (const nb::object& gradient : held)
-                              gradients.push_back(unless_none<Tensor>(gradient).value_or(Tensor()));
-                            return gradients;
-                          });
+  graph.override_gradient(to_node(graph, node), to_gradient_rule(rule, held));
 }
 
 nb::object copy_with(Self graph, nb::handle targets, nb::handle replacements, const std::string& scope) {

@@ -4,6 +4,7 @@
 #include "array/fail.h"
 #include "bindings.h"
 #include "costs.h"
+#include "gil.h"
 #include "held.h"
 #include "tree.h"
 
@@ -42,21 +43,26 @@ class Arguments {
  public:
   void add(nb::handle value, Tensor input) {
     try {
-      BorrowedArray array(value);
-      // NumPy takes an empty list for floats, which an integer input would refuse.
-      const bool untyped = array.view.size() == 0 && is_collection(value);
-      views_.push_back(untyped ? array.view.cast(DType::int64) : std::move(array.view));
-      owners_.push_back(std::move(array.owner));
+      if (value.is_none()) {
+        views_.emplace_back();
+      } else if (is_sequence(input)) {
+        if (!is_collection(value)) reject(value, "a list of arrays");
+        std::vector<Array> elements;
+        for (const nb::object& element : one_or_many(value)) elements.push_back(borrow(element));
+        views_.emplace_back(std::move(elements));
+      } else {
+        views_.emplace_back(borrow(value));
+      }
     } catch (const Error& error) {
       throw error.within("the feed for " + quote(input.name()));
     }
   }
 
   nb::object call(const Function& function, const Tree& fetches, std::optional<int64_t> seed = {}) const {
-    std::vector<Array> results;
+    std::vector<ArrayOrSequence> results;
     {
-      const nb::gil_scoped_release release;
-      results = seed ? function(views_, *seed) : function(views_);
+      const WithoutGil released;
+      results = function.call(views_, seed);
     }
     return fetches.rebuild(std::move(results));
   }
@@ -64,13 +70,26 @@ class Arguments {
   /// Calls another method of Function.
   template <class Result>
   Result ask(const Function& function, Result (Function::*method)(const std::vector<Array>&) const) const {
-    const nb::gil_scoped_release release;
-    return (function.*method)(views_);
+    std::vector<Array> arrays;
+    for (const ArrayOrSequence& view : views_) {
+      if (!std::holds_alternative<Array>(view)) unsupported("a run on sequences cannot be planned or profiled");
+      arrays.push_back(std::get<Array>(view));
+    }
+    const WithoutGil released;
+    return (function.*method)(arrays);
   }
 
  private:
+  Array borrow(nb::handle value) {
+    BorrowedArray array(value);
+    owners_.push_back(std::move(array.owner));
+    // NumPy takes an empty list for floats, which an integer input would refuse.
+    const bool untyped = array.view.size() == 0 && is_collection(value);
+    return untyped ? array.view.cast(DType::int64) : std::move(array.view);
+  }
+
   std::vector<nb::object> owners_;
-  std::vector<Array> views_;
+  std::vector<ArrayOrSequence> views_;
 };
 
 RunOptions to_run_options(const Graph& graph, nb::handle budget, bool training, nb::handle keep) {
@@ -138,22 +157,6 @@ Compiled compile(Self graph, nb::handle fetches, nb::handle inputs, nb::handle b
 
 Array to_value(nb::handle value, nb::handle dtype) {
   return dtype.is_none() ? to_stored(value) : from_python<Array>(value).cast(from_python<DType>(dtype));
-}
-
-Tensors gradients(Self graph, nb::handle ys, nb::handle xs, nb::handle grad_ys) {
-  const std::vector<nb::object> y_objects = one_or_many(ys);
-  const Tensors outputs = to_tensors(graph, y_objects);
-  std::vector<nb::object> given = grad_ys.is_none() ? std::vector<nb::object>() : one_or_many(grad_ys);
-  // For a lone y, a list of numbers is one array.
-  if (!is_collection(ys) && given.size() > 1) given = {nb::borrow(grad_ys)};
-  if (!grad_ys.is_none() && given.size() != outputs.size()) {
-    fail("there are {} ys, but {} grad_ys", outputs.size(), given.size());
-  }
-  Tensors seeds;
-  for (size_t i = 0; i < given.size(); ++i) {
-    seeds.push_back(given[i].is_none() ? Tensor() : to_tensor_like(graph, given[i], outputs[i]));
-  }
-  return graph.gradients(outputs, to_tensors(graph, one_or_many(xs)), seeds);
 }
 
 Graft graft(Self graph, const Graph& model, nb::handle inputs, const std::string& scope, nb::handle share_weights) {
@@ -253,8 +256,6 @@ void bind_building(nb::class_<Held<Graph>>& type) {
       .def("assign", assign, "tensor"_a.none(), "value"_a.none(), "Overwrites a weight or a constant.")
       .def("graft", graft, "model"_a, optional("inputs"), "scope"_a = "", optional("share_weights"),
            "Copies a model in, with `inputs` standing in for its tensors of those names.")
-      .def("gradients", gradients, "ys"_a.none(), "xs"_a.none(), optional("grad_ys"),
-           "The gradient of sum(ys * grad_ys) for each x, or None where no path leads from x to a y.")
       .def("replace", replace, "old"_a.none(), "new"_a.none(), "Makes the readers of `old` read `new`.")
       .def("extract", extract, "inputs"_a.none(), "outputs"_a.none(),
            "A new graph with what computes `outputs` from `inputs`.")
@@ -323,6 +324,7 @@ void bind_graph(nb::module_& module) {
            "A Function from arrays for `inputs`, by default the graph's, to the fetches.");
   bind_lookup(type);
   bind_building(type);
+  bind_derivatives(type);
   bind_edits(type);
   bind_steps(type);
   bind_graft(module);

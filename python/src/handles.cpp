@@ -118,14 +118,6 @@ void bind_tensor(nb::module_& module, const nb::module_& ops) {
   for (const char* name : {"reshape", "transpose"}) bind_method(type, name, ops.attr(name), true);
 }
 
-nb::dict attributes(const Held<Node>& node) {
-  nb::dict dict;
-  for (const auto& [name, value] : node.attrs()) {
-    dict[to_python(name)] = std::visit([](const auto& held) { return to_python(held); }, value);
-  }
-  return dict;
-}
-
 void bind_node(nb::module_& module) {
   const auto represent = [](const Held<Node>& node) {
     return to_printable(text("<Node {} ({} {})>", quote(node.name()), node.dialect(), node.op()));
@@ -137,7 +129,7 @@ void bind_node(nb::module_& module) {
       .def_prop_ro("inputs", &Node::inputs, "An omitted optional input is None.")
       .def_prop_ro("outputs", &Node::outputs)
       .def_prop_ro("control_inputs", &Node::control_inputs, "Nodes that must run first.")
-      .def_prop_ro("attrs", attributes)
+      .def_prop_ro("attrs", [](const Held<Node>& node) { return to_python(node.attrs()); })
       .def_prop_ro("graph", &Node::graph)
       .def("__repr__", represent);
 }

@@ -12,7 +12,9 @@ namespace regraft::python {
 template <class Handle>
 class Held : public Handle {
  public:
-  Held(const Handle& handle, Graph owner, nb::handle self) : Handle(handle), owner_(std::move(owner)), self_(self) {}
+  Held(const Handle& handle, Graph owner, nb::handle self) : Handle(handle), owner_(std::move(owner)), self_(self) {
+    objects()[handle.operator->()] = self;
+  }
   Held(const Held&) = delete;
   Held& operator=(const Held&) = delete;
 
@@ -27,7 +29,6 @@ class Held : public Handle {
     if (entry != objects().end() && Py_REFCNT(entry->second.ptr()) > 0) return nb::borrow(entry->second);
     static const nb::handle type = nb::type<Held>();
     nb::object self = nb::inst_alloc(type);
-    objects()[handle.operator->()] = self;
     new (nb::inst_ptr<Held>(self)) Held(handle, owner, self);
     nb::inst_mark_ready(self);
     return self;

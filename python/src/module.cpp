@@ -1,6 +1,7 @@
 // The module, and its free functions.
 #include "array/fail.h"
 #include "bindings.h"
+#include "gil.h"
 
 namespace regraft::python {
 namespace {
@@ -21,7 +22,7 @@ Graph load_model(nb::handle path, nb::handle checkpoint, nb::handle signature, n
     options.input_shapes[from_python<std::string>(name)] = *shape;
   }
   const std::string file = to_path(path);
-  const nb::gil_scoped_release release;
+  const WithoutGil released;
   return load(file, options);
 }
 
@@ -99,6 +100,7 @@ NB_MODULE(_core, module) {
   bind_handles(module, ops);
   bind_graph(module);
   bind_functions(module);
+  bind_custom(module, ops);
   bind_diff(module);
   bind_limits(module);
   for (const auto& [name, bind] : {std::pair("losses", &bind_losses), {"optim", &bind_optim}, {"train", &bind_train}}) {

@@ -6,6 +6,7 @@
 #include "array/fail.h"
 #include "bindings.h"
 #include "costs.h"
+#include "gil.h"
 
 namespace regraft::python {
 namespace {
@@ -38,7 +39,7 @@ class Converter {
     Tensors inputs;
     for (const nb::object& input : lazy.inputs) inputs.push_back(to_tensor(graph_, input));
     return {inputs, lazy.size, [&lazy](const std::vector<int64_t>& examples) {
-              const nb::gil_scoped_acquire acquire;
+              const WithGil gil;
               std::vector<Array> batch;
               for (const nb::object& array : one_or_many(lazy.load(to_python(Array(examples)))))
                 batch.push_back(from_python<Array>(array));
@@ -82,14 +83,14 @@ History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle 
     options.metrics.emplace_back(from_python<std::string>(name), to_tensor(graph, tensor));
 
   options.on_step = [on_step](const Report& report) {
-    const nb::gil_scoped_acquire acquire;
+    const WithGil gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     const nb::object answer = on_step.is_none() ? nb::none() : on_step(Report(report));
     return answer.is_none() || static_cast<bool>(nb::bool_(answer));
   };
   const Tensor objective = to_tensor(graph, loss);
   const Dataset examples = convert.dataset(data, "data");
-  const nb::gil_scoped_release release;
+  const WithoutGil released;
   return fit(step, objective, examples, options);
 }
 

@@ -11,4 +11,7 @@ const Evaluator& evaluator();
 /// The key of the next run that needs random numbers.
 int64_t draw_run_key();
 
+/// Makes every graph infer its types and compile again, since the meaning of an op has changed.
+void invalidate_all_graphs();
+
 }  // namespace regraft

@@ -71,6 +71,12 @@ bool has_shape(const Array& array, const PartialShape& shape) {
   });
 }
 
+std::vector<ArrayOrSequence> generalize(const std::vector<Array>& arrays) { return {arrays.begin(), arrays.end()}; }
+
+KeySource keys_from(std::optional<uint64_t> seed) {
+  return seed ? KeySource([key = static_cast<int64_t>(*seed)] { return key; }) : draw_run_key;
+}
+
 }  // namespace
 
 Array conform(const Array& array, const Type& wanted, const std::string& what) {
@@ -78,7 +84,7 @@ Array conform(const Array& array, const Type& wanted, const std::string& what) {
   if (!has_shape(array, wanted.shape))
     fail("{} must have the shape {}, but has {}", what, *wanted.shape, array.shape());
   if (wanted.dtype == array.dtype() || wanted.dtype == DType::unknown) return array;
-  if (wanted.is_list() || size_of(wanted.dtype) == 0) unsupported("{} is a {}, which no array can hold", what, wanted);
+  if (size_of(wanted.dtype) == 0) unsupported("{} is a {}, which no array can hold", what, wanted);
   // No language has the storage types, so they are fed as floats. Those that do not fit are refused below.
   if (is_float(array.dtype()) && !is_float(wanted.dtype) && !is_storage(wanted.dtype)) {
     fail(Error::Kind::dtype, "{} must be {}, but is {}; floats are never rounded to integers", what, wanted.dtype,
@@ -100,16 +106,17 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
   std::unordered_set<Tensor> seen;
   for (const Tensor input : inputs) {
     ir::check_member(graph, input);
-    inputs_.push_back({"the feed for " + quote(public_name(graph, input)), ir::expected_type(input)});
+    inputs_.push_back(
+        {"the feed for " + quote(public_name(graph, input)), ir::expected_type(input), container_of(input)});
     if (!seen.insert(input).second) fail("{} is given twice", inputs_.back().description);
-    if (inputs_.back().type.is_list()) unsupported("{} is a list, which no array can hold", inputs_.back().description);
   }
   Tensors results;
   ir::Nodes targets;
   for (const Fetch& fetch : fetches) {
-    is_tensor_.push_back(std::holds_alternative<Tensor>(fetch));
-    if (is_tensor_.back()) {
+    fetched_.emplace_back();
+    if (std::holds_alternative<Tensor>(fetch)) {
       ir::check_member(graph, results.emplace_back(std::get<Tensor>(fetch)));
+      fetched_.back() = container_of(results.back());
     } else {
       ir::check_member(graph, *targets.emplace_back(std::get<Node>(fetch).operator->()));
     }
@@ -120,10 +127,16 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
   check_all_fed(graph, *snapshot_);
 }
 
-bool Function::Impl::Specialization::fits(const std::vector<Array>& given, int given_threads) const {
-  return threads == given_threads && std::ranges::equal(arguments, given, [](const auto& key, const Array& array) {
-           return key.dtype == array.dtype() && key.shape == array.shape() && (!key.baked || key.baked == array);
-         });
+bool Function::Impl::Specialization::fits(const std::vector<Datum>& given, const std::vector<Input>& inputs,
+                                          int given_threads) const {
+  for (size_t i = 0; i < given.size(); ++i) {
+    const auto& [dtype, shape, baked, list] = arguments[i];
+    const Array& array = given[i].array;
+    const bool is_same = list ? alike(*list, type_of(*given[i].list, inputs[i].type, inputs[i].description))
+                              : dtype == array.dtype() && shape == array.shape() && (!baked || baked == array);
+    if (!is_same) return false;
+  }
+  return threads == given_threads;
 }
 
 bool Function::Impl::Specialization::is_stale() const {
@@ -131,10 +144,16 @@ bool Function::Impl::Specialization::is_stale() const {
                              [](const auto& constant) { return constant.first->version() != constant.second; });
 }
 
-Function::Impl::Specialization Function::Impl::specialize(const std::vector<Array>& arguments, int threads) const {
+Function::Impl::Specialization Function::Impl::specialize(const std::vector<Datum>& arguments, int threads) const {
   Specialization result{{}, threads};
   std::vector<Facts> feeds;
-  for (const Array& argument : arguments) {
+  for (const auto& [argument, list] : arguments) {
+    if (list) {
+      const Input& input = inputs_[feeds.size()];
+      feeds.push_back({type_of(*list, input.type, input.description)});
+      result.arguments.push_back({.list = feeds.back().type});
+      continue;
+    }
     const bool is_baked = argument.size() <= kLargestBakedArgument &&
                           baking_ >= (is_float(argument.dtype()) ? Baking::everything : Baking::integers);
     feeds.push_back({Type::of(argument), is_baked ? argument.clone() : Array()});
@@ -147,10 +166,10 @@ Function::Impl::Specialization Function::Impl::specialize(const std::vector<Arra
   return result;
 }
 
-std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Array>& arguments, int threads) {
+std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Datum>& arguments, int threads) {
   const std::lock_guard lock(mutex_);
-  const auto found =
-      std::ranges::find_if(specializations_, [&](const Specialization& each) { return each.fits(arguments, threads); });
+  const auto found = std::ranges::find_if(
+      specializations_, [&](const Specialization& each) { return each.fits(arguments, inputs_, threads); });
   if (found != specializations_.end() && !found->is_stale()) {
     specializations_.splice(specializations_.begin(), specializations_, found);
     return found->executable;
@@ -172,37 +191,52 @@ std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Arr
   }
 }
 
-std::vector<Array> Function::Impl::conform_all(const std::vector<Array>& arguments) const {
+std::vector<Datum> Function::Impl::conform_all(const std::vector<ArrayOrSequence>& arguments) const {
   if (arguments.size() != inputs_.size())
     fail("the function takes {} arguments, but got {}", inputs_.size(), arguments.size());
-  std::vector<Array> converted;
+  std::vector<Datum> converted;
+  converted.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
-    converted.push_back(conform(arguments[i], inputs_[i].type, inputs_[i].description));
+    converted.push_back(to_datum(arguments[i], inputs_[i].type, inputs_[i].container, inputs_[i].description));
   }
   return converted;
 }
 
-std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, const KeySource& draw_key) {
-  const std::vector<Array> converted = conform_all(arguments);
+std::vector<ArrayOrSequence> Function::Impl::call(const std::vector<ArrayOrSequence>& arguments,
+                                                  const KeySource& draw_key) {
+  const std::vector<Datum> converted = conform_all(arguments);
   const int threads = get_threads();
   const cpu::ThreadScope team(threads);
   const Pool::Scope memory(pool_.get());
-  std::vector<Array> computed = executable_for(converted, threads)->run(converted, draw_key);
-  std::vector<Array> results(is_tensor_.size());
+  const std::shared_ptr<Executable> executable = executable_for(converted, threads);
+  std::vector<Datum> computed = executable->run(converted, draw_key);
+  std::vector<ArrayOrSequence> results(fetched_.size());
   for (size_t i = 0, next = 0; i < results.size(); ++i) {
-    if (is_tensor_[i]) results[i] = std::move(computed[next++]);
+    if (!fetched_[i]) continue;
+    results[i] = from_datum(std::move(computed[next]), executable->graph().results()[next]->type(), *fetched_[i]);
+    ++next;
   }
   return results;
 }
 
+std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, const KeySource& draw_key) {
+  std::vector<Array> arrays;
+  for (ArrayOrSequence& result : call(generalize(arguments), draw_key)) {
+    Array* array = std::get_if<Array>(&result);
+    if (!array) unsupported("result {} is a sequence, which no array can hold; use Function::call", arrays.size());
+    arrays.push_back(std::move(*array));
+  }
+  return arrays;
+}
+
 MemoryPlan Function::Impl::plan(const std::vector<Array>& arguments) {
   const cpu::ThreadScope team(get_threads());
-  const std::vector<Array> converted = conform_all(arguments);
+  const std::vector<Datum> converted = conform_all(generalize(arguments));
   return executable_for(converted, cpu::thread_count())->plan(converted);
 }
 
 std::vector<OpProfile> Function::Impl::profile(const std::vector<Array>& arguments) {
-  const std::vector<Array> converted = conform_all(arguments);
+  const std::vector<Datum> converted = conform_all(generalize(arguments));
   const cpu::ThreadScope team(get_threads());
   const std::shared_ptr<Executable> executable = executable_for(converted, cpu::thread_count());
   const Pool::Scope memory(pool_.get());
@@ -227,7 +261,12 @@ std::vector<Array> Function::operator()(const std::vector<Array>& arguments) con
 }
 
 std::vector<Array> Function::operator()(const std::vector<Array>& arguments, uint64_t seed) const {
-  return impl_->call(arguments, [seed] { return static_cast<int64_t>(seed); });
+  return impl_->call(arguments, keys_from(seed));
+}
+
+std::vector<ArrayOrSequence> Function::call(const std::vector<ArrayOrSequence>& arguments,
+                                            std::optional<uint64_t> seed) const {
+  return impl_->call(arguments, keys_from(seed));
 }
 
 }  // namespace regraft

@@ -3,7 +3,9 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 
+#include "api/sequences.h"
 #include "array/pool.h"
 #include "graph/graph.h"
 #include "regraft/graph.h"
@@ -21,6 +23,7 @@ class Function::Impl {
   Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options);
 
   std::vector<Array> call(const std::vector<Array>& arguments, const KeySource& draw_key);
+  std::vector<ArrayOrSequence> call(const std::vector<ArrayOrSequence>& arguments, const KeySource& draw_key);
 
   MemoryPlan plan(const std::vector<Array>& arguments);
   std::vector<OpProfile> profile(const std::vector<Array>& arguments);
@@ -29,6 +32,7 @@ class Function::Impl {
   struct Input {
     std::string description;
     Type type;
+    Container container;
   };
 
   /// Which small arguments are compiled in, because an op needs a value, such as its axes, before the run.
@@ -39,6 +43,8 @@ class Function::Impl {
       DType dtype;
       Shape shape;
       Array baked;
+      /// For a list, in place of the above.
+      std::optional<Type> list = {};
     };
 
     std::vector<Argument> arguments;
@@ -46,18 +52,18 @@ class Function::Impl {
     decltype(Lowered::constants) constants;
     std::shared_ptr<Executable> executable;
 
-    bool fits(const std::vector<Array>& given, int given_threads) const;
+    bool fits(const std::vector<Datum>& given, const std::vector<Input>& inputs, int given_threads) const;
     bool is_stale() const;
   };
 
-  std::vector<Array> conform_all(const std::vector<Array>& arguments) const;
-  std::shared_ptr<Executable> executable_for(const std::vector<Array>& arguments, int threads);
-  Specialization specialize(const std::vector<Array>& arguments, int threads) const;
+  std::vector<Datum> conform_all(const std::vector<ArrayOrSequence>& arguments) const;
+  std::shared_ptr<Executable> executable_for(const std::vector<Datum>& arguments, int threads);
+  Specialization specialize(const std::vector<Datum>& arguments, int threads) const;
 
   std::shared_ptr<ir::Graph> snapshot_;
   std::vector<Input> inputs_;
-  /// For each fetch, whether it gives an array.
-  std::vector<bool> is_tensor_;
+  /// What each fetch gives, which for a node is nothing.
+  std::vector<std::optional<Container>> fetched_;
   RunOptions options_;
   /// Null under a budget.
   std::shared_ptr<Pool> pool_;

@@ -1,4 +1,4 @@
-// Looking into a graph, and adding leaves and gradients to it.
+// Looking into a graph, and adding leaves to it.
 #include "regraft/graph.h"
 
 #include <algorithm>
@@ -9,7 +9,6 @@
 #include "array/fail.h"
 #include "graph/emit.h"
 #include "graph/lookup.h"
-#include "transform/gradient.h"
 
 namespace regraft {
 namespace {
@@ -132,17 +131,6 @@ void Graph::assign(Tensor tensor, const Array& value) {
   leaf.cell->write(converted.data() == value.data() ? value.clone() : converted);
   // Shapes may follow from a constant.
   if (leaf.role == ir::Role::constant) graph_->invalidate_facts();
-}
-
-Tensors Graph::gradients(const Tensors& ys, const Tensors& xs, const Tensors& grad_ys) {
-  if (!grad_ys.empty() && grad_ys.size() != ys.size())
-    fail("there are {} ys, but {} grad_ys", ys.size(), grad_ys.size());
-  for (const Tensors* tensors : {&ys, &xs, &grad_ys}) {
-    for (const Tensor tensor : *tensors) {
-      if ((tensor || tensors != &grad_ys) && &graph_of(tensor) != graph_.get()) ir::check_member(*graph_, tensor);
-    }
-  }
-  return add_gradient({ys, xs, grad_ys.empty() ? Tensors(ys.size()) : grad_ys});
 }
 
 }  // namespace regraft

@@ -1,6 +1,10 @@
 // Compiling and running a graph, and its cache of compiled functions.
 #include <algorithm>
+#include <list>
+#include <memory>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "api/engine.h"
 #include "api/function.h"
@@ -27,10 +31,48 @@ struct FunctionCache {
 
 FunctionCache& cache_of(const ir::Graph& graph) { return *static_cast<FunctionCache*>(graph.cache.get()); }
 
+/// Every graph that users have made. Never destroyed, since threads may still be making them at exit.
+class Census {
+ public:
+  static Census& get() {
+    static auto* const only = new Census;
+    return *only;
+  }
+
+  void add(const std::shared_ptr<ir::Graph>& graph) {
+    const std::lock_guard lock(mutex_);
+    if (graphs_.size() >= next_sweep_) {
+      std::erase_if(graphs_, [](const auto& each) { return each.expired(); });
+      next_sweep_ = 2 * graphs_.size() + 16;
+    }
+    graphs_.push_back(graph);
+  }
+
+  std::vector<std::weak_ptr<ir::Graph>> graphs() {
+    const std::lock_guard lock(mutex_);
+    return graphs_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<ir::Graph>> graphs_;
+  size_t next_sweep_ = 0;
+};
+
 }  // namespace
 
 Graph::Graph() : graph_(std::make_shared<ir::Graph>(&evaluator())) {
   graph_->cache = std::make_shared<FunctionCache>();
+  Census::get().add(graph_);
+}
+
+void invalidate_all_graphs() {
+  for (const std::weak_ptr<ir::Graph>& each : Census::get().graphs()) {
+    if (const std::shared_ptr<ir::Graph> graph = each.lock()) {
+      graph->note_edit();
+      graph->invalidate_facts();
+    }
+  }
 }
 
 Function Graph::compile(const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options) const {

@@ -30,7 +30,7 @@ const KernelEntry* entry_for(const OpDef& op) {
     std::unordered_map<const OpDef*, KernelEntry> all;
     for (const KernelTable table :
          {movement_kernels(), indexing_kernels(), reduction_kernels(), scanning_kernels(), matmul_kernels(),
-          convolution_kernels(), pooling_kernels(), cross_entropy_kernels()}) {
+          convolution_kernels(), pooling_kernels(), cross_entropy_kernels(), user_kernels()}) {
       for (const KernelEntry& entry : table) all.emplace(entry.op, entry);
     }
     for (const OpDef* takes_any_dtype : {&cast_op, &where_op, &fused_op})

@@ -26,6 +26,7 @@ KernelTable matmul_kernels();
 KernelTable convolution_kernels();
 KernelTable pooling_kernels();
 KernelTable cross_entropy_kernels();
+KernelTable user_kernels();
 
 /// For any elementwise op, and for `fused_op`.
 Kernel make_elementwise(const KernelRequest& request);

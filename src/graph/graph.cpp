@@ -127,7 +127,13 @@ NamedTensors Graph::weights() const {
 void Graph::refresh_facts() {
   if (!stale_) return;
   stale_ = false;
-  evaluator_->infer_facts(*this);
+  try {
+    evaluator_->infer_facts(*this);
+  } catch (...) {
+    // A user's lowering may be interrupted.
+    stale_ = true;
+    throw;
+  }
 }
 
 void replace_uses(Tensor old, Tensor replacement) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/graph.h"
+#include "graph/registry.h"
 #include "onnx/lower/table.h"
 
 namespace regraft::onnx {
@@ -28,6 +29,8 @@ bool is_standard(const ir::Node& node, std::string_view op) {
 Tensors OnnxDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
   if (record_of(node)->is_call) return inline_call(node, inputs, lowerer);
+  if (const auto registered = find_registered(node, record_of(node)->domain))
+    return (*registered)(node, inputs, lowerer);
   const OnnxNode view(node, inputs, lowerer);
   Tensors outputs = find_lowering(node)->lower(view);
   view.check_all_was_read();
@@ -38,14 +41,16 @@ std::optional<std::string> OnnxDialect::obstacle(const ir::Node& node) const {
   const Record& record = *record_of(node);
   if (!record.obstacle.empty()) return record.obstacle;
   if (node.role != ir::Role::computed || record.is_call || find_lowering(node)) return std::nullopt;
+  if (find_registered(node, record.domain)) return std::nullopt;
   const std::string domain = quote(record.domain.empty() ? "ai.onnx" : record.domain);
   if (record.opset == 0) return text("the model does not import an opset of this op's domain, {}", domain);
-  return text("this op is not supported in opset {} of {}; feed or replace its outputs", record.opset, domain);
+  return text("this op is not supported in opset {} of {}; feed or replace its outputs, or register it", record.opset,
+              domain);
 }
 
 bool OnnxDialect::differentiable(const ir::Node& node, size_t input) const {
   const Lowering* lowering = find_lowering(node);
-  return !lowering || lowering->differentiable.contains(input);
+  return !lowering || lowering->differentiable.contains(input) || find_registered(node, record_of(node)->domain);
 }
 
 bool OnnxDialect::passes_straight_through(const ir::Node& node, size_t input) const {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "graph/rounding.h"
 
@@ -36,6 +37,8 @@ struct Record {
   std::string obstacle = {};
   /// What the first input is. For an `Optional` without one, what it would be.
   Container operand = Container::tensor;
+  /// What the first outputs are. The others are tensors.
+  std::vector<Container> results = {};
 
   // The messages that the node was read from. They lie in OnnxDialect::model().
   const proto::NodeProto* node = nullptr;

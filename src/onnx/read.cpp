@@ -109,7 +109,8 @@ class GraphReader {
     const Inputs stored = inputs_with_defaults(source);
     for (const proto::ValueInfoProto& input : source.input()) {
       if (stored.contains(input.name())) continue;
-      const Tensor tensor = add({.op = std::string(kInputOp), .role = ir::Role::input}, {.input = &input}).output();
+      const Record record{.results = {container_of(input.type())}, .input = &input};
+      const Tensor tensor = add({.op = std::string(kInputOp), .role = ir::Role::input}, record).output();
       define_input(input, tensor);
       inputs.emplace_back(input.name(), tensor);
     }
@@ -218,6 +219,7 @@ class GraphReader {
     int count = names.size();
     while (count > 1 && names[count - 1].empty()) --count;
 
+    record.results = results;
     ir::Node& node = add(std::move(operation), std::move(record), count);
     for (const Binding& input : inputs) node.add_input(input.tensor);
     for (int i = 0; i < count; ++i) {

@@ -61,10 +61,6 @@ struct Executable::Schedule {
 Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backend, std::optional<int64_t> budget)
     : graph_(std::move(lowered)), backend_(backend), budget_(budget) {
   ir::Node& exit = graph_->exit();
-  for (const Tensor result : exit.inputs()) {
-    if (result->type().is_list())
-      unsupported("{}: a list cannot be fetched; stack it first", result->producer().describe());
-  }
   const ir::Nodes effects = exit.control_inputs();
   exit.clear_control_inputs();
   for (ir::Node* effect : effects) {
@@ -116,7 +112,7 @@ void Executable::reschedule(Shares shares) {
   schedule_ = make_schedule(shares);
 }
 
-std::optional<Executable::Shares> Executable::rehearse(const std::vector<Array>& arguments, const KeySource& draw_key) {
+std::optional<Executable::Shares> Executable::rehearse(const std::vector<Datum>& arguments, const KeySource& draw_key) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Schedule> leanest = make_schedule(Shares{0, 0});
   const Run run{.backend = backend_,
@@ -129,7 +125,7 @@ std::optional<Executable::Shares> Executable::rehearse(const std::vector<Array>&
   const int64_t written = prepare_rehearsal(*leanest->program);
   const std::optional<int64_t> peak = if_it_fits([&] {
     Frame frame(*leanest->program);
-    for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i).array = arguments[i];
+    for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i) = arguments[i];
     Allowance allowance(std::max(*budget_, kRoomToRehearse), written);
     frame.execute(run);
     return allowance.peak();
@@ -141,7 +137,7 @@ std::optional<Executable::Shares> Executable::rehearse(const std::vector<Array>&
   return Shares{leanest->plan.peak + half_of_the_rest, half_of_the_rest};
 }
 
-MemoryPlan Executable::plan(const std::vector<Array>& arguments) {
+MemoryPlan Executable::plan(const std::vector<Datum>& arguments) {
   const MemoryPlan plan = [&] {
     const std::lock_guard lock(mutex_);
     return schedule_->plan;
@@ -151,7 +147,7 @@ MemoryPlan Executable::plan(const std::vector<Array>& arguments) {
   refuse_budget(*budget_, plan.peak, false);
 }
 
-std::vector<Array> Executable::run(const std::vector<Array>& arguments, const KeySource& draw_key, Timings* timings) {
+std::vector<Datum> Executable::run(const std::vector<Datum>& arguments, const KeySource& draw_key, Timings* timings) {
   if (!is_policed_) return run_as_scheduled(arguments, draw_key, timings);
   // A run that fails changes nothing, so it can be tried again with less memory and more work.
   std::optional<int64_t> key;
@@ -169,7 +165,7 @@ std::vector<Array> Executable::run(const std::vector<Array>& arguments, const Ke
   return attempt();
 }
 
-std::vector<Array> Executable::run_as_scheduled(const std::vector<Array>& arguments, const KeySource& draw_key,
+std::vector<Datum> Executable::run_as_scheduled(const std::vector<Datum>& arguments, const KeySource& draw_key,
                                                 Timings* timings) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Schedule> schedule = schedule_;
@@ -183,27 +179,27 @@ std::vector<Array> Executable::run_as_scheduled(const std::vector<Array>& argume
   lock.unlock();
 
   if (!frame) frame = std::make_unique<Frame>(*schedule->program);
-  for (size_t i = 0; i < arguments.size(); ++i) frame->parameter(i).array = arguments[i];
+  for (size_t i = 0; i < arguments.size(); ++i) frame->parameter(i) = arguments[i];
   {
     std::optional<Allowance> allowance;
     if (is_policed_) allowance.emplace(*budget_, schedule->lasting_bytes);
     frame->execute(run);
   }
-  std::vector<Array> results;
-  for (size_t i = 0; i < schedule->program->results.size(); ++i) results.push_back(frame->take_result(i).array);
+  std::vector<Datum> results;
+  for (size_t i = 0; i < schedule->program->results.size(); ++i) results.push_back(frame->take_result(i));
   frame->clear();
-  for (Array& result : results) {
-    if (!result.is_sole_owner()) result = result.clone();
+  for (Datum& result : results) {
+    if (!result.list && !result.array.is_sole_owner()) result.array = result.array.clone();
   }
 
   const size_t fetched = results.size() - assigned_cells_.size();
   for (size_t i = 0; i < assigned_cells_.size(); ++i) {
     const Array stored = assigned_cells_[i]->read();
-    if (stored.shape() != results[fetched + i].shape())
-      fail("cannot assign {} to a variable of {}", results[fetched + i], stored);
+    const Array& next = results[fetched + i].array;
+    if (stored.shape() != next.shape()) fail("cannot assign {} to a variable of {}", next, stored);
   }
   lock.lock();
-  for (size_t i = 0; i < assigned_cells_.size(); ++i) assigned_cells_[i]->write(results[fetched + i]);
+  for (size_t i = 0; i < assigned_cells_.size(); ++i) assigned_cells_[i]->write(results[fetched + i].array);
   schedule->idle_frames.push_back(std::move(frame));
   results.resize(fetched);
   return results;

@@ -8,6 +8,7 @@
 
 #include "regraft/graph.h"
 #include "runtime/backend.h"
+#include "runtime/datum.h"
 
 namespace regraft {
 
@@ -30,13 +31,13 @@ class Executable {
   ~Executable();
 
   /// Reads the variables, computes the results, and then stores the assignments; if it throws, none is stored.
-  /// The arguments must have the parameters' types. Nothing else refers to the results.
-  std::vector<Array> run(const std::vector<Array>& arguments, const KeySource& draw_key, Timings* timings = nullptr);
+  /// The arguments must have the parameters' types. Nothing else refers to the results that are arrays.
+  std::vector<Datum> run(const std::vector<Datum>& arguments, const KeySource& draw_key, Timings* timings = nullptr);
 
   /// The graph as it runs, for inspection.
   const ir::Graph& graph() const { return *graph_; }
   /// The arguments serve only to tell the smallest budget, if the plan is over its own.
-  MemoryPlan plan(const std::vector<Array>& arguments);
+  MemoryPlan plan(const std::vector<Datum>& arguments);
 
  private:
   struct Schedule;
@@ -48,9 +49,9 @@ class Executable {
 
   std::shared_ptr<Schedule> make_schedule(std::optional<Shares> shares) const;
   void reschedule(Shares shares);
-  std::vector<Array> run_as_scheduled(const std::vector<Array>& arguments, const KeySource& draw_key, Timings* timings);
+  std::vector<Datum> run_as_scheduled(const std::vector<Datum>& arguments, const KeySource& draw_key, Timings* timings);
   /// Refuses the budget if the leanest schedule would exceed it. Otherwise divides what that leaves, if it can tell.
-  std::optional<Shares> rehearse(const std::vector<Array>& arguments, const KeySource& draw_key);
+  std::optional<Shares> rehearse(const std::vector<Datum>& arguments, const KeySource& draw_key);
 
   std::shared_ptr<ir::Graph> graph_;
   const Backend& backend_;

@@ -1,6 +1,8 @@
 #include "tf/dialect.h"
 
+#include "graph/registry.h"
 #include "tf/flow/passes.h"
+#include "tf/import.h"
 #include "tf/lower/derivatives.h"
 #include "tf/lower/keras_layers.h"
 #include "tf/lower/table.h"
@@ -19,6 +21,13 @@ std::optional<std::string> missing_function(const ir::Node& node) {
   return "a function that it uses is missing from the file, or calls itself";
 }
 
+Tensors in_known_order(const ir::Node& node, Tensors outputs) {
+  if (outputs.size() > 1 && node.attrs.contains(kOutputsByName)) {
+    unsupported("a function reads its outputs by name, and the file does not say their order; load the SavedModel");
+  }
+  return outputs;
+}
+
 }  // namespace
 
 Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
@@ -27,6 +36,7 @@ Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& l
     const Tensors layer = lower_marked_layer(node, inputs);
     return layer.empty() ? lowerer.inline_region(node.region(), inputs) : layer;
   }
+  if (const auto registered = find_registered(node)) return in_known_order(node, (*registered)(node, inputs, lowerer));
   Tensors outputs = lowerer.training() ? lower_for_training(node, inputs, lowerer) : Tensors{};
   if (outputs.empty()) outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
   // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.
@@ -38,15 +48,15 @@ Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& l
 }
 
 std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {
-  if (node.role != ir::Role::computed || is_call(node)) return std::nullopt;
+  if (node.role != ir::Role::computed || is_call(node) || find_registered(node)) return std::nullopt;
   if (is_variable(node)) return "this variable has no value; load the model with the option 'checkpoint'";
-  if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace it";
+  if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace or register it";
   return missing_function(node);
 }
 
 bool TfDialect::differentiable(const ir::Node& node, size_t input) const {
   const Lowering* row = find_lowering(node.op);
-  return row == nullptr || row->differentiable.contains(input);
+  return row == nullptr || row->differentiable.contains(input) || find_registered(node);
 }
 
 void TfDialect::restructure(ir::Graph& snapshot) const {

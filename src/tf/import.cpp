@@ -174,8 +174,9 @@ class Importer {
       position = row->output_position(node.attrs, argument, index);
     } else if (const proto::OpDef* definition = find_op_def(node.op)) {
       position = output_position(node, *definition, argument, index);
+    } else {
+      node.attrs[kOutputsByName] = true;
     }
-    // With neither, the node cannot run, so it does not matter which of its outputs is meant.
     if (!position) fail("{} ({}) has no output {}", quote(node.name()), quote(node.op), quote(name));
     return resolve_output(node, *position);
   }

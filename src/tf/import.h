@@ -17,4 +17,7 @@ void import_graph(const std::shared_ptr<proto::MetaGraphDef>& meta_graph, std::s
 /// Throws if there is no such tensor.
 Tensor resolve_tensor(ir::Graph& graph, std::string_view name);
 
+/// The attribute that marks an unknown op in a function, where the file has no definition to place its outputs by.
+inline constexpr const char* kOutputsByName = "_outputs_by_name";
+
 }  // namespace regraft::tf

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/control_flow.h"
+#include "core/list.h"
 #include "core/shape.h"
 #include "graph/order.h"
 
@@ -30,12 +31,7 @@ Mask only_floats(const Tensors& tensors, Mask mask) {
 Mask needed_parameters(const ir::Graph& region, const Mask& results, Edges edges) {
   TensorSet needed;
   insert_flagged(region.results(), results, needed);
-  const ir::Nodes nodes = ir::live_nodes(region);
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    const Mask outputs = mask_of((*node)->outputs(), needed);
-    const bool has_effect = edges == Edges::all && !(*node)->control_users().empty();
-    if (any(outputs) || has_effect) insert_flagged((*node)->inputs(), needed_inputs(**node, outputs, edges), needed);
-  }
+  spread_backwards(ir::live_nodes(region), needed, edges);
   return mask_of(region.parameters(), needed);
 }
 
@@ -56,11 +52,21 @@ Mask mask_of(const Tensors& tensors, const TensorSet& flagged) {
 
 bool any(const Mask& mask) { return std::find(mask.begin(), mask.end(), true) != mask.end(); }
 
+std::vector<size_t> flagged_by_both(const Mask& a, const Mask& b, size_t first, size_t end) {
+  std::vector<size_t> positions;
+  for (size_t i = first; i < end; ++i) {
+    if (a[i] && b[i]) positions.push_back(i);
+  }
+  return positions;
+}
+
 Mask needed_inputs(const ir::Node& node, const Mask& outputs, Edges edges) {
   Mask inputs(node.inputs().size());
+  if (edges == Edges::elements && (node.is(ops::shape_of_op) || node.is(ops::list_size_op))) return inputs;
+  const bool any_edge = edges != Edges::differentiable;
   if (node.is(ops::while_op)) {
     Mask results = outputs;
-    results[0] = edges == Edges::all;
+    results[0] = any_edge;
     do {
       inputs = needed_parameters(node.region(), results, edges);
     } while (merge(results, inputs));
@@ -71,9 +77,9 @@ Mask needed_inputs(const ir::Node& node, const Mask& outputs, Edges edges) {
   } else if (node.is(ops::identity_op)) {
     inputs = outputs;
   } else {
-    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = edges == Edges::all || node.def->differentiable.contains(i);
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = any_edge || node.def->differentiable.contains(i);
   }
-  return edges == Edges::all ? inputs : only_floats(node.inputs(), inputs);
+  return any_edge ? inputs : only_floats(node.inputs(), inputs);
 }
 
 Mask affected_outputs(const ir::Node& node, const Mask& inputs) {
@@ -101,6 +107,20 @@ void spread_forwards(const ir::Nodes& nodes, TensorSet& affected) {
     const Mask inputs = mask_of(node->inputs(), affected);
     if (any(inputs)) insert_flagged(node->outputs(), affected_outputs(*node, inputs), affected);
   }
+}
+
+void spread_backwards(const ir::Nodes& nodes, TensorSet& needed, Edges edges) {
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    const Mask outputs = mask_of((*node)->outputs(), needed);
+    const bool has_effect = edges == Edges::all && !(*node)->control_users().empty();
+    if (any(outputs) || has_effect) insert_flagged((*node)->inputs(), needed_inputs(**node, outputs, edges), needed);
+  }
+}
+
+ir::Nodes ancestors_of(const Tensors& values) {
+  ir::Nodes roots;
+  for (const Tensor value : values) roots.push_back(&value->producer());
+  return ir::ancestors_by_position(roots);
 }
 
 }  // namespace regraft

@@ -5,7 +5,6 @@
 #include "core/control_flow.h"
 #include "core/list.h"
 #include "core/shape.h"
-#include "graph/order.h"
 
 namespace regraft {
 namespace {
@@ -43,21 +42,6 @@ class NodeVjp final : public VjpArgs {
   Cotangents& cotangents_;
 };
 
-void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents) {
-  if (!node.def->vjp) unsupported("the op {} has no derivative", node.op);
-  const NodeVjp args(node, active, cotangents);
-  const Tensors grads = node.def->vjp(args);
-  for (int i = 0; i < std::ssize(grads); ++i) {
-    if (!grads[i] || !args.wants(i)) continue;
-    const Tensor input = node.input(i);
-    const Tensor grad = node.def->kind == OpKind::elementwise ? ops::sum_like(grads[i], input) : grads[i];
-    if (!compatible(grad->type(), input->type())) {
-      fail("internal error: the derivative of {} gives {} for an input of {}", node.op, grad->type(), input->type());
-    }
-    cotangents.add(input, grad);
-  }
-}
-
 /// Turns a composite into an identity on its decomposition, so that both passes share the work.
 void decompose_in_place(ir::Node& node) {
   const CursorScope beside(node);
@@ -65,28 +49,6 @@ void decompose_in_place(ir::Node& node) {
   while (!node.inputs().empty()) node.erase_input(node.inputs().size() - 1);
   for (const Tensor part : parts) node.add_input(part);
   static_cast<ir::Operation&>(node) = {.op = std::string(ops::identity_op.name), .def = &ops::identity_op};
-}
-
-/// The nodes that lead to the ys, in order, and the values among them that depend on an x.
-struct Path {
-  ir::Nodes nodes;
-  TensorSet active;
-};
-
-Path find_path(const Tensors& ys, const Tensors& xs) {
-  ir::Nodes roots;
-  for (const Tensor y : ys) roots.push_back(&y->producer());
-  while (true) {
-    Path path{ir::ancestors_by_position(roots), {xs.begin(), xs.end()}};
-    spread_forwards(path.nodes, path.active);
-    bool changed = false;
-    for (ir::Node* node : path.nodes) {
-      if (node->def->vjp || !node->def->decompose || !any(mask_of(node->inputs(), path.active))) continue;
-      decompose_in_place(*node);
-      changed = true;
-    }
-    if (!changed) return path;
-  }
 }
 
 }  // namespace
@@ -116,6 +78,35 @@ Tensor Cotangents::take(Tensor value) {
 Tensor Cotangents::take_or_zeros(Tensor value) {
   const Tensor gathered = take(value);
   return gathered ? gathered : zeros_for(value);
+}
+
+void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents) {
+  if (!node.def->vjp) unsupported("the op {} has no derivative", node.op);
+  const NodeVjp args(node, active, cotangents);
+  const Tensors grads = node.def->vjp(args);
+  for (int i = 0; i < std::ssize(grads); ++i) {
+    if (!grads[i] || !args.wants(i)) continue;
+    const Tensor input = node.input(i);
+    const Tensor grad = node.def->kind == OpKind::elementwise ? ops::sum_like(grads[i], input) : grads[i];
+    if (!compatible(grad->type(), input->type())) {
+      fail("internal error: the derivative of {} gives {} for an input of {}", node.op, grad->type(), input->type());
+    }
+    cotangents.add(input, grad);
+  }
+}
+
+Path find_path(const Tensors& ys, const Tensors& xs) {
+  while (true) {
+    Path path{ancestors_of(ys), {xs.begin(), xs.end()}};
+    spread_forwards(path.nodes, path.active);
+    bool changed = false;
+    for (ir::Node* node : path.nodes) {
+      if (node->def->vjp || !node->def->decompose || !any(mask_of(node->inputs(), path.active))) continue;
+      decompose_in_place(*node);
+      changed = true;
+    }
+    if (!changed) return path;
+  }
 }
 
 void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs) {

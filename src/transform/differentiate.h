@@ -28,6 +28,18 @@ class Cotangents {
   TensorSet kept_apart_;
 };
 
+/// The nodes that lead to the ys, in order, and the values among them that depend on an x.
+struct Path {
+  ir::Nodes nodes;
+  TensorSet active;
+};
+
+/// Decomposes the composites on the way that have no derivative of their own.
+Path find_path(const Tensors& ys, const Tensors& xs);
+
+/// Carries the cotangents of one node without regions to those of its inputs that `active` flags.
+void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents);
+
 /// Carries the cotangents of `ys` back to `xs`, all of which lie in the region at the cursor.
 void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs);
 

@@ -27,15 +27,6 @@ Mask outputs_with_gradient(const ir::Node& node, const Cotangents& cotangents) {
   return mask;
 }
 
-/// The positions in [first, end) that both masks flag.
-std::vector<size_t> flagged_by_both(const Mask& a, const Mask& b, size_t first, size_t end) {
-  std::vector<size_t> positions;
-  for (size_t i = first; i < end; ++i) {
-    if (a[i] && b[i]) positions.push_back(i);
-  }
-  return positions;
-}
-
 /// A value of a region, and the gradient that it starts with. For a parameter that may be null.
 struct Seeded {
   Tensor value;

@@ -11,6 +11,7 @@
 #include "transform/lower.h"
 #include "transform/selection.h"
 #include "transform/simplify.h"
+#include "transform/user_kernel.h"
 
 namespace regraft {
 namespace {
@@ -176,6 +177,7 @@ class Conversion {
     // A file computes outputs. It neither updates variables nor asserts.
     lowered->exit().clear_control_inputs();
     simplify(*lowered);
+    refuse_user_kernels(*lowered);
     hoist_invariants(*lowered);
     simplify(*lowered);
     if (target_.optimize) target_.optimize(*lowered);

@@ -6,6 +6,7 @@
 #include "array/limits.h"
 #include "core/builder.h"
 #include "graph/order.h"
+#include "transform/dependence.h"
 #include "transform/gradient.h"
 
 namespace regraft {
@@ -151,7 +152,7 @@ class Inference : public Lowering {
   Tensors build(const ir::Node& node, const Tensors& inputs) override {
     if (!node.is(gradient_op)) return Lowering::build(node, inputs);
     Tensors gradients;
-    for (const Tensor x : gradient_operands(node, inputs).xs) gradients.push_back(stand_in(x->type()));
+    for (const Type& type : gradient_types(node, inputs)) gradients.push_back(stand_in(type));
     return gradients;
   }
 
@@ -224,9 +225,11 @@ void infer_facts(ir::Graph& graph) {
 }
 
 void replay(ir::Graph& target, const Tensors& wanted, ir::TensorMap& mapping) {
-  ir::Nodes roots;
-  for (const Tensor value : wanted) roots.push_back(&value->producer());
-  Lowering(target).lower_nodes(ir::ancestors_by_position(roots), mapping);
+  replay_nodes(target, ancestors_of(wanted), mapping);
+}
+
+void replay_nodes(ir::Graph& target, const ir::Nodes& nodes, ir::TensorMap& mapping) {
+  Lowering(target).lower_nodes(nodes, mapping);
 }
 
 }  // namespace regraft

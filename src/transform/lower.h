@@ -35,5 +35,7 @@ void infer_facts(ir::Graph& graph);
 /// Emits again, at the cursor, the nodes of a lowered region that `wanted` needs. `mapping` must hold the parameters
 /// that those read, and gains every value that is copied.
 void replay(ir::Graph& target, const Tensors& wanted, ir::TensorMap& mapping);
+/// The same for chosen nodes, in order. `mapping` must hold all else that they read.
+void replay_nodes(ir::Graph& target, const ir::Nodes& nodes, ir::TensorMap& mapping);
 
 }  // namespace regraft

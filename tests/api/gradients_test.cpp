@@ -20,6 +20,17 @@ TEST(Gradients, WeighAndAddSeveralOutputs) {
   EXPECT_TRUE(holds(gradient, {2}, {23, 403}));
 }
 
+TEST(Gradients, ComeInForwardModeAndAsMatrices) {
+  Graph g;
+  const Tensor x = g.constant(floats({1, 2}));
+  const Tensor v = g.constant(floats({10, 100}));
+  const Tensor y = x * ops::sum(x);
+  EXPECT_TRUE(holds(g.jvp({y}, {x}, {v})[0], {2}, {140, 520}));
+  EXPECT_TRUE(holds(g.jacobian(y, x), {2, 2}, {4, 1, 2, 5}));
+  EXPECT_TRUE(holds(g.jacobian(y, x, JacobianMode::forward), {2, 2}, {4, 1, 2, 5}));
+  EXPECT_TRUE(holds(g.hvp({y}, {x}, {v})[0], {2}, {220, 220}));
+}
+
 TEST(Gradients, AreAbsentWhereNoPathLeads) {
   Graph g;
   const Tensor x = g.input("x", {2});

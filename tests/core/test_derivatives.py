@@ -273,6 +273,24 @@ def test_derivatives_match_finite_differences(name, shapes, rng):
     check_gradients(function(*feeds), feeds, order=order)
 
 
+@pytest.mark.parametrize("shapes", ["static", "symbolic"])
+@pytest.mark.parametrize("name", CASES)
+def test_forward_mode_matches_finite_differences(name, shapes, rng):
+    """The gradients are among the ys, which reaches the ops that only a backward pass has."""
+    function, arrays, _ = CASES[name](rng)
+    graph = rg.Graph()
+    feeds = declare(graph, arrays, dynamic=shapes == "symbolic")
+    directions = {x: rng.standard_normal(array.shape) for x, array in feeds.items() if array.dtype.kind == "f"}
+    ys = [function(*feeds)]
+    ys += [gradient for gradient in graph.gradients(ops.sin(ys[0]), list(directions)) if gradient is not None]
+    ahead, behind = (graph.run(ys, feeds | {x: feeds[x] + h * v for x, v in directions.items()}) for h in (1e-6, -1e-6))
+    tangents = graph.jvp(ys, list(directions), list(directions.values()))
+    if shapes == "symbolic":
+        graph, tangents, feeds = lower(graph, tangents, feeds)
+    for tangent, a, b in zip(graph.run(tangents, feeds), ahead, behind, strict=True):
+        assert_close(tangent, (a - b) / 2e-6, 1e-5)
+
+
 def two_orders(function, inputs):
     """The result, and the gradients of the first and of the second order."""
     results = ys = [function(*inputs)]

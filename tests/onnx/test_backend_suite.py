@@ -1,19 +1,16 @@
 """The onnx package's own backend cases: their values, and the gradients of their nodes by finite differences."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
-from onnx.backend.test import loader
 from onnx.backend.test.runner import Runner
 
 import regraft as rg
 import regraft.backend
 from support import check_gradients
-from support.onnx_models import in_float64, load
+from support.onnx_cases import backend_cases
+from support.onnx_models import in_float64, load, run_onnxruntime
 
 
 def read_gaps():
@@ -27,46 +24,25 @@ def read_gaps():
     return gaps
 
 
-def read_values(folder, pattern):
-    files = sorted(folder.glob(pattern), key=lambda path: int(path.stem.rpartition("_")[2]))
-    return [path.read_bytes() for path in files]
-
-
-def to_value(stored, declared):
-    if isinstance(stored, bytes):
-        is_tensor = declared.type.HasField("tensor_type")
-        stored = (
-            onnx.TensorProto.FromString(stored)
-            if is_tensor
-            else numpy_helper.to_list(onnx.SequenceProto.FromString(stored))
-        )
-    return numpy_helper.to_array(stored) if isinstance(stored, onnx.TensorProto) else stored
-
-
 @pytest.fixture(scope="module")
 def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        found = loader.load_model_tests(kind="node") + loader.load_model_tests(kind="simple")
-    for case in found:
-        if case.model_dir:
-            case.model = onnx.load(Path(case.model_dir, "model.onnx"))
-            folders = Path(case.model_dir).glob("test_data_set_*")
-            case.data_sets = [(read_values(f, "input_*.pb"), read_values(f, "output_*.pb")) for f in folders]
-        graph = case.model.graph
-        case.data_sets = [
-            (list(map(to_value, inputs, graph.input)), list(map(to_value, outputs, graph.output)))
-            for inputs, outputs in case.data_sets
-        ]
-    assert len(found) > 2000
-    return found
+    assert len(backend_cases()) > 2000
+    return backend_cases()
 
 
-def outcome_of(case):
+def outcome_of(case, gap=None):
+    """A case that is known to differ is held to what its gap says instead."""
     try:
         prepared = regraft.backend.prepare(case.model)
         for inputs, expected in case.data_sets:
-            Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
+            results = prepared.run(inputs)
+            if gap == "random":
+                assert [(y.dtype, y.shape) for y in results] == [(y.dtype, y.shape) for y in expected]
+                continue
+            if gap == "as onnxruntime":
+                expected = run_onnxruntime(case.model, dict(zip(prepared.graph.inputs, inputs)))
+            slack = 4 * np.finfo(expected[0].dtype).eps if gap == "rounding" else 0
+            Runner.assert_similar_outputs(expected, results, case.rtol, case.atol + slack)
     except rg.UnsupportedError as error:
         return "unsupported", error
     except AssertionError as error:
@@ -78,11 +54,14 @@ def outcome_of(case):
 
 def test_every_case_passes_but_the_known_gaps(cases):
     gaps = read_gaps()
+    assert len(gaps) <= 97, "the list may only shrink"
     surprises = []
     for case in cases:
+        gap = gaps.pop(case.name, None)
         outcome, error = outcome_of(case)
-        expected = gaps.pop(case.name, "passes")
-        if outcome not in (("passes", "differs") if expected == "random" else (expected,)):
+        if gap not in (None, "unsupported") and (outcome == "differs" or gap == "random"):
+            gap, (outcome, error) = None, outcome_of(case, gap)
+        if outcome != (gap or "passes"):
             surprises.append(f"{case.name} {outcome}: {' '.join(str(error).split())[:300]}")
     assert not surprises, "\n".join(surprises)
     assert not gaps, "these gaps name no case"
@@ -134,13 +113,16 @@ def test_gradients_match_finite_differences(cases, rng):
     checked = set()
     failures = []
     for case in cases:
-        nodes = case.model.graph.node
-        inputs = [np.asarray(array) for array in case.data_sets[0][0]] if gaps.get(case.name) != "unsupported" else []
-        if len(nodes) != 1 or not any(array.dtype in ("float32", "float64") for array in inputs):
+        graph = case.model.graph
+        # test_sequences.py has the gradients of sequences.
+        has_lists = any(not value.type.HasField("tensor_type") for value in [*graph.input, *graph.output])
+        is_skipped = has_lists or gaps.get(case.name) == "unsupported"
+        inputs = [] if is_skipped else [np.asarray(array) for array in case.data_sets[0][0]]
+        if len(graph.node) != 1 or not any(array.dtype in ("float32", "float64") for array in inputs):
             continue
         try:
             if check_case(case, rng):
-                checked.add(nodes[0].op_type)
+                checked.add(graph.node[0].op_type)
         except (AssertionError, rg.Error) as error:
             failures.append(f"{case.name}: {' '.join(str(error).split())[:200]}")
     assert not failures, "\n".join(failures)

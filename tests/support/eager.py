@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import regraft as rg
-from support.compare import declare, lower
+from support.compare import assert_close, declare, lower
 
 
 def _while_loop(condition, body, variables):
@@ -97,3 +97,35 @@ def check_like_torch(function, *arrays, order=2, dynamic=False, weights=0, lower
             allowed = 1e-9 if actual.dtype == "float64" else 3e-4 * order
             scale = np.abs(value).max(initial=1)
             np.testing.assert_allclose(actual, value, rtol=0, atol=allowed * scale, err_msg=f"result {i}")
+
+
+def check_forward_like_torch(function, *arrays, dynamic=False, lowered=False):
+    """Compares the tangents of the list that `function(xp, *tensors)` gives, and the Hessian-vector product of a scalar
+    made of it, with PyTorch's."""
+    arrays = [np.asarray(array) for array in arrays]
+    moved = [i for i, array in enumerate(arrays) if array.dtype.kind == "f"]
+    directions = [np.random.default_rng(i).standard_normal(arrays[i].shape) for i in moved]
+
+    def loss_of(xp, ys):
+        return sum(xp.sum(xp.sin(y + k)) for k, y in enumerate(ys))
+
+    def in_torch(*xs):
+        given = dict(zip(moved, xs))
+        return tuple(function(torch_ops, *(given.get(i, torch.tensor(array)) for i, array in enumerate(arrays))))
+
+    def gradients(*xs):
+        found = _torch_gradients(loss_of(torch_ops, in_torch(*xs)), xs)
+        return tuple(x * 0 if gradient is None else gradient for x, gradient in zip(xs, found))
+
+    at, along = tuple(torch.tensor(arrays[i]) for i in moved), tuple(map(torch.tensor, directions))
+    expected = [part for f in (in_torch, gradients) for part in torch.autograd.functional.jvp(f, at, along)[1]]
+
+    graph = rg.Graph()
+    feeds = declare(graph, arrays, dynamic)
+    xs, ys = [list(feeds)[i] for i in moved], list(function(rg.ops, *feeds))
+    found = graph.jvp(ys, xs, directions) + graph.hvp(loss_of(rg.ops, ys), xs, directions)
+    tensors = [rg.ops.zeros_like(like) if tensor is None else tensor for tensor, like in zip(found, ys + xs)]
+    if lowered:
+        graph, tensors, feeds = lower(graph, tensors, feeds)
+    for actual, value in zip(graph.run(tensors, feeds), expected, strict=True):
+        assert_close(actual, value.numpy(), 1e-9)

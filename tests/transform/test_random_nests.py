@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from support.eager import check_like_torch
+from support.eager import check_forward_like_torch, check_like_torch
 
 WIDTH = 3
 
@@ -99,9 +99,8 @@ def scan(scope, draw):
 NESTS = [branch, counted_loop, open_loop, growing_loop, scan]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_random_nest_matches_pytorch(seed):
-    depth = 2 + seed % 3
+def draw_nest(seed, depth):
+    """A function and its arrays."""
 
     def program(xp, counts, rows, x, y, matrix):
         scope = Scope(xp, [x, y], matrix, rows, counts, depth - 1)
@@ -109,12 +108,21 @@ def test_a_random_nest_matches_pytorch(seed):
 
     rng = np.random.default_rng(seed)
     arrays = [rng.standard_normal(shape) for shape in [(3, WIDTH), WIDTH, WIDTH, (WIDTH, WIDTH)]]
+    return program, np.array([2, 0, 3, 1]), *arrays
+
+
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_a_random_nest_matches_pytorch_in_forward_mode(seed):
+    check_forward_like_torch(*draw_nest(seed, 2 + seed % 3 // 2), dynamic=seed % 2 == 1, lowered=seed % 4 < 2)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_nest_matches_pytorch(seed):
+    depth = 2 + seed % 3
     # Each order multiplies the size of the graph, so the deepest nests are differentiated once.
     order = 1 if depth == 4 else 2
     check_like_torch(
-        program,
-        np.array([2, 0, 3, 1]),
-        *arrays,
+        *draw_nest(seed, depth),
         order=order,
         dynamic=seed % 2 == 1,
         lowered=seed % 8 < 4,

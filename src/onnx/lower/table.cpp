@@ -10,8 +10,9 @@ constexpr Lowerings (*kFamilies[])() = {
     activation_lowerings, attention_lowerings,      control_flow_lowerings, convolution_lowerings,
     detection_lowerings,  elementwise_lowerings,    fused_lowerings,        generator_lowerings,
     indexing_lowerings,   linear_algebra_lowerings, loss_lowerings,         normalization_lowerings,
-    optimizer_lowerings,  quantization_lowerings,   recurrent_lowerings,    reduction_lowerings,
-    resampling_lowerings, sequence_lowerings,       shape_lowerings,        signal_lowerings,
+    optimizer_lowerings,  packing_lowerings,        quantization_lowerings, recurrent_lowerings,
+    reduction_lowerings,  resampling_lowerings,     sequence_lowerings,     shape_lowerings,
+    signal_lowerings,
 };
 
 /// The forms of one op, newest first.

@@ -55,6 +55,7 @@ Lowerings linear_algebra_lowerings();
 Lowerings loss_lowerings();
 Lowerings normalization_lowerings();
 Lowerings optimizer_lowerings();
+Lowerings packing_lowerings();
 Lowerings quantization_lowerings();
 Lowerings recurrent_lowerings();
 Lowerings reduction_lowerings();

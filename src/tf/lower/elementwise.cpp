@@ -40,8 +40,11 @@ Tensor truncate_div(Tensor a, Tensor b) {
 Tensor raise(Tensor base, Tensor exponent) {
   const Tensor value = power(base, exponent);
   if (!is_float(base.dtype())) return value;
-  const Tensor fixed = stop_gradient(exponent);
-  return differentiate_as(value, power(base, exponent->known() ? exponent : where(base > 0, exponent, fixed)));
+  if (exponent->known()) return differentiate_as(value, power(base, exponent));
+  // Each side gets a harmless base where the other applies, since in forward mode a zero tangent meets its logarithm.
+  const Tensor positive = base > 0;
+  const Tensor rest = power(where(positive, 1, base), stop_gradient(exponent));
+  return differentiate_as(value, where(positive, power(where(positive, base, 1), exponent), rest));
 }
 
 // At a tie the first operand gets all of the gradient.

@@ -98,3 +98,13 @@ def test_never_guesses(case, tmp_path):
     model, feeds, outputs = load(case, tmp_path)
     with pytest.raises(rg.Error, match=r"case\.pb: node .*not (supported|implemented)"):
         model.run(outputs, feeds)
+
+
+def test_a_negative_base_gives_its_exponent_no_slope_in_forward_mode_either(tmp_path):
+    base, exponent = np.float32([-2, 0, 3]), np.float32([3, 2, 2])
+    graph, feeds, outputs = load(op("Pow", base, exponent), tmp_path)
+    xs = [tf.constant(base), tf.constant(exponent)]
+    with tf.GradientTape() as tape:
+        tape.watch(xs)
+        y = tf.pow(*xs)
+    assert_close(graph.run(graph.jvp(outputs, list(feeds), [1.0, 1.0])[0], feeds), sum(tape.gradient(y, xs)))
