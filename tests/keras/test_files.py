@@ -221,6 +221,16 @@ def test_a_file_that_is_cut_short(originals, suffix, tmp_path):
         assert "damaged or cut short" in complaint("inspect", tmp_path / "cut")
 
 
+@pytest.mark.parametrize("size", [0, 2**31])
+def test_damage_that_the_hdf5_library_does_not_survive(h5, size):
+    """In version 1.10, a wrong size in the heap of strings makes it loop or crash."""
+    data = bytearray(h5.read_bytes())
+    first_object = data.index(b"GCOL") + 16
+    data[first_object : first_object + 16] = (size > 0).to_bytes(8, "little") + size.to_bytes(8, "little")
+    h5.write_bytes(data)
+    assert "damaged" in complaint("inspect", h5)
+
+
 def test_a_flipped_bit_in_an_archive(originals, tmp_path):
     data = bytearray(originals[1][".keras"].read_bytes())
     data[len(data) * 3 // 4] ^= 1
