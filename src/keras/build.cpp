@@ -169,7 +169,8 @@ class Builder {
           fail("the input {} is read, but is not one of its model's", quote(member.name));
         } else if (std::exchange(progress.is_started, true)) {
           progress.outputs = builder_.call(member, site_of(member, source.call));
-          if (progress.outputs.empty()) fail("the layer {} has no outputs", quote(member.name));
+          if (progress.outputs.empty() || (progress.outputs.size() > 1 && model_.op == "Sequential"))
+            unsupported("the layer {} has {} outputs", quote(member.name), progress.outputs.size());
         } else {
           for (const Argument& argument : member.calls[source.call].arguments) {
             const auto* needed = std::get_if<Source>(&argument.value);

@@ -101,11 +101,7 @@ constexpr Lowering kFunctions[] = {
 };
 
 Tensor softmax_layer(const Call& n) {
-  const Tensor given = n.tensor("mask");
-  const bool adds = n.is_keras2() && !n.flag("robust_masking");
-  const Tensor mask = given && !adds && given.dtype() != DType::boolean ? given > 0.5 : given;
-  const Tensor y = masked_softmax(n.x(), n.integers("axis", Shape{-1}), mask, adds);
-  return mask && !n.is_keras2() ? where(mask, y, 0) : y;
+  return masked_softmax(n.x(), n.integers("axis", Shape{-1}), n.tensor("mask"), softmax_style(n, "robust_masking"));
 }
 
 constexpr Lowering kLayers[] = {

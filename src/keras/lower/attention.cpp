@@ -92,12 +92,11 @@ class Heads {
   Tensor normalize(Tensor scores) const {
     Tensor mask = allowed();
     while (mask && mask.rank() < scores.rank()) mask = expand_dims(mask, {-2 * std::ssize(axes_) - 1});
-    const bool adds = n_.is_keras2() && !n_.flag("softmax_robust_masking");
-    const Tensor weights =
-        masked_softmax(scores, axis_range(scores.rank() - std::ssize(axes_), scores.rank()), mask, adds);
-    // Keras 3's plainest case goes to a function in which a query that may see no key sees all alike.
+    // From 3.7 on, the plainest case bypasses the Softmax layer.
     const bool is_plain = n_.number("dropout", 0) == 0 && !n_.flag("return_attention_scores") && n_.x().rank() == 3;
-    return mask && !n_.is_keras2() && !is_plain ? where(mask, weights, 0) : weights;
+    const SoftmaxStyle style =
+        is_plain && n_.version() >= Version{3, 7} ? SoftmaxStyle{} : softmax_style(n_, "softmax_robust_masking");
+    return masked_softmax(scores, axis_range(scores.rank() - std::ssize(axes_), scores.rank()), mask, style);
   }
 
   const Call& n_;
@@ -125,8 +124,7 @@ Tensors attend(const Call& n, Tensor (*score)(const Call&, Tensor, Tensor)) {
   Tensor mask = n.mask(1) ? expand_dims(n.mask(1), {-2}) : Tensor();
   if (n.flag("use_causal_mask") || n.flag("causal")) mask = both(mask, distances(queries, values, -2) >= 0);
   const bool is_exact = n.version() >= Version{3, 16};
-  Tensor weights = masked_softmax(score(n, queries, n.xs().back()), {-1}, mask, n.is_keras2());
-  if (mask && is_exact) weights = where(mask, weights, 0);
+  Tensor weights = masked_softmax(score(n, queries, n.xs().back()), {-1}, mask, {!is_exact, is_exact});
   weights = drop_out(n, weights, n.number("dropout", 0));
   const Tensor y = matmul(weights, values);
   return {n.mask(0) ? where(expand_dims(n.mask(0), {-1}), y, 0) : y, weights};
@@ -156,7 +154,7 @@ Weights score_weights(const Config& config) {
 size_t output_count(const Config& config) { return config.flag("return_attention_scores") ? 2 : 1; }
 
 MaskFlow takes_masks(const Config& config, Masks) {
-  return {.is_read = true, .passed_to = 1, .is_taken = config.version() >= Version{3, 7}};
+  return {.is_read = true, .passed_to = 1, .is_taken = config.version() >= Version{3, 8}};
 }
 
 constexpr std::string_view kWithHeads =

@@ -37,10 +37,16 @@ Weights with_bias(const Config& config, Weights weights) {
   return weights;
 }
 
-Tensor masked_softmax(Tensor x, const Axes& axes, Tensor mask, bool adds) {
+SoftmaxStyle softmax_style(const Config& config, std::string_view robust_option) {
+  return {config.version() < Version{3, 13} && !config.flag(robust_option), config.version() >= Version{3, 10}};
+}
+
+Tensor masked_softmax(Tensor x, const Axes& axes, Tensor mask, SoftmaxStyle style) {
   const double lowest = x.dtype() == DType::float16 ? -3e4 : -1e9;
-  if (mask) x = adds ? x + (1 - cast(mask, x.dtype())) * lowest : where(mask, x, lowest);
-  return axes.size() == 1 ? softmax(x, axes[0]) : exp(x - logsumexp(x, axes, keep_dims));
+  const Tensor is_kept = mask && mask.dtype() != DType::boolean ? mask > 0.5 : mask;
+  if (mask) x = style.adds ? x + (1 - cast(mask, x.dtype())) * lowest : where(is_kept, x, lowest);
+  const Tensor y = axes.size() == 1 ? softmax(x, axes[0]) : exp(x - logsumexp(x, axes, keep_dims));
+  return mask && style.zeroes ? where(is_kept, y, 0) : y;
 }
 
 Tensor drop_out(const Call& n, Tensor x, double rate, Tensor shape) {

@@ -30,9 +30,19 @@ Weights with_bias(const Config& config, Weights weights);
 inline Weights kernel_and_bias(const Config& config) { return with_bias(config, {{"kernel"}}); }
 /// From 3.16 on, a mask ends at a recurrent layer or at TimeDistributed.
 inline bool hands_on_masks_of_sequences(const Config& config) { return config.version() < Version{3, 16}; }
-/// A softmax in which whatever the mask rules out scores far below the rest. Keras 2 adds that score, unless it is
-/// told to be robust, and so lets a gradient through to a row that is all masked.
-Tensor masked_softmax(Tensor x, const ops::Axes& axes, Tensor mask, bool adds);
+
+/// What a mask rules out scores far below the rest. The ways of doing that differ for a row that is all masked.
+struct SoftmaxStyle {
+  /// The low score is added to the element's own, so that a gradient still reaches it.
+  bool adds = false;
+  /// The row comes out as zeros, and not as equal shares.
+  bool zeroes = false;
+};
+
+/// That of the Softmax layer. `robust_option` is how Keras 2 is asked not to add.
+SoftmaxStyle softmax_style(const Config& config, std::string_view robust_option);
+Tensor masked_softmax(Tensor x, const ops::Axes& axes, Tensor mask, SoftmaxStyle style);
+
 /// In training, zeroes a share of the elements and scales up the others. `shape` is that of the noise.
 Tensor drop_out(const Call& n, Tensor x, double rate, Tensor shape = {});
 
