@@ -1,4 +1,8 @@
-"""Times TensorFlow models that regraft saved as ONNX, in onnxruntime, beside PyTorch's export of the same network."""
+"""Times converted models in the runtime that they were converted for, beside that runtime's native export.
+
+Each network is written twice with the same weights. PyTorch exports one to ONNX, TensorFlow saves the other, and
+regraft converts each file to the other's format.
+"""
 
 import argparse
 import os
@@ -80,7 +84,7 @@ def transformer_pair() -> tuple:
     return net, forward
 
 
-def make_sources(name: str, native: Path, saved_model: Path) -> None:
+def make_sources(name: str, exported: Path, saved_model: Path) -> None:
     import tensorflow as tf
     import torch
 
@@ -94,34 +98,45 @@ def make_sources(name: str, native: Path, saved_model: Path) -> None:
     program = torch.onnx.export(
         net, (example,), input_names=["x"], opset_version=18, dynamic_shapes=batch, verbose=False
     )
-    program.save(native)
+    program.save(exported)
 
 
-def runner(path: Path, x: np.ndarray) -> Callable[[], np.ndarray]:
+def in_onnxruntime(path: Path, x: np.ndarray) -> Callable[[], np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = rg.get_threads()
     session = onnxruntime.InferenceSession(path, options)
     return lambda: session.run(None, {"x": x})[0]
 
 
+def in_tensorflow(path: Path, x: np.ndarray) -> Callable[[], np.ndarray]:
+    import tensorflow as tf
+
+    model, tensor = tf.saved_model.load(str(path)), tf.constant(x)
+    return lambda: next(iter(model.signatures["serving_default"](x=tensor).values())).numpy()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=10, help="for each network")
+    parser.add_argument("--seconds", type=float, default=10, help="for each row")
     seconds = parser.parse_args().seconds
     CACHE.mkdir(parents=True, exist_ok=True)
-    print("| network | converted by regraft | exported by PyTorch | ratio |\n|---|---|---|---|")
+    print("| network | runtime | converted by regraft | native export | ratio |\n|---|---|---|---|---|")
     for name, shape in SHAPES.items():
-        native, saved_model, converted = (CACHE / f"exports-{name}{end}" for end in (".onnx", "", "-converted.onnx"))
-        if not native.exists():
-            make_sources(name, native, saved_model)
-        rg.load(saved_model).save(converted)
+        exported, saved_model = CACHE / f"exports-{name}.onnx", CACHE / f"exports-{name}"
+        if not exported.exists():
+            make_sources(name, exported, saved_model)
         x = np.random.default_rng(0).standard_normal(shape, np.float32)
-        rivals = {"converted": runner(converted, x), "native": runner(native, x)}
-        np.testing.assert_allclose(rivals["converted"](), rivals["native"](), rtol=1e-3, atol=1e-3)
-        ours, theirs = time_in_turns(rivals, seconds).values()
-        print(
-            f"| {name} {list(shape)} | {ours * 1e3:.1f} ms | {theirs * 1e3:.1f} ms | {ours / theirs:.2f} |", flush=True
-        )
+        for runtime, runner, source, native in [
+            ("onnxruntime", in_onnxruntime, saved_model, exported),
+            ("TensorFlow", in_tensorflow, exported, saved_model),
+        ]:
+            converted = native.with_stem(f"{native.stem}-converted")
+            rg.load(source).save(converted)
+            rivals = {"converted": runner(converted, x), "native": runner(native, x)}
+            np.testing.assert_allclose(rivals["converted"](), rivals["native"](), rtol=1e-3, atol=1e-3)
+            ours, theirs = time_in_turns(rivals, seconds).values()
+            times = f"{ours * 1e3:.1f} ms | {theirs * 1e3:.1f} ms | {ours / theirs:.2f}"
+            print(f"| {name} {list(shape)} | {runtime} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

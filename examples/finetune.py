@@ -76,7 +76,7 @@ def main() -> None:
     jobs = {"distilgpt2": distilgpt2, "resnet18": resnet18}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=jobs)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     job = jobs[arguments.model]()
