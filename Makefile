@@ -17,7 +17,7 @@ PYTHON = $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build deps venv demo test test-onednn3 wheel test-wheel lint format operators bench
+.PHONY: build deps venv demo test test-pretrained test-onednn3 wheel test-wheel operators lint format bench
 
 build: venv
 	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
@@ -38,6 +38,10 @@ demo: deps
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest -q --numprocesses auto --dist loadfile
+
+test-pretrained: build
+	$(PYTHON) -m pip install --quiet --requirement tests/pretrained/requirements.txt
+	$(RUN_PYTHON) -m pytest -q tests/pretrained
 
 wheel: venv
 	$(PYTHON) tools/make-wheel.py dist

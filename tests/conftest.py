@@ -9,6 +9,8 @@ import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 pytest.register_assert_rewrite("support")
+# Slow, and it downloads models: `make test-pretrained`.
+collect_ignore = ["pretrained"]
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=25, **_common)
