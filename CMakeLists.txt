@@ -3,6 +3,7 @@ project(regraft VERSION 0.1.0 LANGUAGES CXX)
 
 option(REGRAFT_PYTHON "Build the Python extension" OFF)
 option(REGRAFT_TESTS "Build the C++ tests" OFF)
+option(REGRAFT_SANITIZE "Build with ASan and UBSan, and with the tests a fuzzer; needs clang" OFF)
 option(REGRAFT_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

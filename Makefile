@@ -6,6 +6,9 @@ PACKAGES = g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libd
            libhdf5-dev libgtest-dev zlib1g-dev libopenmpi-dev openmpi-bin graphviz
 LINT_PACKAGES = clang-tidy libomp-dev
 
+SANITIZE_PACKAGES = clang libclang-rt-dev libomp-dev llvm
+
+FUZZ_SECONDS ?= 600
 WERROR ?= OFF
 # The name that CMake would pick. scikit-build picks another, and the wheel would then miss ccache.
 ifeq ($(origin CXX),default)
@@ -17,7 +20,8 @@ PYTHON = $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build deps venv demo test test-pretrained test-onednn3 wheel test-wheel operators lint format bench
+.PHONY: build deps venv demo test test-pretrained test-onednn3 wheel test-wheel build-sanitized sanitize fuzz operators \
+        lint format bench
 
 build: venv
 	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
@@ -57,6 +61,17 @@ test-onednn3: venv
 	cmake --build build/dev3 --target _core
 	LD_LIBRARY_PATH=$(CURDIR)/build/onednn3/lib PYTHONPATH=$(CURDIR)/build/dev3/python $(PYTHON) -m pytest -q \
 	      tests/core/test_products.py tests/transform/test_random_networks.py tests/runtime/test_tuned_kernels.py
+
+build-sanitized: deps
+	@tools/install-packages $(SANITIZE_PACKAGES)
+	cmake -S . -B build/sanitized -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DREGRAFT_SANITIZE=ON -DREGRAFT_TESTS=ON
+	cmake --build build/sanitized --target regraft_tests regraft_fuzz
+
+sanitize: build-sanitized
+	build/sanitized/bin/regraft_tests
+
+fuzz: build build-sanitized
+	$(RUN_PYTHON) tests/fuzz/run.py --seconds $(FUZZ_SECONDS)
 
 # clang-tidy reads the build's commands, its generated headers and its lists of includes.
 lint: build

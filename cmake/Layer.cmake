@@ -25,6 +25,12 @@ if(REGRAFT_WERROR AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
                       -Wno-error=alloc-size-larger-than= -Wno-error=use-after-free -Wno-error=dangling-pointer)
 endif()
 
+if(REGRAFT_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -gline-tables-only)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 # Parsing these is half the work of compiling a typical file. clang-tidy runs without them, so it finds missing includes.
 set(REGRAFT_COMMON_HEADERS <algorithm> <cmath> <cstring> <filesystem> <functional> <map> <numeric> <optional> <set> <span>
                            <unordered_map> <unordered_set> <utility> <array/fail.h> <regraft/ops.h>)

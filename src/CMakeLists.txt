@@ -6,7 +6,9 @@ target_compile_features(regraft PUBLIC cxx_std_20)
 target_include_directories(regraft PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(regraft PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
-target_link_options(regraft PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined>)
+if(NOT REGRAFT_SANITIZE)
+  target_link_options(regraft PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined>)
+endif()
 
 # A layer includes only those above it.
 regraft_layer(array)
@@ -32,7 +34,7 @@ find_package(OpenMP REQUIRED)
 find_package(dnnl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 regraft_layer(cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
-target_compile_options(regraft_cpu PRIVATE -O3 -fno-math-errno)
+target_compile_options(regraft_cpu PRIVATE $<IF:$<BOOL:${REGRAFT_SANITIZE}>,-fno-sanitize=fuzzer-no-link,-O3> -fno-math-errno)
 target_compile_definitions(regraft_cpu PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 
 regraft_layer(api)

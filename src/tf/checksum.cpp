@@ -36,4 +36,12 @@ uint32_t masked_checksum(std::string_view bytes) {
   return std::rotr(~crc, 15) + 0xa282ead8;
 }
 
+bool has_checksum([[maybe_unused]] std::string_view bytes, [[maybe_unused]] uint32_t masked) {
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+  return true;
+#else
+  return masked_checksum(bytes) == masked;
+#endif
+}
+
 }  // namespace regraft::tf

@@ -99,7 +99,7 @@ class Bundle final : public Checkpoint {
     const std::string path = locate(name, entry);
     Array array = Array::empty(dtype, shape);
     read_bytes(path, entry.offset(), array.bytes(), array.mutable_data());
-    if (masked_checksum({static_cast<const char*>(array.data()), array.bytes()}) != entry.crc32c()) {
+    if (!has_checksum({static_cast<const char*>(array.data()), array.bytes()}, entry.crc32c())) {
       damaged(path, text("the checksum of {} is wrong", quote(name)));
     }
     normalize_booleans(array);

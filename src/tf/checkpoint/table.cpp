@@ -58,7 +58,7 @@ class Table {
     expect(take_bytes(rest, expect(take_varint(handle))));
     const std::string_view block = expect(take_bytes(rest, expect(take_varint(handle))));
     const std::string_view trailer = expect(take_bytes(rest, kTrailerSize));
-    if (masked_checksum({block.data(), block.size() + 1}) != last_value<uint32_t>(trailer)) {
+    if (!has_checksum({block.data(), block.size() + 1}, last_value<uint32_t>(trailer))) {
       damaged(path_, "a block's checksum is wrong");
     }
     if (trailer[0] == kUncompressed) return std::string(block);
