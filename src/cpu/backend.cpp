@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "core/elementwise.h"
-
 #include "cpu/convolution.h"
 #include "cpu/element_loops.h"
 #include "cpu/kernels.h"

@@ -43,11 +43,6 @@ Kernel make_convolution(const KernelRequest& request) {
   return make_plain_convolution(problem, request.dtype());
 }
 
-Tensor emit_static(const OpDef& op, const ConvolutionProblem& problem, const Tensors& inputs, const Shape& shape) {
-  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = problem}, inputs, {{Type::of(DType::float32, shape)}})
-      .output();
-}
-
 Kernel make_tuned(const KernelRequest& request) {
   const auto& problem = request.params<ConvolutionProblem>();
   return problem.method->make_convolution(problem);

@@ -10,6 +10,7 @@
 #include "cpu/kernels.h"
 #include "cpu/movement_strided.h"
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 #include "transform/fuse.h"
 
 namespace regraft::cpu {
@@ -52,11 +53,11 @@ class Elementwise {
     const int64_t columns = shape_.end()[-1];
     const int64_t rows = shape_.end()[-2];
     // Equal tiles, of whole vectors.
-    column_tiles_ = has_rows ? 1 : (columns + kTile - 1) / kTile;
-    tile_columns_ = column_tiles_ == 1 ? columns : ((columns + column_tiles_ - 1) / column_tiles_ + 15) / 16 * 16;
-    column_tiles_ = (columns + tile_columns_ - 1) / tile_columns_;
+    column_tiles_ = has_rows ? 1 : divide_up(columns, kTile);
+    tile_columns_ = column_tiles_ == 1 ? columns : round_up(divide_up(columns, column_tiles_), 16);
+    column_tiles_ = divide_up(columns, tile_columns_);
     tile_rows_ = std::clamp<int64_t>((has_rows ? 2 : 1) * kTile / tile_columns_, 1, rows);
-    row_tiles_ = (rows + tile_rows_ - 1) / tile_rows_;
+    row_tiles_ = divide_up(rows, tile_rows_);
     tiles_ = element_count({shape_.begin(), shape_.end() - 2}) * row_tiles_ * column_tiles_;
     plan_inputs(request);
     plan_steps(fused, request);
@@ -130,7 +131,7 @@ class Elementwise {
   }
 
   size_t add_buffer(int64_t width) {
-    return std::exchange(thread_bytes_, thread_bytes_ + (tile_rows_ * tile_columns_ * width + 63) / 64 * 64);
+    return std::exchange(thread_bytes_, thread_bytes_ + round_up(tile_rows_ * tile_columns_ * width, 64));
   }
 
   void plan_inputs(const KernelRequest& request) {

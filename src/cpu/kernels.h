@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "graph/emit.h"
 #include "runtime/backend.h"
 
 // The tables of CPU kernels, one for each family. backend.cpp joins them.
@@ -30,5 +31,11 @@ KernelTable user_kernels();
 
 /// For any elementwise op, and for `fused_op`.
 Kernel make_elementwise(const KernelRequest& request);
+
+/// Adds one of the back end's own ops. They have no type rule, and give float32 of a static shape.
+inline Tensor emit_static(const OpDef& op, const Params& params, const Tensors& inputs, const Shape& shape) {
+  const Type type = Type::of(DType::float32, shape);
+  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = params}, inputs, {{type}}).output();
+}
 
 }  // namespace regraft::cpu

@@ -9,6 +9,7 @@
 #include "cpu/kernels.h"
 #include "cpu/onednn.h"
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
@@ -165,10 +166,6 @@ bool is_tunable(const ir::Node& node) {
          std::ranges::all_of(node.inputs(), has_elements);
 }
 
-Tensor emit_static(const OpDef& op, const TunedProduct& params, const Tensors& inputs, const Type& type) {
-  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = params}, inputs, {{type}}).output();
-}
-
 TunedProduct params_of(const ir::Node& matmul) {
   return {matmul.params.as<Matmul>(), matmul.input(1)->type().static_shape()};
 }
@@ -178,11 +175,11 @@ Tensors pack_invariant_operand(const ir::Node& node) {
   if (&node.graph() == &node.graph().root() || b->producer().role == ir::Role::computed || b.rank() != 2) return {};
   TunedProduct params = params_of(node);
   params.is_packed = true;
-  const int64_t panels = (node.output()->type().dim(-1).size() + panel_width() - 1) / panel_width();
-  const Type packed = Type::of(DType::float32, {panels, params.b[params.how.transpose_b ? 1 : 0], panel_width()});
+  const int64_t panels = divide_up(node.output()->type().dim(-1).size(), panel_width());
+  const Shape packed{panels, params.b[params.how.transpose_b ? 1 : 0], panel_width()};
   const Tensor zero = constant(graph_of(b), Array::scalar(0.0F));
   return {emit_static(tuned_product_op, params, {zero, node.input(0), emit_static(pack_panels_op, params, {b}, packed)},
-                      node.output()->type())};
+                      node.output()->type().static_shape())};
 }
 
 Tensors start_from_addend(const ir::Node& sum) {
@@ -197,8 +194,8 @@ Tensors start_from_addend(const ir::Node& sum) {
     const bool is_row = addend->type().dim(-1) == result.dim(-1) && addend->type().element_count() == result.dim(-1);
     if (sum.output()->type().shape != result.shape || (!is_row && addend.shape() != result.shape)) continue;
     const TunedProduct params = product.is(tuned_product_op) ? product.params.as<TunedProduct>() : params_of(product);
-    return {
-        emit_static(tuned_product_op, params, {addend, product.inputs().end()[-2], product.inputs().back()}, result)};
+    return {emit_static(tuned_product_op, params, {addend, product.inputs().end()[-2], product.inputs().back()},
+                        result.static_shape())};
   }
   return {};
 }

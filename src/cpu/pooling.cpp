@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "array/dispatch.h"
+#include "array/limits.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
@@ -32,9 +34,13 @@ class Windows {
       return how.kernel[axis] == 1 && window.strides[axis] == 1 && x[axis + 2] == y[axis + 2];
     };
     for (; last > 0 && is_untouched(last); --last) lanes *= x[last + 2];
+    int64_t table_size = 1;
     for (size_t axis = 0; axis <= last; ++axis) {
       const int64_t stride = element_count({x.begin() + 3 + static_cast<ptrdiff_t>(axis), x.end()});
       std::vector<Cells>& windows = axis == last ? columns_ : rows_;
+      const int64_t cells = std::min(how.kernel[axis], x[axis + 2]) + 8;
+      table_size = element_count({axis == last ? 1 : table_size, y[axis + 2], cells});
+      check_memory(element_count({table_size, sizeof(int64_t)}));
       std::vector<Cells> longer;
       for (const Cells& outer : windows) {
         for (int64_t position = 0; position < y[axis + 2]; ++position) {
@@ -47,7 +53,7 @@ class Windows {
       }
       windows = std::move(longer);
     }
-    cost_ = y_size * element_count(how.kernel);
+    cost_ = y_size * std::min(element_count(how.kernel), x_size);
   }
 
   /// Calls `begin(image)` for each image, and then `body(image, offset in y, row, column)` for each of its windows.
@@ -77,14 +83,14 @@ class Windows {
  private:
   static Cells along_axis(const ops::Pooling& how, const ops::Window& window, size_t axis, int64_t size,
                           int64_t position) {
-    Cells cells{{}, 0};
-    for (int64_t k = 0; k < how.kernel[axis]; ++k) {
-      const int64_t at = position * window.strides[axis] + k * window.dilations[axis] - window.before[axis];
-      const bool inside = at >= 0 && at < size;
-      if (inside) cells.offsets.push_back(at);
-      if (inside || (how.count_padding && at < size + window.after[axis])) ++cells.count;
-    }
-    return cells;
+    const int64_t start = position * window.strides[axis] - window.before[axis];
+    const int64_t gap = window.dilations[axis];
+    const auto cells_before = [&](int64_t end) {
+      return std::clamp<int64_t>(divide_up(end - start, gap), 0, how.kernel[axis]);
+    };
+    Shape offsets;
+    for (int64_t k = cells_before(0); k < cells_before(size); ++k) offsets.push_back(start + k * gap);
+    return {offsets, how.count_padding ? cells_before(size + window.after[axis]) : std::ssize(offsets)};
   }
 
   std::vector<Cells> rows_{{{0}, 1}};

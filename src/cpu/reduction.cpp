@@ -47,7 +47,7 @@ class Pass {
   explicit Pass(const AxisView& view)
       : view_(view),
         chunk_(std::min(view.size, view.inner == 1 ? kLongestRun : kMostRows)),
-        chunks_((view.size + chunk_ - 1) / chunk_) {}
+        chunks_(divide_up(view.size, chunk_)) {}
 
   int64_t chunks() const { return chunks_; }
   int64_t output_size() const { return view_.outer * chunks_ * view_.inner; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 #include "regraft/array.h"
 
 // What the kernels that work along one axis share.
@@ -24,7 +25,7 @@ struct AxisView {
 template <class Body>
 void for_each_strip(const AxisView& view, const Body& body) {
   constexpr int64_t kWidest = 1024;
-  const int64_t strips = (view.inner + kWidest - 1) / kWidest;
+  const int64_t strips = divide_up(view.inner, kWidest);
   parallel_for(view.outer * strips, view.size * std::min(view.inner, kWidest), [&](Share share) {
     for (int64_t item = share.begin; item < share.end; ++item) {
       const int64_t outer = strips == 1 ? item : item / strips;

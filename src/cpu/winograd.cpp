@@ -35,8 +35,8 @@ struct Geometry {
         out(images_of(is_turned ? problem.x : problem.y, problem.x_layout)),
         top(is_turned ? 2 - problem.window.before[0] : problem.window.before[0]),
         left(is_turned ? 2 - problem.window.before[1] : problem.window.before[1]),
-        tile_rows(round_up(out.height, kSide) / kSide),
-        tile_columns(round_up(out.width, kSide) / kSide),
+        tile_rows(divide_up(out.height, kSide)),
+        tile_columns(divide_up(out.width, kSide)),
         tile_count(problem.x[0] * tile_rows * tile_columns),
         padded_outputs(round_up(out.channels, panel_width())),
         weight_stride(in.channels * padded_outputs + kSkew) {}
@@ -70,10 +70,10 @@ class Convolution {
     out_stride_ = skewed(geometry_.padded_outputs);
     const int64_t cached = kCachedFloats / kPoints / (in_stride_ + out_stride_) / kStripHeight * kStripHeight;
     workers_ = shares_batches_ ? 1 : threads_for(geometry_.tile_count, weights * kPoints / 8);
-    const int64_t own_tiles = (geometry_.tile_count + workers_ - 1) / workers_;
+    const int64_t own_tiles = divide_up(geometry_.tile_count, workers_);
     const int64_t most = shares_batches_ ? 256 : std::max<int64_t>(cached, is_gradient || weights > 64 * 64 ? 48 : 24);
-    const int64_t batches = (own_tiles + most - 1) / most;
-    batch_ = std::min(most, round_up((own_tiles + batches - 1) / batches, kStripHeight));
+    const int64_t batches = divide_up(own_tiles, most);
+    batch_ = std::min(most, round_up(divide_up(own_tiles, batches), kStripHeight));
     worker_floats_ = round_up(
         kPoints * (batch_ * (in_stride_ + out_stride_) + 2 * kSkew + (is_gradient ? geometry_.weight_stride : 0)), 16);
   }

@@ -6,15 +6,12 @@
 
 #include "core/control_flow.h"
 #include "core/list.h"
+#include "transform/patterns.h"
 
 namespace regraft {
 namespace {
 
 using namespace ops;
-
-bool is_number(Tensor tensor, int64_t number) {
-  return tensor->known() && tensor->known().to_integers() == Shape{number};
-}
 
 const ir::Node* only_user(Tensor tensor, const OpDef& op) {
   return tensor->users().size() == 1 && tensor->users()[0]->is(op) ? tensor->users()[0] : nullptr;
@@ -39,8 +36,8 @@ bool is_tape(const ir::Node& loop, size_t position) {
   const ir::Node* created = loop.input(position)->produced_by(list_new_op);
   const ir::Node* grown = only_user(loop.region().parameters()[position], list_grow_op);
   const ir::Node* written = grown ? only_user(grown->output(), list_set_op) : nullptr;
-  return created && written && is_number(created->input(0), 0) && is_number(grown->input(1), 1) &&
-         is_number(written->input(1), -1) && written->output() == loop.region().results()[position] &&
+  return created && written && number_in(created->input(0)) == 0 && number_in(grown->input(1)) == 1 &&
+         number_in(written->input(1)) == -1 && written->output() == loop.region().results()[position] &&
          written->output()->users().size() == 1 && is_only_read_by_position(loop.output(position));
 }
 
