@@ -101,7 +101,7 @@ Array ones_for(Tensor input) {
   Shape shape;
   for (const Dim& size : input.shape().value_or(Dims{2})) shape.push_back(size.is_static() ? size.size() : 2);
   Array ones = Array::empty(DType::uint8, shape);
-  std::ranges::fill(ones.values<uint8_t>(), 1);
+  std::ranges::fill(ones.mutable_values<uint8_t>(), 1);
   return ones.cast(input.dtype());
 }
 
