@@ -13,6 +13,7 @@ import pytest
 import regraft as rg
 from regraft import ops
 from support import assert_close
+from support.memory import DEFINE_PEAK_MIB
 
 
 def run_python(source, **environment):
@@ -154,16 +155,16 @@ def test_a_run_does_not_hold_on_to_its_feeds():
 
 
 def test_dropped_graphs_give_their_memory_back():
-    growth = run_python("""
-import resource, numpy as np, regraft as rg
+    growth = run_python(f"""{DEFINE_PEAK_MIB}
+import numpy as np, regraft as rg
 def use():
     model = rg.Graph()
     x, w = model.input("x", ()), model.variable("w", np.ones(1 << 20, "float32"))
     model.outputs["y"] = rg.ops.while_loop(lambda t: t < 9, lambda t: t + (w * x).sum(), x)
     graph = rg.Graph()
     grafted = graph.graft(model)
-    graph.run(graph.gradients(grafted["y"], "w"), {"x": 1})
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    graph.run(graph.gradients(grafted["y"], "w"), dict(x=1))
+    return peak_mib()
 peaks = [use() for _ in range(40)]
 print(peaks[-1] - peaks[4])
 """)

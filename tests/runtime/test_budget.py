@@ -11,6 +11,7 @@ import torch
 
 import regraft as rg
 from regraft import ops
+from support.memory import DEFINE_PEAK_MIB
 from support.models import load_onnx
 
 MIB = 1 << 20
@@ -219,23 +220,21 @@ def test_the_process_stays_within_the_budget_over_4000_trips_of_a_mebibyte():
     script = """
         import re, numpy as np, regraft as rg
 
-        def peak():
-            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
-
         g = rg.Graph()
         x = g.input("x", (2**18,))
         _, y = rg.ops.while_loop(lambda i, h: i < 4000, lambda i, h: (i + 1, h - 1e-3 * h * h), [0, x])
-        before = peak()
+        before = peak_mib()
         # Finding out what would do takes none of it: these rows are 4 GiB.
         rows = rg.ops.scan(lambda h, _: (h * h, h), x, rg.ops.arange(g.input("n", (), "int64")))[1]
         try:
             g.run(rows[::-1].sum(), {x: np.zeros(2**18), "n": 4096}, memory_budget="20MiB")
         except MemoryError as error:
-            print(re.search(r"can be met is (\\d+)", str(error))[1], peak() - before)
+            print(re.search(r"can be met is (\\d+)", str(error))[1], peak_mib() - before)
         (gradient,) = g.run(g.gradients(y, x), {x: np.full(2**18, 0.5)}, memory_budget="200MiB")
-        print(peak() - before, gradient.min(), gradient.max())
+        print(peak_mib() - before, gradient.min(), gradient.max())
     """
-    output = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, check=True).stdout
+    command = [sys.executable, "-c", DEFINE_PEAK_MIB + textwrap.dedent(script)]
+    output = subprocess.run(command, capture_output=True, check=True).stdout
     named, grown_to_tell, grown, *extremes = map(float, output.split())
     assert named > 4096 * MIB and grown_to_tell < 64
     h, slope = 0.5, 1.0

@@ -12,6 +12,7 @@ from support import assert_close, check_gradients, evaluate
 from support.arrays import random_array
 from support.compare import declare
 from support.eager import check_like_torch
+from support.memory import DEFINE_PEAK_MIB
 
 
 def repeat(xp, count, step, x):
@@ -204,13 +205,14 @@ uses[:, 2:4] += 1
 uses[-1] -= 1
 for result in graph.run([first, second], {xs: np.ones((trips, 64))}):
     assert (result == uses).all()
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+print(peak_mib())
 """
 
 
 def test_long_loops_stay_linear():
     """Copying the sequence, a tape or a gradient on each trip would move terabytes."""
-    mebibytes = subprocess.run([sys.executable, "-c", LONG_LOOPS], check=True, stdout=subprocess.PIPE).stdout
+    command = [sys.executable, "-c", DEFINE_PEAK_MIB + LONG_LOOPS]
+    mebibytes = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     assert int(mebibytes) < 1500
 
 

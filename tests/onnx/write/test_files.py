@@ -12,6 +12,7 @@ import pytest
 import regraft as rg
 from regraft import ops
 from support.compare import assert_close
+from support.memory import DEFINE_PEAK_MIB
 from support.onnx_export import opset_of, run, saved
 
 X = np.linspace(-1, 1, 6, dtype="float32").reshape(2, 3)
@@ -95,14 +96,14 @@ graph.outputs["y"] = regraft.ops.stack([graph.variable(f"w{k}", part)[index] for
 signal.signal(signal.SIGXFSZ, on_limit)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_mib()
 graph.save(path)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(peak_mib() - before)
 """
 
 
 def save_in_a_process(path, megabytes, value, limit=-1, on_limit="SIG_DFL"):
-    command = [sys.executable, "-B", "-c", SAVE, *map(str, (path, megabytes, value, limit, on_limit))]
+    command = [sys.executable, "-B", "-c", DEFINE_PEAK_MIB + SAVE, *map(str, (path, megabytes, value, limit, on_limit))]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -127,8 +128,8 @@ def test_weights_above_two_gigabytes_go_beside_the_model_without_a_copy(tmp_path
         assert save_in_a_process(path, 2050, 2, limit=2**20, on_limit="SIG_IGN").returncode == 1
         assert last_weights(path) == [1] * 16
 
-        kilobytes_added = int(save_in_a_process(path, 2050, value=3).stdout)
-        assert kilobytes_added < 50_000
+        mebibytes_added = int(save_in_a_process(path, 2050, value=3).stdout)
+        assert mebibytes_added < 50
         assert sorted(os.listdir(tmp_path)) == [path.name, data.name]
         onnx.checker.check_model(path)
         assert last_weights(path) == [3] * 16
