@@ -201,6 +201,25 @@ def test_an_unedited_model_is_the_same_model_with_new_weights(tmp_path):
     assert read_graph_def(tmp_path / "graph.pb") == graph_def
 
 
+@pytest.mark.parametrize("source", ["model.pb", "model.meta"])
+@pytest.mark.parametrize("path", PATHS)
+def test_edited_attributes_are_saved(path, source, tmp_path):
+    with building() as session:
+        x = v1.placeholder("float32", [None], "x")
+        tf.cumsum(tf.nn.leaky_relu(x, 0.5, "leak"), reverse=True, name="y")
+        (tmp_path / "model.pb").write_bytes(session.graph.as_graph_def(add_shapes=True).SerializeToString())
+        v1.train.export_meta_graph(str(tmp_path / "model.meta"))
+    (tmp_path / "out").mkdir()
+    for edit, expected in [
+        (lambda graph: graph.set_attr(graph.node("leak"), "alpha", 0.25), [1, 2]),
+        (lambda graph: graph.remove_attr(graph.node("y"), "reverse"), [-2, 0]),
+    ]:
+        graph = rg.load(tmp_path / source)
+        edit(graph)
+        graph.save(tmp_path / "out" / path)
+        assert run_in_tensorflow(tmp_path / "out" / path, ["y"], x=[-4, 2])[0].tolist() == expected
+
+
 def save_module(folder, factor):
     class Scale(tf.Module):
         def __init__(self):

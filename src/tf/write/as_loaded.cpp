@@ -5,6 +5,7 @@
 #include "tf/interface.h"
 #include "tf/nodes.h"
 #include "tf/write/encode.h"
+#include "tf/write/kept.h"
 #include "tf/write/models.h"
 
 namespace regraft::tf {
@@ -17,7 +18,8 @@ bool is_unedited(const ir::Node& node, const proto::NodeDef& definition) {
   const auto is_same = [](const std::string& now, const std::string& then) {
     return now == then || now == then + ":0";
   };
-  return node.name() == definition.name() && std::ranges::equal(inputs, definition.input(), is_same);
+  return node.name() == definition.name() && std::ranges::equal(inputs, definition.input(), is_same) &&
+         has_original_attributes(node, definition);
 }
 
 /// The file whose nodes the graph has, all of them and as they were. Nodes that have only been added are not saved.

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <variant>
 
+#include "array/fail.h"
 #include "graph/order.h"
 #include "tf/dialect.h"
 #include "tf/model_file.h"
 #include "tf/nodes.h"
+#include "tf/values.h"
 #include "tf/write/node_list.h"
 
 namespace regraft::tf {
@@ -44,7 +47,44 @@ bool is_saver_root(const ir::Node& node) {
   return is_named(saver.restore_op_name()) || is_named(saver.save_tensor_name());
 }
 
+bool is_original(const ir::Node& node, const std::string& name, const proto::AttrValue& original) {
+  // A cell has taken the elements over.
+  if (node.cell && name == "value") return true;
+  const Attribute& now = node.attrs.at(name);
+  const Attribute then = to_attribute(original);
+  if (now == then) return true;
+  // An unknown size or a NaN is not equal to itself, but its encoding is.
+  const auto both_are = [&]<class T>(const T&) {
+    return std::holds_alternative<T>(now) && std::holds_alternative<T>(then);
+  };
+  return (both_are(PartialShape()) || both_are(std::vector<PartialShape>()) || both_are(0.0) ||
+          both_are(std::vector<double>())) &&
+         serialize(encode_attribute(now)) == serialize(encode_attribute(then));
+}
+
+/// Those that have not been edited stay as they are, since an Attribute does not hold all that a file can say.
+void update_attributes(const ir::Node& node, proto::NodeDef& definition) {
+  for (const std::string& name : sorted_keys(definition.attr())) {
+    if (!node.attrs.contains(name)) definition.mutable_attr()->erase(name);
+  }
+  for (const auto& [name, value] : node.attrs) {
+    const bool is_new = !definition.attr().contains(name);
+    proto::AttrValue& written = attribute(definition, name);
+    if (!is_new && is_original(node, name, written)) continue;
+    if (written.has_tensor() || written.has_func() || !written.list().b().empty() || !written.list().func().empty())
+      unsupported("a change to the attribute {} cannot be written; replace the node's outputs instead", quote(name));
+    written = encode_attribute(value);
+  }
+}
+
 }  // namespace
+
+bool has_original_attributes(const ir::Node& node, const proto::NodeDef& definition) {
+  return node.attrs.size() == definition.attr().size() && std::ranges::all_of(node.attrs, [&](const auto& entry) {
+           const auto original = definition.attr().find(entry.first);
+           return original != definition.attr().end() && is_original(node, entry.first, original->second);
+         });
+}
 
 bool takes_handle(const ir::Node& node, size_t input) {
   const proto::NodeDef* definition = node_def_of(node);
@@ -73,10 +113,7 @@ proto::NodeDef kept_definition(const ir::Node& node, Storage storage) {
   proto::NodeDef definition = node_def_of(node) ? *node_def_of(node) : proto::NodeDef();
   definition.set_op(node.op);
   definition.clear_input();
-  for (const auto& [name, value] : node.attrs) {
-    const bool follows_scope = name == "frame_name" || name == "shared_name";
-    if (follows_scope || !definition.attr().contains(name)) attribute(definition, name) = encode_attribute(value);
-  }
+  update_attributes(node, definition);
   // Colocation names other nodes, which may be gone, and only matters for placing a graph on several devices.
   definition.mutable_attr()->erase("_class");
   const bool is_reshaped = std::ranges::any_of(node.outputs(), [](Tensor output) { return !output->declared.shape; });
