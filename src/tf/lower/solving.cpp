@@ -16,35 +16,49 @@ Tensor coefficients(const TfNode& n, Tensor a) { return n.attr("adjoint", false)
 Tensor is_on_diagonal(Tensor a) { return equal(iota_along(a, -1), iota_along(a, -2)); }
 
 struct Elimination {
-  /// Their product is the determinant: one that came with a swap of rows is negated.
+  /// Their product is the determinant: one that came with one swap is negated.
   Tensor pivots;
   Tensor solution;
 };
 
-/// Gauss-Jordan elimination with partial pivoting, of `a x = b`.
-Elimination eliminate(Tensor a, Tensor b) {
+/// Exchanges row or column `k` with the one that `other` has for each matrix.
+Tensor swapped(Tensor a, int axis, Tensor k, Tensor other) {
+  const Tensor place = iota(dim_of(a, axis));
+  const Tensor order = where(equal(place, k), other, where(equal(place, other), k, place));
+  return gather_elements(a, broadcast_to(expand_dims(order, {axis == -1 ? -2 : -1}), shape_of(a)), axis);
+}
+
+/// Gauss-Jordan elimination of `a x = b`. Without `b`, columns are swapped as well as rows: a zero pivot then has only
+/// zeros left around it, which keeps the gradient of a singular matrix's determinant right.
+Elimination eliminate(Tensor a, Tensor b = {}) {
   const Tensor size = dim_of(square_matrices(a), -1);
   const Tensor pivots = full(graph_of(a), dims_between(a, 0, a.rank() - 1), 1, a.dtype());
   if (a->type().dim(-1) == 0) return {pivots, b};
-  const Tensors done = repeat(size, {concatenate({a, b}, -1), pivots}, [&](Tensor k, const Tensors& state) -> Tensors {
-    const Tensor row = iota(size);
-    const Tensor best = argmax(where(row >= k, abs(take(state[0], k, -1)), -1), -1, keep_dims);
-    const Tensor order = where(equal(row, k), best, where(equal(row, best), k, row));
-    const Tensor system = gather_elements(state[0], broadcast_to(expand_dims(order, {-1}), shape_of(state[0])), -2);
-    const Tensor column = take(system, k, -1);
-    const Tensor pivot = expand_dims(take(column, k, -1), {-1});
-    const Tensor leading = expand_dims(take(system, k, -2) / where(equal(pivot, 0), 1, pivot), {-2});
-    return {where(expand_dims(equal(row, k), {1}), leading, system - expand_dims(column, {-1}) * leading),
-            where(equal(row, k), where(equal(best, k), pivot, -pivot), state[1])};
-  });
-  return {done[1], reshape(slice(done[0], {size}, {kPastEnd}, {-1}), shape_of(b))};
+  const Tensors done =
+      repeat(size, {b ? concatenate({a, b}, -1) : a, pivots}, [&](Tensor k, const Tensors& state) -> Tensors {
+        const Tensor row = iota(size);
+        Tensor system = state[0];
+        Tensor best_column = k;
+        if (!b) {
+          const Tensor is_left = (row >= k) & expand_dims(row >= k, {1});
+          best_column = argmax(max(where(is_left, abs(system), -1), {-2}), -1, keep_dims);
+          system = swapped(system, -1, k, best_column);
+        }
+        const Tensor best_row = argmax(where(row >= k, abs(take(system, k, -1)), -1), -1, keep_dims);
+        system = swapped(system, -2, k, best_row);
+        const Tensor column = take(system, k, -1);
+        const Tensor pivot = expand_dims(take(column, k, -1), {-1});
+        const Tensor leading = expand_dims(take(system, k, -2) / where(equal(pivot, 0), 1, pivot), {-2});
+        return {where(expand_dims(equal(row, k), {1}), leading, system - expand_dims(column, {-1}) * leading),
+                where(equal(row, k), where(equal(best_row, k) ^ equal(best_column, k), -pivot, pivot), state[1])};
+      });
+  return {done[1], b ? reshape(slice(done[0], {size}, {kPastEnd}, {-1}), shape_of(b)) : b};
 }
 
-Tensor pivots_of(Tensor a) { return eliminate(a, slice(a, {0}, {0}, {-1})).pivots; }
-Tensor determinant(Tensor a) { return prod(pivots_of(a), {-1}); }
+Tensor determinant(Tensor a) { return prod(eliminate(a).pivots, {-1}); }
 
 Tensors log_determinant(const TfNode& n) {
-  const Tensor pivots = pivots_of(n.input(0));
+  const Tensor pivots = eliminate(n.input(0)).pivots;
   return {prod(sign(pivots), {-1}), sum(log(abs(pivots)), {-1})};
 }
 

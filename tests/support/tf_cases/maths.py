@@ -204,7 +204,9 @@ def linear_systems(r):
     dominant = r.doubles([*batch, size, size], -1, 1) + 4 * np.eye(size)
     a, b = dominant[..., r.rng.permutation(size), :], r.doubles([*batch, size, 2])
     yield op("MatrixDeterminant", a)
-    yield op("MatrixDeterminant", np.ones([3, 3], "float32")).values_only()
+    # TensorFlow has no gradient for a singular matrix.
+    for singular in [np.ones([3, 3]), r.doubles([3, 3]) * [0, 1, 1], r.doubles([2, 3, 3]) * [1, 0, 1]]:
+        yield op("MatrixDeterminant", singular).but(differences=True)
     yield op("LogMatrixDeterminant", a)
     yield op("MatrixInverse", a, adjoint=r.flag())
     yield op("MatrixSolve", a, b, adjoint=r.flag())
