@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -13,7 +15,8 @@ class Pipe {
   /// Thrown when the other end is gone.
   struct Broken {};
 
-  explicit Pipe(int descriptor) : descriptor_(descriptor) {}
+  /// The end that reads is told which child writes.
+  explicit Pipe(int descriptor, pid_t writer = 0) : descriptor_(descriptor), writer_(writer) {}
   Pipe(const Pipe&) = delete;
   Pipe& operator=(const Pipe&) = delete;
   ~Pipe();
@@ -28,11 +31,12 @@ class Pipe {
 
  private:
   int descriptor_;
+  pid_t writer_;
 };
 
-/// Calls `produce` in a fork of this process, and `consume` here. A child that crashes, or computes for longer than
-/// `seconds`, dies in silence, and `consume` then meets Pipe::Broken. `produce` must take no lock that another thread
-/// could hold, so it may not make an Array.
+/// Calls `produce` in a fork of this process, and `consume` here. A child that crashes, that computes for longer than
+/// `seconds` or that goes far past the limit on memory dies in silence, and `consume` then meets Pipe::Broken.
+/// `produce` must take no lock that another thread could hold, so it may not make an Array.
 void run_in_child(const std::function<void(const Pipe&)>& produce, const std::function<void(const Pipe&)>& consume,
                   unsigned seconds);
 

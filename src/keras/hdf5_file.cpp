@@ -257,8 +257,6 @@ Hdf5File::Hdf5File(const std::string& path, const Array& image) {
   if (error) fail(Error::Kind::file, "{}", error.message());
   // Ample even for a file of nothing but tiny arrays.
   const auto seconds = static_cast<unsigned>(2 + size / 2'000'000);
-  // The first use of the limits takes a lock.
-  get_limits();
   try {
     run_in_child([&](const Pipe& pipe) { Sender(pipe, size).send_file(path, image); },
                  [&](const Pipe& pipe) { receive(pipe); }, seconds);
@@ -268,14 +266,21 @@ Hdf5File::Hdf5File(const std::string& path, const Array& image) {
 }
 
 void Hdf5File::receive(const Pipe& pipe) {
+  // A small file can refer to one string many times, and no Array counts these.
+  size_t held = 0;
+  const auto receive_text = [&] {
+    std::string characters = pipe.receive_text();
+    check_memory(held += sizeof(std::string) + characters.size());
+    return characters;
+  };
   for (int64_t message = 0; (message = receive_up_to(pipe, kEnd)) != kEnd;) {
-    const std::string path = pipe.receive_text();
+    const std::string path = receive_text();
     if (message == kBadFile) throw receive_error(pipe);
     if (message == kBadDataset) datasets_.emplace(path, receive_error(pipe));
     if (message == kDataset) datasets_.emplace(path, receive_array(pipe));
     if (message != kString) continue;
-    std::vector<std::string>& values = strings_[{path, pipe.receive_text()}];
-    values.push_back(pipe.receive_text());
+    std::vector<std::string>& values = strings_[{path, receive_text()}];
+    values.push_back(receive_text());
   }
 }
 

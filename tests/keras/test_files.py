@@ -1,7 +1,12 @@
 """Keras's containers: what older releases wrote, what is refused, and files that are damaged or hostile."""
 
 import json
+import os
+import re
 import shutil
+import struct
+import subprocess
+import sys
 import zipfile
 
 import h5py
@@ -221,14 +226,67 @@ def test_a_file_that_is_cut_short(originals, suffix, tmp_path):
         assert "damaged or cut short" in complaint("inspect", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("size", [0, 2**31])
-def test_damage_that_the_hdf5_library_does_not_survive(h5, size):
+def damage_heap(h5, size):
     """In version 1.10, a wrong size in the heap of strings makes it loop or crash."""
     data = bytearray(h5.read_bytes())
     first_object = data.index(b"GCOL") + 16
     data[first_object : first_object + 16] = (size > 0).to_bytes(8, "little") + size.to_bytes(8, "little")
     h5.write_bytes(data)
+
+
+@pytest.mark.parametrize("size", [0, 2**31])
+def test_damage_that_the_hdf5_library_does_not_survive(h5, size):
+    damage_heap(h5, size)
     assert "damaged" in complaint("inspect", h5)
+
+
+@pytest.mark.parametrize("attributes, count, words", [(1, 1000, "damaged"), (40, 4, "REGRAFT_MAX_MEMORY")])
+def test_a_string_that_is_referred_to_many_times(h5, attributes, count, words):
+    length = 2**20
+    with h5py.File(h5, "r+") as file:
+        file.attrs["long"] = "x" * length
+        for i in range(attributes):
+            file.attrs.create(f"short{i}", ["y" * 77] * count, dtype=h5py.string_dtype())
+    # A reference is the string's length, the address of its heap, and its index there.
+    data = h5.read_bytes()
+    start = data.index(b"x" * length)
+    reference = struct.pack("<IQ2s2x", length, data.rindex(b"GCOL", 0, start), data[start - 16 : start - 14])
+    data, replaced = re.subn(rb"M\0{3}(?!\0{4}).{3}\0{5}..\0\0", lambda _: reference, data, flags=re.DOTALL)
+    assert replaced == attributes * count
+    h5.write_bytes(data)
+    assert words in complaint("inspect", h5, env=os.environ | {"REGRAFT_MAX_MEMORY": "32MiB"})
+
+
+HOST = """
+import contextlib, ctypes, os, signal, sys
+from concurrent.futures import ThreadPoolExecutor
+import regraft as rg
+
+def outcome(path):
+    try:
+        return len(rg.load(path).weights)
+    except rg.Error as error:
+        return "damaged" in str(error)
+
+signal.signal(signal.SIGCHLD, getattr(signal, sys.argv[1]))
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+with ThreadPoolExecutor(4) as pool:
+    assert list(pool.map(outcome, [sys.argv[2]] * 7 + [sys.argv[3]])) == [4] * 7 + [True]
+
+# Keeps the pipe open past the reader's death, as a worker would that another thread forked at the wrong moment.
+keep_open = ctypes.CFUNCTYPE(None)(lambda: [os.dup(int(name)) for name in os.listdir("/proc/self/fd")
+                                            if os.path.exists(f"/proc/self/fd/{name}")] and None)
+getattr(ctypes.CDLL(None), "__register_atfork")(None, keep_open, None, None)
+assert outcome(sys.argv[3]) is True
+with contextlib.suppress(ChildProcessError):
+    sys.exit(f"a child is left: {os.waitpid(-1, os.WNOHANG)}")
+"""
+
+
+@pytest.mark.parametrize("on_child", ["SIG_DFL", "SIG_IGN"])
+def test_the_reader_suits_any_host_and_leaves_no_process(originals, h5, on_child):
+    damage_heap(h5, 2**31)
+    subprocess.run([sys.executable, "-c", HOST, on_child, originals[1][".h5"], h5], check=True, timeout=100)
 
 
 def test_a_flipped_bit_in_an_archive(originals, tmp_path):
