@@ -13,6 +13,7 @@ import regraft as rg
 from regraft.compat import tf2onnx
 from regraft.compat.tf2onnx._command import main
 from support import assert_close
+from support.keras_models import Keras, randomize, save
 from support.onnx_oracle import normal, run_onnx
 
 v1 = tf.compat.v1
@@ -118,6 +119,27 @@ def test_the_command(files, monkeypatch, tmp_path, command, inputs, outputs):
     assert main([*command.split(), "--output", str(tmp_path / "model.onnx")]) == 0
     assert interface(onnx.load(tmp_path / "model.onnx")) == (inputs, outputs)
     assert_close(run_onnx(tmp_path / "model.onnx", {inputs[0]: values["x"]})[0], values["y"])
+
+
+@pytest.mark.parametrize(("package", "name"), [("keras", "model.keras"), ("tf_keras", "model.h5")])
+def test_the_command_on_a_keras_file(package, name, rng, tmp_path):
+    k = Keras(package)
+    image = k.Input((None, None, 2), name="image")
+    model = randomize(k.Model(image, k.Conv2D(3, 2, activation="tanh", name="map")(image)), rng)
+    path, x = save(model, tmp_path / name), normal(rng, 2, 4, 5, 2)
+    command = ["--keras", str(path), "--output", str(tmp_path / "model.onnx")]
+    assert main(command) == 0
+    assert interface(onnx.load(tmp_path / "model.onnx")) == (["image"], ["map"])
+    assert_close(run_onnx(tmp_path / "model.onnx", {"image": x})[0], model(x).numpy())
+
+    assert main([*command, "--inputs", "image:0[-1,4,5,2]", "--inputs-as-nchw", "image:0"]) == 0
+    proto = onnx.load(tmp_path / "model.onnx")
+    assert [size.dim_value for size in proto.graph.input[0].type.tensor_type.shape.dim] == [0, 2, 4, 5]
+    assert_close(run_onnx(proto, {"image:0": x.transpose(0, 3, 1, 2)})[0], model(x).numpy())
+
+    graph_def, inputs, outputs = tf2onnx.tf_loader.from_keras(path, None, None)
+    proto, _ = tf2onnx.convert.from_graph_def(graph_def, input_names=inputs, output_names=outputs)
+    assert_close(run_onnx(proto, {"image:0": x})[0], model(x).numpy())
 
 
 def test_the_command_through_python(files, tmp_path):

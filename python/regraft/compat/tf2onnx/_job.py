@@ -9,6 +9,7 @@ import regraft as rg
 from regraft._tf import operation_name
 
 DEFAULT_OPSET = 15
+_INPUT_OPS = ("Placeholder", "PlaceholderV2", "InputLayer")
 Shapes = Mapping[str, Sequence[int | None]]
 
 
@@ -28,12 +29,13 @@ class Job:
         """`read` takes the options of regraft.load. Without names, the interface is the model's own."""
         known = {name: [None if n is None or n < 0 else n for n in shape] for name, shape in (shapes or {}).items()}
         graph = read()
-        if of_placeholders := {name: shape for name, shape in known.items() if graph[name].node.op == "Placeholder"}:
-            graph = read(input_shapes=of_placeholders)
+        of_placeholders = {name: shape for name, shape in known.items() if _find(graph, name).node.op in _INPUT_OPS}
+        if of_placeholders:
+            graph = read(input_shapes={_find(graph, name).name: shape for name, shape in of_placeholders.items()})
         job = Job(
             graph,
-            {name: graph[name] for name in (graph.inputs if input_names is None else input_names)},
-            {name: graph[name] for name in (graph.outputs if output_names is None else output_names)},
+            {name: _find(graph, name) for name in (graph.inputs if input_names is None else input_names)},
+            {name: _find(graph, name) for name in (graph.outputs if output_names is None else output_names)},
         )
         for name in known.keys() - of_placeholders.keys():
             job._feed(_key_of(job.inputs, graph, name, "inputs"), known[name], lambda fed: fed)
@@ -75,6 +77,12 @@ def renamed(tensors: Mapping[str, rg.Tensor], names: Sequence[str]) -> dict[str,
     if len(names) != len(tensors) or len(set(names)) != len(names):
         raise rg.InvalidError(f"{list(tensors)} need one name each, all different, but got {list(names)}")
     return dict(zip(names, tensors.values()))
+
+
+def _find(graph: rg.Graph, name: str) -> rg.Tensor:
+    """tf2onnx spells every tensor with its index, which those of a Keras file lack."""
+    bare = name.removesuffix(":0")
+    return graph[bare if name not in graph and bare in graph else name]
 
 
 def _key_of(tensors: Mapping[str, rg.Tensor], graph: rg.Graph, name: str, what: str) -> str:
