@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import regraft as rg
 from support.keras_models import PACKAGES, SUFFIXES, Keras, assert_agrees, load, randomize, samples
 
 SHAPES = {
@@ -100,6 +101,8 @@ LAYERS = [
     "k.Bidirectional(k.GRU(2, return_sequences=True), backward_layer=k.LSTM(3, return_sequences=True, "
     "go_backwards=True))(five)",
     "k.RNN([k.LSTMCell(3), k.GRUCell(2), k.LSTMCell(2)], True, True)(five), k.RNN(k.SimpleRNNCell(2, 'swish'))(five)",
+    "k.RNN([k.GRUCell(2, trainable=False), k.GRUCell(3)])(five), k.RNN(k.LSTMCell(2, trainable=False))(five)",
+    "k.Bidirectional(k.SimpleRNN(2, trainable=False), backward_layer=k.SimpleRNN(2, go_backwards=True))(five)",
     OLD + "k.LSTM(2, time_major=True, return_sequences=True)(five)",
     "k.ConvLSTM2D(2, (3, 2), 2, return_sequences=True, return_state=True)(film)",
     "k.ConvLSTM1D(2, 2, padding='same', go_backwards=True)(image)",
@@ -118,6 +121,8 @@ LAYERS = [
 FUNCTIONS = [
     "row + row2, 2.0 - row, row * np.arange(4, dtype='f'), 1 / (row2 * row2 + 1), -row, abs(row) ** 1.5, row > row2",
     "five[:, 0], five[..., ::-2], five[:, None, 1:-1], five[0], five @ np.eye(4, dtype='f')",
+    "(-abs(row) - 1) ** (row2 * 0 + 2)",
+    OLD + "tf.compat.v1.where(row[:, 0] > 0, row, row2)",
     "ids // 2, ids % 3, ids / 2",
     NEW + "[getattr(k.ops, name)(k.ops.sigmoid(row)) for name in 'arccos arcsin arcsinh arctan arctanh cos cosh erf "
     "erfc exp expm1 log log10 log1p log2 reciprocal rsqrt sin sinh sqrt square tan tanh'.split()]",
@@ -213,3 +218,14 @@ def test_masks(package, expression, suffix, rng, tmp_path):
 def test_training_mode(package, expression, suffix, rng, tmp_path):
     model = make(package, expression, rng)
     assert_agrees(load(model, tmp_path / f"model{suffix}"), model, samples(model, rng, True), rng, training=True)
+
+
+def test_a_negative_id_counts_from_the_end_only_in_keras_3(rng, tmp_path):
+    ids = np.int32([[1, -2]])
+    new, old = (make(package, "k.Embedding(7, 3)(ids)", rng) for package in PACKAGES)
+    assert_agrees(load(new, tmp_path / "new.keras"), new, [ids], rng)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        old(ids)
+    graph = load(old, tmp_path / "old.keras")
+    with pytest.raises(rg.Error, match="Embedding.*negative"):
+        graph.run(graph.outputs, {"ids": ids})

@@ -134,7 +134,7 @@ Tensor pad_out(const Call& n) {
 Tensor gather(const Call& n) {
   if (n.flag("batch_dims")) unsupported("the option 'batch_dims' is not supported");
   const bool flattens = !n.has("axis") && !n.is_keras2();
-  return take(flattens ? reshape(n.x(), {-1}) : n.x(), n.operand("indices"), n.integer("axis", 0));
+  return look_up(n, flattens ? reshape(n.x(), {-1}) : n.x(), n.operand("indices"), n.integer("axis", 0));
 }
 
 Tensor one_hot_along(const Call& n) {

@@ -25,6 +25,11 @@ Tensor l2_normalize(Tensor x, const Axes& axes, double epsilon) {
   return x / sqrt(maximum(sum(square(x), axes, keep_dims), epsilon));
 }
 
+Tensor look_up(const Call& n, Tensor table, const Operand& indices, int64_t axis) {
+  if (!n.is_keras2()) return take(table, indices, axis);
+  return n.tensorflow("GatherV2", {table, to_indices(n.graph(), indices), to_indices(n.graph(), axis)});
+}
+
 Tensor activate(const Call& n, Tensor x, std::string_view option, const char* fallback) {
   const std::string name = n.word(option, fallback);
   const Lowering* row = find_activation(name);

@@ -21,6 +21,9 @@ Tensor along_axes(Tensor values, const ops::Axes& axes, Tensor x);
 /// Divides by the Euclidean norm, or by the root of `epsilon` if that is more.
 Tensor l2_normalize(Tensor x, const ops::Axes& axes, double epsilon);
 
+/// As `take`, but Keras 2 does not count a negative index from the end.
+Tensor look_up(const Call& n, Tensor table, const ops::Operand& indices, int64_t axis = 0);
+
 // Parts of layers.
 
 /// Applies the activation that an option names.

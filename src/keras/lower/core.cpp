@@ -27,7 +27,7 @@ Tensors embedding(const Call& n) {
   if (!ids) fail("it is given no ids");
   const Tensor table = n.stored("embeddings");
   expect_size(table, 1, n.integer("output_dim"), "output_dim");
-  const Tensor y = n.to_compute_dtype(take(table, to_tensor(n.graph(), ids, DType::int64)));
+  const Tensor y = n.to_compute_dtype(look_up(n, table, to_tensor(n.graph(), ids, DType::int64)));
   return {y, n.flag("mask_zero") ? not_equal(ids, 0) : full(n.graph(), shape_of(ids), true, DType::boolean)};
 }
 

@@ -45,7 +45,11 @@ Tensor choose(const Call& n) {
   const Tensors xs = n.tensors("x");
   if (xs.empty()) unsupported("its condition must be a symbolic tensor");
   const Operand if_true = !n.is_keras2() ? n.operand("x1") : xs.size() > 1 ? Operand(xs[1]) : n.array("x");
-  return where(to_tensor(n.graph(), xs[0], DType::boolean), if_true, n.operand(n.is_keras2() ? "y" : "x2"));
+  const Tensor condition = to_tensor(n.graph(), xs[0], DType::boolean);
+  const Tensors sides = unify(n.graph(), {if_true, n.operand(n.is_keras2() ? "y" : "x2")});
+  // In TensorFlow 1, a vector picks whole rows.
+  return n.tensorflow(n.word("function", "") == "compat.v1.where" ? "Select" : "SelectV2",
+                      {condition, sides[0], sides[1]});
 }
 
 Tensor convert(const Call& n) {
@@ -111,7 +115,7 @@ constexpr Lowering kFunctions[] = {
     {"divide_no_nan", [](const Call& n) { return by_tensorflow(n, "DivNoNan"); }, "y"},
     {"floor_divide floordiv floor_div", binary<floor_divide>, "y"},
     {"mod floormod", binary<mod>, "y"},
-    {"power pow", binary<power>, "y"},
+    {"power pow", [](const Call& n) { return by_tensorflow(n, "Pow"); }, "y"},
     {"maximum", [](const Call& n) { return by_tensorflow(n, "Maximum"); }, "y"},
     {"minimum", [](const Call& n) { return by_tensorflow(n, "Minimum"); }, "y"},
     {"squared_difference", [](const Call& n) { return square(binary<subtract>(n)); }, "y"},

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "keras/lower/common.h"
+#include "tf/lower/keras_layers.h"
 
 namespace regraft::keras {
 namespace {
@@ -40,8 +41,10 @@ Weights weights_of(const Config& layer) {
   for (const Config& cell : cells_of(layer)) {
     std::string group = layer.prefix() + "cell/";
     if (layer.has("cell/cells/0")) group += text("cells/{}/", name_in_archive(cell.op(), counts[cell.op()]++));
+    const bool trains =
+        layer.flag("trainable", true) && layer.flag("cell/trainable", true) && cell.flag("trainable", true);
     for (const Weight& weight : with_bias(cell, {{"kernel"}, {"recurrent_kernel"}}))
-      weights.push_back({cell.prefix() + weight.name, group});
+      weights.push_back({cell.prefix() + weight.name, group, trains});
   }
   return weights;
 }
@@ -119,13 +122,11 @@ class Cells {
     return std::nullopt;
   }
 
-  /// From Keras's columns to the core op's rows. Keras has an LSTM's gates as input, forget, candidate, output.
+  /// From Keras's columns to the core op's rows.
   Tensor to_rows(Tensor columns) const {
     if (!columns) return {};
     const Tensor rows = columns.rank() == 2 ? transpose(columns, {1, 0}) : columns;
-    if (kind_ != RecurrentCell::lstm) return rows;
-    const Tensors gates = split(rows, 4);
-    return concatenate({gates[0], gates[3], gates[1], gates[2]});
+    return kind_ == RecurrentCell::lstm ? tf::to_core_gates(rows) : rows;
   }
 
   /// The op knows only lengths, while a mask may have holes. So the steps that count are first moved to the front.

@@ -42,13 +42,12 @@ bool stacks_one_step(const ir::Graph& function) {
   });
 }
 
-/// From Keras's input, forget, candidate and output gates along the first axis, to the order of the core cell.
-Tensor reordered(Tensor rows) {
+}  // namespace
+
+Tensor to_core_gates(Tensor rows) {
   const Tensors gates = split(rows, 4, 0);
   return concatenate({gates[0], gates[3], gates[1], gates[2]});
 }
-
-}  // namespace
 
 /// The function takes the sequence, the states, two kernels and a bias. It gives the last output, the sequence, the
 /// states, and things for TensorFlow's own use. One that also takes a mask is left to its loop.
@@ -66,14 +65,14 @@ Tensors lower_marked_layer(const ir::Node& call, const Tensors& inputs) {
   const auto time_first = [&](Tensor steps) { return mark->is_time_major ? steps : swapaxes(steps, 0, 1); };
   const auto as_rows = [&](Tensor kernel) {
     const Tensor rows = transpose(kernel, {1, 0});
-    return is_lstm ? reordered(rows) : rows;
+    return is_lstm ? to_core_gates(rows) : rows;
   };
   const Tensor bias = inputs.back();
   const RecurrentOutputs outputs =
       recurrent({.x = time_first(inputs[0]),
                  .input_weights = as_rows(inputs[states + 1]),
                  .recurrent_weights = as_rows(inputs[states + 2]),
-                 .input_bias = is_lstm ? reordered(bias) : take(bias, 0),
+                 .input_bias = is_lstm ? to_core_gates(bias) : take(bias, 0),
                  .recurrent_bias = is_lstm ? Tensor() : take(bias, 1),
                  .hidden = inputs[1],
                  .memory = is_lstm ? inputs[2] : Tensor()},

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "tf/lower/common.h"
+#include "tf/lower/keras_layers.h"
 
 namespace regraft::tf {
 namespace {
@@ -33,10 +34,11 @@ Tensors lstm_cell(const TfNode& n) { return lstm_step(n, n.input(0), n.input(1),
 
 /// The sequence of hidden states, from the core op that other formats have a layer for.
 Tensor hidden_states(const TfNode& n, Tensor x) {
-  const bool v2 = n.op().ends_with("V2");
   const auto reordered = [&](Tensor rows, double forget_bias) {
+    if (n.op().ends_with("V2")) return to_core_gates(rows);
+    // The first version has the candidate before the forget gate.
     const Tensors gates = split(rows, 4, 0);
-    return concatenate({gates[0], gates[3], v2 ? gates[1] : gates[2] + forget_bias, gates[v2 ? 2 : 1]});
+    return concatenate({gates[0], gates[3], gates[2] + forget_bias, gates[1]});
   };
   const Tensor weights = reordered(transpose(n.input(4), {1, 0}), 0);
   const Tensor peepholes = n.attr("use_peephole", false) ? concatenate({n.input(5), n.input(7), n.input(6)}) : Tensor();
