@@ -8,6 +8,7 @@
 #include "array/fail.h"
 #include "tf/checksum.h"
 #include "tf/schema/summary.pb.h"
+#include "tf/wire.h"
 
 namespace regraft::tf {
 namespace {
@@ -31,16 +32,11 @@ std::string new_file_in(const std::filesystem::path& folder) {
   return folder / text("events.out.tfevents.{:.6f}.{}", now(), getpid());
 }
 
-template <class T>
-std::string bytes_of(T number) {
-  return {reinterpret_cast<const char*>(&number), sizeof number};
-}
-
 }  // namespace
 
 std::string event_record(const std::string& message) {
-  const std::string length = bytes_of<uint64_t>(message.size());
-  return length + bytes_of(masked_checksum(length)) + message + bytes_of(masked_checksum(message));
+  const std::string length = fixed_bytes<uint64_t>(message.size());
+  return length + fixed_bytes(masked_checksum(length)) + message + fixed_bytes(masked_checksum(message));
 }
 
 ScalarLog::ScalarLog(const std::string& folder, int64_t first_step) : file_(new_file_in(folder), folder) {

@@ -6,9 +6,7 @@
 
 #include "array/fail.h"
 #include "tf/bytes.h"
-#include "tf/checksum.h"
 #include "tf/events.h"
-#include "tf/wire.h"
 #include "tf/write/encode.h"
 #include "tf/write/models.h"
 

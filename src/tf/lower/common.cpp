@@ -53,6 +53,8 @@ Tensor as_index_type(const TfNode& n, Tensor x, std::string_view attribute, DTyp
   return to_tensor(n.graph(), x, n.dtype(attribute, fallback));
 }
 
+Tensor truth_of(Tensor x) { return x.rank() == 0 ? to_tensor(graph_of(x), x, DType::boolean) : prod(shape_of(x)) > 0; }
+
 Tensor flatten(Tensor x) { return x.rank() == 1 ? x : merge_axes(x, 0, x.rank()); }
 
 Tensor extend_to_rank(Tensor x, int rank) { return x.rank() < rank ? expand_dims(x, axis_range(x.rank(), rank)) : x; }

@@ -37,6 +37,8 @@ Array highest_value(DType dtype);
 
 /// As `x` in the integer dtype that an attribute names.
 Tensor as_index_type(const TfNode& n, Tensor x, std::string_view attribute, DType fallback = DType::int32);
+/// A scalar holds unless it is zero, and any other tensor unless it is empty.
+Tensor truth_of(Tensor x);
 Tensor flatten(Tensor x);
 /// Appends axes of size 1, so that `x` broadcasts against the leading axes of a tensor of this rank.
 Tensor extend_to_rank(Tensor x, int rank);

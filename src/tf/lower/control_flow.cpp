@@ -1,7 +1,7 @@
 // Calls, loops and branches. By now TensorFlow 1's have become the same nodes as TensorFlow 2's; see tf/flow.
 #include <algorithm>
 
-#include "core/core.h"
+#include "tf/lower/common.h"
 #include "tf/lower/lists.h"
 #include "tf/nodes.h"
 
@@ -15,9 +15,6 @@ const ir::Graph& region_named(const TfNode& n, std::string_view name) {
   if (found == n.source().regions.end()) fail("the attribute {} is missing", quote(name));
   return *found->graph;
 }
-
-/// A scalar holds unless it is zero, and any other tensor unless it is empty.
-Tensor truth_of(Tensor x) { return x.rank() == 0 ? to_tensor(graph_of(x), x, DType::boolean) : prod(shape_of(x)) > 0; }
 
 Tensors call(const TfNode& n) { return n.lowerer().inline_region(region_named(n, "f"), n.inputs()); }
 

@@ -39,8 +39,7 @@ Tensor truncate_div(Tensor a, Tensor b) {
 /// A negative base gives its exponent no gradient, rather than NaN.
 Tensor raise(Tensor base, Tensor exponent) {
   const Tensor value = power(base, exponent);
-  if (!is_float(base.dtype())) return value;
-  if (exponent->known()) return differentiate_as(value, power(base, exponent));
+  if (!is_float(base.dtype()) || exponent->known()) return value;
   // Each side gets a harmless base where the other applies, since in forward mode a zero tangent meets its logarithm.
   const Tensor positive = base > 0;
   const Tensor rest = power(where(positive, 1, base), stop_gradient(exponent));
@@ -120,7 +119,7 @@ Tensor convert(const TfNode& n) {
   return cast(n.input(0), to);
 }
 
-Tensor to_bool(Tensor x) { return x.rank() == 0 ? cast(x, DType::boolean) : prod(shape_of(x)) > 0; }
+Tensor to_bool(Tensor x) { return identity(truth_of(x)); }
 
 Tensor prevent_gradient(const TfNode& n) {
   return forbid_gradient(n.input(0),

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "tf/raise/table.h"
+#include "transform/patterns.h"
 
 namespace regraft::tf {
 
@@ -10,9 +11,8 @@ using namespace ops;
 
 namespace {
 
-bool is_number(Tensor x, double number) {
-  return x->known() && x->known().rank() == 0 && x->known().to_doubles()[0] == number;
-}
+/// An operand of a higher rank cannot be left out, as it may add axes to the result.
+bool is_scalar(Tensor x, double number) { return x.rank() == 0 && number_in(x) == number; }
 
 /// Whether `x` varies only along the last axis of `y`, and fills it.
 bool is_bias_of(Tensor x, Tensor y) {
@@ -33,7 +33,7 @@ Tensor raise_add(const ir::Node& node) {
 Tensor raise_divide(const ir::Node& node) {
   if (!is_float(node.output().dtype())) return broadcasting(node, "TruncateDiv", node.inputs());
   const ir::Node* root = produced_by(node.input(1), "Sqrt");
-  if (root && is_number(node.input(0), 1)) return broadcasting(node, "Rsqrt", root->inputs());
+  if (root && is_scalar(node.input(0), 1)) return broadcasting(node, "Rsqrt", root->inputs());
   return broadcasting(node, "RealDiv", node.inputs());
 }
 
@@ -56,7 +56,7 @@ Tensor raise_power(const ir::Node& node) {
 }
 
 Tensor raise_clip(const ir::Node& node) {
-  if (is_number(node.input(1), 0) && is_number(node.input(2), 6)) return broadcasting(node, "Relu6", {node.input(0)});
+  if (is_scalar(node.input(1), 0) && is_scalar(node.input(2), 6)) return broadcasting(node, "Relu6", {node.input(0)});
   return minimum(maximum(node.input(0), node.input(1)), node.input(2));
 }
 
