@@ -123,7 +123,12 @@ Tensors emit_many(ir::Graph& graph, const OpDef& op, const Tensors& inputs, Para
   const bool lowered = graph.stage() == ir::Graph::Stage::lowered;
   // Only primitives can be evaluated.
   if (lowered && op.decompose && std::ranges::all_of(inputs, [](Tensor x) { return static_cast<bool>(x->known()); })) {
-    return op.decompose(OpArgs(inputs, params));
+    Tensors parts = op.decompose(OpArgs(inputs, params));
+    if (!op.vjp) return parts;
+    // A constant can be differentiated against too, and the op's own derivative may differ from that of its parts.
+    std::vector<Facts> facts;
+    for (const Tensor part : parts) facts.push_back(part->facts());
+    return emit_typed(graph, {.def = &op, .params = std::move(params)}, inputs, std::move(facts)).outputs();
   }
   std::vector<Facts> results;
   try {

@@ -413,3 +413,6 @@ def test_a_cast_passes_derivatives_on_in_the_dtype_of_its_input(rng):
 )
 def test_derivatives_at_kinks_and_extremes(function, x, expected):
     assert_close(derivatives(function, np.array(x), 1)[0], expected)
+    graph = rg.Graph()
+    constant = graph.constant(np.array(x))
+    assert_close(graph.run(graph.gradients(function(constant), constant)[0]), expected)
