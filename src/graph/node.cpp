@@ -1,6 +1,6 @@
 #include "graph/node.h"
 
-#include <algorithm>
+#include <iterator>
 
 #include "array/fail.h"
 #include "graph/graph.h"
@@ -17,9 +17,15 @@ Dims InferArgs::sizes(int i) const {
 namespace ir {
 namespace {
 
-// Searches from the back, since the newest user is usually the one to go.
+/// Passes go through a graph in one direction or the other, so the user to go is mostly near an end.
 void erase_one(std::vector<Node*>& nodes, const Node* node) {
-  nodes.erase(std::prev(std::find(nodes.rbegin(), nodes.rend(), node).base()));
+  auto front = nodes.begin();
+  auto back = std::prev(nodes.end());
+  while (*back != node && *front != node) {
+    ++front;
+    --back;
+  }
+  nodes.erase(*back == node ? back : front);
 }
 
 }  // namespace

@@ -116,13 +116,14 @@ Tensors values_to_keep(const ir::Node& loop) {
   const Tensors& parameters = loop.region().parameters();
   const TensorSet captures(parameters.end() - loop.captures, parameters.end());
   Tensors values;
+  TensorSet seen;
   for (const ir::Node* node : ir::live_nodes(loop.region())) {
     const bool reads_list = node->is(list_get_op) || node->is(list_size_op) || node->is(list_stack_op);
     const bool is_costly = node->is(matmul_op) || node->is(conv_op) || !node->regions.empty();
     if (!is_costly && !(reads_list && !captures.contains(node->input(0)))) continue;
     for (const Tensor output : node->outputs()) {
       const Tensor kept = node->is(matmul_op) ? with_addend(output) : output;
-      if (!kept->type().is_list() && std::ranges::count(values, kept) == 0) values.push_back(kept);
+      if (!kept->type().is_list() && seen.insert(kept).second) values.push_back(kept);
     }
   }
   return values;

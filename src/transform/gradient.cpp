@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -59,49 +58,75 @@ bool passes_gradient(const ir::Node& node, size_t input) {
   return node.dialect ? node.dialect->differentiable(node, input) : node.def->differentiable.contains(input);
 }
 
-/// The tensors that a gradient can reach from the ys.
-TensorSet reached_from(Tensors ys) {
-  std::erase_if(ys, [](Tensor y) { return !may_be_float(y); });
-  TensorSet reached(ys.begin(), ys.end());
-  std::unordered_set<const ir::Node*> visited;
-  TensorSet handles;
-  for (Tensors pending = std::move(ys); !pending.empty();) {
-    const Tensor tensor = pending.back();
-    const ir::Node& node = tensor->producer();
-    pending.pop_back();
-    // A file's list may be the handle of a stack, which its other users write to.
-    if (node.dialect && tensor->type().is_list() && handles.insert(tensor).second) {
-      for (const ir::Node* user : tensor->users()) {
-        if (user->dialect && user->output_count() > 0) pending.push_back(user->output());
+/// A file's list may be the handle of a stack, which its other users write to.
+bool may_be_handle(Tensor tensor) { return tensor && tensor->producer().dialect && tensor->type().is_list(); }
+
+/// The ways by which a gradient can flow back from some ys, which lie in one region.
+class Paths {
+ public:
+  explicit Paths(Tensors ys) : is_entered_(ys.front()->graph().id_limit()) {
+    std::erase_if(ys, [](Tensor y) { return !may_be_float(y); });
+    reached_.insert(ys.begin(), ys.end());
+    TensorSet handles;
+    for (Tensors pending = std::move(ys); !pending.empty();) {
+      const Tensor tensor = pending.back();
+      const ir::Node& node = tensor->producer();
+      pending.pop_back();
+      if (may_be_handle(tensor) && handles.insert(tensor).second) {
+        for (const ir::Node* user : tensor->users()) {
+          if (user->dialect && user->output_count() > 0) pending.push_back(user->output());
+        }
+      }
+      if (is_entered_[node.id()]) continue;
+      is_entered_[node.id()] = true;
+      for (size_t i = 0; i < node.inputs().size(); ++i) {
+        if (passes_gradient(node, i) && reached_.insert(node.input(i)).second) pending.push_back(node.input(i));
       }
     }
-    if (!visited.insert(&node).second) continue;
-    for (size_t i = 0; i < node.inputs().size(); ++i) {
-      if (passes_gradient(node, i) && reached.insert(node.input(i)).second) pending.push_back(node.input(i));
-    }
   }
-  return reached;
-}
 
-/// Refuses a node between the xs and the ys that has no lowering, and so no derivative.
-void check_path(const Tensors& xs, TensorSet unvisited) {
-  for (Tensors pending = xs; !pending.empty();) {
-    const Tensor tensor = pending.back();
-    pending.pop_back();
-    for (const ir::Node* user : tensor->users()) {
-      bool passes = false;
-      for (size_t i = 0; i < user->inputs().size(); ++i)
-        passes |= user->input(i) == tensor && passes_gradient(*user, i);
-      for (size_t i = 0; passes && i < user->output_count(); ++i) {
-        if (unvisited.erase(user->output(i)) == 0) continue;
-        pending.push_back(user->output(i));
-        if (const auto reason = user->dialect ? user->dialect->obstacle(*user) : std::nullopt) {
+  /// Refuses a node between an x and a y that has no lowering, and so no derivative. Returns the tensors between them.
+  TensorSet check_from(const Tensors& xs) const {
+    TensorSet found;
+    Tensors pending;
+    const auto add = [&](Tensor tensor) {
+      if (reached_.contains(tensor) && found.insert(tensor).second) pending.push_back(tensor);
+    };
+    std::ranges::for_each(xs, add);
+    std::vector<bool> is_left = is_entered_;
+    while (!pending.empty()) {
+      const Tensor tensor = pending.back();
+      pending.pop_back();
+      for (const ir::Node* user : tensor->users()) {
+        if (!is_left[user->id()] || !passes_gradient_to(*user, tensor)) continue;
+        is_left[user->id()] = false;
+        for (const Tensor output : user->outputs()) add(output);
+        if (!user->dialect) continue;
+        if (const auto reason = user->dialect->obstacle(*user))
           unsupported("{}: the gradient passes through this node, but {}", user->describe(), *reason);
+        for (const Tensor input : user->inputs()) {
+          if (may_be_handle(input)) add(input);
         }
       }
     }
+    return found;
   }
-}
+
+  /// Whether x has a gradient. The levels of a quantisation may pass one on, but cannot hold it.
+  bool end_at(Tensor x) const { return may_be_float(x) && reached_.contains(x); }
+
+ private:
+  static bool passes_gradient_to(const ir::Node& node, Tensor tensor) {
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      if (node.input(i) == tensor && passes_gradient(node, i)) return true;
+    }
+    return false;
+  }
+
+  /// By node id.
+  std::vector<bool> is_entered_;
+  TensorSet reached_;
+};
 
 void check_region(const GradientOperands& operands) {
   const auto& [ys, xs, seeds] = operands;
@@ -158,10 +183,11 @@ Tensors expand_forward(const GradientOperands& operands) {
 Tensors expand_gradient(const ir::Node& node, const Tensors& inputs, Lowerer&) {
   const auto& params = node.params.as<Gradient>();
   const GradientOperands operands = operands_of(params, inputs);
-  if (params.kind == Derivative::gradient) return expand_reverse(operands);
-  for (const Tensor input : inputs) {
-    if (input->type().is_list()) unsupported("it cannot start or end at a {}; take the elements out", input->type());
+  const bool is_reverse = params.kind == Derivative::gradient;
+  for (const Tensor end : is_reverse ? operands.ys : inputs) {
+    if (end->type().is_list()) unsupported("it cannot start or end at a {}; take the elements out", end->type());
   }
+  if (is_reverse) return expand_reverse(operands);
   if (params.kind == Derivative::jvp) return expand_forward(operands);
   return {build_jacobian(operands.ys[0], operands.xs[0], params.mode)};
 }
@@ -236,36 +262,40 @@ Tensors add_gradient(const GradientOperands& operands) {
   if (operands.ys.empty()) return Tensors(operands.xs.size());
   check_seeds(operands.seeds, operands.ys, "grad_ys");
   check_region(operands);
-  const TensorSet reached = reached_from(operands.ys);
+  const Paths paths(operands.ys);
   GradientOperands connected{operands.ys, {}, operands.seeds};
-  std::ranges::copy_if(operands.xs, std::back_inserter(connected.xs), [&](Tensor x) { return reached.contains(x); });
+  Mask has_path;
+  for (const Tensor x : operands.xs) {
+    has_path.push_back(paths.end_at(x));
+    if (has_path.back()) connected.xs.push_back(x);
+  }
   if (connected.xs.empty()) return Tensors(operands.xs.size());
-  check_path(connected.xs, reached);
-  return scatter(emit_gradient(Derivative::gradient, connected), mask_of(operands.xs, reached));
+  paths.check_from(connected.xs);
+  return scatter(emit_gradient(Derivative::gradient, connected), has_path);
 }
 
 Tensors add_jvp(const GradientOperands& operands) {
   check_seeds(operands.seeds, operands.xs, "tangents");
   GradientOperands moving;
   for (size_t i = 0; i < operands.xs.size(); ++i) {
-    if (!operands.seeds[i]) continue;
+    if (!operands.seeds[i] || !may_be_float(operands.xs[i])) continue;
     moving.xs.push_back(operands.xs[i]);
     moving.seeds.push_back(operands.seeds[i]);
   }
   std::ranges::copy_if(operands.ys, std::back_inserter(moving.ys), [](Tensor y) { return static_cast<bool>(y); });
   if (moving.ys.empty()) return operands.ys;
   check_region(moving);
-  std::erase_if(moving.ys, [&](Tensor y) { return !any(mask_of(moving.xs, reached_from({y}))); });
+  const TensorSet moved = Paths(moving.ys).check_from(moving.xs);
+  std::erase_if(moving.ys, [&](Tensor y) { return !may_be_float(y) || !moved.contains(y); });
   if (moving.ys.empty()) return Tensors(operands.ys.size());
-  check_path(moving.xs, reached_from(moving.ys));
   return scatter(emit_gradient(Derivative::jvp, moving), mask_of(operands.ys, {moving.ys.begin(), moving.ys.end()}));
 }
 
 Tensor add_jacobian(Tensor y, Tensor x, JacobianMode mode) {
   check_region({{y}, {x}});
-  const TensorSet reached = reached_from({y});
-  if (!reached.contains(x)) return {};
-  check_path({x}, reached);
+  const Paths paths(Tensors{y});
+  if (!paths.end_at(x)) return {};
+  paths.check_from({x});
   return emit_gradient(Derivative::jacobian, {{y}, {x}}, mode)[0];
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <vector>
 
 #include "array/limits.h"
 #include "core/builder.h"
@@ -23,11 +24,12 @@ class Lowering : public Lowerer {
     if (arguments.size() != region.parameters().size()) {
       fail("a subgraph or function has {} inputs, but is given {}", region.parameters().size(), arguments.size());
     }
-    check_nesting(depth_, "subgraphs and functions");
-    const Nesting nesting(depth_);
+    check_nesting(depth(), "subgraphs and functions");
+    const ir::Nodes nodes = ir::live_nodes(region);
+    const Nesting nesting(gradient_targets_, nodes);
     ir::TensorMap mapping;
     for (size_t i = 0; i < arguments.size(); ++i) bind(region.parameters()[i], arguments[i], mapping);
-    lower_nodes(ir::live_nodes(region), mapping);
+    lower_nodes(nodes, mapping);
     return look_up(region.results(), mapping);
   }
 
@@ -42,7 +44,8 @@ class Lowering : public Lowerer {
  protected:
   virtual void bind(Tensor value, Tensor lowered, ir::TensorMap& mapping) {
     // Lowering may map several tensors to one, and each x of a gradient must collect only its own part.
-    mapping[value] = lowered && is_differentiated_against(value) ? ops::identity(lowered) : lowered;
+    const bool is_target = lowered && depth() > 0 && gradient_targets_.back().contains(value);
+    mapping[value] = is_target ? ops::identity(lowered) : lowered;
     if (options_.label_for && lowered && lowered->label.empty() && value->source)
       lowered->label = options_.label_for(value->source);
   }
@@ -75,13 +78,21 @@ class Lowering : public Lowerer {
     return emit_many(target_, *node.def, inputs, node.params);
   }
 
-  int depth() const { return depth_; }
+  size_t depth() const { return gradient_targets_.size(); }
 
  private:
+  /// Lives while the nodes of one region are lowered.
   struct Nesting {
-    explicit Nesting(int& counter) : depth(++counter) {}
-    ~Nesting() { --depth; }
-    int& depth;
+    Nesting(std::vector<TensorSet>& targets, const ir::Nodes& nodes) : stack(targets) {
+      TensorSet& xs = stack.emplace_back();
+      for (const ir::Node* node : nodes) {
+        for (size_t i = 0; node->is(gradient_op) && i < node->inputs().size(); ++i) {
+          if (is_gradient_target(*node, i)) xs.insert(node->input(i));
+        }
+      }
+    }
+    ~Nesting() { stack.pop_back(); }
+    std::vector<TensorSet>& stack;
   };
 
   static Tensors look_up(const Tensors& values, const ir::TensorMap& mapping) {
@@ -103,7 +114,8 @@ class Lowering : public Lowerer {
 
   ir::Graph& target_;
   LowerOptions options_;
-  int depth_ = 0;
+  /// What is differentiated against in each region that is being inlined, the innermost last.
+  std::vector<TensorSet> gradient_targets_;
   std::string last_message_;
 };
 

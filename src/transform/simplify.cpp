@@ -37,7 +37,9 @@ class Simplifier {
   Simplifier(ir::Graph& graph, const Rewrite& target) : graph_(graph), target_(target) {}
 
   void run() {
-    for (ir::Node* node : ir::live_nodes(graph_)) visit(*node);
+    const ir::Nodes nodes = ir::live_nodes(graph_);
+    seen_.reserve(nodes.size());
+    for (ir::Node* node : nodes) visit(*node);
   }
 
  private:

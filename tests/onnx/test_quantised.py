@@ -99,3 +99,20 @@ def test_a_table_in_blocks(dtype, bits, has_zero_points, rng):
     model = parse(f"g (int64[2, 3] ids) => (float[2, 3, 32] y) {{ y = {node} }}", 21, scales=normal(rng, 5, 2))
     model.graph.initializer.extend([stored("table", 32), stored("zeros", 2)])
     assert_matches_onnxruntime(model, {"ids": rng.integers(-5, 5, (2, 3))})
+
+
+FAKE = "q = QuantizeLinear(x, step) \n r = DequantizeLinear(q, step)"
+
+
+def test_a_gradient_passes_straight_through_to_a_constant_that_a_branch_reads():
+    branches = f"then_branch = a () => (float[] r) {{ {FAKE} }}, else_branch = b () => (float[] r) {{ r = Neg(x) }}"
+    text = f"g (bool c) => (float[] y) {{ y = If<{branches}>(c) }}"
+    graph = load(parse(text, x=np.float32(0.33), step=np.float32(0.1)))
+    assert_close(graph.run(graph.gradients("y", "x")[0], {"c": True}), np.float32(1))
+
+
+def test_levels_have_no_derivative_and_asking_for_one_stops_no_other():
+    graph = load(parse(f"g (float x) => (float r) {{ {FAKE} }}", step=np.float32(0.1)))
+    slope, *absent = *graph.gradients("r", ["x", "q"]), graph.jacobian("r", "q"), *graph.jvp("r", "q", "q")
+    assert absent == [None] * 3
+    assert_close(graph.run(slope, {"x": 0.33}), np.float32(1))

@@ -37,8 +37,9 @@ def test_the_gradient_of_a_sequence_is_a_sequence_of_the_same_shapes():
     graph = load(parse(SQUARES))
     found = graph.run(graph.gradients("y", "xs")[0], {"xs": RAGGED, "at": 1})
     assert_lists_close(found, [RAGGED[0] * 0, RAGGED[1] * 2, RAGGED[2] * 0])
-    with pytest.raises(rg.UnsupportedError, match="take the elements out"):
-        graph.run(graph.jacobian("y", "xs"), {"xs": RAGGED, "at": 1})
+    for refused in (graph.jacobian("y", "xs"), graph.gradients("ys", "xs")):
+        with pytest.raises(rg.UnsupportedError, match="take the elements out"):
+            graph.run(refused, {"xs": RAGGED, "at": 1})
 
 
 @pytest.mark.parametrize(
