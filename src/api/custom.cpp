@@ -5,6 +5,7 @@
 #include <memory>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "api/engine.h"
 #include "api/function.h"
@@ -52,8 +53,27 @@ void check_outputs(const ir::Node& node, const Graph& graph, const Tensors& outp
   }
 }
 
+/// Lives while this thread lowers a registered op. One that grafts a model with the same op would never finish.
+class InProgress {
+ public:
+  explicit InProgress(const OpLowering& lowering) {
+    if (std::ranges::count(stack(), &lowering) > 0) fail("its registered lowering is built from this very op");
+    stack().push_back(&lowering);
+  }
+  InProgress(const InProgress&) = delete;
+  InProgress& operator=(const InProgress&) = delete;
+  ~InProgress() { stack().pop_back(); }
+
+ private:
+  static std::vector<const OpLowering*>& stack() {
+    thread_local std::vector<const OpLowering*> lowerings;
+    return lowerings;
+  }
+};
+
 /// The user's function sees an ordinary graph, never the compiler's. What it builds there is then inlined.
 Tensors lower_registered(const OpLowering& lowering, const ir::Node& node, Tensors inputs, Lowerer& lowerer) {
+  const InProgress guard(lowering);
   Graph graph;
   Tensors parameters;
   for (const Tensor input : inputs) parameters.push_back(input ? stand_in(graph, input, parameters.size()) : input);

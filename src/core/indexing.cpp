@@ -1,5 +1,6 @@
 #include "core/indexing.h"
 
+#include "array/position.h"
 #include "core/shape.h"
 
 namespace regraft::ops {
@@ -7,12 +8,13 @@ namespace {
 
 Type taken_type(const Type& x, const Type& indices, int axis) {
   Dims dims = x.dims();
-  dims.insert(dims.erase(dims.begin() + axis), indices.dims().begin(), indices.dims().end());
+  dims.insert(dims.erase(dims.begin() + wrap_axis(axis, x.rank())), indices.dims().begin(), indices.dims().end());
   return {x.dtype, dims};
 }
 
 Type taken_along_type(const Type& x, const Type& indices, int axis) {
   if (x.rank() != indices.rank()) fail("expected indices with the rank of {}, got {}", x, indices);
+  axis = wrap_axis(axis, x.rank());
   for (int k = 0; k < x.rank(); ++k) {
     const Dim room = x.dim(k) - indices.dim(k);
     if (k != axis && room.is_static() && room.size() < 0)
@@ -25,12 +27,8 @@ std::optional<Dims> taken_elements(const InferArgs& op) {
   const std::optional<Dims> all = op.facts(0).symbolic_elements();
   if (!all || !op.facts(1).known) return std::nullopt;
   Dims taken;
-  for (const int64_t index : op.facts(1).known.to_integers()) {
-    if (index < -std::ssize(*all) || index >= std::ssize(*all)) {
-      fail("index {} is out of range for an axis of size {}", index, all->size());
-    }
-    taken.push_back((*all)[index < 0 ? index + all->size() : index]);
-  }
+  for (const int64_t index : op.facts(1).known.to_integers())
+    taken.push_back((*all)[checked_index(index, std::ssize(*all))]);
   return taken;
 }
 

@@ -10,6 +10,7 @@ namespace {
 Types infer_reduce(const InferArgs& op) {
   const auto& [axes, keep] = op.params<Reduce>();
   const Type& x = op.input(0);
+  if (!axes.empty()) wrap_axis(axes.back(), x.rank());
   Dims dims;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const bool reduced = std::ranges::binary_search(axes, axis);

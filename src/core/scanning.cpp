@@ -8,7 +8,10 @@ namespace regraft::ops {
 
 constinit const OpDef cumsum_op{
     .name = "cumsum",
-    .infer = [](const InferArgs& op) -> Types { return {op.input(0)}; },
+    .infer = [](const InferArgs& op) -> Types {
+      wrap_axis(op.params<Running>().axis, op.input(0).rank());
+      return {op.input(0)};
+    },
     .vjp = [](const VjpArgs& op) -> Tensors {
       const auto [axis, reverse] = op.params<Running>();
       return {running_sum(op.grad(), axis, false, !reverse)};
@@ -33,7 +36,7 @@ constinit const OpDef recurrence_op{
 constinit const OpDef arg_extreme_op{
     .name = "arg_extreme",
     .infer = [](const InferArgs& op) -> Types {
-      const int axis = op.params<Ranking>().axis;
+      const int axis = wrap_axis(op.params<Ranking>().axis, op.input(0).rank());
       Dims dims = op.input(0).dims();
       if (dims[axis] == 0) fail("axis {} of {} is empty, so it has no extreme", axis, op.input(0));
       dims.erase(dims.begin() + axis);
@@ -44,7 +47,7 @@ constinit const OpDef arg_extreme_op{
 constinit const OpDef arg_top_op{
     .name = "arg_top",
     .infer = [](const InferArgs& op) -> Types {
-      const int axis = op.params<Ranking>().axis;
+      const int axis = wrap_axis(op.params<Ranking>().axis, op.input(0).rank());
       Dims dims = op.input(0).dims();
       const Dims k = shape_operand(op, 1);
       if (k.size() != 1 || (k[0] - dims[axis] - 1).is_nonnegative()) {

@@ -116,7 +116,8 @@ constinit const OpDef expand_dims_op{
     .kind = OpKind::view,
     .infer = [](const InferArgs& op) -> Types {
       Dims dims = op.input(0).dims();
-      for (const int64_t axis : op.params<OnAxes>().axes) dims.insert(dims.begin() + axis, 1);
+      for (const int64_t axis : op.params<OnAxes>().axes)
+        dims.insert(dims.begin() + wrap_axis(axis, static_cast<int>(dims.size()) + 1), 1);
       return {{op.input(0).dtype, dims}};
     },
     .vjp = [](const VjpArgs& op) -> Tensors { return {squeeze(op.grad(), op.params<OnAxes>().axes)}; },
@@ -128,9 +129,10 @@ constinit const OpDef squeeze_op{
     .kind = OpKind::view,
     .infer = [](const InferArgs& op) -> Types {
       const Type& x = op.input(0);
+      const Axes axes = normalize_axes(op.params<OnAxes>().axes, x.rank());
       Dims dims;
       for (int axis = 0; axis < x.rank(); ++axis) {
-        if (!std::ranges::binary_search(op.params<OnAxes>().axes, axis)) {
+        if (!std::ranges::binary_search(axes, axis)) {
           dims.push_back(x.dim(axis));
         } else if (!compatible(x.dim(axis), 1)) {
           fail("cannot remove axis {} of {}, whose size is not 1", axis, x);

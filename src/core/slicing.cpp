@@ -27,7 +27,7 @@ Type sliced_type(const InferArgs& op) {
   }
   Dims dims = op.input(0).dims();
   for (size_t i = 0; i < axes.size(); ++i)
-    dims[axes[i]] = resolve_slice(dims[axes[i]], starts[i], stops[i], steps[i]).count;
+    dims[axes[i]] = resolve_slice(op.input(0).dim(axes[i]), starts[i], stops[i], steps[i]).count;
   return {op.input(0).dtype, dims};
 }
 
@@ -56,7 +56,7 @@ Slicing make_slicing(Tensor x, const Axes& axes, const Shape& steps) {
 }
 
 Types infer_concatenate(const InferArgs& op) {
-  const int axis = op.params<OnAxis>().axis;
+  const int axis = wrap_axis(op.params<OnAxis>().axis, op.input(0).rank());
   Dims dims = op.input(0).dims();
   for (int i = 1; i < op.count(); ++i) {
     const Type& part = op.input(i);

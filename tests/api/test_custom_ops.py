@@ -87,6 +87,34 @@ def test_a_lowering_may_graft_a_model_and_replace_an_op_of_the_standard(register
     assert_close(graph.run(graph.gradients("y", "x")[0], {"x": X}), -np.sin(X))
 
 
+def test_a_lowering_cannot_be_built_from_its_own_op(register):
+    inner, graph = load_onnx(SWISH), load_onnx(SWISH)
+    register("Swish", lambda x, beta: x.graph.graft(inner, {"x": x})["y"])
+    with pytest.raises(rg.Error, match="built from this very op"):
+        graph.run("y", {"x": X})
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda t: ops.take(t, 0, 2),
+        lambda t: ops.expand_dims(t, 3),
+        lambda t: ops.squeeze(t, 2),
+        lambda t: ops.sum(t, 2),
+        lambda t: ops.cumsum(t, 2),
+        lambda t: ops.argmax(t, 2),
+        lambda t: ops.concatenate([t, t], 2),
+        lambda t: t[:, :, :1],
+    ],
+)
+def test_a_node_that_was_built_for_a_rank_that_the_file_declared_falsely_is_refused(reader, register):
+    graph = load_onnx("g (double[2, 3] x) => (double[2, 3, 1] y) { y = acme.Swish(x) }")
+    result = reader(graph["y"])
+    register("Swish", lambda x: x[0])
+    with pytest.raises(rg.InvalidError, match="out of range"):
+        graph.run(result, {"x": X})
+
+
 def test_a_saved_file_keeps_the_node_unless_it_has_to_be_translated(register):
     register("Swish", swish)
     graph = load_onnx(SWISH.replace("double", "float"))
