@@ -115,14 +115,14 @@ decltype(auto) dispatch_narrow(DType dtype, Body&& body) {
   }
 }
 
-Limits integer_limits(int bits, bool is_signed) {
+FiniteRange integer_limits(int bits, bool is_signed) {
   const double lowest = is_signed ? -std::ldexp(1.0, bits - 1) : 0;
   return {lowest, lowest + std::ldexp(1.0, bits) - 1};
 }
 
-Limits limits_of(const SmallInteger& format) { return integer_limits(format.bits, format.is_signed); }
-Limits limits_of(const PowerOfTwo&) { return {PowerOfTwo::decode(0), PowerOfTwo::decode(PowerOfTwo::kNan - 1)}; }
-Limits limits_of(const SmallFloat& format) {
+FiniteRange limits_of(const SmallInteger& format) { return integer_limits(format.bits, format.is_signed); }
+FiniteRange limits_of(const PowerOfTwo&) { return {PowerOfTwo::decode(0), PowerOfTwo::decode(PowerOfTwo::kNan - 1)}; }
+FiniteRange limits_of(const SmallFloat& format) {
   return {-format.decode(format.largest()), format.decode(format.largest())};
 }
 
@@ -133,7 +133,7 @@ int bit_width(DType dtype) {
   return dispatch_narrow(dtype, [](const auto& format) -> int { return format.bits; });
 }
 
-Limits limits_of(DType dtype) {
+FiniteRange limits_of(DType dtype) {
   if (is_integer(dtype)) return integer_limits(bit_width(dtype), !is_unsigned(dtype));
   return dispatch_narrow(dtype, [](const auto& format) { return limits_of(format); });
 }

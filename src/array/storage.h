@@ -15,14 +15,13 @@ constexpr bool is_narrow(DType dtype) {
 /// The bits of an element that count. Those of a storage type are the low ones of its byte.
 int bit_width(DType dtype);
 
-/// Its finite values.
-struct Limits {
+struct FiniteRange {
   double lowest;
   double highest;
 };
 
 /// For an integer or a narrow dtype.
-Limits limits_of(DType dtype);
+FiniteRange limits_of(DType dtype);
 
 void decode_narrow(const void* from, DType dtype, double* to, int64_t count);
 /// Floats round to nearest, ties to even. One that is too large becomes infinity, or failing that NaN, or failing that

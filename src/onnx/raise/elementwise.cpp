@@ -116,7 +116,7 @@ Tensor raise_cast(const CoreNode& n) {
   if (to == DType::float8_e8m0fnu) attrs["round_mode"] = std::string("nearest");
   if (!is_storage_integer(to)) return n.as("Cast", n.inputs(), attrs);
   // ONNX rounds and wraps, where the core op truncates and saturates.
-  const Limits limits = limits_of(to);
+  const FiniteRange limits = limits_of(to);
   const Tensor bounded = clip(cast(n.input(0), DType::float32), limits.lowest, limits.highest);
   return n.as("Cast", {cast(bounded, DType::int8)}, attrs);
 }
