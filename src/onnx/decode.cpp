@@ -164,7 +164,10 @@ std::optional<Attribute> decode_attribute(const proto::AttributeProto& attribute
     case Kind::FLOATS: return to_list<double>(attribute.floats());
     case Kind::INTS: return to_list<int64_t>(attribute.ints());
     case Kind::STRINGS: return to_list<std::string>(attribute.strings());
-    default: return std::nullopt;
+    case Kind::GRAPH:
+    case Kind::GRAPHS: return std::nullopt;
+    default:
+      unsupported("the attribute {} is a list of tensors or types, which is not supported", quote(attribute.name()));
   }
 }
 

@@ -19,7 +19,7 @@ Type decode_type(const proto::TypeProto& type);
 /// The oldest files do not say which field holds the value.
 proto::AttributeProto::AttributeType type_of(const proto::AttributeProto& attribute);
 
-/// A type becomes its dtype. Gives nothing for graphs, and for lists of tensors or types.
+/// A type becomes its dtype. Gives nothing for graphs. Lists of tensors or of types are unsupported.
 std::optional<Attribute> decode_attribute(const proto::AttributeProto& attribute, const ModelFile& file);
 
 /// The value of a Constant node, or null if it has none that an Array can hold.

@@ -96,9 +96,9 @@ class GraphReader {
 
   void read_main(const proto::GraphProto& source) {
     graph_.inputs = read_part(source);
+    std::unordered_set<std::string_view> listed;
     for (const proto::ValueInfoProto& output : source.output()) {
-      const auto is_listed = [&](const auto& entry) { return entry.first == output.name(); };
-      if (std::ranges::any_of(graph_.outputs, is_listed)) continue;
+      if (!listed.insert(output.name()).second) continue;
       graph_.outputs.emplace_back(output.name(), look_up_result(output.name()).tensor);
     }
   }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import regraft as rg
 from support import assert_close
@@ -543,7 +544,13 @@ def test_no_gradient_leads_through_shapes_comparisons_and_integers():
     assert g.gradients(g["y"], g["x"]) == [None]
 
 
+def test_a_split_may_have_hundreds_of_parts():
+    lengths = [1 + i % 3 for i in range(300)]
+    assert_matches_onnxruntime(*one_node("Split", [normal(sum(lengths), 2), lengths], outputs=len(lengths)))
+
+
 REFUSED = [
+    ("Relu", [A], {"tables": [numpy_helper.from_array(A)]}, rg.UnsupportedError, "'tables' is a list of tensors"),
     ("Pad", [A, [0] * 6], {"mode": "mirror"}, rg.UnsupportedError, "'mirror' of the attribute 'mode'"),
     ("Relu", [A], {"slope": 0.5}, rg.UnsupportedError, "the attribute 'slope' is not supported"),
     ("Relu", [A, A], {}, rg.UnsupportedError, "input 1 is not supported"),

@@ -2,6 +2,7 @@
 #include <cctype>
 
 #include "core/core.h"
+#include "onnx/activations.h"
 #include "onnx/lower/table.h"
 
 namespace regraft::onnx {
@@ -9,30 +10,7 @@ namespace {
 
 using namespace ops;
 
-using Kind = Activation::Kind;
-
 enum Input { kX, kW, kR, kBias, kLengths, kHidden, kMemory, kPeepholes };
-
-struct NamedActivation {
-  std::string_view name;
-  /// With the defaults of the op of that name.
-  Activation activation;
-  int parameter_count = 0;
-};
-
-constexpr NamedActivation kNamed[] = {
-    {"sigmoid", {Kind::sigmoid}},
-    {"tanh", {Kind::tanh}},
-    {"relu", {Kind::relu}},
-    {"softsign", {Kind::softsign}},
-    {"softplus", {Kind::softplus}},
-    {"leakyrelu", {Kind::leaky_relu, 0.01f}, 1},
-    {"thresholdedrelu", {Kind::thresholded_relu, 1}, 1},
-    {"elu", {Kind::elu, 1}, 1},
-    {"affine", {Kind::affine, 1, 0}, 2},
-    {"scaledtanh", {Kind::scaled_tanh, 1, 1}, 2},
-    {"hardsigmoid", {Kind::hard_sigmoid, 0.2f, 0.5}, 2},
-};
 
 /// Those of all directions. Each that has an alpha or a beta takes the next from that list.
 std::vector<Activation> activations_of(const OnnxNode& n) {
@@ -46,10 +24,11 @@ std::vector<Activation> activations_of(const OnnxNode& n) {
   auto beta = betas.begin();
   std::vector<Activation> activations;
   for (const std::string& name : n.attr<std::vector<std::string>>("activations")) {
-    const auto* found = std::ranges::find_if(kNamed, [&](const NamedActivation& candidate) {
-      return std::ranges::equal(name, candidate.name, [](unsigned char a, char b) { return std::tolower(a) == b; });
+    const auto* found = std::ranges::find_if(kNamedActivations, [&](const NamedActivation& candidate) {
+      return std::ranges::equal(name, candidate.name,
+                                [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); });
     });
-    if (found == std::end(kNamed)) unsupported("the activation {} is not supported", quote(name));
+    if (found == std::end(kNamedActivations)) unsupported("the activation {} is not supported", quote(name));
     Activation& activation = activations.emplace_back(found->activation);
     if (found->parameter_count > 0 && alpha != alphas.end()) activation.alpha = *alpha++;
     if (found->parameter_count > 1 && beta != betas.end()) activation.beta = *beta++;

@@ -83,8 +83,8 @@ Tensors lower_split(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const int64_t axis = n.attr("axis", 0);
   const auto count = static_cast<int64_t>(n.output_count());
-  if (const Tensor lengths = n.attr_or_input("split", 1); lengths && !elements_of(lengths).empty()) {
-    if (std::ssize(elements_of(lengths)) != count)
+  if (const Tensor lengths = n.attr_or_input("split", 1); lengths && lengths->type().element_count() != 0) {
+    if (lengths->type().element_count().size() != count)
       fail("{} does not have a length for each of {} outputs", lengths, count);
     return split_sizes(x, as(lengths, DType::int64), axis);
   }

@@ -1,9 +1,12 @@
 #include "core/recurrent.h"
 
+#include <algorithm>
+
 #include "core/control_flow.h"
 #include "core/list.h"
 #include "core/reduction.h"
 #include "core/shape.h"
+#include "onnx/activations.h"
 #include "onnx/raise/table.h"
 #include "transform/patterns.h"
 
@@ -11,17 +14,6 @@ namespace regraft::onnx {
 namespace {
 
 using namespace ops;
-
-struct NamedActivation {
-  const char* name;
-  int parameter_count;
-};
-
-/// In the order of Activation::Kind.
-constexpr NamedActivation kActivations[] = {
-    {"Sigmoid", 0},    {"Tanh", 0},        {"Relu", 0},      {"Softsign", 0},
-    {"Softplus", 0},   {"Affine", 2},      {"LeakyRelu", 1}, {"ThresholdedRelu", 1},
-    {"ScaledTanh", 2}, {"HardSigmoid", 2}, {"Elu", 1}};
 
 Attributes attributes_of(const Recurrent& how, int64_t units) {
   std::vector<Activation> activations{how.gate, how.candidate, how.output};
@@ -31,10 +23,11 @@ Attributes attributes_of(const Recurrent& how, int64_t units) {
   std::vector<double> alphas;
   std::vector<double> betas;
   for (const Activation& activation : activations) {
-    const auto [name, parameter_count] = kActivations[static_cast<int>(activation.kind)];
-    names.emplace_back(name);
-    if (parameter_count > 0) alphas.push_back(activation.alpha);
-    if (parameter_count > 1) betas.push_back(activation.beta);
+    const NamedActivation& named = *std::ranges::find(kNamedActivations, activation.kind,
+                                                      [](const NamedActivation& each) { return each.activation.kind; });
+    names.emplace_back(named.name);
+    if (named.parameter_count > 0) alphas.push_back(activation.alpha);
+    if (named.parameter_count > 1) betas.push_back(activation.beta);
   }
 
   Attributes attrs{{"hidden_size", units}, {"activations", names}};

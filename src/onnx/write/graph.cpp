@@ -38,8 +38,7 @@ std::string identity_of(const Array& value) {
 /// Lowering takes an optional for a list, which no op on sequences would accept in the file.
 bool is_optional(Tensor tensor) {
   const Record* record = record_of(tensor->producer());
-  return is_standard(tensor->producer(), "Optional") ||
-         (record && record->input && record->input->type().has_optional_type());
+  return record && tensor->index() < std::ssize(record->results) && onnx::is_optional(record->results[tensor->index()]);
 }
 
 class GraphWriter {

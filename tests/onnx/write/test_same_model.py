@@ -163,6 +163,24 @@ def test_assigned_constants_and_every_kind_of_stored_tensor():
     assert [value.tolist() for value in run(result, {})] == [[9, 8], [7, 6], [[0, 1], [2, 0]], [-8, 7, -1]]
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = Affine<alpha=2.0, beta=1.0>(x)",
+        "y = ImageScaler<scale=2.0, bias=[1.0]>(x)",
+        "y = Crop<border=[1, 0, 0, 1]>(x)",
+        "y = ScaledTanh<alpha=2.0, beta=0.5>(x)",
+        "y = ParametricSoftplus<alpha=2.0, beta=0.5>(x)",
+        "y = Scale<scale=2.0>(x)",
+    ],
+)
+def test_an_experimental_op_is_spelt_out_in_the_opsets_that_dropped_it(node):
+    model = parse(f"g (float[1, 1, 4, 3] x) => (float[1, 1, ?, ?] y) {{ {node} }}", 9)
+    result, feeds = saved(load(model), opset=18), {"x": X[None, None]}
+    assert model.graph.node[0].op_type not in op_counts(result)
+    assert_close(run(result, feeds)[0], run(model, feeds)[0])
+
+
 def test_an_optional_input_is_kept_or_refused():
     model = parse("g (optional(float[2]) o) => (float[2] y) { x = OptionalGetElement(o)  y = Neg(x) }")
     assert saved(load(model)) == model
