@@ -47,6 +47,16 @@ def test_each_product(load, rng, op, x, w, bias, attrs):
     assert graph.fold_batch_norms() == 0
 
 
+@pytest.mark.parametrize(("shape", "count"), [((), 1), ((1, 4), 1), ((4, 1), 0), ((4, 4), 0)])
+def test_the_bias_of_a_gemm_may_run_along_either_axis(load, rng, shape, count):
+    stored = statistics(rng) | {"w": normal(rng, 4, 4), "bias": normal(rng, *shape)}
+    nodes = [make_node("Gemm", ["x", "w", "bias"], ["p"]), batch_norm("p", "y")]
+    model = onnx_model(nodes, {"x": [4, 4]}, ["y"], stored)
+    graph, feeds = load(model), {"x": normal(rng, 4, 4)}
+    assert graph.fold_batch_norms() == count
+    assert_close(graph.run("y", feeds), run_onnx(model, feeds)[0])
+
+
 def test_a_shared_weight_is_left_alone_and_a_chain_is_folded_whole(load, rng):
     nodes = [
         make_node("Conv", ["x", "w"], ["a"]),

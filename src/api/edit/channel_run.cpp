@@ -63,7 +63,9 @@ Array fixed_value(Tensor tensor) {
 std::optional<ChannelRun> ChannelRun::after(Tensor start, int axis, Tensor bias) {
   if (!is_float(start.dtype()) || !sole_reader(start) || !start->type().dim(axis).is_static()) return {};
   ChannelRun run(axis, start->type().dim(axis).size());
-  if (bias && !run.shift_by(run.vector_of(bias), 1)) return {};
+  // The bias of a Gemm may be a matrix, and run along the rows.
+  const bool is_matrix = bias && bias.has_rank() && bias.rank() > 1;
+  if (bias && !run.shift_by(is_matrix ? run.broadcast_vector_of(bias, start) : run.vector_of(bias), 1)) return {};
   for (Tensor x = start; sole_reader(x) && run.take(*sole_reader(x), x); x = run.result())
     run.nodes_.push_back(sole_reader(x));
   const bool is_finite = std::ranges::all_of(run.scale_, [](double value) { return std::isfinite(value); });
