@@ -119,6 +119,10 @@ class Bridge:
             True: Program(Mode(private, True, memory_budget, moving, lock), fed, results),
         }
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Bridge":
+        """Programs are given all their state on each call, so copies of a module can share them."""
+        return self
+
     def arguments(self, positional: Sequence[T], named: Mapping[str, T]) -> list[T]:
         """One for each input, in order."""
         given = dict(zip(self.inputs, positional)) | dict(named)

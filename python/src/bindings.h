@@ -30,6 +30,8 @@ void bind_derivatives(nb::class_<Held<Graph>>& type);
 GradientRule to_gradient_rule(nb::handle rule, std::vector<nb::object>& held);
 
 Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items);
+/// From a dict of tensors or of their names. None is an empty one.
+NamedTensors to_named_tensors(const Graph& graph, nb::handle mapping, const char* what);
 /// A tensor, a name, or an array to make a constant of for use in place of `like`.
 Tensor to_tensor_like(Graph& graph, nb::handle source, Tensor like);
 /// A tensor, a node, or the name of either.

@@ -83,6 +83,13 @@ int64_t from_python(nb::handle source) {
 }
 
 template <>
+double from_python(nb::handle source) {
+  double number = 0;
+  if (!nb::try_cast(source, number)) reject(source, "a number");
+  return number;
+}
+
+template <>
 Shape from_python(nb::handle source) {
   Shape numbers;
   for (const nb::object& item : one_or_many(unpack(source))) numbers.push_back(from_python<int64_t>(item));

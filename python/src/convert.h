@@ -25,6 +25,8 @@ template <>
 std::string from_python(nb::handle source);
 template <>
 int64_t from_python(nb::handle source);
+template <>
+double from_python(nb::handle source);
 /// One integer, or several.
 template <>
 Shape from_python(nb::handle source);

@@ -6,7 +6,7 @@
 
 namespace regraft::python {
 
-std::optional<int64_t> to_budget(nb::handle source) {
+std::optional<int64_t> to_bytes(nb::handle source) {
   if (source.is_none()) return std::nullopt;
   const bool is_spelt = nb::isinstance<nb::str>(source) || nb::isinstance<nb::float_>(source);
   return is_spelt ? parse_bytes(nb::str(source).c_str()) : from_python<int64_t>(source);

@@ -17,19 +17,11 @@ struct WithGraph : T {
 using HeldComparison = WithGraph<Comparison>;
 using HeldDiff = WithGraph<Diff>;
 
-std::optional<double> to_tolerance(nb::handle source) {
-  double tolerance = 0;
-  if (source.is_none()) return std::nullopt;
-  if (!nb::try_cast(source, tolerance)) reject(source, "a number for a tolerance");
-  return tolerance;
-}
-
 HeldDiff compare(const Graph& a, nb::handle b, nb::handle feeds, nb::handle rtol, nb::handle atol, bool outputs_only) {
-  DiffOptions options{.rtol = to_tolerance(rtol), .atol = to_tolerance(atol), .outputs_only = outputs_only};
-  for (const auto& [key, value] : items_of(feeds, "feeds")) {
-    const Tensor tensor = is_tensor(key) ? from_python<Tensor>(key) : a[from_python<std::string>(key)];
-    options.feeds.emplace_back(tensor, from_python<Array>(value));
-  }
+  DiffOptions options{
+      .rtol = unless_none<double>(rtol), .atol = unless_none<double>(atol), .outputs_only = outputs_only};
+  for (const auto& [key, value] : items_of(feeds, "feeds"))
+    options.feeds.emplace_back(to_tensor(a, key), from_python<Array>(value));
   if (!is_mapping(b)) return {diff(a, from_python<Graph>(b), options), a};
   NamedArrays recorded;
   for (const auto& [name, value] : items_of(b, "b")) {

@@ -58,6 +58,38 @@ std::string to_dot(Self graph, nb::handle depth, nb::handle highlight) {
   return graph.to_dot(options);
 }
 
+/// Turns arguments into tensors. The constants that arrays become are removed again if the edit is refused.
+class StandIns {
+ public:
+  explicit StandIns(Graph& graph) : graph_(graph) {}
+
+  Tensor operator()(nb::handle source, Tensor like) {
+    const Tensor tensor = to_tensor_like(graph_, source, like);
+    if (!is_tensor(source) && !nb::isinstance<nb::str>(source)) constants_.push_back(tensor.node());
+    return tensor;
+  }
+
+  template <class Edit>
+  auto during(const Edit& edit) {
+    try {
+      return edit();
+    } catch (const Error&) {
+      if (!constants_.empty()) graph_.remove(constants_);
+      throw;
+    }
+  }
+
+ private:
+  Graph& graph_;
+  std::vector<Node> constants_;
+};
+
+void replace(Self graph, nb::handle old, nb::handle replacement) {
+  const Tensor replaced = to_tensor(graph, old);
+  StandIns stand_in(graph);
+  stand_in.during([&] { graph.replace(replaced, stand_in(replacement, replaced)); });
+}
+
 Tensor insert(Self graph, nb::handle after, const nb::callable& function) {
   // The result could be all that keeps another graph alive until the library has refused it.
   nb::object held;
@@ -107,12 +139,15 @@ void override_gradient(Self graph, nb::handle node, nb::handle rule) {
 nb::object copy_with(Self graph, nb::handle targets, nb::handle replacements, const std::string& scope) {
   const Tree tree(targets);
   const std::vector<nb::object> leaves = tree.flatten(targets, "the targets changed while they were read");
-  std::vector<std::pair<Tensor, Tensor>> pairs;
-  for (const auto& [key, value] : items_of(replacements, "replacements")) {
-    const Tensor old = to_tensor(graph, key);
-    pairs.emplace_back(old, to_tensor_like(graph, value, old));
-  }
-  return tree.rebuild(graph.copy_with(to_tensors(graph, leaves), pairs, scope));
+  StandIns stand_in(graph);
+  return stand_in.during([&] {
+    std::vector<std::pair<Tensor, Tensor>> pairs;
+    for (const auto& [key, value] : items_of(replacements, "replacements")) {
+      const Tensor old = to_tensor(graph, key);
+      pairs.emplace_back(old, stand_in(value, old));
+    }
+    return tree.rebuild(graph.copy_with(to_tensors(graph, leaves), pairs, scope));
+  });
 }
 
 }  // namespace
@@ -136,6 +171,7 @@ void bind_edits(nb::class_<Held<Graph>>& type) {
       .def("to_dot", to_dot, optional("depth"), "highlight"_a = nb::tuple(),
            "A picture in Graphviz's language, with one box for the nodes whose names share `depth` leading parts.")
       .def("_repr_svg_", draw)
+      .def("replace", replace, "old"_a.none(), "new"_a.none(), "Makes the readers of `old` read `new`.")
       .def("insert", insert, "after"_a.none(), "function"_a,
            "Puts `function(after)` between a tensor and its readers, and returns it.")
       .def("set_input", set_input, "node"_a.none(), "index"_a, "value"_a.none(), "Changes one edge.")

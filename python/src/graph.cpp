@@ -93,7 +93,7 @@ class Arguments {
 };
 
 RunOptions to_run_options(const Graph& graph, nb::handle budget, bool training, nb::handle keep) {
-  return {training, to_budget(budget), keep.is_none() ? Tensors() : to_tensors(graph, one_or_many(keep))};
+  return {training, to_bytes(budget), keep.is_none() ? Tensors() : to_tensors(graph, one_or_many(keep))};
 }
 
 nb::object run(Self graph, nb::handle fetches, nb::handle feeds, nb::handle budget, bool training, nb::handle keep) {
@@ -181,12 +181,8 @@ std::optional<int> to_opset(nb::handle source) {
 
 void save(Self graph, nb::handle path, nb::handle format, nb::handle inputs, nb::handle outputs, nb::handle opset,
           nb::handle scope) {
-  const auto to_interface = [&](nb::handle source, const char* what) -> std::optional<NamedTensors> {
-    if (source.is_none()) return std::nullopt;
-    NamedTensors tensors;
-    for (const auto& [name, tensor] : items_of(source, what))
-      tensors.emplace_back(from_python<std::string>(name), to_tensor(graph, tensor));
-    return tensors;
+  const auto to_interface = [&](nb::handle source, const char* what) {
+    return source.is_none() ? std::nullopt : std::optional(to_named_tensors(graph, source, what));
   };
   graph.save(to_path(path), {unless_none<std::string>(format), to_interface(inputs, "inputs"),
                              to_interface(outputs, "outputs"), to_opset(opset), unless_none<std::string>(scope)});
@@ -242,10 +238,6 @@ void bind_building(nb::class_<Held<Graph>>& type) {
   const auto assign = [](Self graph, nb::handle tensor, nb::handle value) {
     graph.assign(to_tensor(graph, tensor), from_python<Array>(value));
   };
-  const auto replace = [](Self graph, nb::handle old, nb::handle replacement) {
-    const Tensor replaced = to_tensor(graph, old);
-    graph.replace(replaced, to_tensor_like(graph, replacement, replaced));
-  };
   const auto extract = [](Self graph, nb::handle inputs, nb::handle outputs) {
     return graph.extract(to_tensors(graph, one_or_many(inputs)), to_tensors(graph, one_or_many(outputs)));
   };
@@ -256,7 +248,6 @@ void bind_building(nb::class_<Held<Graph>>& type) {
       .def("assign", assign, "tensor"_a.none(), "value"_a.none(), "Overwrites a weight or a constant.")
       .def("graft", graft, "model"_a, optional("inputs"), "scope"_a = "", optional("share_weights"),
            "Copies a model in, with `inputs` standing in for its tensors of those names.")
-      .def("replace", replace, "old"_a.none(), "new"_a.none(), "Makes the readers of `old` read `new`.")
       .def("extract", extract, "inputs"_a.none(), "outputs"_a.none(),
            "A new graph with what computes `outputs` from `inputs`.")
       .def("save", save, "path"_a, optional("format"), optional("inputs"), optional("outputs"), optional("opset"),
@@ -272,10 +263,7 @@ void bind_steps(nb::class_<Held<Graph>>& type) {
     graph.set_training_step(unless_none<Node>(step), to_tensors(graph, one_or_many(reported)));
   };
   const auto extract = [](Self graph, Node step, nb::handle outputs) {
-    NamedTensors named;
-    for (const auto& [name, output] : items_of(outputs, "outputs"))
-      named.emplace_back(from_python<std::string>(name), to_tensor(graph, output));
-    return graph.extract_step(step, named);
+    return graph.extract_step(step, to_named_tensors(graph, outputs, "outputs"));
   };
   type.def_prop_ro("training_step", get, "The step that an ONNX file holds in its training_info, or None.")
       .def("extract_step", extract, "step"_a, optional("outputs"),

@@ -40,6 +40,15 @@ nb::object iterate(Self x) {
   fail(Error::Kind::dtype, "the tensor {} is symbolic and has no value yet; use Graph.run, ops.where or ops.cond", x);
 }
 
+/// `x == 0` would be a plain False, which `where` and `*` would take without a word.
+nb::object is_same(nb::handle self, nb::handle other) {
+  if (is_tensor(other)) return nb::bool_(self.is(other));
+  if (nb::isinstance<nb::int_>(other) || nb::isinstance<nb::float_>(other) || nb::hasattr(other, "__array_interface__"))
+    fail(Error::Kind::dtype,
+         "== and != ask whether two tensors are the same one; for values use ops.equal or ops.not_equal");
+  return nb::borrow(Py_NotImplemented);
+}
+
 /// Makes a function of `ops` a method. If `spread`, `x.method(a, b)` means `function(x, (a, b))`.
 void bind_method(nb::class_<Held<Tensor>>& type, const char* name, nb::handle function, bool spread = false) {
   const auto call = [function, spread](nb::handle self, const nb::args& arguments, const nb::kwargs& keywords) {
@@ -86,6 +95,7 @@ void bind_operators(nb::class_<Held<Tensor>>& type) {
       .def("__pos__", [](Self x) { return Tensor(x); })
       .def("__abs__", [](Self x) { return ops::abs(x); })
       .def("__invert__", [](Self x) { return ops::invert(x); })
+      .def("__eq__", is_same, "other"_a.none())
       .def("__getitem__", get_item, "key"_a.none())
       .def("__iter__", iterate)
       .def("__bool__", [](Self x) -> bool { refuse_value(x); })

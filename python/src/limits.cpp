@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "bindings.h"
+#include "costs.h"
 
 namespace regraft::python {
 namespace {
@@ -26,8 +27,7 @@ nb::dict current_limits() {
 
 void change_limits(nb::handle memory, nb::handle nesting, nb::handle nodes) {
   const Limits old = get_limits();
-  set_limits({.memory = nb::isinstance<nb::str>(memory) ? parse_bytes(from_python<std::string>(memory))
-                                                        : unless_none<int64_t>(memory).value_or(old.memory),
+  set_limits({.memory = to_bytes(memory).value_or(old.memory),
               .nesting = unless_none<int64_t>(nesting).value_or(old.nesting),
               .nodes = unless_none<int64_t>(nodes).value_or(old.nodes)});
 }

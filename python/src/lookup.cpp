@@ -15,7 +15,13 @@ Tensors to_tensors(const Graph& graph, const std::vector<nb::object>& items) {
   return tensors;
 }
 
-/// A tensor, a name, or an array to make a constant of for use in place of `like`.
+NamedTensors to_named_tensors(const Graph& graph, nb::handle mapping, const char* what) {
+  NamedTensors tensors;
+  for (const auto& [name, tensor] : items_of(mapping, what))
+    tensors.emplace_back(from_python<std::string>(name), to_tensor(graph, tensor));
+  return tensors;
+}
+
 Tensor to_tensor_like(Graph& graph, nb::handle source, Tensor like) {
   if (is_tensor(source) || nb::isinstance<nb::str>(source)) return to_tensor(graph, source);
   const Array value = to_stored(source);

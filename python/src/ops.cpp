@@ -180,9 +180,12 @@ void bind_reductions(nb::module_& module) {
     module.def(entry.name, entry.function, "x"_a, optional("axis"), "keepdims"_a = false, entry.doc);
   }
   const auto deviation = [](Tensor x, const ops::Over& over, bool keepdims) {
-    return ops::sqrt(ops::var(x, over, keepdims));
+    const Tensor variance = ops::var(x, over, keepdims);
+    const Tensor is_flat = ops::equal(variance, 0);
+    return ops::where(is_flat, 0, ops::sqrt(ops::where(is_flat, 1, variance)));
   };
-  module.def("std", deviation, "x"_a, optional("axis"), "keepdims"_a = false, "The square root of `var`.");
+  module.def("std", deviation, "x"_a, optional("axis"), "keepdims"_a = false,
+             "The square root of `var`. Its gradient at zero is zero.");
   for (const auto& entry : kAlongLastAxis) module.def(entry.name, entry.function, "x"_a, "axis"_a = -1, entry.doc);
   for (const auto& entry : {Entry<decltype(ops::argmax)>{"argmax", ops::argmax}, {"argmin", ops::argmin}}) {
     const auto call = [function = entry.function](Tensor x, nb::handle axis, bool keepdims) {

@@ -18,23 +18,13 @@ losses::Reduction to_reduction(const std::string& name) {
   return losses::Reduction::none;
 }
 
-double to_number(nb::handle source) {
-  double number = 0;
-  if (!nb::try_cast(source, number)) reject(source, "a number");
-  return number;
-}
-
-std::optional<double> to_optional_number(nb::handle source) {
-  return source.is_none() ? std::nullopt : std::optional(to_number(source));
-}
-
 Rate to_rate(nb::handle source) {
   if (nb::isinstance<Rate>(source)) return nb::cast<Rate>(source);
   if (is_tensor(source)) return from_python<Tensor>(source);
-  if (!PyCallable_Check(source.ptr())) return to_number(source);
+  if (!PyCallable_Check(source.ptr())) return from_python<double>(source);
   return Rate([function = nb::borrow(source)](Tensor updates) {
     const nb::object rate = function(to_python(updates));
-    return is_tensor(rate) ? from_python<Tensor>(rate) : Rate(to_number(rate))(updates);
+    return is_tensor(rate) ? from_python<Tensor>(rate) : Rate(from_python<double>(rate))(updates);
   });
 }
 
@@ -49,8 +39,8 @@ std::vector<Selector> to_selectors(const std::vector<nb::object>& items) {
 
 StepOptions to_options(bool training, nb::handle clip_value, nb::handle clip_norm, int64_t accumulate) {
   return {.training = training,
-          .clip_value = to_optional_number(clip_value),
-          .clip_norm = to_optional_number(clip_norm),
+          .clip_value = unless_none<double>(clip_value),
+          .clip_norm = unless_none<double>(clip_norm),
           .accumulate = accumulate};
 }
 

@@ -70,7 +70,7 @@ History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle 
                      .seed = seed,
                      .validate_every = unless_none<int64_t>(validate_every),
                      .feeds = convert.feeds(feeds, "feeds"),
-                     .run = {.training = training, .memory_budget = to_budget(memory_budget)},
+                     .run = {.training = training, .memory_budget = to_bytes(memory_budget)},
                      .checkpoint = to_optional_path(checkpoint),
                      .checkpoint_every = unless_none<int64_t>(checkpoint_every),
                      .resume = resume,
@@ -79,8 +79,7 @@ History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle 
                      .data_parallel = data_parallel};
   if (!validation.is_none() && !nb::try_cast(validation, std::get<double>(options.validation)))
     options.validation = convert.dataset(validation, "validation");
-  for (const auto& [name, tensor] : items_of(metrics, "metrics"))
-    options.metrics.emplace_back(from_python<std::string>(name), to_tensor(graph, tensor));
+  options.metrics = to_named_tensors(graph, metrics, "metrics");
 
   options.on_step = [on_step](const Report& report) {
     const WithGil gil;

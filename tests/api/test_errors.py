@@ -109,6 +109,8 @@ MISTAKES = {
     "float index": (lambda m: m["bias"][1.5], TypeError, "integers"),
     "choice": (lambda m: ops.resize(m["image"], (2, 2), "bilinear"), ValueError, "bilinear", "'linear'"),
     "truth": (lambda m: bool(m["bias"] > 0), TypeError, "symbolic"),
+    "equality": (lambda m: ops.where(m["bias"] == 0, m["bias"], 1), TypeError, "ops.equal"),
+    "inequality": (lambda m: (np.zeros(3) != m["bias"]) * m["bias"], TypeError, "ops.not_equal"),
     "too large": (lambda m: m.run(ops.broadcast_to(m["bias"], (2**44, 3))), MemoryError),
     "thread count": (lambda m: rg.set_threads(-1), ValueError, "-1"),
 }

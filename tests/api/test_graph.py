@@ -71,6 +71,13 @@ def test_gradients_are_none_where_no_path_leads(graph):
     assert [gradient is None for gradient in gradients] == [False, True, True, True, True, True]
 
 
+def test_the_deviation_of_equal_values_has_a_gradient_of_zero():
+    graph = rg.Graph()
+    x = graph.input("x", (2, 2))
+    value, slope = graph.run([x.std(1), *graph.gradients(x.std(1), x)], {x: [[3, 3], [1, 5]]})
+    assert (value.tolist(), slope.tolist()) == ([0, 2], [[0, 0], [-0.5, 0.5]])
+
+
 def test_gradients_sum_over_ys_with_their_seeds(graph):
     x, seed = graph.input("x", (2,)), graph.input("seed", (2,))
     ys = [x * x, 3 * x, x, x]

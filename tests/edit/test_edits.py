@@ -74,6 +74,15 @@ def test_an_insert_that_fails_leaves_nothing_behind(load, weights, unchanged):
     assert "adapter" not in graph
 
 
+def test_an_array_that_is_refused_leaves_no_constant_behind(unchanged):
+    graph = rg.Graph()
+    x = graph.input("x", (3,))
+    y = x + graph.input("other", (3,))
+    for edit in [lambda: graph.replace(x, np.ones(4)), lambda: graph.copy_with(y, {x: np.ones((3, 3))})]:
+        with unchanged(graph), pytest.raises(rg.InvalidError, match="cannot replace 'x'"):
+            edit()
+
+
 def test_attributes_change_values_and_shapes(load, weights, rng):
     graph = load(network(weights))
     x = normal(rng, 3, 2, 8, 8)

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -43,6 +45,16 @@ def test_it_trains_as_pytorch_would(rng):
         optimizer.step()
     assert not np.allclose(graph["cell.weight"].value, w.detach())
     assert_close(module.update_graph()["cell.weight"].value, w.detach().numpy(), 1e-8)
+
+
+def test_a_deep_copy_has_parameters_of_its_own(rng):
+    graph, reference = recurrent(rng)
+    module, xs = regraft.torch.Module(graph), torch.tensor(rng.normal(size=(4, 3)))
+    twin = copy.deepcopy(module)
+    twin.cell.weight.data *= 2
+    w = torch.tensor(graph["cell.weight"].value)
+    torch.testing.assert_close(module(xs), reference(xs, w))
+    torch.testing.assert_close(twin(xs), reference(xs, 2 * w))
 
 
 def test_second_derivatives_and_swapped_parameters(rng):
