@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "api/engine.h"
+#include "api/named.h"
 #include "api/training.h"
 #include "array/fail.h"
 #include "cpu/backend.h"
@@ -17,12 +18,6 @@ namespace {
 
 constexpr size_t kKeptSpecializations = 16;
 constexpr int64_t kLargestBakedArgument = 64;
-
-/// The name that the graph's interface has for a tensor, or else its own.
-const std::string& public_name(const ir::Graph& graph, Tensor tensor) {
-  const auto found = std::ranges::find(graph.inputs, tensor, &NamedTensors::value_type::second);
-  return found == graph.inputs.end() ? tensor->name() : found->first;
-}
 
 bool cannot_run(const ir::Node& node) {
   return node.dialect && node.role == ir::Role::computed && node.dialect->obstacle(node);
@@ -42,7 +37,8 @@ void check_all_fed(const ir::Graph& graph, const ir::Graph& snapshot) {
     for (const Tensor output : node->outputs()) {
       if (fed.contains(output) || !needs_feed(graph, output)) continue;
       const Tensor input = output->source;
-      missing += text("{}{} ({})", missing.empty() ? "" : ", ", quote(public_name(graph, input)), input->declared);
+      missing +=
+          text("{}{} ({})", missing.empty() ? "" : ", ", quote(name_among(graph.inputs, input)), input->declared);
     }
   }
   if (!missing.empty()) fail("missing a feed for {}", missing);
@@ -107,7 +103,7 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
   for (const Tensor input : inputs) {
     ir::check_member(graph, input);
     inputs_.push_back(
-        {"the feed for " + quote(public_name(graph, input)), ir::expected_type(input), container_of(input)});
+        {"the feed for " + quote(name_among(graph.inputs, input)), ir::expected_type(input), container_of(input)});
     if (!seen.insert(input).second) fail("{} is given twice", inputs_.back().description);
   }
   Tensors results;

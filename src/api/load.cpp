@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "api/diagnose.h"
+#include "api/named.h"
 #include "array/fail.h"
 #include "graph/graph.h"
 #include "keras/read.h"
@@ -16,13 +17,12 @@ void set_input_shapes(ir::Graph& graph, const std::string& path, const std::map<
   for (const auto& [name, shape] : shapes) {
     const Tensor input = graph.find_tensor(name);
     if (!input || input->producer().role != ir::Role::input) {
-      std::vector<std::string> names;
-      for (const auto& [known, tensor] : graph.inputs) names.push_back(known);
       fail(Error::Kind::not_found, "{}: input_shapes names {}, but the inputs are {}", path, quote(name),
-           quote_all(names));
+           quote_names(graph.inputs));
     }
     if (std::ranges::any_of(shape, [](const Dim& size) { return size.is_static() && size.size() < 0; })) {
-      fail("{}: input_shapes gives {} the shape {}, which has a negative size", path, quote(name), shape);
+      fail("{}: input_shapes gives {} the shape {}, which has a negative size; a dynamic one is a name, or None", path,
+           quote(name), shape);
     }
     input->declared.shape = shape;
   }

@@ -8,6 +8,7 @@
 
 #include "api/engine.h"
 #include "api/function.h"
+#include "api/named.h"
 
 namespace regraft {
 namespace {
@@ -98,13 +99,7 @@ Function Graph::cached(const std::vector<Fetch>& fetches, const Tensors& inputs,
 }
 
 std::vector<Array> Graph::run(const std::vector<Fetch>& fetches, const Feeds& feeds, const RunOptions& options) const {
-  Tensors inputs;
-  std::vector<Array> arguments;
-  for (const auto& [input, argument] : feeds) {
-    inputs.push_back(input);
-    arguments.push_back(argument);
-  }
-  return cached(fetches, inputs, options)(arguments);
+  return cached(fetches, keys_of(feeds), options)(values_of(feeds));
 }
 
 Array Graph::run(Tensor fetch, const Feeds& feeds, const RunOptions& options) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/lowered.h"
+#include "api/named.h"
 #include "core/state.h"
 #include "core/training.h"
 #include "graph/lookup.h"
@@ -85,9 +86,7 @@ NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots) {
   std::ranges::sort(nodes, {}, &ir::Node::id);
   NamedTensors inputs;
   for (const ir::Node* node : nodes) {
-    if (node->role != ir::Role::input) continue;
-    const auto listed = std::ranges::find(graph.inputs, node->output(), &NamedTensors::value_type::second);
-    inputs.emplace_back(listed == graph.inputs.end() ? node->output()->name() : listed->first, node->output());
+    if (node->role == ir::Role::input) inputs.emplace_back(name_among(graph.inputs, node->output()), node->output());
   }
   return inputs;
 }

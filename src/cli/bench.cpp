@@ -3,6 +3,7 @@
 #include <map>
 
 #include "api/diff/samples.h"
+#include "api/named.h"
 #include "array/fail.h"
 #include "array/limits.h"
 #include "cli/commands.h"
@@ -20,18 +21,12 @@ double seconds_for(const Body& body) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-Tensors tensors_of(const NamedTensors& named) {
-  Tensors tensors;
-  for (const auto& [name, tensor] : named) tensors.push_back(tensor);
-  return tensors;
-}
-
 /// By default those of the weights, or of the inputs if there are none.
 Tensors gradients_to_time(Graph& graph, const Tensors& outputs, const std::vector<std::string>& wrt) {
   const NamedTensors xs = !wrt.empty()              ? look_up(graph, wrt)
                           : graph.weights().empty() ? graph.inputs()
                                                     : graph.weights();
-  Tensors gradients = graph.gradients(outputs, tensors_of(xs));
+  Tensors gradients = graph.gradients(outputs, values_of(xs));
   std::erase(gradients, Tensor());
   if (gradients.empty()) fail("no gradient: no differentiable path leads from {} to the outputs", quote_names(xs));
   return gradients;
@@ -41,8 +36,7 @@ Feeds complete_feeds(const Graph& graph, const Tensors& outputs, const Feeds& gi
   std::vector<diffing::OpenInput> open;
   const std::vector<Node> needed = backward_walk({outputs.begin(), outputs.end()});
   for (const auto& [name, input] : graph.inputs()) {
-    const bool is_fed = std::ranges::count(given, input, &Feeds::value_type::first) > 0;
-    if (!is_fed && std::ranges::count(needed, input.node()) > 0)
+    if (!is_fed(input, given) && std::ranges::count(needed, input.node()) > 0)
       open.push_back({input, {input.dtype(), input.shape()}});
   }
   return open.empty() ? given : diffing::with_samples(graph, outputs, given, open);
@@ -81,7 +75,7 @@ void print_profile(const std::vector<OpProfile>& profile, size_t top) {
 
 void bench(const BenchArguments& arguments) {
   Graph graph = load_model(arguments.model);
-  const Tensors outputs = tensors_of(arguments.of.empty() ? graph.outputs() : look_up(graph, arguments.of));
+  const Tensors outputs = values_of(arguments.of.empty() ? graph.outputs() : look_up(graph, arguments.of));
   if (outputs.empty()) throw Misuse("the model declares no outputs; name a tensor with --of");
   const Tensors fetches =
       arguments.grad || !arguments.wrt.empty() ? gradients_to_time(graph, outputs, arguments.wrt) : outputs;

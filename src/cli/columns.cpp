@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "api/named.h"
 #include "array/fail.h"
 #include "cli/examples.h"
 #include "cli/files/csv.h"
@@ -68,6 +69,20 @@ class Table {
     return columns;
   }
 
+  /// The column of this very name, if there is one left.
+  Columns take_namesake(const std::string& name) {
+    const auto column = static_cast<size_t>(std::ranges::find(csv_.names, name) - csv_.names.begin());
+    return column < csv_.names.size() && std::erase(free_, column) > 0 ? Columns{column} : Columns();
+  }
+
+  std::vector<std::string> remaining_names() const {
+    std::vector<std::string> names;
+    for (const size_t column : free_) {
+      if (column < csv_.names.size()) names.push_back(csv_.names[column]);
+    }
+    return names;
+  }
+
   Columns take_first(size_t count) {
     const auto end = free_.begin() + static_cast<ptrdiff_t>(count);
     Columns columns(free_.begin(), end);
@@ -92,6 +107,9 @@ class Table {
 
   /// Integers if they are all whole, as for the table itself.
   Array values(const Columns& columns) const {
+    for (const size_t column : columns) {
+      if (csv_.faults.contains(column)) fail("{}; --drop leaves a column out", csv_.faults.at(column));
+    }
     const Array& all = csv_.numbers;
     const int64_t rows = all.shape()[0];
     Array picked = Array::empty(all.dtype(), {rows, std::ssize(columns)});
@@ -122,14 +140,26 @@ class Table {
 void add_table(std::string_view bytes, const Wanted& wanted, const DataArguments& arguments, Examples& examples) {
   Table table(bytes);
   if (arguments.drop) table.take_named(*arguments.drop);
+  const auto feed = [&](Tensor input, const Columns& columns) {
+    table.expect_numbers(columns);
+    examples.arrays.emplace_back(input, shaped_like(table.values(columns), input.shape()));
+  };
+  NamedTensors by_position;
+  for (const auto& [name, input] : wanted.inputs) {
+    const Columns namesake = row_size(input) == 1U ? table.take_namesake(name) : Columns();
+    if (namesake.empty()) {
+      by_position.emplace_back(name, input);
+    } else {
+      feed(input, namesake);
+    }
+  }
   size_t needed = 0;
   bool is_open = false;
-  for (const auto& [name, input] : wanted.inputs) {
+  for (const auto& [name, input] : by_position) {
     needed += row_size(input).value_or(0);
     is_open |= !row_size(input);
   }
-  if (is_open && wanted.inputs.size() > 1)
-    fail("cannot share columns among inputs of open sizes; use --data NAME=FILE");
+  if (is_open && by_position.size() > 1) fail("cannot share columns among inputs of open sizes; use --data NAME=FILE");
 
   if (wanted.labelled) {
     const size_t spare = is_open || table.remaining() <= needed ? 1 : table.remaining() - needed;
@@ -140,13 +170,11 @@ void add_table(std::string_view bytes, const Wanted& wanted, const DataArguments
   }
   if (!is_open && table.remaining() != needed) {
     fail("{} columns are left for {}, which need {}; --labels and --drop say what the others are", table.remaining(),
-         quote_names(wanted.inputs), needed);
+         quote_names(by_position), needed);
   }
-  for (const auto& [name, input] : wanted.inputs) {
-    const Columns columns = table.take_first(row_size(input).value_or(table.remaining()));
-    table.expect_numbers(columns);
-    examples.arrays.emplace_back(input, shaped_like(table.values(columns), input.shape()));
-  }
+  examples.columns = table.remaining_names();
+  for (const auto& [name, input] : by_position)
+    feed(input, table.take_first(row_size(input).value_or(table.remaining())));
 }
 
 }  // namespace regraft::cli

@@ -146,9 +146,9 @@ struct TrainArguments {
   std::optional<std::string> loss;
   std::optional<std::string> of;
   std::optional<std::string> train_op;
-  int64_t class_axis = -1;
+  std::optional<int64_t> class_axis;
   std::optional<int64_t> ignore_index;
-  double label_smoothing = 0;
+  std::optional<double> label_smoothing;
   OptimizerArguments optimizer;
   train::FitOptions fit = {.progress = true};
   std::string output;

@@ -14,20 +14,15 @@
 namespace regraft::cli {
 namespace {
 
+/// A Keras file is a zip archive too, but one that names no array near its start.
 bool is_record(const std::string& path) {
-  std::string head(4, '\0');
+  std::string head(512, '\0');
   std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head));
-  // A Keras file is a zip archive too.
-  return files::is_npz(head) && files::extension_of(path) != ".keras";
+  return files::is_npz(head) && (files::extension_of(path) == ".npz" || head.find(".npy") != std::string::npos);
 }
 
 NamedArrays read_record(const std::string& path) {
-  const std::string bytes = files::read_file(path);
-  try {
-    return files::decode_npz(bytes);
-  } catch (const Error& error) {
-    throw error.within(path);
-  }
+  return files::decode_file(path, [](std::string_view bytes) { return files::decode_npz(bytes); });
 }
 
 }  // namespace

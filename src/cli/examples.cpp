@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "api/named.h"
 #include "array/fail.h"
 #include "cli/files/csv.h"
 #include "cli/files/file.h"
@@ -21,16 +22,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_there(const std::string& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 /// What the files read so far have not provided.
 Wanted still_wanted(Wanted wanted, const Examples& examples) {
   std::erase_if(wanted.inputs, [&](const auto& input) {
-    return input.second == examples.image_input ||
-           std::ranges::count(examples.arrays, input.second, &Feeds::value_type::first) > 0;
+    return input.second == examples.image_input || is_fed(input.second, examples.arrays);
   });
   if (examples.labels) wanted.labelled.reset();
   return wanted;
@@ -48,8 +43,7 @@ void add_array(Examples& examples, Tensor input, const Array& array) {
 
 void add_archive(const Graph& graph, NamedArrays arrays, const Wanted& wanted, const DataArguments& arguments,
                  Examples& examples) {
-  std::vector<std::string> keys;
-  for (const auto& entry : arrays) keys.push_back(entry.first);
+  const std::string keys = quote_names(arrays);
   const auto take = [&](const auto& matches) {
     const auto found = std::ranges::find_if(arrays, matches, &NamedArrays::value_type::first);
     if (found == arrays.end()) return Array();
@@ -74,8 +68,8 @@ void add_archive(const Graph& graph, NamedArrays arrays, const Wanted& wanted, c
   if (arrays.size() == 1 && rest.inputs.empty() && rest.labelled && !arguments.labels) {
     examples.labels = arrays[0].second;
   } else if (!arrays.empty() && (rest.labelled || !rest.inputs.empty())) {
-    fail(Error::Kind::not_found, "cannot tell what its arrays ({}) are for; name them after the inputs ({}){}",
-         quote_all(keys), quote_names(wanted.inputs), wanted.labelled ? ", and choose the labels with --labels" : "");
+    fail(Error::Kind::not_found, "cannot tell what its arrays ({}) are for; name them after the inputs ({}){}", keys,
+         quote_names(wanted.inputs), wanted.labelled ? ", and choose the labels with --labels" : "");
   } else {
     for (const auto& entry : arrays) print_note(text("the array {} is not used", quote(entry.first)));
   }
@@ -86,7 +80,9 @@ std::vector<fs::path> visible_entries(const fs::path& folder) {
   std::error_code error;
   for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
        entry.increment(error)) {
-    if (!entry->path().filename().string().starts_with('.')) entries.push_back(entry->path());
+    // macOS leaves that folder in its archives, and it would be numbered as a class.
+    const std::string name = entry->path().filename();
+    if (!name.starts_with('.') && name != "__MACOSX") entries.push_back(entry->path());
   }
   if (error) fail(Error::Kind::file, "cannot list {}: {}", folder.string(), error.message());
   std::ranges::sort(entries);
@@ -97,7 +93,7 @@ void add_images(const std::string& root, Tensor input, Examples& examples) {
   Shape labels;
   int64_t skipped = 0;
   for (const fs::path& folder : visible_entries(root)) {
-    if (!is_directory(folder)) continue;
+    if (!files::is_folder(folder)) continue;
     for (const fs::path& file : visible_entries(folder)) {
       const std::string extension = files::extension_of(file.string());
       if (extension != ".png" && extension != ".jpg" && extension != ".jpeg") {
@@ -109,7 +105,8 @@ void add_images(const std::string& root, Tensor input, Examples& examples) {
     }
     examples.classes.push_back(folder.filename());
   }
-  if (labels.empty()) fail("expected a folder for each class, with PNG or JPEG images in it, but found no image");
+  if (labels.empty())
+    fail("{}: expected a folder for each class, with PNG or JPEG images in it, but found no image", root);
   if (skipped > 0) print_note(text("skipped {} entries of {} that are not PNG or JPEG images", skipped, root));
   examples.image_input = input;
   examples.labels = Array(labels);
@@ -126,30 +123,31 @@ Array decode_array(std::string_view bytes) {
 
 void add_source(const Graph& graph, Tensor input, const std::string& path, const Wanted& wanted,
                 const DataArguments& arguments, Examples& examples) {
-  const bool is_folder = is_there(path) && fs::is_directory(path);
-  const std::string bytes = is_folder ? "" : files::read_file(path);
-  try {
-    if (is_folder) {
-      if (!wanted.labelled) fail("a folder gives labels, which are not wanted here");
-      add_images(path, input ? input : only_input(wanted), examples);
-    } else if (input || files::is_npy(bytes)) {
+  if (files::is_folder(path)) {
+    if (!wanted.labelled) fail("{} is a folder, which gives labels, and none are wanted from it", path);
+    if (arguments.labels) throw Misuse(text("--labels does not apply to {}, whose subfolders are the labels", path));
+    return add_images(path, input ? input : only_input(wanted), examples);
+  }
+  files::decode_file(path, [&](std::string_view bytes) {
+    if (input || files::is_npy(bytes)) {
       add_array(examples, input ? input : only_input(wanted), decode_array(bytes));
     } else if (files::is_npz(bytes)) {
-      add_archive(graph, files::decode_npz(bytes), wanted, arguments, examples);
+      const auto may_skip = [&](const std::string& key) {
+        if (graph.contains(key) || key == arguments.labels || names_labels(key, wanted)) return false;
+        print_note(text("the array {} is not of numbers, and is not used", quote(key)));
+        return true;
+      };
+      add_archive(graph, files::decode_npz(bytes, may_skip), wanted, arguments, examples);
     } else {
       add_table(bytes, wanted, arguments, examples);
     }
-  } catch (const Error& error) {
-    throw error.within(path);
-  }
+  });
 }
 
 Array load_images(const Examples& examples, const std::vector<int64_t>& indices, const ImageArguments& arguments) {
   Array batch;
   for (size_t i = 0; i < indices.size(); ++i) {
-    const std::string& path = examples.images[indices[i]];
-    const std::string bytes = files::read_file(path);
-    try {
+    files::decode_file(examples.images[indices[i]], [&](std::string_view bytes) {
       const Array image = image_for(examples.image_input, std::nullopt, bytes, arguments);
       Shape shape = image.shape();
       if (shape[0] != 1) fail("{} has no axis for the batch", examples.image_input);
@@ -158,9 +156,7 @@ Array load_images(const Examples& examples, const std::vector<int64_t>& indices,
       if (shape != batch.shape())
         fail("its size differs from that of {}; choose one with --shape", examples.images[indices[0]]);
       std::memcpy(static_cast<char*>(batch.mutable_data()) + i * image.bytes(), image.data(), image.bytes());
-    } catch (const Error& error) {
-      throw error.within(path);
-    }
+    });
   }
   return batch;
 }
@@ -174,6 +170,10 @@ bool names_labels(const std::string& name, const Wanted& wanted) {
          std::ranges::any_of(kUsual, [&](const char* usual) { return strcasecmp(name.c_str(), usual) == 0; });
 }
 
+bool names_a_file(const std::optional<std::string>& labels) {
+  return labels && files::exists(*labels) && !files::is_folder(*labels);
+}
+
 Array shaped_like(const Array& rows, const PartialShape& like) {
   if (!like || like->empty() || rows.rank() == 0 || rows.rank() > 2) return rows;
   Shape shape = {rows.shape()[0]};
@@ -184,20 +184,15 @@ Array shaped_like(const Array& rows, const PartialShape& like) {
 Examples load_examples(const Graph& graph, const Wanted& wanted, const std::vector<std::string>& sources,
                        const DataArguments& arguments) {
   Examples examples;
-  if (wanted.labelled && arguments.labels && is_there(*arguments.labels) && !fs::is_directory(*arguments.labels)) {
-    const std::string bytes = files::read_file(*arguments.labels);
-    try {
-      examples.labels = decode_array(bytes);
-    } catch (const Error& error) {
-      throw error.within(*arguments.labels);
-    }
-  }
+  if (wanted.labelled && names_a_file(arguments.labels))
+    examples.labels = files::decode_file(*arguments.labels, decode_array);
   for (const std::string& source : sources) {
-    const size_t equals = is_there(source) ? std::string::npos : source.find('=');
+    const size_t equals = files::exists(source) ? std::string::npos : source.find('=');
     const Tensor input = equals == std::string::npos ? Tensor() : graph[source.substr(0, equals)];
     add_source(graph, input, source.substr(input ? equals + 1 : 0), still_wanted(wanted, examples), arguments,
                examples);
   }
+  if (arguments.drop && !examples.columns) throw Misuse("--drop names columns, but --data gives no table to share out");
   const Wanted rest = still_wanted(wanted, examples);
   if (!rest.inputs.empty())
     fail("there is no data for {}; add --data NAME=FILE, or -i NAME=FILE for one value", quote_names(rest.inputs));

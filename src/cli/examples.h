@@ -27,6 +27,8 @@ struct Examples {
   /// Files for one input, which are decoded batch by batch.
   std::vector<std::string> images;
   Tensor image_input;
+  /// If any of it came from a table: the names, if it has any, of the columns that were taken in order.
+  std::optional<std::vector<std::string>> columns;
 };
 
 /// Each source is [NAME=]PATH.
@@ -38,6 +40,9 @@ train::Dataset to_dataset(const Examples& examples, const ImageArguments& argume
 
 /// Whether an array or a column of this name holds the labels, if the user does not say which does.
 bool names_labels(const std::string& name, const Wanted& wanted);
+
+/// Whether `--labels` is a path, as opposed to a key or a list of columns.
+bool names_a_file(const std::optional<std::string>& labels);
 
 /// Shares the columns of a table among `wanted`, and adds them to `examples`.
 void add_table(std::string_view bytes, const Wanted& wanted, const DataArguments& arguments, Examples& examples);

@@ -1,9 +1,8 @@
 #include "cli/feeds.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
+#include "api/named.h"
 #include "array/fail.h"
 #include "cli/files/csv.h"
 #include "cli/files/file.h"
@@ -22,19 +21,17 @@ struct NamedFile {
   std::string path;
 };
 
-bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
-
 /// Names and paths may both hold an equals sign, so [NAME=]FILE is split where most of it makes sense.
 NamedFile parse_input(const Graph& graph, const std::string& argument) {
   std::optional<NamedFile> best;
   int best_score = -1;
   for (size_t equals = argument.find('='); equals != std::string::npos; equals = argument.find('=', equals + 1)) {
     NamedFile split = {argument.substr(0, equals), argument.substr(equals + 1)};
-    const int score = (graph.contains(split.name) ? 1 : 0) + (exists(split.path) ? 1 : 0);
+    const int score = (graph.contains(split.name) ? 1 : 0) + (files::exists(split.path) ? 1 : 0);
     if (score == 2) return split;
     if (score >= best_score) std::tie(best, best_score) = std::pair(split, score);
   }
-  if (best && !exists(argument)) return *best;
+  if (best && !files::exists(argument)) return *best;
   const NamedTensors inputs = graph.inputs();
   if (inputs.size() != 1) {
     throw Misuse(text("-i {}: expected NAME=FILE, since the model has {} inputs: {}", argument, inputs.size(),
@@ -68,12 +65,10 @@ Array table_for(Tensor input, const Array& table) {
 }
 
 Array pick(const NamedArrays& arrays, const std::string& name) {
-  std::vector<std::string> keys;
   for (const auto& [key, array] : arrays) {
     if (key == name || arrays.size() == 1) return array;
-    keys.push_back(key);
   }
-  fail(Error::Kind::not_found, "expected an array named {}, found {}", quote(name), quote_all(keys));
+  fail(Error::Kind::not_found, "expected an array named {}, found {}", quote(name), quote_names(arrays));
 }
 
 Array decode(Tensor input, const NamedFile& file, std::string_view bytes, const ImageArguments& images) {
@@ -90,13 +85,12 @@ Array decode(Tensor input, const NamedFile& file, std::string_view bytes, const 
 }
 
 void add(Feeds& feeds, Tensor tensor, const Array& array) {
-  if (std::ranges::count(feeds, tensor, &Feeds::value_type::first) > 0) throw Misuse(text("{} is fed twice", tensor));
+  if (is_fed(tensor, feeds)) throw Misuse(text("{} is fed twice", tensor));
   feeds.emplace_back(tensor, array);
 }
 
 Feeds read_archive(const Graph& graph, const std::string& path) {
-  const std::string bytes = files::read_file(path);
-  try {
+  return files::decode_file(path, [&](std::string_view bytes) -> Feeds {
     if (!files::is_npz(bytes)) fail(Error::Kind::file, "--inputs expects an .npz archive; give other files with -i");
     const NamedArrays arrays = files::decode_npz(bytes);
     const NamedTensors inputs = graph.inputs();
@@ -113,9 +107,7 @@ Feeds read_archive(const Graph& graph, const std::string& path) {
       add(feeds, graph[name], array);
     }
     return feeds;
-  } catch (const Error& error) {
-    throw error.within(path);
-  }
+  });
 }
 
 bool adjusts_images(const ImageArguments& images) {
@@ -131,13 +123,10 @@ LoadedFeeds load_feeds(const Graph& graph, const FeedArguments& arguments) {
   for (const std::string& argument : arguments.files) {
     const NamedFile file = parse_input(graph, argument);
     const Tensor input = graph[file.name];
-    const std::string bytes = files::read_file(file.path);
-    try {
+    files::decode_file(file.path, [&](std::string_view bytes) {
       add(loaded.feeds, input, decode(input, file, bytes, arguments.images));
-    } catch (const Error& error) {
-      throw error.within(file.path);
-    }
-    has_image = has_image || files::is_image(bytes);
+      has_image = has_image || files::is_image(bytes);
+    });
     loaded.paths.push_back(file.path);
   }
   if (!has_image && adjusts_images(arguments.images)) {
@@ -145,7 +134,7 @@ LoadedFeeds load_feeds(const Graph& graph, const FeedArguments& arguments) {
   }
   if (arguments.archive) {
     for (const auto& feed : read_archive(graph, *arguments.archive)) {
-      if (std::ranges::count(loaded.feeds, feed.first, &Feeds::value_type::first) == 0) loaded.feeds.push_back(feed);
+      if (!is_fed(feed.first, loaded.feeds)) loaded.feeds.push_back(feed);
     }
     loaded.paths.push_back(*arguments.archive);
   }

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "api/named.h"
 #include "array/fail.h"
 #include "array/files.h"
 #include "array/position.h"
@@ -131,9 +132,8 @@ void grad(const GradArguments& arguments) {
   check_destination(arguments.save, 1, sources);
   const bool computes = !arguments.save || arguments.output || arguments.picture;
 
-  Tensors xs;
-  for (const auto& [name, tensor] : wrt) xs.push_back(tensor);
-  const Tensors found = graph.gradients({objective(graph, arguments.index, of, computes ? &feeds : nullptr)}, xs);
+  const Tensors found =
+      graph.gradients({objective(graph, arguments.index, of, computes ? &feeds : nullptr)}, values_of(wrt));
   NamedTensors gradients;
   for (size_t i = 0; i < wrt.size(); ++i) {
     if (!found[i]) fail("no gradient: no differentiable path leads from {} to {}", quote(wrt[i].first), quote(of));

@@ -48,6 +48,10 @@ CLI::Validator number(const std::string& expected, bool (*accepts)(double)) {
   return {complaint, ""};
 }
 
+CLI::Validator not_negative() {
+  return number("a number of 0 or more", [](double value) { return value >= 0; });
+}
+
 /// Misuse, unless `accept` takes the text without an Error.
 CLI::Option* add_parsed(CLI::App& command, const std::string& flag, const std::string& help,
                         const std::function<void(const std::string&)>& accept) {
@@ -140,13 +144,12 @@ void add_output_option(CLI::App& command, std::optional<std::string>& output) {
 }
 
 void add_tolerances(CLI::App& command, Tolerances& tolerances) {
-  const CLI::Validator not_negative = number("a number of 0 or more", [](double value) { return value >= 0; });
   add_optional(command, "--rtol", tolerances.rtol, "Error allowed, times the largest magnitude; float32: 1e-4")
       ->type_name("X")
-      ->check(not_negative);
+      ->check(not_negative());
   add_optional(command, "--atol", tolerances.atol, "Error allowed besides; float32: 1e-6")
       ->type_name("X")
-      ->check(not_negative);
+      ->check(not_negative());
 }
 
 void add_save_options(CLI::App& command, SaveArguments& saving) {
@@ -256,14 +259,13 @@ void add_loss_options(CLI::App& command, TrainArguments& arguments) {
       ->type_name("LOSS");
   add_optional(command, "--of", arguments.of, "The tensor to compare with the labels; default: the only output")
       ->type_name("NAME");
-  command.add_option("--class-axis", arguments.class_axis, "For cross-entropy; default: the last")->type_name("N");
+  add_optional(command, "--class-axis", arguments.class_axis, "For cross-entropy; default: the last")->type_name("N");
   add_optional(command, "--ignore-index", arguments.ignore_index, "The label that marks padding")->type_name("N");
-  command.add_option("--label-smoothing", arguments.label_smoothing, "From 0 to 1")->type_name("X");
+  add_optional(command, "--label-smoothing", arguments.label_smoothing, "From 0 to 1")->type_name("X");
   add_optional(command, "--train-op", arguments.train_op, "Run this step of the model's own")->type_name("NODE");
 }
 
 void add_optimizer_options(CLI::App& command, OptimizerArguments& optimizer) {
-  const CLI::Validator not_negative = number("a number of 0 or more", [](double value) { return value >= 0; });
   const CLI::Validator positive = number("a number above 0", [](double value) { return value > 0; });
   command.option_defaults()->group("Optimizer");
   add_optional(command, "--optimizer", optimizer.name, "sgd, adagrad, rmsprop, adam (the default) or adamw")
@@ -271,11 +273,11 @@ void add_optimizer_options(CLI::App& command, OptimizerArguments& optimizer) {
       ->check(CLI::IsMember({"sgd", "adagrad", "rmsprop", "adam", "adamw"}).description(""));
   add_optional(command, "--lr", optimizer.rate, "Default: 0.001 for adam and adamw, else 0.01")
       ->type_name("X")
-      ->check(not_negative);
-  add_optional(command, "--momentum", optimizer.momentum, "For sgd and rmsprop")->type_name("X")->check(not_negative);
+      ->check(not_negative());
+  add_optional(command, "--momentum", optimizer.momentum, "For sgd and rmsprop")->type_name("X")->check(not_negative());
   add_optional(command, "--weight-decay", optimizer.weight_decay, "Default: 0.01 for adamw, else 0")
       ->type_name("X")
-      ->check(not_negative);
+      ->check(not_negative());
   add_optional(command, "--schedule", optimizer.schedule, "Fall to zero by the last step")
       ->type_name("linear|cosine")
       ->check(CLI::IsMember({"linear", "cosine"}).description(""));
@@ -366,13 +368,12 @@ void add_bench(CLI::App& app, BenchArguments& arguments) {
       ->type_name("NAME");
   add_repeated(command, "--wrt", arguments.wrt, "Implies --grad; default: every weight")->type_name("NAME");
   add_memory_budget(command, arguments.memory_budget);
-  const CLI::Validator not_negative = number("a number of 0 or more", [](double given) { return given >= 0; });
   command.add_option("--seconds", arguments.seconds, "How long to keep running; default: 1")
       ->type_name("X")
-      ->check(not_negative);
+      ->check(not_negative());
   command.add_option("--top", arguments.top, "How many of the slowest nodes to list; default: 10")
       ->type_name("N")
-      ->check(not_negative);
+      ->check(not_negative());
   add_model_options(command, arguments.model);
   add_feed_options(command, arguments.feeds);
   command.footer(
@@ -383,7 +384,7 @@ void add_bench(CLI::App& app, BenchArguments& arguments) {
 }
 
 void parse_and_run(int argc, char** argv) {
-  CLI::App app("Runs ONNX and TensorFlow models, and differentiates through them, without their frameworks.",
+  CLI::App app("Runs, differentiates, trains and converts ONNX, TensorFlow and Keras models, without their frameworks.",
                "regraft");
   app.set_version_flag("--version", "regraft " + version(), "Print the version and exit");
   app.require_subcommand(0, 1);

@@ -43,7 +43,7 @@ bool is_known_loss(const std::string& name) {
 Objective::Objective(const TrainArguments& arguments, Tensor output, const Examples& examples)
     : output_(output), classes_(examples.classes) {
   const std::string& name = *arguments.loss;
-  if (name == "cross-entropy") class_axis_ = arguments.class_axis;
+  if (name == "cross-entropy") class_axis_ = arguments.class_axis.value_or(-1);
   if (!classes_.empty() && !name.ends_with("cross-entropy"))
     fail("--loss {} needs plain numbers as labels, but they are words such as {}", name, quote(classes_[0]));
   if (name == "sigmoid-cross-entropy" && classes_.size() > 2)
@@ -66,7 +66,7 @@ Objective::Objective(const TrainArguments& arguments, Tensor output, const Examp
   }
   if (!class_axis_) return;
   loss_ = losses::softmax_cross_entropy(labels_, logits_of(output, softmax_op, *class_axis_),
-                                        {*class_axis_, arguments.ignore_index, arguments.label_smoothing});
+                                        {*class_axis_, arguments.ignore_index, arguments.label_smoothing.value_or(0)});
   const Tensor truth = is_float(labels.dtype()) ? argmax(labels_, *class_axis_) : labels_;
   const Tensor counts = arguments.ignore_index ? not_equal(truth, *arguments.ignore_index) : equal(truth, truth);
   metrics_ = {{"accuracy", sum(equal(argmax(output, *class_axis_), truth) & counts) / maximum(sum(counts), 1)}};

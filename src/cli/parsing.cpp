@@ -46,10 +46,4 @@ NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& 
   return outputs;
 }
 
-std::string quote_names(const NamedTensors& tensors) {
-  std::vector<std::string> names(tensors.size());
-  std::ranges::transform(tensors, names.begin(), &NamedTensors::value_type::first);
-  return quote_all(names);
-}
-
 }  // namespace regraft::cli

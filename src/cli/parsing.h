@@ -24,7 +24,4 @@ void set_outputs(Graph& graph, const NamedTensors& outputs);
 /// Those that `--fetch` names, or else the model's outputs, of which there must be some.
 NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches);
 
-/// "'a', 'b'", for messages.
-std::string quote_names(const NamedTensors& tensors);
-
 }  // namespace regraft::cli

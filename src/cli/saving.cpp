@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "array/fail.h"
+#include "cli/files/file.h"
 #include "cli/terminal.h"
 #include "regraft/diff.h"
 
@@ -18,8 +19,9 @@ namespace fs = std::filesystem;
 
 class ScratchFolder {
  public:
-  ScratchFolder() : path_(fs::temp_directory_path() / "regraft-XXXXXX") {
-    if (!mkdtemp(path_.data())) fail(Error::Kind::file, "cannot make {}: {}; set TMPDIR", path_, std::strerror(errno));
+  explicit ScratchFolder(const fs::path& parent) : path_(parent / ".regraft-XXXXXX") {
+    if (!mkdtemp(path_.data()))
+      fail(Error::Kind::file, "cannot write in {}: {}", parent.string(), std::strerror(errno));
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
@@ -28,28 +30,34 @@ class ScratchFolder {
     fs::remove_all(path_, ignored);
   }
 
-  fs::path path() const { return path_; }
+  /// A path in here at which a model takes the format that it would at `destination`.
+  std::string stand_in_for(const fs::path& destination) const {
+    const bool is_folder = files::is_folder(destination) || !destination.has_filename();
+    return fs::path(path_) / (is_folder ? "model" : destination.filename());
+  }
 
  private:
   std::string path_;
 };
 
+/// Unless the scratch folder is itself at fault, users should read the path that they gave.
+Error retold(const Error& error, const std::string& trial, const std::string& path) {
+  std::string message = error.what();
+  const size_t mention = message.find(trial);
+  if (mention != std::string::npos && error.kind() != Error::Kind::file) message.replace(mention, trial.size(), path);
+  return {error.kind(), message};
+}
+
 /// A model can be several files, so it is tried out in a folder of its own. Saving always gives the same bytes.
 Graph trial_copy(const Graph& graph, const ModelArguments& source, const std::string& path,
                  const SaveOptions& options) {
-  const ScratchFolder scratch;
-  std::error_code ignored;
-  const bool is_folder = fs::is_directory(path, ignored) || !fs::path(path).has_filename();
-  const std::string trial = scratch.path() / (is_folder ? "model" : fs::path(path).filename());
+  const ScratchFolder scratch(fs::temp_directory_path());
+  const std::string trial = scratch.stand_in_for(path);
   try {
     graph.save(trial, options);
     return load_counterpart(trial, source);
   } catch (const Error& error) {
-    // Unless the scratch folder is itself at fault, users should read the path that they gave.
-    std::string message = error.what();
-    const size_t mention = message.find(trial);
-    if (mention != std::string::npos && error.kind() != Error::Kind::file) message.replace(mention, trial.size(), path);
-    throw Error(error.kind(), message);
+    throw retold(error, trial, path);
   }
 }
 
@@ -112,6 +120,21 @@ std::string save_checked(const Graph& graph, const ModelArguments& source, const
   const std::string outcome = checks ? check(graph, source, path, options, how) : "not checked";
   graph.save(path, options);
   return text("wrote {}: {}", path, outcome);
+}
+
+void rehearse_saving(const Graph& graph, const std::string& path) {
+  // A trial somewhere else cannot show this.
+  const bool is_saved_model = files::exists(path + "/saved_model.pb") || files::exists(path + "/saved_model.pbtxt");
+  if (std::error_code ignored; files::is_folder(path) && !fs::is_empty(path, ignored) && !is_saved_model)
+    fail(Error::Kind::file, "{} is a folder that is not a SavedModel, so it cannot be replaced", path);
+  const fs::path parent = fs::path(path).parent_path();
+  const ScratchFolder scratch(parent.empty() ? "." : parent);
+  const std::string trial = scratch.stand_in_for(path);
+  try {
+    graph.save(trial);
+  } catch (const Error& error) {
+    throw retold(error, trial, path);
+  }
 }
 
 }  // namespace regraft::cli

@@ -9,4 +9,7 @@ namespace regraft::cli {
 std::string save_checked(const Graph& graph, const ModelArguments& source, const std::string& path,
                          const SaveArguments& arguments, const Feeds& feeds, SaveOptions options = {});
 
+/// Throws what saving `graph` at `path` would, and leaves nothing behind.
+void rehearse_saving(const Graph& graph, const std::string& path);
+
 }  // namespace regraft::cli

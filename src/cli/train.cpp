@@ -1,17 +1,19 @@
 #include "regraft/train.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
 
+#include "api/edit/transaction.h"
+#include "api/named.h"
 #include "api/training.h"
 #include "array/fail.h"
 #include "cli/feeds.h"
+#include "cli/files/file.h"
 #include "cli/objective.h"
 #include "cli/parsing.h"
 #include "cli/results.h"
+#include "cli/saving.h"
 #include "cli/terminal.h"
 
 namespace regraft::cli {
@@ -69,6 +71,9 @@ struct Plan {
 };
 
 Plan plan_for(const Graph& graph, const TrainArguments& arguments) {
+  if (arguments.loss != "cross-entropy" &&
+      (arguments.class_axis || arguments.ignore_index || arguments.label_smoothing))
+    throw Misuse("--class-axis, --ignore-index and --label-smoothing apply to --loss cross-entropy");
   Plan plan;
   if (arguments.loss && is_known_loss(*arguments.loss)) {
     if (arguments.train_op) throw Misuse("with --train-op, --loss must name the model's own loss");
@@ -93,6 +98,8 @@ Plan plan_for(const Graph& graph, const TrainArguments& arguments) {
   } else {
     throw Misuse("choose a loss with --loss: mse, l1, huber, cross-entropy, sigmoid-cross-entropy or a tensor's name");
   }
+  if (arguments.of || arguments.data.labels)
+    throw Misuse("--of and --labels do not apply to a loss of the model's own; give its inputs their data by name");
   const bool is_tuned = given.name || given.momentum || given.weight_decay || given.schedule || given.warm_up ||
                         !given.weights.empty() || !given.freeze.empty() || given.step.clip_norm ||
                         given.step.clip_value || given.step.accumulate != 1;
@@ -106,9 +113,7 @@ Wanted wanted_for(const Graph& graph, const Plan& plan, std::optional<double> ra
   ir::Nodes roots = {&(plan.loss ? plan.loss : plan.output.second)->producer()};
   if (plan.step) roots.push_back(plan.step->operator->());
   Wanted wanted{inputs_needed_by(*graph.operator->(), roots)};
-  std::erase_if(wanted.inputs, [&](const auto& input) {
-    return std::ranges::count(feeds, input.second, &Feeds::value_type::first) > 0;
-  });
+  std::erase_if(wanted.inputs, [&](const auto& input) { return is_fed(input.second, feeds); });
   if (!plan.loss) wanted.labelled = plan.output.first;
   if (!plan.step) return wanted;
 
@@ -125,30 +130,6 @@ Wanted wanted_for(const Graph& graph, const Plan& plan, std::optional<double> ra
   feeds.emplace_back(input->second, Array::scalar(*rate).reshaped(input->second->type().static_shape()));
   wanted.inputs.erase(input);
   return wanted;
-}
-
-/// Finds out before the work, and not after it, that the result cannot be written.
-void rehearse_saving(const Graph& graph, const fs::path& path) {
-  const fs::path folder = path.parent_path() / text(".regraft-{}.trial", getpid());
-  std::error_code error;
-  if (fs::create_directory(folder, error); error)
-    fail(Error::Kind::file, "cannot write {}: {}", path.string(), error.message());
-  try {
-    graph.save(folder / path.filename());
-  } catch (const Error& problem) {
-    fs::remove_all(folder, error);
-    throw problem.within(text("nothing was trained, since {} could not be written", path.string()));
-  }
-  fs::remove_all(folder, error);
-}
-
-/// Takes the labels, the loss and the optimizer away again, so that the result is the same model with other weights.
-void remove_additions(ir::Graph& graph, size_t first_added) {
-  const auto is_added = [&](Tensor tensor) { return static_cast<size_t>(tensor->producer().id()) >= first_added; };
-  std::erase_if(graph.inputs, [&](const auto& input) { return is_added(input.second); });
-  graph.remove_aliases(is_added);
-  const ir::Nodes added = graph.nodes(first_added);
-  std::for_each(added.rbegin(), added.rend(), [&](ir::Node* node) { graph.remove(*node); });
 }
 
 std::string summarize(const train::History& history) {
@@ -173,8 +154,7 @@ void train_model(const TrainArguments& arguments) {
 
   train::FitOptions options = arguments.fit;
   const bool has_folder = std::ranges::any_of(arguments.data.sources, [](const std::string& source) {
-    std::error_code ignored;
-    return fs::is_directory(source, ignored) || fs::is_directory(source.substr(source.find('=') + 1), ignored);
+    return files::is_folder(source) || files::is_folder(source.substr(source.find('=') + 1));
   });
   FeedArguments fixed = arguments.feeds;
   if (has_folder) fixed.images = {};
@@ -184,19 +164,26 @@ void train_model(const TrainArguments& arguments) {
   check_destination(arguments.output, 1, paths);
   const Wanted wanted = wanted_for(graph, plan, arguments.optimizer.rate, feeds);
   options.feeds = feeds;
-  if (leads) rehearse_saving(graph, output);
+  try {
+    if (leads) rehearse_saving(graph, output);
+  } catch (const Error& error) {
+    throw error.within("nothing was trained");
+  }
 
   Examples examples = load_examples(graph, wanted, arguments.data.sources, arguments.data);
   std::optional<Objective> objective;
   if (!plan.loss) objective.emplace(arguments, plan.output.second, examples);
+  const std::vector<std::string> columns = examples.columns.value_or(std::vector<std::string>());
   const auto dataset_of = [&](Examples loaded) {
+    if (loaded.columns && *loaded.columns != columns && std::ranges::is_permutation(*loaded.columns, columns))
+      fail("the columns for validation are {}; put them in the order {}", quote_all(*loaded.columns),
+           quote_all(columns));
     if (objective) objective->feed_labels(loaded);
     return to_dataset(loaded, arguments.feeds.images);
   };
   const train::Dataset data = dataset_of(std::move(examples));
   if (arguments.validation_data) {
-    std::error_code ignored;
-    if (arguments.data.labels && fs::is_regular_file(*arguments.data.labels, ignored))
+    if (names_a_file(arguments.data.labels))
       throw Misuse("--validation-data must hold its own labels; with a file of --labels, use --validation");
     options.validation = dataset_of(load_examples(graph, wanted, {*arguments.validation_data}, arguments.data));
   }
@@ -208,7 +195,7 @@ void train_model(const TrainArguments& arguments) {
 
   const Tensor loss = objective ? objective->loss() : plan.loss;
   const Node step = plan.step ? *plan.step : minimize(loss, arguments.optimizer, train::count_steps(data, options));
-  if (std::error_code ignored; leads && options.resume && !fs::exists(*options.checkpoint, ignored))
+  if (leads && options.resume && !files::exists(*options.checkpoint))
     print_note(text("there is no {} yet, so training starts from the beginning", *options.checkpoint));
   stop_gently_on_signals();
   const train::History history = train::fit(step, loss, data, options);
@@ -217,7 +204,8 @@ void train_model(const TrainArguments& arguments) {
          *options.checkpoint);
   }
   if (!leads) return;
-  remove_additions(*graph.operator->(), first_added);
+  // Without the labels, the loss and the optimizer, the result is the same model with other weights.
+  remove_nodes(*graph.operator->(), graph->nodes(first_added));
   graph.save(output);
   print(summarize(history));
 }

@@ -118,8 +118,11 @@ class Reader {
   [[noreturn]] void damaged() const { fail(Error::Kind::file, "the checkpoint {} is damaged or cut short", path_); }
 
   uint64_t number(const char* key) const {
-    const Json entry = header_[kMetadataKey].value(key, Json());
-    const std::string digits = entry.is_string() ? entry.get<std::string>() : "";
+    // Copying the entry would recurse as deep as the file nests it.
+    const Json& metadata = header_[kMetadataKey];
+    const auto entry = metadata.find(key);
+    if (entry == metadata.end() || !entry->is_string()) damaged();
+    const auto& digits = entry->get_ref<const std::string&>();
     uint64_t value = 0;
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
     if (error != std::errc() || end != digits.data() + digits.size()) damaged();

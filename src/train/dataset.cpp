@@ -10,8 +10,11 @@ Array rows_of(const Array& array, const std::vector<int64_t>& rows) {
   Shape shape = array.shape();
   shape[0] = std::ssize(rows);
   Array picked = Array::empty(array.dtype(), shape);
-  const size_t row_bytes = array.bytes() / array.shape()[0];
-  for (size_t i = 0; i < rows.size() && row_bytes > 0; ++i) {
+  const int64_t count = array.shape()[0];
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i] < 0 || rows[i] >= count) fail("there is no example {} among {}", rows[i], count);
+    const size_t row_bytes = array.bytes() / count;
+    if (row_bytes == 0) continue;
     std::memcpy(static_cast<char*>(picked.mutable_data()) + i * row_bytes,
                 static_cast<const char*>(array.data()) + rows[i] * row_bytes, row_bytes);
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/named.h"
 #include "api/training.h"
 #include "core/state.h"
 #include "core/training.h"
@@ -110,8 +111,7 @@ Node Optimizer::minimize(Tensor loss, const StepOptions& options) const {
     fail("the loss must be one number, but is {}; take its mean or its sum", loss);
   Graph graph = loss.graph();
   const Choice choice = choose_weights(graph, options);
-  Tensors weights;
-  for (const auto& [name, weight] : choice.weights) weights.push_back(weight);
+  const Tensors weights = values_of(choice.weights);
   const Tensors gradients = graph.gradients({loss}, weights);
   for (size_t i = 0; i < weights.size(); ++i) {
     if (!gradients[i] && choice.required.contains(weights[i]))

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "api/named.h"
 #include "api/training.h"
 #include "array/fail.h"
 #include "graph/lookup.h"
@@ -45,10 +46,9 @@ Tensors match(const Graph& graph, const std::string& pattern) {
   Tensors found = matches(weights, pattern);
   if (found.empty()) found = matches(float_constants(graph), pattern);
   if (!found.empty()) return found;
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : graph.weights()) names.push_back(name);
   fail(Error::Kind::not_found, "no weight matches {}; {}", quote(pattern),
-       names.empty() ? "the graph has only constants, and none of those does" : "the weights are " + quote_all(names));
+       weights.empty() ? "the graph has only constants, and none of those does"
+                       : "the weights are " + quote_names(graph.weights()));
 }
 
 Tensors select(const Graph& graph, const Selector& selector) {

@@ -184,6 +184,12 @@ def test_csv_takes_the_rank_of_the_input(stored, declared, shape):
     assert_array_equal(fed("x.csv", declared, np.int64), values.reshape(shape), strict=True)
 
 
+@pytest.mark.parametrize(("below", "rows"), [("4.0,5.0,6.0", [[4, 5, 6]]), ("4,5,6", [[0, 1, 2], [4, 5, 6]])])
+def test_csv_whose_columns_pandas_numbered(below, rows):
+    Path("x.csv").write_text(f"0,1,2\n{below}\n")
+    assert fed("x.csv", ["n", 3]).tolist() == rows
+
+
 def test_csv_keeps_long_integers_and_reads_booleans():
     Path("x.csv").write_text(f"{2**62 + 1},TRUE,false")
     assert fed("x.csv", [3], np.int64).tolist() == [2**62 + 1, 1, 0]

@@ -85,11 +85,36 @@ def test_every_form_of_the_data_trains_as_pytorch_does(rng):
     assert [entry.name for entry in onnxruntime.InferenceSession("out.onnx").get_inputs()] == ["x"]
 
 
+def test_what_is_not_used_need_not_be_numbers(rng):
+    w, x, y = linear(rng)
+    np.savez("named.npz", x=x, y=y, features=np.array(["a", "b", "c"]))
+    rows = [f"2024-05-0{i + 1},{','.join(map(str, x[i]))},{y[i, 0]}," + '"3,5 kg, wet"' * (i % 2) for i in range(9)]
+    Path("log.csv").write_text("\n".join(["day,a,b,c,y,remark", *rows]))
+    job = [*MSE, "--steps", "3", "-o", "out.onnx", "--data"]
+    for data in [["named.npz"], ["log.csv", "--drop", "day,remark"]]:
+        succeed(*job, *data)
+        assert_close(weights()["w"], by_pytorch(w, x, y, F.mse_loss))
+    assert "line 2, column 1" in complaint(*job, "log.csv", "--drop", "c,remark")
+    assert "array 'features'" in complaint(*job, "named.npz", "--labels", "features")
+
+
+def test_columns_are_not_mixed_up(rng):
+    w, x, y = linear(rng)
+    np.savetxt("abc.csv", np.hstack([x, y]), delimiter=",", header="a,b,c,y", comments="")
+    np.savetxt("cba.csv", np.hstack([x[:, ::-1], y]), delimiter=",", header="c,b,a,y", comments="")
+    job = [*MSE, "--steps", "3", "-o", "out.onnx", "--data", "cba.csv", "--validation-data", "abc.csv"]
+    assert "in the order 'c', 'b', 'a'" in complaint(*job)
+    nodes = [make_node("Concat", ["a", "b", "c"], ["x"], axis=1), make_node("MatMul", ["x", "w"], ["y"])]
+    save_model(nodes, {name: ["n", 1] for name in "abc"}, ["y"], {"w": w})
+    succeed(*job)
+    assert_close(weights()["w"], by_pytorch(w, x, y, F.mse_loss))
+
+
 @pytest.mark.parametrize("last", ["Identity", "Softmax"])
 def test_classes_may_be_words_and_a_softmax_is_not_applied_twice(last, rng):
     w, x, _ = linear(rng, 3, last)
     labels = np.arange(9) % 3
-    rows = [",".join([["ant", "bee", "cow"][label], *map(str, row)]) for label, row in zip(labels, x)]
+    rows = [",".join([["ant", "bee", '"cow; or ox"'][label], *map(str, row)]) for label, row in zip(labels, x)]
     Path("data.csv").write_text("\n".join(["class,a,b,c", *rows]))
     assert "accuracy" in succeed(*CLASSIFY, "--data", "data.csv", "--epochs", "3", "-o", "out.onnx").stdout
     assert_close(weights()["w"], by_pytorch(w, x, labels, F.cross_entropy))
@@ -106,6 +131,7 @@ def test_folders_of_images(rng):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[i]).save(folder / f"{i}.png")
     (folder / "Thumbs.db").touch()
+    Path("pets/__MACOSX/cats").mkdir(parents=True)
     succeed(*CLASSIFY, "--data", "pets", "--mean", "0.5", "--steps", "3", "-o", "out.onnx")
     x = pixels.transpose(0, 3, 1, 2).reshape(5, 12) / 255 - 0.5
     assert_close(weights()["w"], by_pytorch(w, x, labels, F.cross_entropy))
@@ -208,7 +234,13 @@ def test_mistakes_are_refused_before_any_training(rng):
     assert "4 examples for 'x', but 3" in complaint(*MSE, "--data", "short.npz", "-o", "out.onnx")
     assert "name them after the inputs" in complaint(*MSE, "--data", "vague.npz", "-o", "out.onnx")
     assert "choose a loss" in complaint("train", "model.onnx", "--data", "data.npz", "-o", "out.onnx", status=2)
-    assert sorted(os.listdir()) == ["data.npz", "model.onnx", "short.npz", "vague.npz"]
+    Path("results/earlier").mkdir(parents=True)
+    assert "not a SavedModel" in complaint(*job, "-o", "results/")
+    for unheeded in [["--label-smoothing", "0.1"], ["--ignore-index", "0"], ["--class-axis", "1"], ["--drop", "1"]]:
+        assert unheeded[0] in complaint(*job, "-o", "out.onnx", *unheeded, status=2)
+    own_loss = ["train", "model.onnx", "--data", "data.npz", "--loss", "y", "-o", "out.onnx"]
+    assert "do not apply" in complaint(*own_loss, "--labels", "y", status=2)
+    assert sorted(os.listdir()) == ["data.npz", "model.onnx", "results", "short.npz", "vague.npz"]
     assert Path("model.onnx").read_bytes() == before
 
 

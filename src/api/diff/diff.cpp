@@ -10,6 +10,7 @@
 #include "api/diff/names.h"
 #include "api/diff/observe.h"
 #include "api/diff/samples.h"
+#include "api/named.h"
 #include "array/fail.h"
 #include "graph/graph.h"
 #include "graph/lookup.h"
@@ -20,19 +21,6 @@ namespace {
 
 using NamedTensor = NamedTensors::value_type;
 using Pairs = std::vector<std::pair<NamedTensor, NamedTensor>>;
-
-template <class T>
-std::vector<std::string> names_in(const std::vector<std::pair<std::string, T>>& named) {
-  std::vector<std::string> names(named.size());
-  std::ranges::transform(named, names.begin(), &std::pair<std::string, T>::first);
-  return names;
-}
-
-Tensors tensors_in(const NamedTensors& named) {
-  Tensors tensors(named.size());
-  std::ranges::transform(named, tensors.begin(), &NamedTensor::second);
-  return tensors;
-}
 
 NamedTensors under_own_names(const Tensors& tensors) {
   NamedTensors named;
@@ -49,15 +37,11 @@ NamedTensors all_tensors(const Graph& graph) {
 bool is_stored(Tensor tensor) { return tensor->producer().cell && tensor->producer().role != ir::Role::computed; }
 bool is_input(Tensor tensor) { return tensor->producer().role == ir::Role::input; }
 
-bool is_fed(Tensor tensor, const Feeds& feeds) {
-  return std::ranges::find(feeds, tensor, &Feeds::value_type::first) != feeds.end();
-}
-
 /// Moves the entries whose names match from `a` and `b` to the end of `pairs`.
 template <class T>
 void pair_up(NamedTensors& a, std::vector<std::pair<std::string, T>>& b,
              std::vector<std::pair<NamedTensor, std::pair<std::string, T>>>& pairs) {
-  for (const auto& [i, j] : match_names(names_in(a), names_in(b))) {
+  for (const auto& [i, j] : match_names(keys_of(a), keys_of(b))) {
     pairs.emplace_back(std::exchange(a[i], {}), std::exchange(b[j], {}));
   }
   const auto is_taken = [](const auto& named) { return !named.second; };
@@ -106,7 +90,7 @@ std::pair<Feeds, Feeds> choose_feeds(const Graph& a, const Graph& b, const Feeds
   }
   const Pairs inputs = pair_interface(a, wanted, b, b.inputs());
 
-  const Tensors outputs = tensors_in(a.outputs());
+  const Tensors outputs = values_of(a.outputs());
   std::unordered_set<Tensor> needed;
   for (const Tensor tensor : upstream(a, outputs, given)) needed.insert(tensor);
   std::vector<OpenInput> open;
@@ -199,8 +183,8 @@ Diff diff_graphs(const Graph& a, const Graph& b, const DiffOptions& options) {
     b_tensors.push_back(theirs.second);
   }
   if (!options.outputs_only) {
-    const Tensors b_roots = pairs.empty() ? tensors_in(b.outputs()) : b_tensors;
-    for (const auto& pair : pair_inner(inner_tensors(a, tensors_in(a.outputs()), a_feeds, a_tensors),
+    const Tensors b_roots = pairs.empty() ? values_of(b.outputs()) : b_tensors;
+    for (const auto& pair : pair_inner(inner_tensors(a, values_of(a.outputs()), a_feeds, a_tensors),
                                        inner_tensors(b, b_roots, b_feeds, b_tensors))) {
       b_tensors.push_back(pairs.emplace_back(pair).second.second);
     }
@@ -214,21 +198,21 @@ Diff diff_graphs(const Graph& a, const Graph& b, const DiffOptions& options) {
   Diff result = conclude(a, std::move(comparisons), output_count, a_feeds, options);
   if (result.tensors.empty()) {
     fail(Error::Kind::not_found, "the two have no tensor in common: the first computes {}, and the second {}",
-         quote_all(names_in(a.outputs())), quote_all(names_in(b.outputs())));
+         quote_names(a.outputs()), quote_names(b.outputs()));
   }
-  result.unmatched = names_in(unmatched);
+  result.unmatched = keys_of(unmatched);
   return result;
 }
 
 Diff diff_recorded(const Graph& a, NamedArrays recorded, const DiffOptions& options) {
-  const std::vector<std::string> given = names_in(recorded);
+  const std::vector<std::string> given = keys_of(recorded);
   std::vector<std::pair<NamedTensor, NamedArrays::value_type>> pairs;
   for (NamedTensors candidates : {a.outputs(), a.inputs(), a.weights(), all_tensors(a)}) {
     pair_up(candidates, recorded, pairs);
   }
 
   Feeds feeds = options.feeds;
-  const Tensors declared = tensors_in(a.outputs());
+  const Tensors declared = values_of(a.outputs());
   std::vector<Comparison> outputs;
   std::vector<Comparison> inner;
   for (const auto& [ours, theirs] : pairs) {
@@ -245,10 +229,10 @@ Diff diff_recorded(const Graph& a, NamedArrays recorded, const DiffOptions& opti
   outputs.insert(outputs.end(), inner.begin(), inner.end());
   if (std::ranges::all_of(outputs, [](const auto& pair) { return is_input(pair.tensor) || is_stored(pair.tensor); })) {
     fail(Error::Kind::not_found, "the model computes none of the recorded tensors ({}); its outputs are {}",
-         quote_all(given), quote_all(names_in(a.outputs())));
+         quote_all(given), quote_names(a.outputs()));
   }
   Diff result = conclude(a, std::move(outputs), output_count, feeds, options);
-  result.unmatched = names_in(recorded);
+  result.unmatched = keys_of(recorded);
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "api/function.h"
+#include "api/named.h"
 #include "array/fail.h"
 #include "graph/lookup.h"
 #include "graph/order.h"
@@ -12,9 +13,7 @@ namespace {
 
 /// As a run would see the graph: a TF1 loop has become one node, which hides the tensors inside.
 std::shared_ptr<ir::Graph> structured(const Graph& graph, const Tensors& fetches, const Feeds& feeds) {
-  Tensors fed;
-  for (const auto& [tensor, array] : feeds) fed.push_back(tensor);
-  std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph.operator->(), fed, fetches, {});
+  std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph.operator->(), keys_of(feeds), fetches, {});
   restructure(*snapshot);
   return snapshot;
 }

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "api/lowered.h"
+#include "api/named.h"
 #include "array/fail.h"
 #include "graph/copy.h"
 #include "graph/emit.h"
@@ -12,15 +13,6 @@
 #include "transform/lower.h"
 
 namespace regraft {
-namespace {
-
-/// Lists `tensor` under the name that `original` has in the interface of its graph, or else under its own.
-void declare(NamedTensors& interface, const NamedTensors& original_interface, Tensor original, Tensor tensor) {
-  const auto found = std::ranges::find(original_interface, original, &NamedTensors::value_type::second);
-  interface.emplace_back(found == original_interface.end() ? original->name() : found->first, tensor);
-}
-
-}  // namespace
 
 Graph Graph::extract(const Tensors& inputs, const Tensors& outputs) const {
   std::unordered_set<Tensor> cut;
@@ -50,8 +42,9 @@ Graph Graph::extract(const Tensors& inputs, const Tensors& outputs) const {
   }
   ir::transplant(nodes, *part.graph_, mapping);
   part->inputs.clear();
-  for (const Tensor input : inputs) declare(part->inputs, graph_->inputs, input, mapping.at(input));
-  for (const Tensor output : outputs) declare(part->outputs, graph_->outputs, output, mapping.at(output));
+  for (const Tensor input : inputs) part->inputs.emplace_back(name_among(graph_->inputs, input), mapping.at(input));
+  for (const Tensor output : outputs)
+    part->outputs.emplace_back(name_among(graph_->outputs, output), mapping.at(output));
   part->invalidate_facts();
   return part;
 }
@@ -64,15 +57,9 @@ Graph Graph::lower() const {
     feeds.push_back(input);
     facts.push_back(facts_for(inputs.emplace_back(name, input->declared).second));
   }
-  Tensors fetches;
-  std::vector<std::string> outputs;
-  for (const auto& [name, output] : graph_->outputs) {
-    fetches.push_back(output);
-    outputs.push_back(name);
-  }
-  const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph_, feeds, fetches, {});
+  const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph_, feeds, values_of(graph_->outputs), {});
   restructure(*snapshot);
-  return graph_from_lowered(regraft::lower(*snapshot, facts).graph, *graph_, inputs, outputs);
+  return graph_from_lowered(regraft::lower(*snapshot, facts).graph, *graph_, inputs, keys_of(graph_->outputs));
 }
 
 }  // namespace regraft

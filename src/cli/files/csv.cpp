@@ -56,11 +56,20 @@ bool starts_as_number(std::string_view cell) {
   return digit < cell.size() && cell[digit] >= '0' && cell[digit] <= '9';
 }
 
+bool has_outside_quotes(std::string_view line, char wanted) {
+  bool quoted = false;
+  for (const char character : line) {
+    if (character == wanted && !quoted) return true;
+    quoted = quoted != (character == '"');
+  }
+  return false;
+}
+
 /// Titles may hold any punctuation, so only the rows at the end count. Commas come late, as they may be decimal marks.
 char delimiter_of(std::span<const Line> lines) {
   for (size_t i = lines.size(); i-- > 0 && (i + 1 == lines.size() || starts_as_number(lines[i].content));) {
     for (const char candidate : {';', '\t', '|', ',', ' '}) {
-      if (trimmed(lines[i].content).find(candidate) != std::string_view::npos) return candidate;
+      if (has_outside_quotes(trimmed(lines[i].content), candidate)) return candidate;
     }
   }
   return ',';
@@ -113,7 +122,8 @@ char decimal_mark_of(std::span<const Line> lines, char delimiter) {
   for (const Line& line : lines) {
     for (const std::string& cell : split(line.content, delimiter)) {
       const size_t mark = cell.find_last_of(".,");
-      const bool comma_is_last = mark != std::string::npos && cell[mark] == ',';
+      const bool comma_is_last = mark != std::string::npos && cell[mark] == ',' &&
+                                 cell.find_first_not_of("+-0123456789.,eE") == std::string::npos;
       if (comma_is_last && (delimiter == ';' || !may_separate_thousands(cell))) return ',';
     }
   }
@@ -126,13 +136,23 @@ bool names_an_index(const Cells& cells, size_t width) { return cells.size() == w
 bool is_number(const std::string& cell) { return parse_number(cell, '.') || parse_number(cell, ','); }
 bool is_words(const std::string& cell) { return !cell.empty() && !starts_as_number(cell); }
 
-bool is_heading(const Cells& cells) {
-  if (std::ranges::none_of(cells, is_number) && std::ranges::any_of(cells, is_words)) return true;
-  // pandas numbers the columns that have no names.
+/// pandas numbers the columns that have no names.
+bool counts_from_zero(std::span<const std::string> cells) {
   for (size_t i = 0; i < cells.size(); ++i) {
-    if (cells[i] != (i == 0 ? "" : std::to_string(i - 1))) return false;
+    if (cells[i] != std::to_string(i)) return false;
   }
   return true;
+}
+
+bool is_heading(const Cells& cells) {
+  if (cells.empty() || (std::ranges::none_of(cells, is_number) && std::ranges::any_of(cells, is_words))) return true;
+  return cells[0].empty() && counts_from_zero(std::span(cells).subspan(1));
+}
+
+/// With no index before them, pandas's numbers stand out only above floats, all of which it writes with a decimal mark.
+bool numbers_the_columns(const Cells& cells, const Cells& below) {
+  const auto has_mark = [](const std::string& cell) { return cell.find_first_of(".,") != std::string::npos; };
+  return cells.size() > 2 && counts_from_zero(cells) && std::ranges::any_of(below, has_mark);
 }
 
 /// The columns in which every row has words.
@@ -153,35 +173,47 @@ decltype(Csv::words) find_words(std::span<const Line> lines, char delimiter, siz
   return found;
 }
 
-Array read_rows(std::span<const Line> lines, char delimiter, size_t first_column, const decltype(Csv::words)& words) {
+/// Whether the heading is as wide as the widest row. Shorter rows then have gaps in their last columns.
+bool is_as_wide(const Cells& heading, std::span<const Line> lines, char delimiter) {
+  size_t longest = 0;
+  for (const Line& line : lines) longest = std::max(longest, split(line.content, delimiter).size());
+  return longest == heading.size();
+}
+
+/// Fills in `numbers` and `faults`. Rows are padded to `least_width`.
+void read_rows(std::span<const Line> lines, char delimiter, size_t first_column, size_t least_width, Words words,
+               Csv& csv) {
   const char decimal_mark = decimal_mark_of(lines, delimiter);
-  const size_t width = split(lines[0].content, delimiter).size();
+  const size_t width = std::max(split(lines[0].content, delimiter).size(), least_width);
   std::vector<double> reals;
   std::vector<int64_t> integers;
   for (const Line& line : lines) {
-    const Cells cells = split(line.content, delimiter);
+    Cells cells = split(line.content, delimiter);
+    cells.resize(std::max(cells.size(), least_width));
     if (cells.size() != width) {
       fail("line {}: expected {} values, as on line {}, got {}", line.number, width, lines[0].number, cells.size());
     }
     for (size_t column = first_column; column < width; ++column) {
       const std::string& cell = cells[column];
       std::optional<double> value = parse_number(cell, decimal_mark);
-      if (const auto known = words.find(column - first_column); known != words.end())
+      if (const auto known = csv.words.find(column - first_column); known != csv.words.end())
         value = static_cast<double>(std::ranges::lower_bound(known->second, cell) - known->second.begin());
-      if (!value) {
-        fail("line {}, column {}: expected a plain number such as 1234{}5, got {}", line.number, column + 1,
-             decimal_mark, quote(cell.substr(0, 40)));
+      if (!value && !csv.faults.contains(column - first_column)) {
+        const std::string fault = text("line {}, column {}: expected a plain number such as 1234{}5, got {}",
+                                       line.number, column + 1, decimal_mark, quote(cell.substr(0, 40)));
+        if (words == Words::refused) fail("{}", fault);
+        csv.faults.emplace(column - first_column, fault);
       }
-      reals.push_back(*value);
+      const double real = reals.emplace_back(value.value_or(0));
       if (const std::optional<int64_t> exact = parse_all<int64_t>(cell)) {
         integers.push_back(*exact);
-      } else if (*value == std::trunc(*value) && std::abs(*value) < 0x1p63) {
-        integers.push_back(static_cast<int64_t>(*value));
+      } else if (real == std::trunc(real) && std::abs(real) < 0x1p63) {
+        integers.push_back(static_cast<int64_t>(real));
       }
     }
   }
   const Shape shape = {std::ssize(lines), static_cast<int64_t>(width - first_column)};
-  return integers.size() == reals.size() ? Array(integers, shape) : Array(reals, shape);
+  csv.numbers = integers.size() == reals.size() ? Array(integers, shape) : Array(reals, shape);
 }
 
 }  // namespace
@@ -191,15 +223,19 @@ Csv decode_csv(std::string_view bytes, Words words) {
   const std::vector<Line> lines = filled_lines(contents);
   const char delimiter = delimiter_of(lines);
   const auto cells_of = [&](const Line& line) { return split(line.content, delimiter); };
-  const auto first = std::ranges::find_if_not(lines, is_heading, cells_of);
+  auto first = std::ranges::find_if_not(lines, is_heading, cells_of);
   if (first == lines.end()) fail("expected rows of numbers, found none");
-  const bool indexed = first != lines.begin() && names_an_index(cells_of(first[-1]), cells_of(*first).size());
-  const int first_column = indexed ? 1 : 0;
-  Csv csv{.heading_lines = static_cast<int>(first - lines.begin())};
-  if (words == Words::allowed) csv.words = find_words({first, lines.end()}, delimiter, first_column);
-  csv.numbers = read_rows({first, lines.end()}, delimiter, first_column, csv.words);
+  if (first == lines.begin() && lines.size() > 1 && numbers_the_columns(cells_of(lines[0]), cells_of(lines[1])))
+    ++first;
+  const std::span<const Line> rows(first, lines.end());
   const Cells heading = first == lines.begin() ? Cells() : cells_of(first[-1]);
-  if (heading.size() == cells_of(*first).size()) csv.names.assign(heading.begin() + first_column, heading.end());
+  const size_t least_width = words == Words::allowed && is_as_wide(heading, rows, delimiter) ? heading.size() : 0;
+  const size_t width = std::max(cells_of(*first).size(), least_width);
+  const int first_column = names_an_index(heading, width) ? 1 : 0;
+  Csv csv{.heading_lines = static_cast<int>(first - lines.begin())};
+  if (words == Words::allowed) csv.words = find_words(rows, delimiter, first_column);
+  read_rows(rows, delimiter, first_column, least_width, words, csv);
+  if (heading.size() == width) csv.names.assign(heading.begin() + first_column, heading.end());
   return csv;
 }
 

@@ -18,9 +18,12 @@ struct Csv {
   std::vector<std::string> names = {};
   /// For each column of words, those words in order. `numbers` has their positions.
   std::map<size_t, std::vector<std::string>> words = {};
+  /// For each column that is neither all numbers nor all words, what is wrong with it. Its `numbers` mean nothing.
+  std::map<size_t, std::string> faults = {};
 };
 
-/// Whether a column may consist of words, such as the names of classes.
+/// Whether a column may consist of words, such as the names of classes. If so, any other is left to the caller
+/// too, in `faults`, since it may be one to drop.
 enum class Words : bool { refused, allowed };
 
 /// Reads a table of numbers as programs and spreadsheets save it: split by commas, semicolons, tabs or spaces, with or

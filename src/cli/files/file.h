@@ -3,10 +3,27 @@
 #include <string>
 #include <string_view>
 
+#include "regraft/error.h"
+
 namespace regraft::files {
 
 /// The whole of a file or a pipe.
 std::string read_file(const std::string& path);
+
+/// Calls `decode` with the file's contents, and puts the path before any error about them.
+template <class Decode>
+auto decode_file(const std::string& path, const Decode& decode) {
+  const std::string bytes = read_file(path);
+  try {
+    return decode(std::string_view{bytes});
+  } catch (const Error& error) {
+    throw error.within(path);
+  }
+}
+
+/// Both follow links, and are false for a path that cannot be looked at.
+bool exists(const std::string& path);
+bool is_folder(const std::string& path);
 
 /// The path's extension in lower case, with its dot.
 std::string extension_of(const std::string& path);

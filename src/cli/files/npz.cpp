@@ -69,7 +69,7 @@ void add_member(zip_t* archive, const std::string& name, std::string_view conten
 
 bool is_npz(std::string_view bytes) { return bytes.starts_with("PK\3\4") || bytes.starts_with("PK\5\6"); }
 
-NamedArrays decode_npz(std::string_view bytes) {
+NamedArrays decode_npz(std::string_view bytes, const std::function<bool(const std::string&)>& may_skip) {
   const Owned<zip_source_t> source = source_of(bytes);
   const Owned<zip_t> archive = open_archive(source.get(), ZIP_RDONLY);
   NamedArrays arrays;
@@ -81,6 +81,7 @@ NamedArrays decode_npz(std::string_view bytes) {
     try {
       arrays.emplace_back(name, decode_npy(read_member(archive.get(), index)));
     } catch (const Error& error) {
+      if (error.kind() == Error::Kind::dtype && may_skip && may_skip(name)) continue;
       throw error.within("array " + quote(name));
     }
   }

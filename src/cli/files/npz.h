@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -10,7 +11,8 @@ namespace regraft::files {
 
 bool is_npz(std::string_view bytes);
 
-NamedArrays decode_npz(std::string_view bytes);
+/// An array of strings or objects is an error, unless `may_skip` says otherwise of its name.
+NamedArrays decode_npz(std::string_view bytes, const std::function<bool(const std::string&)>& may_skip = {});
 
 /// The same arrays always give the same bytes. There must be at least one.
 std::string encode_npz(const NamedArrays& arrays);

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "array/fail.h"
+#include "regraft/graph.h"
+
+// Lists of pairs, such as NamedTensors and Feeds, which stand in for maps because they keep their order.
+namespace regraft {
+
+template <class Key, class Value>
+std::vector<Key> keys_of(const std::vector<std::pair<Key, Value>>& pairs) {
+  std::vector<Key> keys(pairs.size());
+  std::ranges::transform(pairs, keys.begin(), &std::pair<Key, Value>::first);
+  return keys;
+}
+
+template <class Key, class Value>
+std::vector<Value> values_of(const std::vector<std::pair<Key, Value>>& pairs) {
+  std::vector<Value> values(pairs.size());
+  std::ranges::transform(pairs, values.begin(), &std::pair<Key, Value>::second);
+  return values;
+}
+
+/// "'a', 'b'", for messages.
+template <class Value>
+std::string quote_names(const std::vector<std::pair<std::string, Value>>& named) {
+  return quote_all(keys_of(named));
+}
+
+/// The name that a tensor has among these inputs or outputs, or else its own.
+inline const std::string& name_among(const NamedTensors& interface, Tensor tensor) {
+  const auto found = std::ranges::find(interface, tensor, &NamedTensors::value_type::second);
+  return found == interface.end() ? tensor.name() : found->first;
+}
+
+inline bool is_fed(Tensor tensor, const Feeds& feeds) {
+  return std::ranges::find(feeds, tensor, &Feeds::value_type::first) != feeds.end();
+}
+
+}  // namespace regraft
