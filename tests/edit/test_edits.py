@@ -98,7 +98,7 @@ def test_attributes_change_values_and_shapes(load, weights, rng):
 
 def test_a_bad_attribute_changes_nothing(load, weights, unchanged):
     graph = load(network(weights))
-    total = graph["y"].sum()
+    total = graph["y"].sum(0)
     with unchanged(graph):
         with pytest.raises(rg.InvalidError, match="attribute 'axes'.*'dense'"):
             graph.set_attr("mean", "axes", [1, 2])
