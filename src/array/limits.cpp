@@ -100,8 +100,10 @@ void check_nesting(size_t depth, std::string_view what) {
 
 void check_node_count(int64_t count) {
   if (const int64_t limit = shared().nodes; count > limit) {
-    fail("with its functions inlined, the model has more than {} nodes, which is the limit (see REGRAFT_MAX_NODES)",
-         limit);
+    fail(
+        "with its functions and loops expanded, the model has more than {} nodes, which is the limit (see "
+        "REGRAFT_MAX_NODES)",
+        limit);
   }
 }
 

@@ -99,7 +99,7 @@ void add_model_options(CLI::App& command, ModelArguments& model) {
   command.option_defaults()->group("Limits");
   add_limit(command, "--max-memory", &Limits::memory, parse_bytes, "For all arrays; default: 90% of the machine's");
   add_limit(command, "--max-nesting", &Limits::nesting, parse_count, "Of loops, branches and calls; default: 100");
-  add_limit(command, "--max-nodes", &Limits::nodes, parse_count, "With functions inlined; default: 4194304");
+  add_limit(command, "--max-nodes", &Limits::nodes, parse_count, "With functions and loops expanded; default: 4194304");
 }
 
 void add_feed_options(CLI::App& command, FeedArguments& feeds) {

@@ -39,6 +39,8 @@ struct Record {
   Container operand = Container::tensor;
   /// What the first outputs are. The others are tensors.
   std::vector<Container> results = {};
+  /// As they were read, which tells the writer what has been edited. Left empty for a Constant.
+  Attributes attrs = {};
 
   // The messages that the node was read from. They lie in OnnxDialect::model().
   const proto::NodeProto* node = nullptr;

@@ -220,6 +220,7 @@ class GraphReader {
     while (count > 1 && names[count - 1].empty()) --count;
 
     record.results = results;
+    if (!operation.cell) record.attrs = operation.attrs;
     ir::Node& node = add(std::move(operation), std::move(record), count);
     for (const Binding& input : inputs) node.add_input(input.tensor);
     for (int i = 0; i < count; ++i) {

@@ -26,6 +26,8 @@ class Lowering : public Lowerer {
     }
     check_nesting(depth(), "subgraphs and functions");
     const ir::Nodes nodes = ir::live_nodes(region);
+    // A loop's body is built more than once to find its types, so the work can double with each level of nesting.
+    if (depth() > 0) check_node_count(inlined_ += std::max(std::ssize(nodes), kLeastRegionSize));
     const Nesting nesting(gradient_targets_, nodes);
     ir::TensorMap mapping;
     for (size_t i = 0; i < arguments.size(); ++i) bind(region.parameters()[i], arguments[i], mapping);
@@ -81,6 +83,9 @@ class Lowering : public Lowerer {
   size_t depth() const { return gradient_targets_.size(); }
 
  private:
+  /// Opening a region costs about as much as lowering this many nodes.
+  static constexpr ptrdiff_t kLeastRegionSize = 64;
+
   /// Lives while the nodes of one region are lowered.
   struct Nesting {
     Nesting(std::vector<TensorSet>& targets, const ir::Nodes& nodes) : stack(targets) {
@@ -117,6 +122,7 @@ class Lowering : public Lowerer {
   /// What is differentiated against in each region that is being inlined, the innermost last.
   std::vector<TensorSet> gradient_targets_;
   std::string last_message_;
+  int64_t inlined_ = 0;
 };
 
 /// Lowers only to learn types, which it writes back to the user's graph.

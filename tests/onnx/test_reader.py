@@ -230,7 +230,7 @@ MALFORMED = {
     "nothing computes the output 'z'": parse("g (float x) => (z) { y = Neg(x) }"),
     "'y' is defined twice": parse("g (float x) => (y) { y = Neg(x) \n y = Abs(x) }"),
     "calls itself": parse(CALL + function("F0", "y = local.F1(x)") + function("F1", "y = local.F0(x)")),
-    "with its functions inlined": parse(CALL + "".join(DOUBLING)),
+    "with its functions and loops expanded": parse(CALL + "".join(DOUBLING)),
     "is too large": holding(floats_of_shape([2**40, 2**40])),
     "has a negative size": holding(floats_of_shape([-1])),
     "needs 1099511627776 values, but it has 1": holding(floats_of_shape([2**40], float_data=[1])),
@@ -308,3 +308,22 @@ def test_the_backend_api(tmp_path):
         prepared.run([X, X])
     with pytest.raises(ValueError, match="'CUDA' is not supported"):
         backend.prepare(tmp_path / "model.onnx", "CUDA")
+
+
+def nested_loops(depth, stacks):
+    """Each loop makes one trip. A body that also stacks an output has to be built twice, to learn its type."""
+    body = f"y{depth} = Sin(x{depth})"
+    for i in reversed(range(depth)):
+        outputs = f"go{i}, y{i + 1}" + f", row{i}" * stacks
+        rows = f"row{i} = Neg(x{i + 1})" * stacks
+        results = f"y{i}" + f", rows{i}" * stacks
+        body = f'{results} = Loop(n, "", x{i}) <body = b (t{i}, go{i}, x{i + 1}) => ({outputs}) {{ {body} \n {rows} }}>'
+    return load(parse(f"g (float x0) => (y0) {{ {body} }}", n=1))
+
+
+def test_deeply_nested_loops_run_or_are_refused_in_time():
+    graph = nested_loops(24, stacks=False)
+    assert graph.run(graph.gradients("y0", "x0"), {"x0": 1}) == [pytest.approx(np.cos(1))]
+    assert nested_loops(6, stacks=True).run("y0", {"x0": 1}) == pytest.approx(np.sin(1))
+    with pytest.raises(rg.Error, match="REGRAFT_MAX_NODES"):
+        nested_loops(24, stacks=True).run("y0", {"x0": 1})

@@ -5,6 +5,7 @@
 #include "array/fail.h"
 #include "graph/lookup.h"
 #include "keras/dialect.h"
+#include "onnx/dialect.h"
 #include "regraft/graph.h"
 #include "tf/flow/passes.h"
 #include "tf/nodes.h"
@@ -55,6 +56,8 @@ ir::Node& check_attribute(const ir::Graph& graph, Node handle, const std::string
   if (!node.dialect) unsupported("{} is not from a file, so build another and replace its outputs", node.describe());
   if (std::ranges::count(node.regions, name, &ir::Region::name) > 0)
     unsupported("{}: the attribute {} is a subgraph, which cannot be changed", node.describe(), quote(name));
+  if (const onnx::Record* record = onnx::record_of(node); record && record->is_call)
+    unsupported("{} calls a function, whose body has its attributes built in; replace its outputs", node.describe());
   return node;
 }
 

@@ -190,8 +190,9 @@ class GraphWriter {
           message.output(output->index()).empty() && output->users().empty() && name_of(output) == output->name();
       if (!is_skipped) message.set_output(output->index(), name_of(output));
     }
-    write_mode(node, message);
+    drop_training_outputs(node, message);
     if (node.cell) return write_constant(node, *message.mutable_attribute(0));
+    update_attributes(node, message, draft_);
     ExternalValues({&node}).fill_in(message, draft_);
     if (!record_of(node)->is_call) rebind_subgraphs(message, {first_capture, inputs.end()}, values_);
   }

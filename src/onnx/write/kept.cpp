@@ -1,8 +1,11 @@
 #include "onnx/write/kept.h"
 
+#include <algorithm>
+
 #include "array/fail.h"
 #include "onnx/body.h"
 #include "onnx/dialect.h"
+#include "onnx/write/encode.h"
 
 namespace regraft::onnx {
 namespace {
@@ -117,6 +120,22 @@ void ExternalValues::fill_in(proto::NodeProto& node, Draft& draft) const {
     for (proto::TensorProto& tensor : *graph->mutable_initializer()) fill_in(tensor, draft);
     std::ranges::for_each(*graph->mutable_sparse_initializer(), fill_sparse);
     for (proto::NodeProto& inner : *graph->mutable_node()) fill_in(inner, draft);
+  }
+}
+
+void update_attributes(const ir::Node& node, proto::NodeProto& message, Draft& draft) {
+  const Attributes& as_read = record_of(node)->attrs;
+  auto& written = *message.mutable_attribute();
+  const auto is_removed = [&](const proto::AttributeProto& each) {
+    return as_read.contains(each.name()) && !node.attrs.contains(each.name());
+  };
+  written.erase(std::remove_if(written.begin(), written.end(), is_removed), written.end());
+  for (const auto& [name, value] : node.attrs) {
+    if (const auto original = as_read.find(name); original != as_read.end() && original->second == value) continue;
+    const auto found = std::ranges::find(written, name, &proto::AttributeProto::name);
+    if (found != written.end() && found->has_tp())
+      unsupported("{}: a change to the type {} cannot be written", node.describe(), quote(name));
+    encode_attribute(name, value, found == written.end() ? *written.Add() : *found, draft);
   }
 }
 

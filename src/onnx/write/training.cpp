@@ -124,14 +124,10 @@ void add_training_info(Draft& draft, Draft algorithm, const ir::Graph& graph, co
   model.set_ir_version(std::max({model.ir_version(), algorithm.model->ir_version(), kTrainingInfoSince}));
 }
 
-void write_mode(const ir::Node& node, proto::NodeProto& message) {
+void drop_training_outputs(const ir::Node& node, proto::NodeProto& message) {
   if (!is_standard(node, "BatchNormalization") || node.attrs.contains("training_mode")) return;
-  auto& attributes = *message.mutable_attribute();
-  const auto mode = std::find_if(attributes.begin(), attributes.end(),
-                                 [](const auto& each) { return each.name() == "training_mode"; });
-  if (mode == attributes.end()) return;
-  attributes.erase(mode);
-  message.mutable_output()->DeleteSubrange(1, message.output_size() - 1);
+  if (record_of(node)->attrs.contains("training_mode"))
+    message.mutable_output()->DeleteSubrange(1, message.output_size() - 1);
 }
 
 }  // namespace regraft::onnx

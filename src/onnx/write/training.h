@@ -12,6 +12,6 @@ namespace regraft::onnx {
 void add_training_info(Draft& draft, Draft algorithm, const ir::Graph& graph, const SaveOptions& options);
 
 /// Makes the copy of a node's message say what `release_training_mode` did to the node.
-void write_mode(const ir::Node& node, proto::NodeProto& message);
+void drop_training_outputs(const ir::Node& node, proto::NodeProto& message);
 
 }  // namespace regraft::onnx

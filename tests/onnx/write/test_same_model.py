@@ -202,3 +202,24 @@ def test_external_data_inside_subgraphs_comes_along(tmp_path):
     result = saved(rg.load(tmp_path / "m.onnx"))
     assert [run(result, {"c": c})[0].tolist() for c in (True, False)] == [[-1, -2], [3, 4]]
     assert [node.op_type for node in nodes_of(result.graph)] == ["If", "Neg", "Constant"]
+
+
+def test_edited_attributes_are_saved():
+    model = parse("""net (float[2, 2] x) => (float[2, 2] y) {
+        [leak] a = LeakyRelu <alpha = 0.5> (x)
+        [product] b = Gemm <transA = 1> (a, x)
+        [plain] y = Elu(b)
+    }""")
+    graph = load(model)
+    graph.set_attr(graph.node("leak"), "alpha", 0.25)
+    graph.remove_attr(graph.node("product"), "transA")
+    graph.set_attr(graph.node("plain"), "alpha", 3.0)
+    x = np.array([[-4, 2], [-1, -3]], "float32")
+    product = np.where(x < 0, x / 4, x) @ x
+    assert_close(run(saved(graph), {"x": x})[0], np.where(product < 0, 3 * np.expm1(product), product))
+
+
+def test_the_attributes_of_a_call_cannot_be_edited():
+    graph = load(rich())
+    with pytest.raises(rg.UnsupportedError, match="calls a function"):
+        graph.set_attr(graph.node("act"), "by", 2.0)
