@@ -1,6 +1,7 @@
 #include "tf/write.h"
 
 #include <google/protobuf/text_format.h>
+#include <strings.h>
 
 #include <filesystem>
 
@@ -60,7 +61,8 @@ void write_graph_def(ir::Graph& graph, const std::string& path, const SaveOption
   std::optional<Model> model = as_loaded(graph, FileKind::graph, options);
   if (!model) model = build_for(path, [&] { return frozen_graph(graph, options); });
   const proto::GraphDef& graph_def = model->meta_graph.graph_def();
-  replace_file(path, path.ends_with(".pbtxt") ? to_text(graph_def) : serialize(graph_def));
+  const bool is_text = strcasecmp(fs::path(path).extension().c_str(), ".pbtxt") == 0;
+  replace_file(path, is_text ? to_text(graph_def) : serialize(graph_def));
 }
 
 void write_meta_graph(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
