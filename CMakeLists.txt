@@ -15,6 +15,7 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 
 include(GNUInstallDirs)
 include(Layer)
+include(Protos)
 
 add_subdirectory(src)
 add_subdirectory(src/cli)

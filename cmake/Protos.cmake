@@ -1,5 +1,4 @@
 # How the file formats' schemas are compiled.
-include_guard(GLOBAL)
 
 # Newer protobufs need their own package file, which names the Abseil libraries. Older ones have none.
 find_package(Protobuf CONFIG QUIET)

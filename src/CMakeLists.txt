@@ -1,5 +1,3 @@
-include(Protos)
-
 add_library(regraft SHARED)
 add_library(regraft::regraft ALIAS regraft)
 target_compile_features(regraft PUBLIC cxx_std_20)

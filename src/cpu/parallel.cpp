@@ -8,10 +8,11 @@
 namespace regraft::cpu {
 namespace {
 
-// A forked child has none of the pool's threads, and would wait for them for ever.
+// A forked child has none of the pool's threads, and would wait for them for ever. GNU's runtime ends them on
+// any pause. LLVM's sees to forks itself, and aborts in the child after a hard pause.
 void pause_before_forks() {
   [[maybe_unused]] static const int registered =
-      pthread_atfork([] { omp_pause_resource_all(omp_pause_hard); }, nullptr, nullptr);
+      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 }
 
 }  // namespace
