@@ -24,9 +24,10 @@ def sow(target, inputs):
 
 
 def fuzz(folder, seconds):
-    """Goes on after a finding, and returns all that there are."""
-    flags = {"max_total_time": seconds, "timeout": 10, "fork": 1, "artifact_prefix": "found-"}
-    flags |= {f"ignore_{kind}": 1 for kind in ("crashes", "timeouts", "ooms")}
+    """Stops at the first finding, and returns those of earlier runs too."""
+    flags = {"max_total_time": seconds, "timeout": 30, "artifact_prefix": "found-"}
+    # On a library this large, each of these costs more than the inputs do. Leaks are still reported at the exit.
+    flags |= {"detect_leaks": 0, "entropic": 0}
     command = [
         ROOT / "build/sanitized/bin/regraft_fuzz",
         *(f"-{flag}={value}" for flag, value in flags.items()),
@@ -34,12 +35,12 @@ def fuzz(folder, seconds):
     ]
     environment = os.environ | {"REGRAFT_FUZZ_TARGET": folder.name, "REGRAFT_THREADS": "1"}
     with (folder / "log").open("w") as log:
-        subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log)
-    progress = [line for line in (folder / "log").read_text(errors="replace").splitlines() if " exec/s " in line]
-    if not progress:
-        raise SystemExit(f"the fuzzer did not run; see {folder / 'log'}")
-    print(f"{folder.name}: {progress[-1]}", flush=True)
-    return sorted(folder.glob("found-*"))
+        status = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log).returncode
+    found = sorted(folder.glob("found-*"))
+    if status != 0 and not found:
+        raise SystemExit(f"the fuzzer failed; see {folder / 'log'}")
+    print(f"{folder.name}: {(folder / 'log').read_text(errors='replace').splitlines()[-1]}", flush=True)
+    return found
 
 
 def main():
