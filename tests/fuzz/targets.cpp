@@ -138,7 +138,11 @@ void try_input(std::string_view target, std::string_view bytes) {
   try {
     found->second(Sandbox(), bytes);
   } catch (const Error& error) {
-    if (std::string_view{error.what()}.find("internal error") != std::string_view::npos) throw;
+    // The fuzzer soon learns to put these words in a name.
+    const auto admits_fault = [](std::string_view text) {
+      return text.find("internal error") != std::string_view::npos;
+    };
+    if (admits_fault(error.what()) && !admits_fault(bytes)) throw;
   }
 }
 
