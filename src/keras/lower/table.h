@@ -4,25 +4,11 @@
 #include <string_view>
 #include <vector>
 
+#include "graph/lower_function.h"
 #include "keras/lower/call.h"
 #include "keras/model.h"
 
 namespace regraft::keras {
-
-/// A function, or a lambda without captures, from a Call to its one output or to all of them.
-class LowerFunction {
- public:
-  template <std::convertible_to<Tensor (*)(const Call&)> F>
-  constexpr LowerFunction(F function) : one_(function) {}
-  template <std::convertible_to<Tensors (*)(const Call&)> F>
-  constexpr LowerFunction(F function) : many_(function) {}
-
-  Tensors operator()(const Call& call) const { return one_ != nullptr ? Tensors{one_(call)} : many_(call); }
-
- private:
-  Tensor (*one_)(const Call&) = nullptr;
-  Tensors (*many_)(const Call&) = nullptr;
-};
 
 /// Which of the tensors that a layer is called with have masks.
 struct Masks {
@@ -57,7 +43,7 @@ using Weights = std::vector<Weight>;
 struct Lowering {
   /// Their names, with spaces between. A function of keras.ops goes by its class, in snake case.
   std::string_view names;
-  LowerFunction lower;
+  LowerFunction<Call> lower;
   /// The parameters of a call after the first, in order, and then the other options that `lower` honours.
   std::string_view options = {};
   MaskFlow (*masks)(const Config&, Masks) = nullptr;

@@ -1,4 +1,5 @@
 #include "core/core.h"
+#include "core/solving.h"
 #include "onnx/lower/table.h"
 
 namespace regraft::onnx {
@@ -26,30 +27,7 @@ Tensor lower_einsum(const OnnxNode& n) {
   return einsum(n.attr<std::string>("equation"), {operands.begin(), operands.end()});
 }
 
-/// Gaussian elimination. With complete pivoting, a zero pivot has only zeros left around it, which keeps the gradient
-/// of a singular matrix right.
-Tensor det(const OnnxNode& n) {
-  const Tensor x = widened(n.input(0));
-  const Tensor size = require(dim_of(x, -1), equal(dim_of(x, -1), dim_of(x, -2)), "the matrices must be square");
-  const Tensor one = full(n.graph(), {dims_between(x, 0, x.rank() - 2), 1, 1}, 1, x.dtype());
-  const Tensors done = repeat(size, {x, one}, [&](Tensor k, const Tensors& state) -> Tensors {
-    Tensor matrix = state[0];
-    Tensor product = state[1];
-    const Tensor remaining = (iota_along(x, -2) >= k) & (iota_along(x, -1) >= k);
-    for (const int axis : {-2, -1}) {
-      const Tensor largest = max(where(remaining, abs(matrix), -1), {axis == -2 ? -1 : -2}, keep_dims);
-      const Tensor best = argmax(largest, axis, keep_dims);
-      const Tensor index = iota_along(x, axis);
-      matrix = take_along_axis(matrix, where(equal(index, k), best, where(equal(index, best), k, index)), axis);
-      product = where(equal(best, k), product, -product);
-    }
-    const auto line = [&](Tensor of, int64_t axis) { return expand_dims(take(of, k, axis), {axis}); };
-    const Tensor pivot = line(line(matrix, -2), -1);
-    const Tensor factors = where(iota_along(x, -2) > k, line(matrix, -1) / where(equal(pivot, 0), 1, pivot), 0);
-    return {matrix - factors * line(matrix, -2), product * pivot};
-  });
-  return as(squeeze(done[1], {-2, -1}), n.input(0).dtype());
-}
+Tensor det(const OnnxNode& n) { return as(determinant(widened(n.input(0))), n.input(0).dtype()); }
 
 constexpr Operands kAll = Operands::all();
 

@@ -3,24 +3,10 @@
 #include <span>
 #include <string_view>
 
+#include "graph/lower_function.h"
 #include "onnx/lower/node.h"
 
 namespace regraft::onnx {
-
-/// A function, or a lambda without captures, from an OnnxNode to its one output or to all of them.
-class LowerFunction {
- public:
-  template <std::convertible_to<Tensor (*)(const OnnxNode&)> F>
-  constexpr LowerFunction(F function) : one_(function) {}
-  template <std::convertible_to<Tensors (*)(const OnnxNode&)> F>
-  constexpr LowerFunction(F function) : many_(function) {}
-
-  Tensors operator()(const OnnxNode& node) const { return one_ != nullptr ? Tensors{one_(node)} : many_(node); }
-
- private:
-  Tensor (*one_)(const OnnxNode&) = nullptr;
-  Tensors (*many_)(const OnnxNode&) = nullptr;
-};
 
 /// All that regraft knows about one form of an op.
 struct Lowering {
@@ -28,7 +14,7 @@ struct Lowering {
   std::string_view op;
   /// The row holds from this opset until that of the op's next row.
   int since;
-  LowerFunction lower;
+  LowerFunction<OnnxNode> lower;
   /// The inputs that a gradient can flow to, provided that they are floats.
   Operands differentiable = Operands::all();
   /// The inputs where a stored tensor is a trained weight.

@@ -4,29 +4,15 @@
 #include <span>
 #include <string_view>
 
+#include "graph/lower_function.h"
 #include "tf/lower/node.h"
 
 namespace regraft::tf {
 
-/// A function, or a lambda without captures, from a TfNode to its one output or to all of them.
-class LowerFunction {
- public:
-  template <std::convertible_to<Tensor (*)(const TfNode&)> F>
-  constexpr LowerFunction(F function) : one_(function) {}
-  template <std::convertible_to<Tensors (*)(const TfNode&)> F>
-  constexpr LowerFunction(F function) : many_(function) {}
-
-  Tensors operator()(const TfNode& node) const { return one_ != nullptr ? Tensors{one_(node)} : many_(node); }
-
- private:
-  Tensor (*one_)(const TfNode&) = nullptr;
-  Tensors (*many_)(const TfNode&) = nullptr;
-};
-
 /// All that regraft knows about one TensorFlow op.
 struct Lowering {
   std::string_view op;
-  LowerFunction lower;
+  LowerFunction<TfNode> lower;
   /// The inputs that a gradient can flow to, provided that they are floats.
   Operands differentiable = Operands::all();
   /// The names of the output arguments, such as "values indices" or "" for none, unless the op gives a single tensor.
