@@ -42,10 +42,15 @@ Array array_of(const Dims& elements, const Type& type) {
   return Array(values, type.static_shape()).cast(type.dtype);
 }
 
-std::vector<Facts> infer(const ir::Graph& graph, const OpDef& op, const Tensors& inputs, const Params& params) {
+std::vector<const Facts*> facts_of(const Tensors& inputs) {
   std::vector<const Facts*> operands;
   operands.reserve(inputs.size());
   for (const Tensor input : inputs) operands.push_back(&input->facts());
+  return operands;
+}
+
+std::vector<Facts> infer(const ir::Graph& graph, const OpDef& op, const Tensors& inputs, const Params& params) {
+  const std::vector<const Facts*> operands = facts_of(inputs);
   const InferArgs args(operands, params);
   const Types types = op.infer(args);
 
@@ -123,6 +128,8 @@ Tensors emit_many(ir::Graph& graph, const OpDef& op, const Tensors& inputs, Para
   const bool lowered = graph.stage() == ir::Graph::Stage::lowered;
   // Only primitives can be evaluated.
   if (lowered && op.decompose && std::ranges::all_of(inputs, [](Tensor x) { return static_cast<bool>(x->known()); })) {
+    // A decomposition relies on the checks in the type rule.
+    op.infer(InferArgs(facts_of(inputs), params));
     Tensors parts = op.decompose(OpArgs(inputs, params));
     if (!op.vjp) return parts;
     // A constant can be differentiated against too, and the op's own derivative may differ from that of its parts.
