@@ -60,8 +60,8 @@ def draw(results: dict[str, dict], path: Path) -> None:
         axes.plot(*zip(*points.values()), "o-", label=family)
         for name, point in points.items():
             axes.annotate(name.split(", ")[1], point, xytext=(4, 5), textcoords="offset points", fontsize=8)
+    axes.margins(x=0.15, y=0.3)
     axes.set(xlabel="peak memory of the process, MiB", ylabel="seconds", ylim=0)
-    axes.margins(x=0.12, y=0.15)
     axes.legend()
     figure.savefig(path)
 
