@@ -36,7 +36,7 @@ def only(folder: Path, pattern: str) -> Path:
 
 def package_of(bundled: Path) -> str:
     """The Debian package that a library came from, before auditwheel put a hash in its name."""
-    name = re.sub(r"-[0-9a-f]{8}(?=\.so)", "", bundled.name)
+    name = re.sub(r"-[0-9a-f]{8}(?=\.)", "", bundled.name)
     return run("dpkg-query", "--search", f"*/{name}").split(":")[0]
 
 
