@@ -76,7 +76,7 @@ class Builder {
       declare(graph_.inputs, input, tensor);
       site.operands.push_back({"x", "", value_of(tensor)});
     }
-    const Values outputs = Scope(*this, model, site).run();
+    Values outputs = Scope(*this, model, site).run();
     for (size_t i = 0; i < outputs.size(); ++i) declare(graph_.outputs, model.outputs[i], outputs[i]->tensor);
   }
 
@@ -270,7 +270,7 @@ class Builder {
     if (layer.kind == Layer::Kind::wrapper) return call_on_each_step(layer.members[0], site);
     if (layer.kind != Layer::Kind::model) return add_node(layer, site);
     work_ += std::ssize(layer.members);
-    const Values outputs = Scope(*this, layer, site).run();
+    Values outputs = Scope(*this, layer, site).run();
     if (!outputs.empty()) graph_.add_alias(site.name, outputs[0]->tensor);
     return outputs;
   }
@@ -278,7 +278,9 @@ class Builder {
   /// The steps join the batch for the call, and are then taken apart again.
   Values call_on_each_step(const Member& member, const Site& site) {
     if (site.operands.empty()) fail("the layer {} is given no tensor", quote(site.name));
-    const auto apply = [&](const char* op, Site at) { return add_node({.op = op, .lowering = find_layer(op)}, at)[0]; };
+    const auto apply = [&](const char* op, const Site& at) {
+      return add_node({.op = op, .lowering = find_layer(op)}, at)[0];
+    };
     Site inner = inside(site, member.name);
     for (const Site::Operand& operand : site.operands)
       inner.operands.push_back({"x", operand.key, apply("MergeSteps", {site.name + "/steps", {operand}})});

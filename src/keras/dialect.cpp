@@ -18,7 +18,7 @@ bool is_common(std::string_view option) {
 /// An option that is unknown and switched on belongs to a later Keras, or to a custom class of a familiar name.
 std::optional<std::string> check_option(const ir::Node& node, const std::string& name, const Attribute& value) {
   const size_t slash = name.rfind('/');
-  const std::string_view option = std::string_view(name).substr(slash + 1);
+  const std::string_view option = std::string_view{name}.substr(slash + 1);
   const Lowering* row = signature_of(node).lowering;
   if (slash != std::string::npos) {
     const auto owner = node.attrs.find(name.substr(0, slash));

@@ -59,7 +59,8 @@ bool collect(const Json& value, const Shape& shape, size_t axis, std::vector<con
 template <class T>
 Array array_of(const std::vector<const Json*>& leaves, const Shape& shape) {
   std::vector<T> elements;
-  for (const Json* leaf : leaves) elements.push_back(leaf->is_boolean() ? T(leaf->get<bool>()) : leaf->get<T>());
+  for (const Json* leaf : leaves)
+    elements.push_back(leaf->is_boolean() ? static_cast<T>(leaf->get<bool>()) : leaf->get<T>());
   return {elements, shape};
 }
 

@@ -115,7 +115,7 @@ class Parser {
   explicit Parser(Version version) : version_(version) {}
 
   std::shared_ptr<Layer> parse_root(const Json& object) {
-    const std::shared_ptr<Layer> root = parse_layer(object);
+    std::shared_ptr<Layer> root = parse_layer(object);
     if (root->kind != Layer::Kind::model) {
       unsupported(
           "the model is of the class {}, whose code is not in the file; rebuild it as a Functional model, or write a "

@@ -30,7 +30,7 @@ Weights adapted_statistics(const Config& config) {
 }
 
 Shape target_size(const Call& n) {
-  const Shape size{n.integer("height"), n.integer("width")};
+  Shape size{n.integer("height"), n.integer("width")};
   if (size[0] < 1 || size[1] < 1) fail("an image cannot have the size {}", size);
   return size;
 }
