@@ -20,8 +20,6 @@ class Dim {
 
   /// A size of which nothing is known: it equals no size, not even itself.
   static Dim unknown();
-  /// A symbol that no other size uses.
-  static Dim fresh();
 
   bool is_static() const { return !terms_; }
   bool is_unknown() const;
@@ -45,10 +43,8 @@ class Dim {
   friend Dim max(const Dim& a, const Dim& b);
   friend std::string to_string(const Dim& dim);
 
-  /// An opaque `function(a, b)`, which equals only the same function of equal arguments.
-  static Dim apply(const char* function, const Dim& a, const Dim& b);
-
  private:
+  friend struct Atoms;
   struct Polynomial;
   explicit Dim(Polynomial polynomial);
   Polynomial polynomial() const;

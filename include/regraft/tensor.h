@@ -69,7 +69,7 @@ class Node {
 
   const std::string& name() const;
   const std::string& op() const;
-  /// "onnx", "tf" or "core".
+  /// "onnx", "tf", "keras" or "core".
   std::string dialect() const;
   /// An omitted optional input is a null Tensor. What a loop or a branch captures comes last.
   Tensors inputs() const;

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "array/fail.h"
+#include "array/files.h"
 
 namespace regraft {
 namespace {
@@ -130,7 +131,7 @@ void refuse_known_non_models(const std::string& path) {
 }
 
 void refuse_unrecognized(const std::string& path) {
-  if (std::error_code ignored; fs::is_directory(path, ignored)) refuse_folder(path);
+  if (is_folder(path)) refuse_folder(path);
   const Glimpse file(path);
   constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
   if (file.tail.ends_with(kTableMagic) || fs::path(path).extension().string().starts_with(".data-")) {
@@ -145,13 +146,13 @@ void refuse_unrecognized(const std::string& path) {
 
 Error with_missing_downloads(const Error& error, const std::string& path) {
   std::error_code ignored;
-  const fs::path folder = fs::is_directory(path, ignored) ? fs::path(path) : fs::absolute(path, ignored).parent_path();
+  const fs::path folder = is_folder(path) ? fs::path(path) : fs::absolute(path, ignored).parent_path();
   const std::string_view message = error.what();
   for (const fs::path& place : {folder, folder / "variables"}) {
     for (const fs::path& entry : entries_of(place)) {
       const std::string name = entry.filename();
       const bool is_named = message.find(name + "'") != std::string_view::npos;
-      if (!is_named || !fs::is_regular_file(entry, ignored)) continue;
+      if (!is_named || !is_file(entry)) continue;
       const char* verdict = verdict_on(Glimpse(entry));
       if (verdict == kPointer || verdict == kWebPage)
         return {error.kind(), text("{}; {} is {}", message, quote(name), verdict)};

@@ -19,14 +19,13 @@ constexpr size_t kLongestLine = 80;
 std::string escape(std::string_view line) {
   const std::string cut =
       line.size() > kLongestLine ? "..." + std::string(line.substr(line.size() - kLongestLine)) : std::string(line);
-  const std::string printable = quote(cut);
-  std::string escaped;
-  for (const char letter : printable.substr(1, printable.size() - 2)) {
-    if (letter == '"' || letter == '\\') escaped += '\\';
-    escaped += letter;
-    if (letter == '&') escaped += "amp;";
+  std::string label;
+  for (const char letter : escaped(cut)) {
+    if (letter == '"' || letter == '\\') label += '\\';
+    label += letter;
+    if (letter == '&') label += "amp;";
   }
-  return escaped;
+  return label;
 }
 
 /// The first `depth` parts of the name with their slashes, or nothing if it has no more than that.

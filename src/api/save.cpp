@@ -1,9 +1,12 @@
+#include "api/save.h"
+
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
 
 #include "api/training.h"
 #include "array/fail.h"
+#include "array/files.h"
 #include "graph/graph.h"
 #include "onnx/write.h"
 #include "regraft/graph.h"
@@ -27,9 +30,7 @@ const Format& choose_format(const std::string& path, const std::optional<std::st
       {"savedmodel", {""}, tf::write_saved_model},
       {"tensorboard", {}, tf::write_event_file},
   };
-  std::error_code ignored;
-  std::string extension =
-      std::filesystem::is_directory(path, ignored) ? "" : std::filesystem::path(path).extension().string();
+  std::string extension = is_folder(path) ? "" : std::filesystem::path(path).extension().string();
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   std::vector<std::string> names;
   for (const Format& format : formats) {
@@ -41,6 +42,10 @@ const Format& choose_format(const std::string& path, const std::optional<std::st
 }
 
 }  // namespace
+
+void check_destination(const std::string& path) {
+  if (is_folder(path)) tf::check_replaceable(path);
+}
 
 void Graph::save(const std::string& path, const SaveOptions& options) const {
   if (path.empty()) fail("cannot save to an empty path");

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 
+#include "array/atoms.h"
 #include "array/fail.h"
 
 namespace regraft {
@@ -64,18 +65,18 @@ Dim Dim::unknown() {
   return instance;
 }
 
-Dim Dim::fresh() {
+Dim Atoms::fresh() {
   static std::atomic<int64_t> next = 0;
-  return Dim(Polynomial{.terms = {{{"?" + std::to_string(next++)}, 1}}});
+  return Dim(Dim::Polynomial{.terms = {{{"?" + std::to_string(next++)}, 1}}});
 }
 
-Dim Dim::apply(const char* function, const Dim& a, const Dim& b) {
-  if (a.is_unknown() || b.is_unknown()) return unknown();
+Dim Atoms::apply(const char* function, const Dim& a, const Dim& b) {
+  if (a.is_unknown() || b.is_unknown()) return Dim::unknown();
   const auto spell = [](const Dim& dim) { return dim.terms_ ? dim.terms_->spelling() : std::to_string(dim.constant_); };
   std::string atom = text("{}({}, {})", function, spell(a), spell(b));
   // Nested atoms would grow with the depth of the network.
   if (atom.size() > kLongestAtom) atom = text("?{:x}", std::hash<std::string>{}(atom));
-  return Dim(Polynomial{.terms = {{{atom}, 1}}});
+  return Dim(Dim::Polynomial{.terms = {{{atom}, 1}}});
 }
 
 bool Dim::is_unknown() const { return terms_ && terms_->unknown; }
@@ -152,7 +153,7 @@ Dim operator/(const Dim& a, const Dim& b) {
   // Opaque atoms count as non-negative, so only make one from a divisor that cannot flip the sign.
   if (!b.is_nonnegative()) return Dim::unknown();
   const Dim::Polynomial divisor = b.polynomial();
-  if (divisor.terms.size() > 1) return a.is_nonnegative() ? Dim::apply("div", a, b) : Dim::unknown();
+  if (divisor.terms.size() > 1) return a.is_nonnegative() ? Atoms::apply("div", a, b) : Dim::unknown();
 
   // Divide out the terms that the divisor goes into, and leave the rest under an opaque quotient.
   const auto& [atoms, factor] = *divisor.terms.begin();
@@ -170,21 +171,21 @@ Dim operator/(const Dim& a, const Dim& b) {
   }
   const Dim remainder(std::move(rest));
   if (remainder == 0 || (remainder.is_static() && b.is_static())) return Dim(std::move(quotient));
-  return remainder.is_nonnegative() ? Dim(std::move(quotient)) + Dim::apply("div", remainder, b) : Dim::unknown();
+  return remainder.is_nonnegative() ? Dim(std::move(quotient)) + Atoms::apply("div", remainder, b) : Dim::unknown();
 }
 
 Dim min(const Dim& a, const Dim& b) {
   if (a.is_static() && b.is_static()) return std::min(a.constant_, b.constant_);
   if ((b - a).is_nonnegative()) return a;
   if ((a - b).is_nonnegative()) return b;
-  return a.is_nonnegative() && b.is_nonnegative() ? Dim::apply("min", a, b) : Dim::unknown();
+  return a.is_nonnegative() && b.is_nonnegative() ? Atoms::apply("min", a, b) : Dim::unknown();
 }
 
 Dim max(const Dim& a, const Dim& b) {
   if (a.is_static() && b.is_static()) return std::max(a.constant_, b.constant_);
   if ((b - a).is_nonnegative()) return b;
   if ((a - b).is_nonnegative()) return a;
-  return a.is_nonnegative() || b.is_nonnegative() ? Dim::apply("max", a, b) : Dim::unknown();
+  return a.is_nonnegative() || b.is_nonnegative() ? Atoms::apply("max", a, b) : Dim::unknown();
 }
 
 std::string to_string(const Dim& dim) {

@@ -25,8 +25,8 @@ size_t printable_length(std::string_view rest) {
 
 }  // namespace
 
-std::string quote(std::string_view name) {
-  std::string result = "'";
+std::string escaped(std::string_view name) {
+  std::string result;
   while (!name.empty()) {
     const size_t length = printable_length(name);
     if (length > 0) {
@@ -36,8 +36,10 @@ std::string quote(std::string_view name) {
     }
     name.remove_prefix(std::max<size_t>(length, 1));
   }
-  return result + "'";
+  return result;
 }
+
+std::string quote(std::string_view name) { return "'" + escaped(name) + "'"; }
 
 std::string quote_all(const std::vector<std::string>& names, size_t limit) {
   if (names.empty()) return "none";

@@ -52,7 +52,9 @@ template <class... Args>
   fail(Error::Kind::unsupported, pattern, args...);
 }
 
-/// Puts a name from a file in quotes, with control characters and invalid UTF-8 escaped, so a message stays one line.
+/// Escapes the control characters and invalid UTF-8 in text from a file, so that a message stays one line.
+std::string escaped(std::string_view name);
+/// The same, in quotes.
 std::string quote(std::string_view name);
 
 /// "'a', 'b', 'c'", cut short after `limit` names.

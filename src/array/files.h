@@ -4,11 +4,16 @@
 #include <string>
 #include <string_view>
 
-// Writing files so that a crash or a full disk never harms what was there.
+// Looking at paths, and writing files so that a crash or a full disk never harms what was there.
 namespace regraft {
 
 /// Whether anything has this name, even a broken link.
 bool is_taken(const std::string& path);
+
+/// These follow links, and are false for a path that cannot be looked at.
+bool path_exists(const std::string& path);
+bool is_file(const std::string& path);
+bool is_folder(const std::string& path);
 
 /// A file being written. Every failure is an Error that names it.
 class FileWriter {

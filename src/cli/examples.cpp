@@ -8,6 +8,7 @@
 
 #include "api/named.h"
 #include "array/fail.h"
+#include "array/files.h"
 #include "cli/files/csv.h"
 #include "cli/files/file.h"
 #include "cli/files/npy.h"
@@ -93,7 +94,7 @@ void add_images(const std::string& root, Tensor input, Examples& examples) {
   Shape labels;
   int64_t skipped = 0;
   for (const fs::path& folder : visible_entries(root)) {
-    if (!files::is_folder(folder)) continue;
+    if (!is_folder(folder)) continue;
     for (const fs::path& file : visible_entries(folder)) {
       const std::string extension = files::extension_of(file.string());
       if (extension != ".png" && extension != ".jpg" && extension != ".jpeg") {
@@ -123,7 +124,7 @@ Array decode_array(std::string_view bytes) {
 
 void add_source(const Graph& graph, Tensor input, const std::string& path, const Wanted& wanted,
                 const DataArguments& arguments, Examples& examples) {
-  if (files::is_folder(path)) {
+  if (is_folder(path)) {
     if (!wanted.labelled) fail("{} is a folder, which gives labels, and none are wanted from it", path);
     if (arguments.labels) throw Misuse(text("--labels does not apply to {}, whose subfolders are the labels", path));
     return add_images(path, input ? input : only_input(wanted), examples);
@@ -171,7 +172,7 @@ bool names_labels(const std::string& name, const Wanted& wanted) {
 }
 
 bool names_a_file(const std::optional<std::string>& labels) {
-  return labels && files::exists(*labels) && !files::is_folder(*labels);
+  return labels && path_exists(*labels) && !is_folder(*labels);
 }
 
 Array shaped_like(const Array& rows, const PartialShape& like) {
@@ -187,7 +188,7 @@ Examples load_examples(const Graph& graph, const Wanted& wanted, const std::vect
   if (wanted.labelled && names_a_file(arguments.labels))
     examples.labels = files::decode_file(*arguments.labels, decode_array);
   for (const std::string& source : sources) {
-    const size_t equals = files::exists(source) ? std::string::npos : source.find('=');
+    const size_t equals = path_exists(source) ? std::string::npos : source.find('=');
     const Tensor input = equals == std::string::npos ? Tensor() : graph[source.substr(0, equals)];
     add_source(graph, input, source.substr(input ? equals + 1 : 0), still_wanted(wanted, examples), arguments,
                examples);

@@ -4,6 +4,7 @@
 
 #include "api/named.h"
 #include "array/fail.h"
+#include "array/files.h"
 #include "cli/files/csv.h"
 #include "cli/files/file.h"
 #include "cli/files/image.h"
@@ -27,11 +28,11 @@ NamedFile parse_input(const Graph& graph, const std::string& argument) {
   int best_score = -1;
   for (size_t equals = argument.find('='); equals != std::string::npos; equals = argument.find('=', equals + 1)) {
     NamedFile split = {argument.substr(0, equals), argument.substr(equals + 1)};
-    const int score = (graph.contains(split.name) ? 1 : 0) + (files::exists(split.path) ? 1 : 0);
+    const int score = (graph.contains(split.name) ? 1 : 0) + (path_exists(split.path) ? 1 : 0);
     if (score == 2) return split;
     if (score >= best_score) std::tie(best, best_score) = std::pair(split, score);
   }
-  if (best && !files::exists(argument)) return *best;
+  if (best && !path_exists(argument)) return *best;
   const NamedTensors inputs = graph.inputs();
   if (inputs.size() != 1) {
     throw Misuse(text("-i {}: expected NAME=FILE, since the model has {} inputs: {}", argument, inputs.size(),

@@ -7,8 +7,9 @@
 #include <cstring>
 #include <filesystem>
 
+#include "api/save.h"
 #include "array/fail.h"
-#include "cli/files/file.h"
+#include "array/files.h"
 #include "cli/terminal.h"
 #include "regraft/diff.h"
 
@@ -32,8 +33,8 @@ class ScratchFolder {
 
   /// A path in here at which a model takes the format that it would at `destination`.
   std::string stand_in_for(const fs::path& destination) const {
-    const bool is_folder = files::is_folder(destination) || !destination.has_filename();
-    return fs::path(path_) / (is_folder ? "model" : destination.filename());
+    const bool is_saved_model = is_folder(destination) || !destination.has_filename();
+    return fs::path(path_) / (is_saved_model ? "model" : destination.filename());
   }
 
  private:
@@ -124,9 +125,7 @@ std::string save_checked(const Graph& graph, const ModelArguments& source, const
 
 void rehearse_saving(const Graph& graph, const std::string& path) {
   // A trial somewhere else cannot show this.
-  const bool is_saved_model = files::exists(path + "/saved_model.pb") || files::exists(path + "/saved_model.pbtxt");
-  if (std::error_code ignored; files::is_folder(path) && !fs::is_empty(path, ignored) && !is_saved_model)
-    fail(Error::Kind::file, "{} is a folder that is not a SavedModel, so it cannot be replaced", path);
+  check_destination(path);
   const fs::path parent = fs::path(path).parent_path();
   const ScratchFolder scratch(parent.empty() ? "." : parent);
   const std::string trial = scratch.stand_in_for(path);

@@ -11,17 +11,12 @@ namespace {
 /// A longer cell pushes its own row out of line, and not all the others.
 constexpr size_t kWidestColumn = 60;
 
-std::string harmless(std::string_view raw) {
-  const std::string quoted = quote(raw);
-  return quoted.substr(1, quoted.size() - 2);
-}
-
 size_t width_of(std::string_view cell) {
   const auto starts_character = [](unsigned char byte) { return (byte & 0xc0U) != 0x80; };
-  return std::ranges::count_if(harmless(cell), starts_character);
+  return std::ranges::count_if(escaped(cell), starts_character);
 }
 
-void write_line(std::FILE* stream, std::string_view line) { std::fputs((harmless(line) + "\n").c_str(), stream); }
+void write_line(std::FILE* stream, std::string_view line) { std::fputs((escaped(line) + "\n").c_str(), stream); }
 
 }  // namespace
 

@@ -8,8 +8,8 @@
 #include "api/named.h"
 #include "api/training.h"
 #include "array/fail.h"
+#include "array/files.h"
 #include "cli/feeds.h"
-#include "cli/files/file.h"
 #include "cli/objective.h"
 #include "cli/parsing.h"
 #include "cli/results.h"
@@ -154,7 +154,7 @@ void train_model(const TrainArguments& arguments) {
 
   train::FitOptions options = arguments.fit;
   const bool has_folder = std::ranges::any_of(arguments.data.sources, [](const std::string& source) {
-    return files::is_folder(source) || files::is_folder(source.substr(source.find('=') + 1));
+    return is_folder(source) || is_folder(source.substr(source.find('=') + 1));
   });
   FeedArguments fixed = arguments.feeds;
   if (has_folder) fixed.images = {};
@@ -195,7 +195,7 @@ void train_model(const TrainArguments& arguments) {
 
   const Tensor loss = objective ? objective->loss() : plan.loss;
   const Node step = plan.step ? *plan.step : minimize(loss, arguments.optimizer, train::count_steps(data, options));
-  if (leads && options.resume && !files::exists(*options.checkpoint))
+  if (leads && options.resume && !path_exists(*options.checkpoint))
     print_note(text("there is no {} yet, so training starts from the beginning", *options.checkpoint));
   stop_gently_on_signals();
   const train::History history = train::fit(step, loss, data, options);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include "array/atoms.h"
 
 namespace regraft::ops {
 namespace {
@@ -169,7 +170,7 @@ Dims broadcast_dims(const Dims& a, const Dims& b) {
       size = other;
     } else if (!size.is_static()) {
       // Either symbol may turn out to be 1.
-      size = Dim::apply("broadcast", size, other);
+      size = Atoms::apply("broadcast", size, other);
     }
   }
   return result;

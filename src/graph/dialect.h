@@ -34,7 +34,7 @@ class Dialect {
  public:
   virtual ~Dialect() = default;
 
-  /// "onnx" or "tf".
+  /// "onnx", "tf" or "keras".
   virtual std::string_view name() const = 0;
   /// The file's path, for messages.
   virtual const std::string& file() const = 0;
@@ -48,6 +48,9 @@ class Dialect {
 
   /// False for an input that is only read for its shape, its dtype or as a setting. In doubt, true.
   virtual bool differentiable(const ir::Node& node, size_t input) const = 0;
+
+  /// Whether a gradient passes through this input though it is no float, as it does in fake quantisation.
+  virtual bool passes_straight_through(const ir::Node& /*node*/, size_t /*input*/) const { return false; }
 
   /// Rewrites a private copy of the graph into acyclic data flow, before it is lowered. Called once for each dialect
   /// name. Nodes that take over a tensor's place take over its `source` too.

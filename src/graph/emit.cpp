@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "array/atoms.h"
 #include "array/fail.h"
 #include "graph/lookup.h"
 
@@ -89,7 +90,7 @@ void check_operand(Tensor tensor) {
 
 Facts facts_for(Type type) {
   const auto name = [](Dim& size) {
-    if (size.is_unknown()) size = Dim::fresh();
+    if (size.is_unknown()) size = Atoms::fresh();
   };
   // The elements of a list may differ from each other, so a symbol cannot stand for their sizes.
   if (type.is_list()) {

@@ -90,9 +90,7 @@ void Node::erase_output(size_t i) {
 
 std::string Node::describe() const {
   if (origin) return *origin;
-  const std::string plain_op = quote(op);
-  return text("{}node {} ({})", dialect ? dialect->file() + ": " : "", quote(name_),
-              plain_op.substr(1, plain_op.size() - 2));
+  return text("{}node {} ({})", dialect ? dialect->file() + ": " : "", quote(name_), escaped(op));
 }
 
 }  // namespace ir

@@ -10,6 +10,7 @@
 #include <memory>
 
 #include "array/fail.h"
+#include "array/files.h"
 #include "keras/build.h"
 #include "keras/hdf5_file.h"
 #include "keras/model.h"
@@ -26,9 +27,7 @@ constexpr const char* kWeights = "model.weights.h5";
 
 bool starts_with(const fs::path& path, std::string_view magic) {
   std::string head(magic.size(), '\0');
-  std::error_code ignored;
-  return is_regular_file(path, ignored) && std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head)) &&
-         head == magic;
+  return is_file(path) && std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head)) && head == magic;
 }
 
 bool is_hdf5(const fs::path& path) { return starts_with(path, "\x89HDF"); }
@@ -41,8 +40,7 @@ class Archive {
         zip_(starts_with(path, "PK") ? zip_open(path.c_str(), ZIP_RDONLY, nullptr) : nullptr, zip_discard) {}
 
   bool has(const char* member) const {
-    std::error_code ignored;
-    return zip_ ? zip_name_locate(zip_.get(), member, 0) >= 0 : is_regular_file(path_ / member, ignored);
+    return zip_ ? zip_name_locate(zip_.get(), member, 0) >= 0 : is_file(path_ / member);
   }
 
   std::string text_of(const char* member) const {

@@ -131,10 +131,9 @@ std::vector<const proto::NodeProto*> sorted_nodes(const NodeProtos& nodes, const
 }
 
 std::string describe(const proto::NodeProto& node) {
-  const std::string op = quote(node.op_type());
   const bool is_named = !node.name().empty() || node.output().empty();
   return text("{} {} ({})", is_named ? "node" : "the node of", quote(is_named ? node.name() : node.output(0)),
-              op.substr(1, op.size() - 2));
+              escaped(node.op_type()));
 }
 
 }  // namespace regraft::onnx

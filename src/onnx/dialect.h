@@ -4,8 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "graph/rounding.h"
-
 namespace regraft::onnx {
 
 namespace proto {
@@ -55,7 +53,7 @@ const Record* record_of(const ir::Node& node);
 /// Whether the node is this op of the standard domain.
 bool is_standard(const ir::Node& node, std::string_view op);
 
-class OnnxDialect : public Dialect, public RoundingDialect {
+class OnnxDialect : public Dialect {
  public:
   OnnxDialect(std::string path, std::shared_ptr<const proto::ModelProto> model)
       : path_(std::move(path)), model_(std::move(model)) {}

@@ -13,6 +13,7 @@
 #include <functional>
 
 #include "array/fail.h"
+#include "array/files.h"
 #include "array/limits.h"
 #include "onnx/read.h"
 
@@ -175,8 +176,7 @@ Extent ModelFile::locate_external(const proto::TensorProto& tensor, uint64_t len
 
 // Only a ModelProto has both a number in field 1 and a message in field 7; TensorFlow's files have at most one.
 bool recognizes(const std::string& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(path, error)) return false;
+  if (!is_file(path)) return false;
   const File file(path);
   io::FileInputStream stream(file.descriptor());
   io::CodedInputStream in(&stream);

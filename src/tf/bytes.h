@@ -15,7 +15,4 @@ void read_bytes(const std::string& path, uint64_t offset, uint64_t size, void* d
 /// The file's first `limit` bytes, or all of them.
 std::string read_file(const std::string& path, uint64_t limit = UINT64_MAX);
 
-bool is_file(const std::string& path);
-bool is_folder(const std::string& path);
-
 }  // namespace regraft::tf

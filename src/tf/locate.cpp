@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <tuple>
 
+#include "array/files.h"
 #include "tf/bytes.h"
 #include "tf/checkpoint/checkpoint.h"
 #include "tf/read.h"

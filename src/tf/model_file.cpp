@@ -9,6 +9,7 @@
 #include <set>
 
 #include "array/fail.h"
+#include "array/files.h"
 #include "tf/bytes.h"
 #include "tf/wire.h"
 

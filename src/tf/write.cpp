@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "array/fail.h"
+#include "array/files.h"
 #include "tf/bytes.h"
 #include "tf/events.h"
 #include "tf/write/encode.h"
@@ -40,13 +41,6 @@ void make_folder(const fs::path& folder) {
     fail(Error::Kind::file, "cannot write {}: {}", folder.string(), error.message());
 }
 
-void check_replaceable(const fs::path& folder) {
-  std::error_code ignored;
-  if (!fs::exists(folder, ignored) || (is_folder(folder) && fs::is_empty(folder, ignored))) return;
-  if (is_file(folder / "saved_model.pb") || is_file(folder / "saved_model.pbtxt")) return;
-  fail(Error::Kind::file, "cannot save {}: it exists and is not a SavedModel, so it is not replaced", folder.string());
-}
-
 void copy_assets(const fs::path& from, const fs::path& to) {
   for (const char* name : {"assets", "assets.extra"}) {
     std::error_code error;
@@ -56,6 +50,12 @@ void copy_assets(const fs::path& from, const fs::path& to) {
 }
 
 }  // namespace
+
+void check_replaceable(const std::string& folder) {
+  if (std::error_code ignored; !path_exists(folder) || (is_folder(folder) && fs::is_empty(folder, ignored))) return;
+  if (is_file(folder + "/saved_model.pb") || is_file(folder + "/saved_model.pbtxt")) return;
+  fail(Error::Kind::file, "cannot save {}: it exists and is not a SavedModel, so it is not replaced", folder);
+}
 
 void write_graph_def(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
   std::optional<Model> model = as_loaded(graph, FileKind::graph, options);

@@ -12,7 +12,9 @@ namespace regraft::tf {
 void write_graph_def(ir::Graph& graph, const std::string& path, const SaveOptions& options);
 /// `X.meta`, with the checkpoint `X`.
 void write_meta_graph(ir::Graph& graph, const std::string& path, const SaveOptions& options);
-/// Replaces a folder only if it is empty or a SavedModel.
+/// Throws if something is there, other than an empty folder or a SavedModel.
+void check_replaceable(const std::string& folder);
+/// Makes that check first.
 void write_saved_model(ir::Graph& graph, const std::string& folder, const SaveOptions& options);
 /// Adds a file with the graph to a TensorBoard log folder.
 void write_event_file(ir::Graph& graph, const std::string& folder, const SaveOptions& options);

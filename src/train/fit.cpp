@@ -8,6 +8,7 @@
 
 #include "api/training.h"
 #include "array/fail.h"
+#include "array/files.h"
 #include "graph/lookup.h"
 #include "train/checkpoint.h"
 #include "train/progress.h"
@@ -165,8 +166,8 @@ class Loop {
   void open_checkpoint(const std::string& path) {
     std::error_code error;
     const std::filesystem::path folder = std::filesystem::absolute(path, error).parent_path();
-    if (!is_directory(folder, error)) fail(Error::Kind::missing_file, "cannot write {}: there is no such folder", path);
-    if (!std::filesystem::exists(path, error)) return;
+    if (!is_folder(folder)) fail(Error::Kind::missing_file, "cannot write {}: there is no such folder", path);
+    if (!path_exists(path)) return;
     // This also keeps a slip from overwriting something that is not a checkpoint.
     const std::optional<Bookmark> bookmark = read_bookmark(path);
     if (!options_.resume) {

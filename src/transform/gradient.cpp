@@ -8,7 +8,6 @@
 #include "core/control_flow.h"
 #include "core/list.h"
 #include "core/shape.h"
-#include "graph/rounding.h"
 #include "transform/dependence.h"
 #include "transform/jacobian.h"
 #include "transform/tangents.h"
@@ -51,10 +50,7 @@ Types types_of(Derivative kind, const GradientOperands& operands) {
 bool may_be_float(Tensor tensor) { return tensor && (is_float(tensor.dtype()) || tensor.dtype() == DType::unknown); }
 
 bool passes_gradient(const ir::Node& node, size_t input) {
-  if (!may_be_float(node.input(input))) {
-    const auto* rounding = dynamic_cast<const RoundingDialect*>(node.dialect.get());
-    return rounding && rounding->passes_straight_through(node, input);
-  }
+  if (!may_be_float(node.input(input))) return node.dialect && node.dialect->passes_straight_through(node, input);
   return node.dialect ? node.dialect->differentiable(node, input) : node.def->differentiable.contains(input);
 }
 

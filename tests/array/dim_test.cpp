@@ -7,6 +7,7 @@
 #include <functional>
 #include <random>
 
+#include "array/atoms.h"
 #include "regraft/error.h"
 
 namespace regraft {
@@ -109,7 +110,7 @@ TEST(Dim, ProvesWhatShapeRulesNeed) {
 
 TEST(Dim, KnowsWhatItDoesNotKnow) {
   EXPECT_FALSE(Dim::unknown() == Dim::unknown());
-  EXPECT_FALSE(Dim::fresh() == Dim::fresh());
+  EXPECT_FALSE(Atoms::fresh() == Atoms::fresh());
   EXPECT_TRUE((Dim(INT64_MAX) + 1).is_unknown());
   EXPECT_TRUE((Dim("n") * INT64_MAX * 2).is_unknown());
   EXPECT_THROW(Dim("n").size(), Error);

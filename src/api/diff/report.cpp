@@ -48,8 +48,7 @@ const Comparison* Diff::first() const {
 }
 
 std::string to_string(const Comparison& comparison) {
-  const std::string op = quote(comparison.tensor.node().op());
-  return text("{} ({}): {}", quote(comparison.name), op.substr(1, op.size() - 2), verdict(comparison));
+  return text("{} ({}): {}", quote(comparison.name), escaped(comparison.tensor.node().op()), verdict(comparison));
 }
 
 std::string to_string(const Diff& diff) {

@@ -21,10 +21,6 @@ auto decode_file(const std::string& path, const Decode& decode) {
   }
 }
 
-/// Both follow links, and are false for a path that cannot be looked at.
-bool exists(const std::string& path);
-bool is_folder(const std::string& path);
-
 /// The path's extension in lower case, with its dot.
 std::string extension_of(const std::string& path);
 

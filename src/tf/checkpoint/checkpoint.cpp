@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "array/fail.h"
+#include "array/files.h"
 #include "tf/bytes.h"
 
 namespace regraft::tf {
