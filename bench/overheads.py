@@ -1,4 +1,4 @@
-"""Times what surrounds the kernels: starting, recompiling, a loop's trip, and threads."""
+"""Times what surrounds the kernels: starting, recompiling, and a loop's trip."""
 
 import argparse
 import os
@@ -66,19 +66,3 @@ def trips(options: argparse.Namespace) -> None:
         calls = {n: lambda n=n, function=function: function(np.ones(4, "f"), n) for n in (1000, 100_000)}
         times = ", ".join(f"{1e6 * seconds / n:.2f} us over {n}" for n, seconds in time_in_turns(calls, 0.5).items())
         print(f"a trip of a tiny loop, {name}: {times}")
-
-
-def threads(options: argparse.Namespace) -> None:
-    available = rg.get_threads()
-
-    def with_threads(count: int, function: rg.Function, x: np.ndarray):
-        return lambda: (rg.set_threads(count), function(x))
-
-    for name in options.workloads:
-        workload = build(name)
-        graph = rg.load(workload.export(name))
-        function = graph.compile(graph.gradients("y", ["x"] if workload.of_input else graph.weights))
-        calls = {count: with_threads(count, function, workload.example.numpy()) for count in (1, available)}
-        times = time_in_turns(calls, options.seconds / 2, least_rounds=3)
-        print(f"{name}: {available} threads are {times[1] / times[available]:.2f} times as fast as one")
-    rg.set_threads(available)

@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from from_tensorflow import tensorflow
 from gradients import gradients
-from overheads import recompile, start, threads, trips
+from overheads import recompile, start, trips
+from threads import small_ops, threads
 from workloads import WORKLOADS
 
 import regraft as rg
 
-PARTS = {part.__name__: part for part in (gradients, start, recompile, trips, threads, tensorflow)}
+PARTS = {part.__name__: part for part in (gradients, start, recompile, trips, threads, small_ops, tensorflow)}
 
 
 def main() -> None:

@@ -4,8 +4,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-TURN = 0.2
-
 
 def wait_for_idle_threads() -> None:
     """A thread pool goes on spinning after its work, and would take a core from the next rival."""
@@ -16,10 +14,10 @@ def wait_for_idle_threads() -> None:
             return
 
 
-def take_turn(call: Callable[[], object]) -> list[float]:
+def take_turn(call: Callable[[], object], turn: float) -> list[float]:
     wait_for_idle_threads()
     times: list[float] = []
-    while sum(times) < TURN:
+    while sum(times) < turn:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -28,7 +26,7 @@ def take_turn(call: Callable[[], object]) -> list[float]:
 
 
 def time_in_turns(
-    rivals: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = 5
+    rivals: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = 5, turn: float = 0.2
 ) -> dict[str, float]:
     """The median time of a warm call to each, in seconds. Takes about `seconds` in all."""
     samples: dict[str, list[float]] = {name: [] for name in rivals}
@@ -38,7 +36,7 @@ def time_in_turns(
     rounds = 0
     while rounds < least_rounds or time.perf_counter() < deadline:
         for name, call in rivals.items():
-            samples[name].append(statistics.median(take_turn(call)))
+            samples[name].append(statistics.median(take_turn(call, turn)))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
 

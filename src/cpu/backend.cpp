@@ -95,13 +95,6 @@ void limit_instruction_sets() {
   hwy::DisableTargets((name == "avx2" ? HWY_AVX2 : HWY_STATIC_TARGET) - 1);
 }
 
-bool is_cheap(const ir::Node& node) {
-  constexpr const OpDef* kCheap[] = {&add_op,  &subtract_op,   &multiply_op, &negative_op,    &abs_op,
-                                     &relu_op, &clip_op,       &maximum_op,  &minimum_op,     &equal_op,
-                                     &less_op, &less_equal_op, &where_op,    &select_less_op, &select_less_equal_op};
-  return std::ranges::count(kCheap, node.def) > 0;
-}
-
 /// Whether no instruction reads the input after the one that writes the output.
 bool is_done_with(const ir::Node& node, size_t input, size_t output) {
   const auto& [shape, windows, instructions, outputs] = node.params.as<Fused>();

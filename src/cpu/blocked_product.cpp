@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kDepth = 384;
 /// A block of b stays in the second-level cache, beside the next one as it arrives.
 constexpr int64_t kBlockFloats = 48 * 1024;
+/// So few rows of a stay in the cache while all of b passes.
+constexpr int64_t kFewRows = 48;
 /// The rows of a transposed a that are copied at a time.
 constexpr int64_t kCopiedRows = 1536;
 
@@ -31,13 +33,17 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
     : shape_(shape), is_packed_(is_packed) {
   const auto [m, n, k, transpose_a, transpose_b] = shape;
   const int64_t width = panel_width();
-  // Threads that share rows each read those of a, and threads that share columns each pack those of b.
+  is_direct_ = !is_packed && !transpose_b && n % width == 0 && (m <= 2 * kStripHeight || n * k <= 8192);
+
+  // Threads that share rows each read those of a, and threads that share columns each pack those of b. Other kernels
+  // give each thread whole rows, so cutting rows also moves a and c between the cores. Times are for each unit of k.
   int64_t least_time = std::numeric_limits<int64_t>::max();
   for (int64_t parts = 1; parts <= threads; ++parts) {
     const int64_t rows = std::min(m, share_of(m, parts, 2));
     const int64_t columns = share_of(n, threads / parts, width);
-    const int64_t time = rows * columns + rows * (transpose_a ? 12 : 3) + columns * (is_packed ? 3 : 12) +
-                         (columns < n && m > 256 ? rows * 8 : 0);
+    const int64_t reading = rows * (transpose_a ? 12 : 3) + columns * (is_packed || is_direct_ ? 3 : 12);
+    const int64_t moving = columns < n ? 8 * (rows + rows * columns / k) : 0;
+    const int64_t time = rows * columns + reading + moving;
     if (time >= least_time) continue;
     least_time = time;
     part_rows_ = rows;
@@ -46,9 +52,10 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   row_parts_ = divide_up(m, part_rows_);
   column_parts_ = divide_up(n, part_columns_);
 
-  is_direct_ = !is_packed && !transpose_b && n % width == 0 && (m <= 2 * kStripHeight || n * k <= 8192);
   depth_ = divide_up(k, divide_up(k, kDepth));
-  columns_ = share_of(part_columns_, divide_up(part_columns_ * depth_, kBlockFloats), width);
+  const int64_t blocks = divide_up(part_columns_ * depth_, kBlockFloats);
+  is_streamed_ = is_packed && part_rows_ <= kFewRows;
+  columns_ = is_streamed_ ? width : share_of(part_columns_, blocks, width);
   rows_ = transpose_a ? share_of(part_rows_, divide_up(part_rows_, kCopiedRows), kStripHeight) : part_rows_;
   scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? strips_size(rows_, depth_) : 0), 1, 16);
 }
@@ -65,6 +72,7 @@ void BlockedProduct::multiply_part(int64_t part, const ProductOperands& operands
   float* const copied_a = scratch + depth_ * columns_;
 
   const auto block_after = [&, k = k](int64_t level, int64_t column) -> Lookahead {
+    if (is_streamed_) return {};
     if ((column += columns_) >= end_column) std::tie(level, column) = std::pair(level + depth_, first_column);
     if (level >= k) return {b.data};
     const int64_t depth = std::min(depth_, k - level);

@@ -16,8 +16,8 @@ struct ProductShape {
 
   Matrix a(const float* data) const { return transpose_a ? Matrix{data, 1, m} : Matrix{data, k}; }
   Matrix b(const float* data) const { return transpose_b ? Matrix{data, 1, k} : Matrix{data, n}; }
-  /// In the units of `parallel_for`.
-  int64_t cost() const { return m * n * k / 8; }
+  /// In the units of `parallel_for`. With few rows, it is that of reading b.
+  int64_t cost() const { return (m + 4) * n * k / 8; }
 };
 
 /// `start` and `finish` are as in a PanelProduct.
@@ -45,6 +45,8 @@ class BlockedProduct {
   bool is_packed_;
   /// Whether b is read where it is, because too few rows would share a packed copy.
   bool is_direct_;
+  /// Whether each packed panel is a block of its own. The processor then foresees the next, and is not told.
+  bool is_streamed_;
   // The grid of threads, and the part of c that each has.
   int64_t row_parts_ = 1;
   int64_t column_parts_ = 1;

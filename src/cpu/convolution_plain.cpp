@@ -41,7 +41,7 @@ class PlainConvolution {
     // Threads split the channels that they write to.
     const bool by_input = problem_.direction == Direction::input_grad;
     const int64_t others = by_input ? outputs : inputs;
-    const int64_t cost = problem_.x[0] * others * std::ssize(taps_.rows) * std::ssize(taps_.columns);
+    const int64_t cost = kScalarCost * problem_.x[0] * others * std::ssize(taps_.rows) * std::ssize(taps_.columns);
     parallel_for(by_input ? inputs : outputs, cost, [&](Share share) {
       for (int64_t own = share.begin; own < share.end; ++own) {
         for (int64_t rest = 0; rest < problem_.x[0] * others; ++rest) {

@@ -13,7 +13,7 @@
 namespace regraft::cpu {
 namespace {
 
-constexpr int64_t kCostPerClass = 8;
+constexpr int64_t kCostPerClass = 16;
 
 /// The log-probabilities of one row.
 template <class T>
@@ -34,13 +34,13 @@ class LogSoftmax {
       const int64_t count = std::min(kBlock, classes - first);
       for (int64_t i = 0; i < count; ++i) block[i] = logits[first + i] - largest;
       exp(block, operands, count);
-      T tops = 0;
+      int tops = 0;
       T others = 0;
 #pragma omp simd reduction(+ : tops, others)
       for (int64_t i = 0; i < count; ++i) {
-        const T top = block[i] == 1 ? 1 : 0;
-        tops += top;
-        others += block[i] - top;
+        const bool is_top = block[i] == 1;
+        tops += is_top ? 1 : 0;
+        others += is_top ? 0 : block[i];
       }
       ones += tops;
       rest += others;

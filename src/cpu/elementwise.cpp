@@ -45,6 +45,13 @@ Expand expander(DType dtype) {
   return dispatch_width(dtype, []<class T>(T) -> Expand { return expand<T>; });
 }
 
+/// Roughly, in the units of `parallel_for`.
+int64_t cost_per_element(const Fused::Instruction& instruction) {
+  const OpDef& op = *instruction.op;
+  if (instruction.is_per_row || is_cheap(op) || &op == &ops::cast_op) return 1;
+  return instruction.dtype == DType::float32 && vector_loop(op) ? 6 : 4 * kScalarCost;
+}
+
 class Elementwise {
  public:
   Elementwise(const Fused& fused, const KernelRequest& request) {
@@ -62,7 +69,8 @@ class Elementwise {
     plan_inputs(request);
     plan_steps(fused, request);
     plan_buffers();
-    cost_ = tile_rows_ * tile_columns_ * std::ssize(steps_);
+    for (const Fused::Instruction& instruction : fused.instructions)
+      cost_ += tile_rows_ * tile_columns_ * cost_per_element(instruction);
   }
 
   size_t scratch_bytes() const { return thread_bytes_ * threads_for(tiles_, cost_); }
@@ -289,7 +297,7 @@ class Elementwise {
   int64_t row_tiles_;
   int64_t column_tiles_;
   int64_t tiles_;
-  int64_t cost_;
+  int64_t cost_ = 0;
   size_t thread_bytes_ = 0;
 };
 

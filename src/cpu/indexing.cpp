@@ -11,7 +11,7 @@ namespace regraft::cpu {
 namespace {
 
 // What a scattered access costs, next to a simple operation on one element.
-constexpr int64_t kAccessCost = 4;
+constexpr int64_t kAccessCost = 4 * kScalarCost;
 
 /// Operand 1, checked against the size of the axis.
 const int64_t* checked_indices(const Buffers& buffers, int64_t count, int64_t size) {

@@ -4,6 +4,8 @@
 #include <dnnl.hpp>
 #include <utility>
 
+#include "cpu/parallel.h"
+
 namespace regraft::cpu {
 namespace {
 
@@ -51,6 +53,9 @@ Shape grouped_weights(const ConvolutionProblem& problem) {
   return shape;
 }
 
+/// oneDNN would share even the smallest convolution among the whole team. It must plan and run with the same one.
+int team_for(const ConvolutionProblem& problem) { return problem.flops() / 8 < 2 * kWorthAThread ? 1 : thread_count(); }
+
 /// An implementation of a problem, and how it wants its tensors.
 struct Plan {
   dnnl::primitive_desc implementation;
@@ -77,6 +82,7 @@ typename Primitive::primitive_desc find_implementation(const dnnl::convolution_f
 }
 
 Plan make_plan(const ConvolutionProblem& problem, const Description& x, const Description& y) {
+  const ThreadScope team(team_for(problem));
   const ops::Window& window = problem.window;
   Shape gaps = window.dilations;
   for (int64_t& gap : gaps) --gap;
@@ -161,6 +167,7 @@ class Sequence {
 
   void operator()(const Buffers& buffers) const {
     thread_local const dnnl::stream stream(engine());
+    const ThreadScope team(threads_);
     translating_errors([&] {
       for (const Call& call : calls_) {
         std::unordered_map<int, dnnl::memory> arguments;
@@ -183,6 +190,7 @@ class Sequence {
                                              : static_cast<std::byte*>(buffers.scratch) + operand.at;
   }
 
+  int threads_ = thread_count();
   std::vector<Call> calls_;
   size_t scratch_bytes_ = 0;
 };
@@ -200,6 +208,7 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
       {{DNNL_ARG_SRC, &Plan::x}, {DNNL_ARG_DIFF_DST, &Plan::y}, {DNNL_ARG_DIFF_WEIGHTS, &Plan::weights}},
   };
   const Role* roles = kRoles[static_cast<int>(problem.direction)];
+  const ThreadScope team(team_for(problem));
   return translating_errors([&] {
     Sequence sequence;
     std::vector<std::pair<int, Sequence::Operand>> operands;

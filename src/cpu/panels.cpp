@@ -145,10 +145,9 @@ void multiply(const PanelProduct& product, const Lookahead& next) {
                               : product.a.from(row, 0);
   };
   for (int64_t row = 0, rows = 0; row < m; row += rows) {
-    // Fewer than four rows cannot hide the latency of their sums, so the last two strips share what is left.
+    // A short strip cannot hide the latency of its sums, so the last few share the shortfall.
     const int64_t left = m - row;
-    rows =
-        left > kStripHeight && left < kStripHeight + 4 && !has_strips ? (left + 1) / 2 : std::min(left, kStripHeight);
+    rows = has_strips ? std::min(left, kStripHeight) : divide_up(left, divide_up(left, kStripHeight));
     next_strip.restart_at(strip_at(row + rows).data);
     kByRows[rows - 1]({k, n, strip_at(row), b, result.from(row, 0)}, next_block, next_strip);
   }

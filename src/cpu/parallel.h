@@ -20,8 +20,10 @@ class ThreadScope {
 /// The size of the team. A kernel always runs with the size that it was made for.
 int thread_count();
 
-/// Waking a thread and moving its data between caches costs about as much as this many operations.
-inline constexpr int64_t kWorthAThread = 16384;
+/// Waking a thread and moving its data between caches takes a few microseconds, as do this many operations.
+inline constexpr int64_t kWorthAThread = 65536;
+/// An operation is one lane's part of a vector instruction, so one that a loop does singly counts for more.
+inline constexpr int64_t kScalarCost = 4;
 
 /// How many threads `count` items are worth, if each costs about `cost` simple operations on one element.
 int threads_for(int64_t count, int64_t cost);

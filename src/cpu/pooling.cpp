@@ -53,7 +53,7 @@ class Windows {
       }
       windows = std::move(longer);
     }
-    cost_ = y_size * std::min(element_count(how.kernel), x_size);
+    cost_ = kScalarCost * y_size * std::min(element_count(how.kernel), x_size);
   }
 
   /// Calls `begin(image)` for each image, and then `body(image, offset in y, row, column)` for each of its windows.

@@ -70,7 +70,7 @@ class Pass {
 
  private:
   static constexpr int64_t kLongestRun = 4096;
-  static constexpr int64_t kMostRows = 256;
+  static constexpr int64_t kMostRows = 64;
   static constexpr int64_t kWidestWhole = 1024;
 
   AxisView view_;

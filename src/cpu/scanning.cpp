@@ -93,7 +93,7 @@ Kernel make_arg_extreme(const KernelRequest& request) {
   const int64_t start = ranking.last ? view.size - 1 : 0;
   const int64_t direction = ranking.last ? -1 : 1;
   return {[=](const Buffers& buffers) {
-    for_each_line(view, 2 * view.size, [&](int64_t outer, int64_t column, int) {
+    for_each_line(view, 2 * kScalarCost * view.size, [&](int64_t outer, int64_t column, int) {
       const std::byte* line =
           buffers.in<std::byte>() + ((outer * view.size + start) * view.inner + column) * element_bytes;
       buffers.out<int64_t>()[outer * view.inner + column] =
@@ -132,7 +132,7 @@ Kernel make_arg_top(const KernelRequest& request) {
   const int64_t k = request.output_shape()[ranking.axis];
   const auto rank = dispatch_number(request.dtype(), []<class T>(T) { return &rank_line<T>; });
   const auto element_bytes = static_cast<int64_t>(size_of(request.dtype()));
-  const int64_t cost = 16 * view.size;
+  const int64_t cost = 16 * kScalarCost * view.size;
   const auto run = [=](const Buffers& buffers) {
     for_each_line(view, cost, [&](int64_t outer, int64_t column, int thread) {
       Ranked* ranked = static_cast<Ranked*>(buffers.scratch) + thread * view.size;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -166,6 +167,14 @@ constinit const OpDef select_less_equal_op{
     .name = "select_less_equal", .kind = OpKind::elementwise, .infer = infer_selection};
 
 ElementLoop vector_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op); }
+
+bool is_cheap(const OpDef& op) {
+  using namespace ops;
+  constexpr const OpDef* kCheap[] = {&add_op,  &subtract_op,   &multiply_op, &negative_op,    &abs_op,
+                                     &relu_op, &clip_op,       &maximum_op,  &minimum_op,     &equal_op,
+                                     &less_op, &less_equal_op, &where_op,    &select_less_op, &select_less_equal_op};
+  return std::ranges::count(kCheap, &op) > 0;
+}
 
 RowLoop row_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_row_loop)(&op); }
 

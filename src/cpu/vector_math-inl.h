@@ -45,21 +45,42 @@ HWY_INLINE auto power_of_two(D d, Integers exponents) {
   return hn::BitCast(d, hn::ShiftLeft<23>(hn::Add(exponents, hn::Set(hn::RebindToSigned<D>(), 127))));
 }
 
+inline constexpr float kDoublingsPerUnit = 1.44269504F;
+/// Beyond these an exponential has vanished or overflowed.
+inline constexpr float kLowestExponent = -105;
+inline constexpr float kHighestExponent = 89;
+
+/// exp(x) / 2^doublings, for the whole number of doublings that brings it nearest to 1.
 template <class D, class V>
-HWY_INLINE V exponential(D d, V x) {
-  constexpr float kNearZero[] = {0.00137513889F, 0.00836892722F, 0.0416695345F, 0.166665184F, 0.499999886F, 1, 1};
+HWY_INLINE V mantissa_of_exponential(D d, V x, V doublings) {
   // ln 2 in two parts, of which the first has so few bits that its multiples are exact.
   constexpr float kLn2[] = {0.693359375F, -2.12194440e-4F};
-  // Beyond these the result has overflowed or vanished.
-  const V bounded = hn::Max(hn::Min(x, hn::Set(d, 89.0F)), hn::Set(d, -105.0F));
-  const V doublings = hn::Round(hn::Mul(bounded, hn::Set(d, 1.44269504F)));
-  const V rest = hn::NegMulAdd(doublings, hn::Set(d, kLn2[1]), hn::NegMulAdd(doublings, hn::Set(d, kLn2[0]), bounded));
+  const V rest = hn::NegMulAdd(doublings, hn::Set(d, kLn2[1]), hn::NegMulAdd(doublings, hn::Set(d, kLn2[0]), x));
+  return polynomial(d, rest, {0.00137513889F, 0.00836892722F, 0.0416695345F, 0.166665184F, 0.499999886F, 1, 1});
+}
+
+template <class D, class V>
+HWY_INLINE V exponential(D d, V x) {
+  const V bounded = hn::Max(hn::Min(x, hn::Set(d, kHighestExponent)), hn::Set(d, kLowestExponent));
+  const V doublings = hn::Round(hn::Mul(bounded, hn::Set(d, kDoublingsPerUnit)));
   // In two steps, since the whole factor may not be a normal float.
   const auto all = hn::ConvertTo(hn::RebindToSigned<D>(), doublings);
   const auto half = hn::ShiftRight<1>(all);
-  const V result =
-      hn::Mul(hn::Mul(polynomial(d, rest, kNearZero), power_of_two(d, half)), power_of_two(d, hn::Sub(all, half)));
-  return hn::IfThenElse(hn::IsNaN(x), x, result);
+  const V halfway = hn::Mul(mantissa_of_exponential(d, bounded, doublings), power_of_two(d, half));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Mul(halfway, power_of_two(d, hn::Sub(all, half))));
+}
+
+/// exp(-|x|), which cannot overflow and so takes a third fewer instructions.
+template <class D, class V>
+HWY_INLINE V decay(D d, V x) {
+  const V negative = hn::Or(x, hn::SignBit(d));
+  const V lowest = hn::Set(d, kLowestExponent);
+  const V bounded = hn::IfThenElse(hn::Lt(negative, lowest), lowest, negative);
+  // Adding this rounds to a whole number n, and leaves the exponent field of 2^(n + 64) in the lowest bits.
+  const V rounder = hn::Set(d, 0x1.8p23F + 127 + 64);
+  const V rounded = hn::MulAdd(bounded, hn::Set(d, kDoublingsPerUnit), rounder);
+  const V raised = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<D>(), rounded)));
+  return hn::Mul(mantissa_of_exponential(d, bounded, hn::Sub(rounded, rounder)), hn::Mul(raised, hn::Set(d, 0x1p-64F)));
 }
 
 /// `regular` where x is positive and finite, and otherwise what the logarithm of x is.
@@ -87,7 +108,7 @@ HWY_INLINE V logarithm_of_1_plus(D d, V x) {
 template <class D, class V>
 HWY_INLINE V logistic(D d, V x) {
   const V one = hn::Set(d, 1.0F);
-  const V small = exponential(d, hn::Neg(hn::Abs(x)));
+  const V small = decay(d, x);
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(d)), small, one), hn::Add(one, small));
 }
 
@@ -128,7 +149,7 @@ HWY_INLINE V complementary_error_function(D d, V x) {
   const V square = hn::Mul(size, size);
   const V rounded_off = hn::MulSub(size, size, square);
   const V scale = hn::Mul(hn::NegMulAdd(t, rounded_off, t), polynomial(d, hn::Sub(t, hn::Set(d, 0.5F)), kAroundHalf));
-  const V tail = hn::Mul(scale, exponential(d, hn::Neg(square)));
+  const V tail = hn::Mul(scale, decay(d, square));
   return hn::IfThenElse(hn::Lt(x, hn::Zero(d)), hn::Sub(two, tail), tail);
 }
 

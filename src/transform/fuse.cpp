@@ -114,7 +114,7 @@ class Grouping {
       const Tensor next = pending.back();
       pending.pop_back();
       if (!same_shape(next, value)) continue;
-      if (is_stored_anyway(next) || !is_cheap_(next->producer())) {
+      if (is_stored_anyway(next) || !is_cheap_(*next->producer().def)) {
         sources.insert(next);
       } else if (steps.insert(next).second) {
         std::ranges::copy(next->producer().inputs(), std::back_inserter(pending));
@@ -125,7 +125,8 @@ class Grouping {
   }
 
   Tensor recompute(Tensor value, const ir::Node& reader) {
-    if (!same_shape(value, reader.output()) || is_stored_anyway(value) || !is_cheap_(value->producer())) return value;
+    if (!same_shape(value, reader.output()) || is_stored_anyway(value) || !is_cheap_(*value->producer().def))
+      return value;
     if (const Tensor copy = latest_copy_[value]; copy && !is_in_closed_group(copy)) return copy;
     const ir::Node& original = value->producer();
     Tensors inputs;

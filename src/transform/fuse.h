@@ -41,7 +41,7 @@ struct Fused {
 };
 
 /// Whether an elementwise op costs less per element than a trip to memory.
-using IsCheap = bool (*)(const ir::Node&);
+using IsCheap = bool (*)(const OpDef&);
 
 /// The last pass: it computes cheap values again where that saves keeping them, so nothing may merge nodes afterwards.
 void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap);

@@ -44,7 +44,7 @@ print(regraft.get_threads())
 
 @pytest.mark.usefixtures("restore_threads")
 def test_kernels_share_out_their_work_among_any_number_of_threads(rng):
-    x, picks = rng.integers(-9, 9, (7, 300, 70)).astype("float32"), rng.integers(0, 300, 500)
+    x, picks = rng.integers(-9, 9, (7, 300, 210)).astype("float32"), rng.integers(0, 300, 500)
 
     def program(xp, t):
         moved = [t.transpose(2, 0, 1), xp.pad(t, 1), xp.take(t, picks, 1), xp.sort(t, 1), xp.argmax(t, 2)]

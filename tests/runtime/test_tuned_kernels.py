@@ -1,5 +1,6 @@
 """The kernels that only large float32 operands reach, against PyTorch and NumPy in float64."""
 
+import functools
 import itertools
 import math
 
@@ -50,6 +51,38 @@ def test_products_of_every_size_and_orientation(seed):
 
         fetches = [product(), product() + operand(row), -operand(whole) + product(), ops.swapaxes(product(), -1, -2)]
         assert_near(g.run(fetches, feeds), [a @ b, a @ b + row, a @ b - whole, np.swapaxes(a @ b, -1, -2)])
+
+
+@pytest.mark.parametrize("rows", [1, 7, 13, 32, 49, 170])
+@pytest.mark.parametrize("width", [40, 256, 810])
+def test_products_with_weights_that_a_loop_keeps_packed(rows, width):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(3, rows, width)), rng.normal(size=(width, width)) / width**0.5]
+    xs, w = leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    y = functools.reduce(lambda h, x: torch.tanh(x + h @ w), xs, xs[0])
+    seed = rng.normal(size=y.shape)
+    expected = [y.detach(), *torch.autograd.grad(y, leaves, torch.tensor(seed))]
+
+    g = rg.Graph()
+    xs, w = leaves = [g.input("xs", arrays[0].shape), g.variable("w", arrays[1].astype("f"))]
+    _, y = ops.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, ops.tanh(xs[i] + h @ w)), [0, xs[0]])
+    assert_near(g.run([y, *g.gradients(y, leaves, seed)], {"xs": arrays[0]}), expected)
+
+
+@pytest.mark.parametrize("side", [6, 12, 24, 48, 96])
+@pytest.mark.parametrize("groups", [1, 12])
+def test_convolutions_too_small_and_large_enough_for_threads(side, groups):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(3, 12, side, side)), rng.normal(size=(12, 12 // groups, 5, 5))]
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    y = functional.conv2d(*leaves, padding=1, groups=groups)
+    seed = rng.normal(size=y.shape)
+    expected = [y.detach(), *torch.autograd.grad(y, leaves, torch.tensor(seed))]
+
+    g = rg.Graph()
+    leaves = [g.input("x", arrays[0].shape), g.variable("w", arrays[1].astype("f"))]
+    y = ops.conv(*leaves, padding=1, groups=groups)
+    assert_near(g.run([y, *g.gradients(y, leaves, seed)], {"x": arrays[0]}), expected)
 
 
 def residual_block(lib, conv, x, first, bias, second, padding):
@@ -158,6 +191,13 @@ def test_erfc_keeps_the_digits_of_its_tail():
     np.testing.assert_allclose(result, [math.erfc(value) for value in x], rtol=5e-6)
 
 
+def test_sigmoid_keeps_its_digits_until_it_vanishes():
+    x = np.concatenate([np.linspace(-120, 120, 48001), [-np.inf, np.inf, -3e38, 3e38, -0.0, np.nan]]).astype("f")
+    g = rg.Graph()
+    result = g.run(ops.sigmoid(g.input("x", x.shape)), {"x": x})
+    np.testing.assert_allclose(result, torch.sigmoid(torch.tensor(x).double()), rtol=4e-7, atol=2e-45)
+
+
 def gated(lib, x, row, width):
     """Slices along each axis, of which one is broadcast, read by elementwise ops and by a sum of rows."""
     x = -x
@@ -166,7 +206,9 @@ def gated(lib, x, row, width):
     return [mixed - lib.sum(mixed, -1, keepdims=True), lib.exp(x[1:, :, 3:]), x[:, 1:] * x[:, :-1], x * x[1:2]]
 
 
-@pytest.mark.parametrize(("shape", "width"), [((2, 2, 70), 32), ((3, 50, 130), 65), ((4, 3, 2100), 700)])
+@pytest.mark.parametrize(
+    ("shape", "width"), [((2, 2, 70), 32), ((3, 50, 130), 65), ((4, 3, 2100), 700), ((5, 61, 900), 450)]
+)
 def test_slices_that_fused_ops_read_in_place(shape, width):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape), rng.normal(size=shape[-1])]
@@ -202,7 +244,7 @@ def normalizations(lib, x, scale, shift):
     return [y, deviation, lib.tanh(amax(y + x, -1, keepdims=True)) * shift]
 
 
-@pytest.mark.parametrize("shape", [(16,), (1, 17), (5, 1, 40), (3, 70, 31), (2, 3, 1000), (9, 3000)])
+@pytest.mark.parametrize("shape", [(16,), (1, 17), (5, 1, 40), (3, 70, 31), (2, 3, 1000), (9, 3000), (5, 67, 300)])
 @pytest.mark.parametrize("shifted_axes", [0, 1, 2])
 def test_reductions_fused_along_rows(shape, shifted_axes):
     rng = np.random.default_rng(0)
