@@ -14,9 +14,7 @@ namespace regraft {
 
 Container container_of(Tensor tensor) {
   if (const Tensor primal = primal_of(tensor)) return container_of(primal);
-  const onnx::Record* record = onnx::record_of(tensor->producer());
-  const bool is_recorded = record && tensor->index() < std::ssize(record->results);
-  return is_recorded ? record->results[tensor->index()] : Container::tensor;
+  return onnx::recorded_container(tensor);
 }
 
 bool is_sequence(Tensor tensor) {

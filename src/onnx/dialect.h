@@ -49,6 +49,8 @@ struct Record {
 
 /// Null for a node of another dialect.
 const Record* record_of(const ir::Node& node);
+/// What its file says that a tensor holds. For one from elsewhere, `Container::tensor`.
+Container recorded_container(Tensor tensor);
 
 /// Whether the node is this op of the standard domain.
 bool is_standard(const ir::Node& node, std::string_view op);

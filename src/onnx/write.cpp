@@ -36,6 +36,17 @@ int default_opset(const ir::Graph& graph, int own) {
   return own > 0 && (is_as_read || is_mostly_as_read) ? own : std::max(own, kDefaultOpset);
 }
 
+/// Lowering takes an optional for a list, and the file would then give a sequence in its place.
+void check_optional_outputs(const ir::Graph& selected, const proto::GraphProto& written) {
+  for (const auto& [key, output] : selected.outputs) {
+    if (!is_optional(recorded_container(output))) continue;
+    const auto declared = std::ranges::find(written.output(), key, &proto::ValueInfoProto::name);
+    if (declared != written.output().end() && declared->type().has_optional_type()) continue;
+    unsupported("{}: an optional output can only come from nodes that are saved as they were loaded; leave {} out",
+                output->producer().describe(), quote(key));
+  }
+}
+
 Draft draft_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset) {
   const ExportTarget target{
       .keeps = [&](const ir::Node& node) { return sources.keeps(node, opset); },
@@ -61,6 +72,7 @@ Draft draft_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& options)
   while (true) {
     try {
       Draft draft = draft_at(graph, options, sources, opset);
+      check_optional_outputs(*selected, draft.model->graph());
       if (step) {
         add_training_info(draft, draft_at(*step, {}, sources, opset), graph, options);
       } else {

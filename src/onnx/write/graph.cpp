@@ -35,12 +35,6 @@ std::string identity_of(const Array& value) {
                                  is_small ? value.bytes() : sizeof address);
 }
 
-/// Lowering takes an optional for a list, which no op on sequences would accept in the file.
-bool is_optional(Tensor tensor) {
-  const Record* record = record_of(tensor->producer());
-  return record && tensor->index() < std::ssize(record->results) && onnx::is_optional(record->results[tensor->index()]);
-}
-
 class GraphWriter {
  public:
   GraphWriter(const ir::Graph& graph, Draft& draft)
@@ -127,7 +121,8 @@ class GraphWriter {
 
   void write_raised(const ir::Node& node, proto::GraphProto& target) {
     if (node.op == kOmitted) return;
-    if (std::ranges::any_of(node.inputs(), is_optional)) {
+    // Lowering takes an optional for a list, which no op on sequences would accept in the file.
+    if (std::ranges::any_of(node.inputs(), is_optional, recorded_container)) {
       unsupported("{}: an optional input can only be read by nodes that are saved as they were loaded",
                   node.describe());
     }

@@ -188,6 +188,15 @@ def test_an_optional_input_is_kept_or_refused():
         saved(load(model), opset=16)
 
 
+def test_an_optional_output_is_kept_or_refused():
+    model = parse("g (float[2] x) => (optional(float[2]) o, float[2] y) { y = Neg(x)  o = Optional(y) }")
+    graph = load(model)
+    assert saved(graph) == model
+    with pytest.raises(rg.UnsupportedError, match=r"\(Optional\): an optional output .* leave 'o' out"):
+        saved(graph, opset=16)
+    assert run(saved(graph, opset=16, outputs={"y": "y"}), {"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+
+
 def test_external_data_inside_subgraphs_comes_along(tmp_path):
     model = parse(
         """g (bool c) => (float[2] y) {
