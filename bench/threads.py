@@ -2,11 +2,12 @@
 
 import argparse
 import functools
+import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from timing import time_in_turns
+from timing import take_rounds
 from workloads import build
 
 import regraft as rg
@@ -38,10 +39,12 @@ def on_threads(count: int, call: Callable[[], object]) -> Callable[[], object]:
     return lambda: (rg.set_threads(count), call())
 
 
-def time_on_threads(call: Callable[[], object], seconds: float, turn: float = 0.2, **others) -> dict[str, float]:
-    times = time_in_turns({"one": on_threads(1, call), "all": on_threads(CORES, call), **others}, seconds, turn=turn)
+def gains(call: Callable[[], object], seconds: float, turn: float = 0.2, **others) -> dict[str, float]:
+    """The speed on all threads, and that of the others, against one thread's in the same round."""
+    rivals = {"one": on_threads(1, call), "all": on_threads(CORES, call), **others}
+    rounds = take_rounds(rivals, seconds, 11, turn)
     rg.set_threads(CORES)
-    return times
+    return {name: statistics.median(times["one"] / times[name] for times in rounds) for name in rivals}
 
 
 def threads(options: argparse.Namespace) -> None:
@@ -53,9 +56,9 @@ def threads(options: argparse.Namespace) -> None:
         x = workload.example.numpy()
         with ThreadPoolExecutor(CORES) as pool:
             copies = on_threads(1, lambda function=function, x=x: list(pool.map(function, [x] * CORES)))
-            times = time_on_threads(functools.partial(function, x), 2 * options.seconds, copies=copies)
-        gain, limit = times["one"] / times["all"], CORES * times["one"] / times["copies"]
-        print(f"{name}: {CORES} threads are {gain:.2f} times as fast as one, and {CORES} separate runs {limit:.2f}")
+            gain = gains(functools.partial(function, x), 3 * options.seconds, copies=copies)
+        shared, apart = gain["all"], CORES * gain["copies"]
+        print(f"{name}: {CORES} threads are {shared:.2f} times as fast as one, and {CORES} separate runs {apart:.2f}")
 
 
 def repeated(op: Callable, side: int) -> Callable[[], object]:
@@ -67,5 +70,5 @@ def repeated(op: Callable, side: int) -> Callable[[], object]:
 def small_ops(options: argparse.Namespace) -> None:
     print(f"{CORES} threads against one".ljust(24), *(f"{side}x{side}".rjust(8) for side in SIDES))
     for name, op in SMALL_OPS.items():
-        row = (time_on_threads(repeated(op, side), options.seconds / 20, turn=0.01) for side in SIDES)
-        print(name.ljust(24), *(f"{times['one'] / times['all']:8.2f}" for times in row))
+        row = (gains(repeated(op, side), 0, turn=0.01)["all"] for side in SIDES)
+        print(name.ljust(24), *(f"{gain:8.2f}" for gain in row))

@@ -25,20 +25,25 @@ def take_turn(call: Callable[[], object], turn: float) -> list[float]:
     return times[1:] or times
 
 
-def time_in_turns(
-    rivals: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = 5, turn: float = 0.2
-) -> dict[str, float]:
-    """The median time of a warm call to each, in seconds. Takes about `seconds` in all."""
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+def take_rounds(
+    rivals: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int, turn: float = 0.2
+) -> list[dict[str, float]]:
+    """For each round, the time of a warm call to each rival, in seconds. Takes about `seconds` in all."""
     for call in rivals.values():
         call()
     deadline = time.perf_counter() + seconds
-    rounds = 0
-    while rounds < least_rounds or time.perf_counter() < deadline:
-        for name, call in rivals.items():
-            samples[name].append(statistics.median(take_turn(call, turn)))
-        rounds += 1
-    return {name: statistics.median(times) for name, times in samples.items()}
+    rounds: list[dict[str, float]] = []
+    while len(rounds) < least_rounds or time.perf_counter() < deadline:
+        rounds.append({name: statistics.median(take_turn(call, turn)) for name, call in rivals.items()})
+    return rounds
+
+
+def time_in_turns(
+    rivals: Mapping[str, Callable[[], object]], seconds: float, least_rounds: int = 5
+) -> dict[str, float]:
+    """The median time of each rival."""
+    rounds = take_rounds(rivals, seconds, least_rounds)
+    return {name: statistics.median(times[name] for times in rounds) for name in rivals}
 
 
 def in_ms(times: Mapping[str, float]) -> str:
