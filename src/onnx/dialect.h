@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "graph/node.h"
+
 namespace regraft::onnx {
 
 namespace proto {
