@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+
 #include "array/atoms.h"
 
 namespace regraft::ops {

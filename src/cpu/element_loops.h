@@ -15,10 +15,11 @@ extern const OpDef select_less_op, select_less_equal_op;
 
 /// A float32 loop in the best instruction set of this processor, or null if the op has none.
 ElementLoop vector_loop(const OpDef& op);
-/// Whether an elementwise op costs less per element than a trip to memory.
-bool is_cheap(const OpDef& op);
 /// Likewise for a cast.
 ElementLoop vector_cast(DType from, DType to);
+
+/// Whether an elementwise op costs less per element than a trip to memory.
+bool is_cheap(const OpDef& op);
 
 /// Reduces each of `rows` consecutive rows of float32 to one element.
 using RowLoop = void (*)(float* result, const float* operand, int64_t rows, int64_t columns);
