@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include "core/chain_rule.h"
+
 namespace regraft::ops {
 namespace {
 
@@ -32,7 +34,7 @@ constinit const OpDef softmax_op{
     .infer = same_float_type,
     // Reads only the output, so the input need not outlive the forward pass.
     .vjp = [](const VjpArgs& op) -> Tensors {
-      return {op.output() * (op.grad() - total(op, op.grad() * op.output()))};
+      return {scale_gradient(op.grad() - total(op, scale_gradient(op.grad(), op.output())), op.output())};
     },
     .decompose = [](const OpArgs& op) -> Tensors {
       const Tensor powers = exp(shifted(op));
@@ -43,7 +45,9 @@ constinit const OpDef softmax_op{
 constinit const OpDef log_softmax_op{
     .name = "log_softmax",
     .infer = same_float_type,
-    .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad() - exp(op.output()) * total(op, op.grad())}; },
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      return {op.grad() - scale_gradient(total(op, op.grad()), exp(op.output()))};
+    },
     .decompose = [](const OpArgs& op) -> Tensors {
       const Tensor x = shifted(op);
       // Leaving one maximum's 1 out of the sum keeps the digits of a loss that is nearly zero.
@@ -56,7 +60,7 @@ constinit const OpDef softplus_op{
     .name = "softplus",
     .infer = same_float_type,
     // The decomposition has two kinks at zero, which only cancel on paper.
-    .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad() * sigmoid(op.input(0))}; },
+    .vjp = [](const VjpArgs& op) -> Tensors { return {scale_gradient(op.grad(), sigmoid(op.input(0)))}; },
     .decompose = [](const OpArgs& op) -> Tensors { return {relu(op.input(0)) + log1p(exp(-abs(op.input(0))))}; },
 };
 
@@ -79,8 +83,9 @@ constinit const OpDef standardize_op{
       const auto average = [&](Tensor x) { return mean(x, op.params<Standardize>().axes, keep_dims); };
       const Tensor g = op.grad();
       const Tensor y = op.output();
+      const Tensor centred_grad = g - average(g) - scale_gradient(average(scale_gradient(g, y)), y);
       // Simplification merges the deviation with that of the forward pass.
-      return {(g - average(g) - y * average(g * y)) * inverse_deviation(op)};
+      return {scale_gradient(centred_grad, inverse_deviation(op))};
     },
     .decompose = [](const OpArgs& op) -> Tensors { return {centred(op) * inverse_deviation(op)}; },
 };

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/chain_rule.h"
 #include "core/elementwise.h"
 
 namespace regraft::ops {
@@ -43,9 +44,9 @@ Tensors power_vjp(const VjpArgs& op) {
     // 0 ** 0 is flat in its base, where the formula gives 0 * infinity.
     const bool never_zero = exponent->known() && std::ranges::count(exponent->known().to_doubles(), 0.0) == 0;
     const Tensor lower = never_zero ? exponent - 1 : where(equal(exponent, 0) & equal(base, 0), 1, exponent - 1);
-    grads[0] = op.grad() * (exponent * power(base, lower));
+    grads[0] = strong_multiply(op.grad(), exponent * power(base, lower));
   }
-  if (op.wants(1)) grads[1] = op.grad() * op.output() * log(where(equal(base, 0), 1, base));
+  if (op.wants(1)) grads[1] = scale_gradient(op.grad(), op.output() * log(where(equal(base, 0), 1, base)));
   return grads;
 }
 
@@ -77,23 +78,11 @@ constinit const OpDef subtract_op = arithmetic(
     },
     each<difference_of>);
 
-constinit const OpDef multiply_op = arithmetic(
-    "multiply",
-    [](const VjpArgs& op) -> Tensors {
-      return {op.grad() * op.input(1), op.grad() * op.input(0)};
-    },
-    each<product_of>);
-
-constinit const OpDef divide_op = arithmetic(
-    "divide",
-    [](const VjpArgs& op) -> Tensors {
-      const Tensor scaled = op.grad() / op.input(1);
-      return {scaled, -(scaled * op.output())};
-    },
-    each<quotient_of>);
+constinit const OpDef multiply_op = arithmetic("multiply", product_vjp, each<product_of>);
+constinit const OpDef divide_op = arithmetic("divide", quotient_vjp, each<quotient_of>);
 
 constinit const OpDef fmod_op = arithmetic("fmod", [](const VjpArgs& op) -> Tensors {
-  return {op.grad(), op.grad() * round((op.output() - op.input(0)) / op.input(1))};
+  return {op.grad(), scale_gradient(op.grad(), round((op.output() - op.input(0)) / op.input(1)))};
 });
 
 constinit const OpDef power_op = arithmetic("power", power_vjp);
@@ -114,7 +103,7 @@ constinit const OpDef negative_op = arithmetic(
     "negative", [](const VjpArgs& op) -> Tensors { return {-op.grad()}; }, each<negative_of>);
 
 constinit const OpDef abs_op =
-    arithmetic("abs", [](const VjpArgs& op) -> Tensors { return {op.grad() * sign(op.input(0))}; });
+    arithmetic("abs", [](const VjpArgs& op) -> Tensors { return {strong_multiply(op.grad(), sign(op.input(0)))}; });
 
 // Reads only the output, so the input need not outlive the forward pass.
 constinit const OpDef relu_op =

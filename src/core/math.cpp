@@ -1,22 +1,34 @@
 #include <numbers>
 
+#include "core/activation.h"
+#include "core/chain_rule.h"
 #include "core/elementwise.h"
 
 namespace regraft::ops {
 namespace {
 
-/// The chain rule for a function of one float: `rule(g, x, y)` is g times the slope at x, where the value is y.
-template <class Rule>
-constexpr OpDef function(std::string_view name, Rule /*rule*/) {
+using T = Tensor;
+
+/// A function of one float, where `Chain(gradient, rule(x, y))` is the gradient at an x whose value is y.
+template <auto Chain, class Rule>
+constexpr OpDef function(std::string_view name) {
   return {
       .name = name,
       .kind = OpKind::elementwise,
       .infer = float_elementwise,
-      .vjp = [](const VjpArgs& op) -> Tensors { return {Rule{}(op.grad(), op.input(0), op.output())}; },
+      .vjp = [](const VjpArgs& op) -> Tensors { return {Chain(op.grad(), Rule{}(op.input(0), op.output()))}; },
   };
 }
 
-using T = Tensor;
+template <class Rule>
+constexpr OpDef with_slope(std::string_view name, Rule /*rule*/) {
+  return function<scale_gradient, Rule>(name);
+}
+
+template <class Rule>
+constexpr OpDef with_inverse_slope(std::string_view name, Rule /*rule*/) {
+  return function<divide_gradient, Rule>(name);
+}
 
 Tensor erf_slope(Tensor x) { return 2 * std::numbers::inv_sqrtpi * exp(-square(x)); }
 
@@ -24,41 +36,57 @@ Tensor apply(const OpDef& op, Tensor x) { return emit(op, {to_float(x)}); }
 
 }  // namespace
 
-constinit const OpDef sqrt_op = function("sqrt", [](T g, T, T y) { return g / (y * 2); });
-constinit const OpDef exp_op = function("exp", [](T g, T, T y) { return g * y; });
-constinit const OpDef expm1_op = function("expm1", [](T g, T x, T) { return g * exp(x); });
-constinit const OpDef log_op = function("log", [](T g, T x, T) { return g / x; });
-constinit const OpDef log1p_op = function("log1p", [](T g, T x, T) { return g / (x + 1); });
-constinit const OpDef sigmoid_op = function("sigmoid", [](T g, T, T y) { return g * (y * (1 - y)); });
-constinit const OpDef erf_op = function("erf", [](T g, T x, T) { return g * erf_slope(x); });
-constinit const OpDef erfc_op = function("erfc", [](T g, T x, T) { return -g * erf_slope(x); });
-constinit const OpDef sin_op = function("sin", [](T g, T x, T) { return g * cos(x); });
-constinit const OpDef cos_op = function("cos", [](T g, T x, T) { return -g * sin(x); });
-constinit const OpDef tan_op = function("tan", [](T g, T, T y) { return g * (1 + square(y)); });
-constinit const OpDef arcsin_op = function("arcsin", [](T g, T x, T) { return g / sqrt(1 - square(x)); });
-constinit const OpDef arccos_op = function("arccos", [](T g, T x, T) { return -g / sqrt(1 - square(x)); });
-constinit const OpDef arctan_op = function("arctan", [](T g, T x, T) { return g / (1 + square(x)); });
-constinit const OpDef sinh_op = function("sinh", [](T g, T x, T) { return g * cosh(x); });
-constinit const OpDef cosh_op = function("cosh", [](T g, T x, T) { return g * sinh(x); });
-constinit const OpDef tanh_op = function("tanh", [](T g, T, T y) { return g * (1 - square(y)); });
-constinit const OpDef arcsinh_op = function("arcsinh", [](T g, T x, T) { return g / sqrt(square(x) + 1); });
-constinit const OpDef arccosh_op = function("arccosh", [](T g, T x, T) { return g / sqrt(square(x) - 1); });
-constinit const OpDef arctanh_op = function("arctanh", [](T g, T x, T) { return g / (1 - square(x)); });
+constinit const OpDef sqrt_op = with_inverse_slope("sqrt", [](T, T y) { return y * 2; });
+constinit const OpDef exp_op = with_slope("exp", [](T, T y) { return y; });
+constinit const OpDef expm1_op = with_slope("expm1", [](T x, T) { return exp(x); });
+constinit const OpDef log1p_op = with_inverse_slope("log1p", [](T x, T) { return x + 1; });
+constinit const OpDef sigmoid_op = with_slope("sigmoid", [](T, T y) { return y * (1 - y); });
+constinit const OpDef erf_op = with_slope("erf", [](T x, T) { return erf_slope(x); });
+constinit const OpDef erfc_op = with_slope("erfc", [](T x, T) { return -erf_slope(x); });
+constinit const OpDef sin_op = with_slope("sin", [](T x, T) { return cos(x); });
+constinit const OpDef cos_op = with_slope("cos", [](T x, T) { return -sin(x); });
+constinit const OpDef tan_op = with_slope("tan", [](T, T y) { return 1 + square(y); });
+constinit const OpDef arcsin_op = with_inverse_slope("arcsin", [](T x, T) { return sqrt(1 - square(x)); });
+constinit const OpDef arccos_op = with_inverse_slope("arccos", [](T x, T) { return -sqrt(1 - square(x)); });
+constinit const OpDef arctan_op = with_inverse_slope("arctan", [](T x, T) { return 1 + square(x); });
+constinit const OpDef sinh_op = with_slope("sinh", [](T x, T) { return cosh(x); });
+constinit const OpDef cosh_op = with_slope("cosh", [](T x, T) { return sinh(x); });
+constinit const OpDef tanh_op = with_slope("tanh", [](T, T y) { return 1 - square(y); });
+constinit const OpDef arcsinh_op = with_inverse_slope("arcsinh", [](T x, T) { return sqrt(square(x) + 1); });
+constinit const OpDef arccosh_op = with_inverse_slope("arccosh", [](T x, T) { return sqrt(square(x) - 1); });
+constinit const OpDef arctanh_op = with_inverse_slope("arctanh", [](T x, T) { return 1 - square(x); });
+
+constinit const OpDef log_op{
+    .name = "log",
+    .kind = OpKind::elementwise,
+    .infer = float_elementwise,
+    .vjp = [](const VjpArgs& op) -> Tensors { return {divide_gradient(op.grad(), op.input(0))}; },
+    .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors { return {log(inputs[0])}; },
+};
 
 constinit const OpDef arctan2_op{
     .name = "arctan2",
     .kind = OpKind::elementwise,
     .infer = float_elementwise,
     .vjp = [](const VjpArgs& op) -> Tensors {
-      const Tensor scaled = op.grad() / (square(op.input(0)) + square(op.input(1)));
-      return {scaled * op.input(1), -scaled * op.input(0)};
+      const Tensor scaled = divide_gradient(op.grad(), square(op.input(0)) + square(op.input(1)));
+      return {strong_multiply(scaled, op.input(1)), -strong_multiply(scaled, op.input(0))};
     },
 };
+
+Tensor log(Tensor x) {
+  // Exporters spell log-sigmoid out, and the probability may underflow where its logarithm is an ordinary number.
+  // A user's graph keeps both nodes, so that they can be edited.
+  if (const ir::Node& node = x->producer(); node.graph().stage() == ir::Graph::Stage::lowered) {
+    if (node.is(sigmoid_op)) return -softplus(-node.input(0));
+    if (node.is(softmax_op)) return log_softmax(node.input(0), node.params.as<OnAxis>().axis);
+  }
+  return apply(log_op, x);
+}
 
 Tensor sqrt(Tensor x) { return apply(sqrt_op, x); }
 Tensor exp(Tensor x) { return apply(exp_op, x); }
 Tensor expm1(Tensor x) { return apply(expm1_op, x); }
-Tensor log(Tensor x) { return apply(log_op, x); }
 Tensor log1p(Tensor x) { return apply(log1p_op, x); }
 Tensor sigmoid(Tensor x) { return apply(sigmoid_op, x); }
 Tensor erf(Tensor x) { return apply(erf_op, x); }

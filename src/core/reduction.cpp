@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/chain_rule.h"
 #include "core/shape.h"
 
 namespace regraft::ops {
@@ -47,7 +48,8 @@ Tensors prod_vjp(const VjpArgs& op) {
   Tensor grad = with_kept_axes(op, op.grad());
   Tensor partial = op.input(0);
   for (const int64_t axis : op.params<Reduce>().axes) {
-    grad = grad * running_product(partial, axis, true, false) * running_product(partial, axis, true, true);
+    grad = scale_gradient(scale_gradient(grad, running_product(partial, axis, true, false)),
+                          running_product(partial, axis, true, true));
     partial = prod(partial, {axis}, keep_dims);
   }
   return {grad};

@@ -1,4 +1,5 @@
 // Running totals and orderings along one axis.
+#include "core/chain_rule.h"
 #include "core/indexing.h"
 #include "core/reduction.h"
 #include "core/shape.h"
@@ -29,7 +30,7 @@ constinit const OpDef recurrence_op{
       const auto [axis, reverse] = op.params<Running>();
       const Tensor next_factor = shift_in(op.input(0), axis, !reverse, 0);
       const Tensor total = emit(recurrence_op, {next_factor, op.grad()}, Running{axis, !reverse});
-      return {total * shift_in(op.output(), axis, reverse, 0), total};
+      return {scale_gradient(total, shift_in(op.output(), axis, reverse, 0)), total};
     },
 };
 

@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "array/dispatch.h"
+#include "core/chain_rule.h"
 #include "core/elementwise.h"
 #include "core/state.h"
 #include "cpu/element_loops.h"
@@ -163,6 +164,10 @@ constexpr std::pair<const OpDef*, Chooser> kLoops[] = {
     {&floor_op, on_floats([](auto x) { return std::floor(x); })},
     {&ceil_op, on_floats([](auto x) { return std::ceil(x); })},
     {&round_op, on_floats([](auto x) { return std::nearbyint(x); })},
+
+    {&scale_gradient_op, on_floats([](auto g, auto slope) { return g == 0 ? 0 : g * slope; })},
+    {&divide_gradient_op, on_floats([](auto g, auto divisor) { return g == 0 ? 0 : g / divisor; })},
+    {&strong_multiply_op, on_floats([](auto a, auto b) { return a == 0 || b == 0 ? 0 : a * b; })},
 
     {&sqrt_op, on_floats([](auto x) { return std::sqrt(x); })},
     {&exp_op, on_floats([](auto x) { return std::exp(x); })},

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/chain_rule.h"
 #include "core/elementwise.h"
 #include "core/reduction.h"
 #include "cpu/element_loops.h"
@@ -74,12 +75,21 @@ HWY_INLINE V sign_of(V x, V one) {
   return hn::IfThenElse(hn::Gt(hn::Abs(x), hn::Sub(one, one)), hn::CopySignToAbs(one, x), x);
 }
 
+template <class V>
+HWY_INLINE V unless_zero(V test, V value) {
+  return hn::IfThenZeroElse(hn::Eq(test, hn::Zero(hn::DFromV<V>())), value);
+}
+
 ElementLoop find_loop(const OpDef* op) {
   const std::pair<const OpDef*, ElementLoop> loops[] = {
       {&add_op, loop<2>([](auto x) HWY_ATTR { return hn::Add(x[0], x[1]); })},
       {&subtract_op, loop<2>([](auto x) HWY_ATTR { return hn::Sub(x[0], x[1]); })},
       {&multiply_op, loop<2>([](auto x) HWY_ATTR { return hn::Mul(x[0], x[1]); })},
       {&divide_op, loop<2>([](auto x) HWY_ATTR { return hn::Div(x[0], x[1]); })},
+      {&scale_gradient_op, loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], hn::Mul(x[0], x[1])); })},
+      {&divide_gradient_op, loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], hn::Div(x[0], x[1])); })},
+      {&strong_multiply_op,
+       loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], unless_zero(x[1], hn::Mul(x[0], x[1]))); })},
       {&maximum_op, loop<2>([](auto x) HWY_ATTR { return larger(x[0], x[1]); })},
       {&minimum_op, loop<2>([](auto x) HWY_ATTR { return smaller(x[0], x[1]); })},
       {&clip_op, loop<3>([](auto x) HWY_ATTR { return smaller(larger(x[0], x[1]), x[2]); })},
@@ -170,9 +180,23 @@ ElementLoop vector_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_loop
 
 bool is_cheap(const OpDef& op) {
   using namespace ops;
-  constexpr const OpDef* kCheap[] = {&add_op,  &subtract_op,   &multiply_op, &negative_op,    &abs_op,
-                                     &relu_op, &clip_op,       &maximum_op,  &minimum_op,     &equal_op,
-                                     &less_op, &less_equal_op, &where_op,    &select_less_op, &select_less_equal_op};
+  constexpr const OpDef* kCheap[] = {&add_op,
+                                     &subtract_op,
+                                     &multiply_op,
+                                     &negative_op,
+                                     &abs_op,
+                                     &relu_op,
+                                     &clip_op,
+                                     &maximum_op,
+                                     &minimum_op,
+                                     &equal_op,
+                                     &less_op,
+                                     &less_equal_op,
+                                     &where_op,
+                                     &select_less_op,
+                                     &select_less_equal_op,
+                                     &scale_gradient_op,
+                                     &strong_multiply_op};
   return std::ranges::count(kCheap, &op) > 0;
 }
 

@@ -1,8 +1,10 @@
 // The algebraic rules. None changes a result, but for the sign of a zero and the rounding of a small power.
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <utility>
 
+#include "core/chain_rule.h"
 #include "core/core.h"
 #include "transform/patterns.h"
 #include "transform/simplify.h"
@@ -105,6 +107,19 @@ Tensor drop_neutral(const ir::Node& node) {
     if (filling_of(node.input(side)) == Neutral && same_shape(other, node.output())) return other;
   }
   return {};
+}
+
+/// Whether every element is certain to be finite and not zero.
+bool is_regular(Tensor x) {
+  const auto test = [](double value) { return std::isnormal(value); };
+  if (const std::optional<double> filling = filling_of(x)) return test(*filling);
+  return x->known() && std::ranges::all_of(x->known().to_doubles(), test);
+}
+
+/// Beside an ordinary number, a strong zero is like any other.
+template <auto Plain>
+Tensor weaken_zeros(const ir::Node& node) {
+  return std::ranges::any_of(node.inputs(), is_regular) ? Plain(node.input(0), node.input(1)) : Tensor();
 }
 
 Tensor multiply_out_power(const ir::Node& node) {
@@ -230,6 +245,9 @@ constexpr Rule kRules[] = {
     {&subtract_op, drop_neutral<0, false>},
     {&multiply_op, drop_neutral<1, true>},
     {&divide_op, drop_neutral<1, false>},
+    {&scale_gradient_op, weaken_zeros<multiply>},
+    {&divide_gradient_op, weaken_zeros<divide>},
+    {&strong_multiply_op, weaken_zeros<multiply>},
     {&power_op, drop_neutral<1, false>},
     {&power_op, multiply_out_power},
     {&matmul_op, absorb_transposes},

@@ -88,6 +88,11 @@ def unary(rng, name):
     return Case(getattr(ops, name), [rng.uniform(*DOMAINS[name], random_shape(rng, 0))])
 
 
+@case("exp", "sqrt")
+def chain_rule(rng, name):
+    return Case(getattr(ops, name), [rng.uniform(1, 2, random_shape(rng, 1))], order=3)
+
+
 @case()
 def approximate_gelu(rng):
     return Case(lambda x: ops.gelu(x, approximate=True), [normal(rng)])

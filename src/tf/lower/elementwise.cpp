@@ -1,6 +1,7 @@
 // Arithmetic, elementary functions, comparisons and casts.
 #include <algorithm>
 
+#include "core/chain_rule.h"
 #include "tf/lower/common.h"
 #include "tf/lower/derivatives.h"
 
@@ -69,11 +70,11 @@ Tensor rsqrt(Tensor x) { return 1 / sqrt(x); }
 Tensor clip_by_value(const TfNode& n) { return clip(n.input(0), n.input(1), n.input(2)); }
 
 // Each of these is given the forward op's result.
-Tensor reciprocal_grad(Tensor y, Tensor grad) { return -grad * square(y); }
-Tensor sqrt_grad(Tensor y, Tensor grad) { return 0.5 * grad / y; }
-Tensor rsqrt_grad(Tensor y, Tensor grad) { return -0.5 * grad * y * square(y); }
-Tensor sigmoid_grad(Tensor y, Tensor grad) { return grad * y * (1 - y); }
-Tensor tanh_grad(Tensor y, Tensor grad) { return grad * (1 - square(y)); }
+Tensor reciprocal_grad(Tensor y, Tensor grad) { return scale_gradient(grad, -square(y)); }
+Tensor sqrt_grad(Tensor y, Tensor grad) { return divide_gradient(0.5 * grad, y); }
+Tensor rsqrt_grad(Tensor y, Tensor grad) { return scale_gradient(scale_gradient(-0.5 * grad, y), square(y)); }
+Tensor sigmoid_grad(Tensor y, Tensor grad) { return scale_gradient(grad, y * (1 - y)); }
+Tensor tanh_grad(Tensor y, Tensor grad) { return scale_gradient(grad, 1 - square(y)); }
 
 bool cannot_broadcast(Tensor a, Tensor b) {
   for (int axis = -std::min(a.rank(), b.rank()); axis < 0; ++axis) {

@@ -1,0 +1,153 @@
+"""Where no gradient arrives none leaves, whatever the slope there; and derivatives of that stay right."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import regraft as rg
+from regraft import ops
+from support import assert_close, evaluate
+from support.onnx_export import run, saved
+
+NAN, INF = np.nan, np.inf
+# A function in regraft and in PyTorch, and points at which its slope is infinite or NaN.
+SINGULAR = {
+    "sqrt": (ops.sqrt, torch.sqrt, [0, -1]),
+    "rsqrt": (lambda x: 1 / ops.sqrt(x), torch.rsqrt, [0, -1]),
+    "reciprocal": (lambda x: 1 / x, torch.reciprocal, [0]),
+    "log": (ops.log, torch.log, [0, NAN]),
+    "log1p": (ops.log1p, torch.log1p, [-1]),
+    "exp": (ops.exp, torch.exp, [1000, NAN]),
+    "expm1": (ops.expm1, torch.expm1, [1000]),
+    "power": (lambda x: x**0.3 + 2**x + x**x, lambda x: x**0.3 + 2**x + x**x, [0, -0.5, INF]),
+    "square": (ops.square, torch.square, [INF, NAN]),
+    "quotient": (lambda x: ops.sin(x) / x, lambda x: x.sin() / x, [0, INF]),
+    "arcsin": (ops.arcsin, torch.asin, [1, -1, 2]),
+    "arccos": (ops.arccos, torch.acos, [1, -1, 2]),
+    "arctanh": (ops.arctanh, torch.atanh, [1, -1]),
+    "arccosh": (lambda x: ops.arccosh(x + 1), lambda x: (x + 1).acosh(), [0]),
+    "arctan2": (lambda x: ops.arctan2(x, x * x), lambda x: torch.atan2(x, x * x), [0]),
+    "cosh": (ops.cosh, torch.cosh, [1000]),
+    "tanh": (ops.tanh, torch.tanh, [NAN]),
+    "sigmoid": (ops.sigmoid, torch.sigmoid, [NAN]),
+    "softplus": (ops.softplus, functional.softplus, [NAN]),
+    "gelu": (ops.gelu, functional.gelu, [INF, -INF, NAN]),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", SINGULAR)
+def test_a_masked_singularity_adds_nothing_to_any_derivative(name, dtype, rng):
+    ours, theirs, points = SINGULAR[name]
+    # Long enough for the vector loops and their tails.
+    good = rng.uniform(0.2, 0.8, 19).astype(dtype)
+    x = np.concatenate([points, good, points]).astype(dtype)
+    mask = np.pad(np.ones(19, bool), len(points))
+
+    def derivatives(t, chosen):
+        y = ops.where(chosen, ours(t), 0)
+        (first,) = t.graph.gradients(y, t)
+        return [first, *t.graph.jvp(y, t, 1), *t.graph.gradients(first, t), *t.graph.hvp(y, t, 1)]
+
+    t = torch.tensor(good, requires_grad=True)
+    (first,) = torch.autograd.grad(theirs(t).sum(), t, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), t)
+    for actual, expected in zip(evaluate(derivatives, x, mask), [first, first, second, second], strict=True):
+        assert_close(actual, np.pad(expected.detach().numpy(), len(points)), 1e-4)
+
+
+@pytest.mark.parametrize("name", SINGULAR)
+def test_a_gradient_still_depends_on_an_arriving_one_that_is_zero(name, rng):
+    ours, theirs, _ = SINGULAR[name]
+    x = rng.uniform(0.2, 0.8, 5)
+
+    def slope(t, arriving):
+        (leaving,) = t.graph.gradients(ours(t), t, arriving)
+        return [*t.graph.gradients(leaving, arriving), *t.graph.jvp(leaving, arriving, 1)]
+
+    t = torch.tensor(x, requires_grad=True)
+    theirs(t).sum().backward()
+    for actual in evaluate(slope, x, np.zeros(5)):
+        assert_close(actual, t.grad.numpy(), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (ops.softmax, lambda x: x.softmax(-1)),
+        (ops.log_softmax, lambda x: x.log_softmax(-1)),
+        (lambda x: ops.logsumexp(x, -1, True), lambda x: x.logsumexp(-1, True)),
+        (lambda x: ops.prod(x, -1, True), lambda x: x.prod(-1, True)),
+        (lambda x: ops.std(x, -1, True), lambda x: x.std(-1, correction=0, keepdim=True)),
+    ],
+)
+def test_a_masked_row_gets_no_gradient(ours, theirs, rng):
+    x = np.vstack([rng.standard_normal((2, 20)), np.full((1, 20), -INF), np.full((1, 20), NAN)]).astype("float32")
+    actual = evaluate(lambda t: t.graph.gradients(ops.sin(ours(t)[:2]), t)[0], x)
+    t = torch.tensor(x[:2], requires_grad=True)
+    theirs(t).sin().sum().backward()
+    assert_close(actual, np.pad(t.grad.numpy(), [(0, 2), (0, 0)]))
+
+
+def test_an_infinite_gradient_is_not_hidden():
+    assert evaluate(lambda t: t.graph.gradients(ops.sqrt(t), t)[0], np.float32(0)) == INF
+    # The true slope is 1, which the underflow has lost. A 0 would look right.
+    assert np.isnan(evaluate(lambda t: t.graph.gradients(ops.log(ops.exp(t)), t)[0], np.float32(-200)))
+
+
+def attend(x):
+    h = x[:, None]
+    return functional.scaled_dot_product_attention(h, h, h, attn_mask=(x[:, :, 0] > 0)[:, None, :, None])
+
+
+EXPORTS = {
+    "std": lambda x: x.std(-1),
+    "norm": lambda x: torch.linalg.vector_norm(x, 3, dim=-1),
+    "normalize": lambda x: functional.normalize(x, dim=-1, eps=0.01),
+    "cosine_similarity": lambda x: functional.cosine_similarity(x, x.flip(0) * 2, -1),
+    "distances": lambda x: torch.cdist(x, x),
+    "log_sigmoid": lambda x: functional.logsigmoid(x * 200 - 200),
+    "attention": attend,
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_has_pytorchs_gradient_on_zeros_also_once_saved(name, rng, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return EXPORTS[name](x)
+
+    x = rng.standard_normal((2, 4, 6)).astype("float32")
+    x[:, 1] = 0
+    torch.onnx.export(Model(), (torch.tensor(x),), tmp_path / "m.onnx", dynamo=False, input_names=["x"])
+    t = torch.tensor(x, requires_grad=True)
+    EXPORTS[name](t).sum().backward()
+
+    graph = rg.load(tmp_path / "m.onnx")
+    (gradient,) = graph.gradients(list(graph.outputs.values()), "x")
+    assert_close(graph.run(gradient, {"x": x}), t.grad.numpy(), 1e-4)
+    assert_close(run(saved(graph, outputs={"dx": gradient}), {"x": x})[0], t.grad.numpy(), 1e-4)
+
+
+def test_the_logarithm_of_a_probability_does_not_underflow():
+    x = np.float32([-200, 0, 200])
+
+    def logarithms(t):
+        p = ops.sigmoid(t)
+        ys = [ops.log(p), ops.log(ops.softmax(t))]
+        return [*ys, *t.graph.gradients(ys[0], t), *t.graph.gradients(ys[1][0], t)]
+
+    t = torch.tensor(x, requires_grad=True)
+    ys = [functional.logsigmoid(t), t.log_softmax(0)]
+    expected = [*ys, *torch.autograd.grad(ys[0].sum(), t), *torch.autograd.grad(ys[1][0], t)]
+    for actual, wanted in zip(evaluate(logarithms, x), expected, strict=True):
+        assert_close(actual, wanted.detach().numpy())
+
+
+def test_the_probability_under_a_logarithm_can_still_be_differentiated_against():
+    def slope(t):
+        p = ops.sigmoid(t)
+        return t.graph.gradients(ops.log(p), p)[0]
+
+    assert_close(evaluate(slope, np.float32([0, 1])), 1 + np.exp(np.float32([0, -1])))
