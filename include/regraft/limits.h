@@ -25,7 +25,7 @@ int64_t parse_bytes(std::string_view amount);
 /// "1.5 GiB".
 std::string describe_bytes(double bytes);
 
-/// Has every running thread call `check` about twenty times a second, between runs and between the trips of a loop.
+/// Has every running thread call `check` about twenty times a second, while it compiles and between the ops of a run.
 /// Whatever it throws ends that run, with the variables as they were. Null removes it.
 void set_interrupt_check(void (*check)());
 

@@ -5,6 +5,7 @@
 
 #include "array/atoms.h"
 #include "array/fail.h"
+#include "array/interrupt.h"
 #include "graph/lookup.h"
 
 namespace regraft {
@@ -103,6 +104,8 @@ Facts facts_for(Type type) {
 
 ir::Node& emit_typed(ir::Graph& graph, ir::Operation operation, const Tensors& inputs, std::vector<Facts> outputs) {
   ir::Graph& region = region_at_cursor(graph);
+  // A lowered graph is private, and so can be given up at any point.
+  if (region.stage() == ir::Graph::Stage::lowered) check_interrupt();
   Tensors operands = inputs;
   for (Tensor& operand : operands) operand = visible_in(region, operand);
   if (operation.op.empty()) operation.op = operation.def->name;

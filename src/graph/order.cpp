@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "array/interrupt.h"
+
 namespace regraft::ir {
 
 Nodes ancestors(const Nodes& roots, const std::unordered_set<Tensor>& cut) {
@@ -52,6 +54,8 @@ Nodes ancestors_by_position(const Nodes& roots) {
 }
 
 Nodes live_nodes(const Graph& graph) {
+  // Every pass of a compilation starts here.
+  check_interrupt();
   Nodes roots = graph.exit().control_inputs();
   for (const Tensor result : graph.results()) {
     if (result) roots.push_back(&result->producer());

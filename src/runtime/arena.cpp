@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "array/interrupt.h"
+
 namespace regraft {
 namespace {
 
@@ -94,6 +96,7 @@ size_t pack_by_size(std::vector<Block> blocks) {
   std::vector<Block> by_offset;
   size_t size = 0;
   for (const Block& block : blocks) {
+    check_interrupt();
     size_t offset = 0;
     for (const Block& other : by_offset) {
       if (other.last < block.first || other.first > block.last) continue;

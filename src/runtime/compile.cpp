@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "array/interrupt.h"
 #include "core/control_flow.h"
 #include "core/indexing.h"
 #include "core/state.h"
@@ -93,6 +94,7 @@ class Compiler {
   }
 
   void add_step(const ir::Node& node) {
+    check_interrupt();
     Step step{kind_of(node), &node};
     for (const Tensor input : node.inputs()) step.inputs.push_back(slot_of_.at(input));
     if (can_borrow_row(step)) step.kind = Step::Kind::row;

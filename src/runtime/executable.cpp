@@ -7,6 +7,7 @@
 #include "runtime/budget.h"
 #include "runtime/frame.h"
 #include "runtime/rehearsal.h"
+#include "runtime/update_lock.h"
 
 namespace regraft {
 namespace {
@@ -49,6 +50,7 @@ struct Executable::Schedule {
   std::shared_ptr<const Reading> read_variables() {
     const auto version_of = [](const std::shared_ptr<Cell>& cell) { return cell->version(); };
     if (reading && std::ranges::equal(read_cells, reading->versions, {}, version_of)) return reading;
+    const std::unique_lock lock = UpdateLock::hold_commits();
     Reading fresh;
     for (const auto& cell : read_cells) {
       fresh.versions.push_back(cell->version());
@@ -63,8 +65,13 @@ Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backen
   ir::Node& exit = graph_->exit();
   const ir::Nodes effects = exit.control_inputs();
   exit.clear_control_inputs();
+  std::unordered_map<const Cell*, const ir::Node*> assigner;
   for (ir::Node* effect : effects) {
     if (effect->is(ops::assign_op)) {
+      if (const auto [first, is_only] = assigner.emplace(effect->cell.get(), effect); !is_only) {
+        fail("two steps of one run change the same variable, in {} and in {}; run them one after the other",
+             first->second->describe(), effect->describe());
+      }
       assigned_cells_.push_back(effect->cell);
       exit.add_input(effect->input(0));
     } else {
@@ -167,6 +174,7 @@ std::vector<Datum> Executable::run(const std::vector<Datum>& arguments, const Ke
 
 std::vector<Datum> Executable::run_as_scheduled(const std::vector<Datum>& arguments, const KeySource& draw_key,
                                                 Timings* timings) {
+  const UpdateLock update(assigned_cells_);
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Schedule> schedule = schedule_;
   if (budget_ && schedule->plan.peak > *budget_) refuse_budget(*budget_, schedule->plan.peak, false);
@@ -193,13 +201,8 @@ std::vector<Datum> Executable::run_as_scheduled(const std::vector<Datum>& argume
   }
 
   const size_t fetched = results.size() - assigned_cells_.size();
-  for (size_t i = 0; i < assigned_cells_.size(); ++i) {
-    const Array stored = assigned_cells_[i]->read();
-    const Array& next = results[fetched + i].array;
-    if (stored.shape() != next.shape()) fail("cannot assign {} to a variable of {}", next, stored);
-  }
+  update.commit(std::span(results).subspan(fetched));
   lock.lock();
-  for (size_t i = 0; i < assigned_cells_.size(); ++i) assigned_cells_[i]->write(results[fetched + i].array);
   schedule->idle_frames.push_back(std::move(frame));
   results.resize(fetched);
   return results;

@@ -5,14 +5,18 @@
 #include <utility>
 
 #include "array/allowance.h"
+#include "array/interrupt.h"
 #include "array/position.h"
 #include "core/control_flow.h"
-#include "runtime/interrupt.h"
 #include "runtime/lists.h"
 #include "runtime/tapes.h"
+#include "runtime/trip_limit.h"
 
 namespace regraft {
 namespace {
+
+/// Reading the clock would add noticeably to a step that takes less than this many seconds.
+constexpr double kInstant = 3e-7;
 
 bool is_true(const Datum& datum) { return *static_cast<const uint8_t*>(datum.array.data()) != 0; }
 
@@ -76,9 +80,11 @@ void Frame::load_prepared(const Run& run) {
 }
 
 void Frame::execute(const Run& run) {
+  TripLimit::count_trip();
   check_interrupt();
   load_prepared(run);
   for (const Step& step : program_.steps) {
+    if (step.seconds > kInstant || step.kind == Step::Kind::dynamic) check_interrupt();
     try {
       const Allowance::Exemption result(run.has_budget && step.regions.empty() && !step.outputs.empty() &&
                                         program_.slots[step.outputs[0]].is_fetched);

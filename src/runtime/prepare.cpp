@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "array/interrupt.h"
 #include "runtime/dynamic_call.h"
 #include "runtime/program.h"
 
@@ -49,6 +50,7 @@ void fill_in(const Program& program, std::vector<Array>& values) {
     for (const int slot : step->inputs) ++readers[slot];
   }
   for (auto step = needed.rbegin(); step != needed.rend(); ++step) {
+    check_interrupt();
     run_step(program, **step, values);
     for (const int slot : (*step)->inputs) {
       if (--readers[slot] == 0) values[slot] = {};

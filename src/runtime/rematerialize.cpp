@@ -10,6 +10,8 @@
 #include <tuple>
 #include <utility>
 
+#include "array/interrupt.h"
+
 namespace regraft {
 namespace {
 
@@ -225,6 +227,7 @@ class Scheduler {
 
   /// Appends a step whose inputs are all present and locked.
   void append(int time) {
+    check_interrupt();
     const Step& original = steps_[time];
     for (const int output : original.outputs) {
       // Its claims end here, though it is not yet in memory.

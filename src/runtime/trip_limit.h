@@ -2,11 +2,7 @@
 
 #include <cstdint>
 
-// The ways out of a loop that never ends.
 namespace regraft {
-
-/// Calls the user's interrupt check if it is due, and counts against this thread's TripLimit.
-void check_interrupt();
 
 /// While it lives, this thread's runs fail once they have entered more than `trips` regions in all.
 class TripLimit {
@@ -16,7 +12,8 @@ class TripLimit {
   TripLimit& operator=(const TripLimit&) = delete;
   ~TripLimit();
 
-  void count_trip();
+  /// Counts against this thread's limit, if it has one.
+  static void count_trip();
 
  private:
   int64_t allowed_;

@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "array/interrupt.h"
 #include "core/reduction.h"
 #include "core/slicing.h"
 #include "graph/order.h"
@@ -216,6 +217,7 @@ void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap) {
   Grouping grouping(is_cheap);
   for (ir::Node* node : ir::live_nodes(graph)) {
     for (const ir::Region& region : node->regions) fuse_elementwise(*region.graph, is_cheap);
+    check_interrupt();
     grouping.visit(*node);
   }
   ir::remove_dead_nodes(graph);

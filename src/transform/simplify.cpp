@@ -4,6 +4,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "array/interrupt.h"
 #include "core/shape.h"
 #include "graph/order.h"
 #include "transform/custom_gradient.h"
@@ -44,6 +45,7 @@ class Simplifier {
 
  private:
   void visit(ir::Node& node) {
+    check_interrupt();
     const size_t first_new = graph_.id_limit();
     const Tensors replacements = rewrite(node);
     if (!replacements.empty()) {

@@ -7,7 +7,7 @@
 
 #include "api/diff/observe.h"
 #include "array/fail.h"
-#include "runtime/interrupt.h"
+#include "runtime/trip_limit.h"
 
 namespace regraft::diffing {
 namespace {
