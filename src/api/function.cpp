@@ -119,7 +119,7 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
   }
   const RunSnapshot run = snapshot_run(graph, inputs, results, targets, options.training);
   snapshot_ = run.graph;
-  options_.training = run.is_training;
+  training_ = run.training;
   check_all_fed(graph, *snapshot_);
 }
 
@@ -156,7 +156,7 @@ Function::Impl::Specialization Function::Impl::specialize(const std::vector<Datu
     result.arguments.push_back({argument.dtype(), argument.shape(), feeds.back().known});
   }
   const auto label_if_kept = [&](Tensor tensor) { return std::ranges::count(options_.keep, tensor) > 0 ? "kept" : ""; };
-  Lowered lowered = lower(*snapshot_, feeds, {options_.training, label_if_kept});
+  Lowered lowered = lower(*snapshot_, feeds, {training_, label_if_kept});
   result.constants = std::move(lowered.constants);
   result.executable = std::make_shared<Executable>(std::move(lowered.graph), cpu::backend(), options_.memory_budget);
   return result;

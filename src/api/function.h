@@ -61,6 +61,7 @@ class Function::Impl {
   Specialization specialize(const std::vector<Datum>& arguments, int threads) const;
 
   std::shared_ptr<ir::Graph> snapshot_;
+  std::shared_ptr<const TrainingMode> training_;
   std::vector<Input> inputs_;
   /// What each fetch gives, which for a node is nothing.
   std::vector<std::optional<Container>> fetched_;

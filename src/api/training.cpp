@@ -31,6 +31,49 @@ std::unordered_map<const Cell*, Access> accesses_in(const ir::Graph& lowered) {
   return accesses;
 }
 
+bool is_optimizers_step(const ir::Node* node) {
+  return node->is(ops::step_op) && !node->params.as<ops::Step>().only_groups;
+}
+
+/// Processes that train together fetch a step's gradients in one run, and the step in the next.
+ir::Nodes steps_served_by(const Tensors& fetches, const ir::Nodes& targets) {
+  ir::Nodes steps = ir::ancestors(targets);
+  for (const Tensor fetch : fetches) steps.insert(steps.end(), fetch->users().begin(), fetch->users().end());
+  std::erase_if(steps, std::not_fn(is_optimizers_step));
+  std::ranges::sort(steps);
+  steps.erase(std::unique(steps.begin(), steps.end()), steps.end());
+  return steps;
+}
+
+TrainingMode mode_for(const ir::Graph& graph, const ir::Nodes& steps) {
+  TrainingMode mode;
+  for (const ir::Node* node : steps.empty() ? graph.nodes() : ir::ancestors(steps)) {
+    if (steps.empty() && node->role == ir::Role::weight) mode.trained.insert(node->cell.get());
+    if (!steps.empty() && node->is(ops::assign_op)) mode.trained.insert(node->input(0)->producer().cell.get());
+  }
+  for (const ir::Node* step : steps) {
+    for (const ir::Node* held : step->control_inputs()) mode.held.insert(held->cell.get());
+  }
+  mode.trained.erase(nullptr);
+  return mode;
+}
+
+struct Feeding {
+  Tensors tensors;
+  std::vector<Facts> facts;
+  std::vector<std::pair<std::string, Type>> inputs;
+};
+
+/// All the inputs that the nodes need, with the types that they declare.
+Feeding feeding_for(const ir::Graph& graph, const ir::Nodes& roots) {
+  Feeding feeding;
+  for (const auto& [name, input] : inputs_needed_by(graph, roots)) {
+    feeding.tensors.push_back(input);
+    feeding.facts.push_back(facts_for(feeding.inputs.emplace_back(name, input->declared).second));
+  }
+  return feeding;
+}
+
 }  // namespace
 
 StoredNames::StoredNames(const ir::Graph& graph) {
@@ -78,7 +121,24 @@ RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Ten
     snapshot = ir::snapshot(graph, feeds, fetches, targets);
   }
   restructure(*snapshot);
-  return {snapshot, training};
+  if (!training) return {snapshot, nullptr};
+  return {snapshot, std::make_shared<TrainingMode>(mode_for(graph, steps_served_by(fetches, targets)))};
+}
+
+std::vector<std::string> training_notes(const Graph& graph, Node step) {
+  const ir::Graph& source = *graph.operator->();
+  ir::check_member(source, *step.operator->());
+  const Feeding feeding = feeding_for(source, {step.operator->()});
+  std::vector<std::string> notes;
+  const auto add = [&](const std::string& note) {
+    if (std::ranges::count(notes, note) == 0) notes.push_back(note);
+  };
+  try {
+    const RunSnapshot run = snapshot_run(source, feeding.tensors, {}, {step.operator->()}, false);
+    if (run.training) lower(*run.graph, feeding.facts, {.training = run.training, .note = add});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a run knows more of its inputs, and reports its own faults.
+  }
+  return notes;
 }
 
 NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots) {
@@ -105,13 +165,7 @@ Graph stateless_step(ir::Graph& graph, ir::Node& step, const NamedTensors& outpu
     roots.push_back(&fetches.emplace_back(output)->producer());
     output_names.push_back(name);
   }
-  Tensors feeds;
-  std::vector<Facts> facts;
-  std::vector<std::pair<std::string, Type>> inputs;
-  for (const auto& [name, input] : inputs_needed_by(graph, roots)) {
-    feeds.push_back(input);
-    facts.push_back(facts_for(inputs.emplace_back(name, input->declared).second));
-  }
+  auto [feeds, facts, inputs] = feeding_for(graph, roots);
   const auto [snapshot, training] = snapshot_run(graph, feeds, fetches, {&step}, false);
   const std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, {.training = training}).graph;
 

@@ -27,19 +27,23 @@ NamedTensors variables_of(const ir::Graph& graph);
 void make_variable(ir::Node& stored, ir::Role role);
 
 /// Readies a graph for training mode. Dropout and batch normalisation that a file fixed in that mode follow the mode of
-/// each run from now on, and statistics that it froze into constants can move.
+/// each run from now on.
 void hand_mode_to_runs(ir::Graph& graph);
 
 /// What a run computes, ready to be lowered.
 struct RunSnapshot {
   std::shared_ptr<ir::Graph> graph;
-  bool is_training;
+  /// Null for inference.
+  std::shared_ptr<const TrainingMode> training;
 };
 
 /// The run is in training mode if `training` or one of its steps says so. It then includes the updates of batch
-/// statistics that a file keeps apart from its model.
+/// statistics that a file keeps apart from its model. Fetching a step's gradients freezes what fetching the step would.
 RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Tensors& fetches, ir::Nodes targets,
                          bool training);
+
+/// What the step would need in training mode and the graph's files do not hold, such as a momentum. A sentence each.
+std::vector<std::string> training_notes(const Graph& graph, Node step);
 
 /// The inputs that the nodes need, in the graph's order and under the names of its interface.
 NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots);

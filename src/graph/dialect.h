@@ -13,6 +13,8 @@ namespace ir {
 class Graph;
 }
 
+struct TrainingMode;
+
 /// Lowering in progress, as one node sees it.
 class Lowerer {
  public:
@@ -25,8 +27,15 @@ class Lowerer {
   /// Call it directly to inline a function, or inside the callbacks of `branch` and `loop`.
   virtual Tensors inline_region(const ir::Graph& region, const Tensors& arguments) = 0;
 
-  /// RunOptions::training.
+  /// What became of a tensor that the node is computed from, and that lies in the same graph or region.
+  virtual Tensor lowered(Tensor earlier) const = 0;
+
+  /// Whether the node is to act as in training: RunOptions::training, except inside one that `has_own_mode`.
   virtual bool training() const = 0;
+  /// What the run trains; see core/training.h. Null unless it is in training mode.
+  virtual const TrainingMode* mode() const = 0;
+  /// Reports something that training needs and the file does not hold.
+  virtual void note(const std::string& text) = 0;
 };
 
 /// The meaning of the nodes that came from one file.
@@ -51,6 +60,9 @@ class Dialect {
 
   /// Whether a gradient passes through this input though it is no float, as it does in fake quantisation.
   virtual bool passes_straight_through(const ir::Node& /*node*/, size_t /*input*/) const { return false; }
+
+  /// Whether the node's regions spell out what they do in training, so that the mode of a run must not change them.
+  virtual bool has_own_mode(const ir::Node& /*node*/) const { return false; }
 
   /// Rewrites a private copy of the graph into acyclic data flow, before it is lowered. Called once for each dialect
   /// name. Nodes that take over a tensor's place take over its `source` too.

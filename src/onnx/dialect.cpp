@@ -71,4 +71,13 @@ bool OnnxDialect::passes_straight_through(const ir::Node& node, size_t input) co
          is_one_of(levels->producer(), {"QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"});
 }
 
+bool OnnxDialect::has_own_mode(const ir::Node& node) const {
+  const auto trains = [](const ir::Region& branch) {
+    return std::ranges::any_of(branch.graph->nodes(), [](const ir::Node* inner) {
+      return is_standard(*inner, "BatchNormalization") && inner->output_count() > 1;
+    });
+  };
+  return is_standard(node, "If") && std::ranges::count_if(node.regions, trains) == 1;
+}
+
 }  // namespace regraft::onnx

@@ -41,6 +41,8 @@ struct Record {
   std::vector<Container> results = {};
   /// As they were read, which tells the writer what has been edited. Left empty for a Constant.
   Attributes attrs = {};
+  /// The file has this stored tensor and another as one, only because they are equal; see onnx/merged.h.
+  bool was_merged = false;
 
   // The messages that the node was read from. They lie in OnnxDialect::model().
   const proto::NodeProto* node = nullptr;
@@ -72,6 +74,7 @@ class OnnxDialect : public Dialect {
   std::optional<std::string> obstacle(const ir::Node& node) const override;
   bool differentiable(const ir::Node& node, size_t input) const override;
   bool passes_straight_through(const ir::Node& node, size_t input) const override;
+  bool has_own_mode(const ir::Node& node) const override;
 
  private:
   std::string path_;

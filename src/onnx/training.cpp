@@ -149,6 +149,10 @@ void read_training_info(const proto::ModelProto& model, ir::Graph& graph,
   }
 }
 
+bool is_from_pytorch(const ir::Node& node) {
+  return record_of(node) && static_cast<const OnnxDialect&>(*node.dialect).model().producer_name() == "pytorch";
+}
+
 bool release_training_mode(ir::Node& node) {
   if (is_standard(node, "Dropout") && node.inputs().size() == 3 && is_true_constant(node.input(2))) {
     node.erase_input(2);

@@ -19,6 +19,9 @@ void resolve_gradients(ir::Graph& graph);
 void read_training_info(const proto::ModelProto& model, ir::Graph& graph,
                         const std::function<void(const proto::GraphProto&)>& read_nodes);
 
+/// Whether the node's file was exported by PyTorch.
+bool is_from_pytorch(const ir::Node& node);
+
 /// If the file fixed the node in training mode, makes it follow the mode of the run and returns true.
 bool release_training_mode(ir::Node& node);
 

@@ -59,6 +59,8 @@ bool TfDialect::differentiable(const ir::Node& node, size_t input) const {
   return row == nullptr || row->differentiable.contains(input) || find_registered(node);
 }
 
+bool TfDialect::has_own_mode(const ir::Node& node) const { return spells_out_training(node); }
+
 void TfDialect::restructure(ir::Graph& snapshot) const {
   fold_control_flow(snapshot);
   thread_state(snapshot);

@@ -26,6 +26,7 @@ class TfDialect final : public Dialect {
   Tensors lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const override;
   std::optional<std::string> obstacle(const ir::Node& node) const override;
   bool differentiable(const ir::Node& node, size_t input) const override;
+  bool has_own_mode(const ir::Node& node) const override;
   void restructure(ir::Graph& snapshot) const override;
   void rescope(ir::Node& node, const std::string& prefix) const override;
 

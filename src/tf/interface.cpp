@@ -173,13 +173,16 @@ void infer_interface(ir::Graph& graph) {
 
 }  // namespace
 
-void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
-                       ir::Graph& graph) {
+std::string declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
+                              ir::Graph& graph) {
   std::vector<std::string> keys = sorted_keys(meta_graph.signature_def());
   std::erase_if(keys, [](const std::string& key) { return key.starts_with("__saved_model_"); });
-  const std::string key = signature.value_or(keys.size() == 1 ? keys[0] : "serving_default");
+  std::string key = signature.value_or(keys.size() == 1 ? keys[0] : "serving_default");
   if (std::ranges::find(keys, key) == keys.end()) {
-    if (!signature) return infer_interface(graph);
+    if (!signature) {
+      infer_interface(graph);
+      return {};
+    }
     fail(Error::Kind::not_found, "there is no signature {}; {}", quote(key),
          keys.empty() ? "the file has none" : "the signatures are " + quote_all(keys, keys.size()));
   }
@@ -188,6 +191,7 @@ void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optiona
   } catch (const Error& error) {
     throw error.within(text("signature {}", quote(key)));
   }
+  return key;
 }
 
 std::string describe_interface(const ir::Graph& graph) {

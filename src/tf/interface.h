@@ -10,8 +10,9 @@ namespace regraft::tf {
 
 /// Sets the graph's inputs and outputs: from the signature that is asked for, else from `serving_default` or the only
 /// one, and failing that from how the nodes are connected.
-void declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
-                       ir::Graph& graph);
+/// Returns the key of that signature, or an empty one.
+std::string declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
+                              ir::Graph& graph);
 
 /// Text that changes whenever the inputs, their shapes or the outputs do.
 std::string describe_interface(const ir::Graph& graph);

@@ -174,9 +174,13 @@ ModelFile parse_model(const std::string& path, const std::optional<std::vector<s
   if (encoding->kind == FileKind::meta_graph) message = model.add_meta_graphs();
   if (encoding->kind == FileKind::graph) message = model.add_meta_graphs()->mutable_graph_def();
   const bool is_complete = parse(*message, content, encoding->is_text);
-  auto meta_graph = std::make_shared<proto::MetaGraphDef>(std::move(choose(model, tags)));
-  if (meta_graph->graph_def().node().empty()) fail("the graph has no nodes");
-  return {encoding->kind, file, std::move(meta_graph), is_complete};
+  proto::MetaGraphDef& chosen = choose(model, tags);
+  if (chosen.graph_def().node().empty()) fail("the graph has no nodes");
+  ModelFile parsed{encoding->kind, file, std::make_shared<proto::MetaGraphDef>(std::move(chosen)), is_complete};
+  for (proto::MetaGraphDef& other : *model.mutable_meta_graphs()) {
+    if (&other != &chosen) parsed.other_graphs.push_back(std::move(other));
+  }
+  return parsed;
 }
 
 }  // namespace regraft::tf

@@ -13,6 +13,8 @@
 
 namespace regraft::tf {
 
+struct TrainingRecord;
+
 enum class FileKind : uint8_t { graph, meta_graph, saved_model };
 
 /// A tensor in a checkpoint, or for one part of a partitioned variable a block of it.
@@ -40,6 +42,17 @@ struct ModelFile {
   std::vector<RawEntry> other_entries = {};
   /// `describe_interface` of the graph, as it was read.
   std::string interface = {};
+  /// The key of the signature that gave the graph its interface, if one did.
+  std::string signature = {};
+  /// A SavedModel's graphs with other tags, as they were read.
+  std::vector<proto::MetaGraphDef> other_graphs = {};
+  /// How many of the last nodes of the main graph are not the file's. They call a function that has no signature.
+  int added_nodes = 0;
+  /// Whether the init op changes variables that the checkpoint holds, so that it must not run again on their values.
+  bool init_op_overwrites = false;
+
+  /// What a SavedModel of TensorFlow 2 says about training. Null for any other file.
+  std::shared_ptr<TrainingRecord> training = {};
 };
 
 /// Looks only at how the file starts, so a damaged model is still told apart from something else.

@@ -15,7 +15,7 @@ void read(const std::string& path, const LoadOptions& options, ir::Graph& graph)
   try {
     const auto file = std::make_shared<ModelFile>(parse_model(path, options.tags));
     import_graph(file->meta_graph, std::make_shared<TfDialect>(path, file), graph);
-    declare_interface(*file->meta_graph, options.signature, graph);
+    file->signature = declare_interface(*file->meta_graph, options.signature, graph);
     restore_variables(*file, options.checkpoint, graph);
     find_frozen_weights(graph);
     file->interface = describe_interface(graph);

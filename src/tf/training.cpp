@@ -145,6 +145,8 @@ ir::Nodes statistic_updates(const ir::Graph& graph, const ir::Graph& snapshot) {
   return updates;
 }
 
+bool spells_out_training(const ir::Node& node) { return is_choice(node) && std::ranges::any_of(node.regions, trains); }
+
 Tensors lower_for_training(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
   if (is_mode_switch(node, inputs)) return {to_tensor(lowerer.graph(), true, DType::boolean)};
   if (!can_move_statistics(lowerer.graph())) return {};

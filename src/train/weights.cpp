@@ -8,6 +8,7 @@
 #include "api/training.h"
 #include "array/fail.h"
 #include "graph/lookup.h"
+#include "graph/order.h"
 
 namespace regraft::optim {
 namespace {
@@ -38,11 +39,16 @@ NamedTensors float_constants(const Graph& graph) {
   return constants;
 }
 
-Tensors match(const Graph& graph, const std::string& pattern) {
+NamedTensors searchable_weights(const Graph& graph) {
   NamedTensors weights = graph.weights();
   for (const auto& [name, tensor] : graph.weights()) {
     if (name.ends_with(":0")) weights.emplace_back(name.substr(0, name.size() - 2), tensor);
   }
+  return weights;
+}
+
+Tensors match(const Graph& graph, const std::string& pattern) {
+  const NamedTensors weights = searchable_weights(graph);
   Tensors found = matches(weights, pattern);
   if (found.empty()) found = matches(float_constants(graph), pattern);
   if (!found.empty()) return found;
@@ -61,12 +67,26 @@ Tensors select(const Graph& graph, const Selector& selector) {
   return {tensor};
 }
 
+/// The state that the selectors name or match, frozen weights among it.
+std::unordered_set<Tensor> select_state(const Graph& graph, const std::vector<Selector>& selectors) {
+  std::unordered_set<Tensor> selected;
+  for (const Selector& selector : selectors) {
+    const Tensors found =
+        is_pattern(graph, selector) ? matches(graph.state(), std::get<std::string>(selector)) : select(graph, selector);
+    selected.insert(found.begin(), found.end());
+  }
+  return selected;
+}
+
 }  // namespace
 
 Choice choose_weights(const Graph& graph, const StepOptions& options) {
   std::unordered_set<Tensor> left_out;
   for (const Selector& selector : options.freeze) {
-    for (const Tensor tensor : select(graph, selector)) left_out.insert(tensor);
+    // What is frozen already may be frozen again.
+    const bool is_moot = is_pattern(graph, selector) && !select_state(graph, {selector}).empty() &&
+                         matches(searchable_weights(graph), std::get<std::string>(selector)).empty();
+    for (const Tensor tensor : is_moot ? Tensors() : select(graph, selector)) left_out.insert(tensor);
   }
   Choice choice;
   const StoredNames names(*graph.operator->());
@@ -85,6 +105,25 @@ Choice choose_weights(const Graph& graph, const StepOptions& options) {
   fail("there is nothing to train: {}", options.weights || !options.freeze.empty()
                                             ? "no weight was chosen"
                                             : "the graph has no weights; name the constants to train in `weights`");
+}
+
+Node hold_statistics(Node step, const StepOptions& options) {
+  const Graph graph = step.graph();
+  const std::unordered_set<Tensor> frozen = select_state(graph, options.freeze);
+  std::unordered_set<Tensor> chosen;
+  bool leaves_out = false;
+  if (options.weights) {
+    chosen = select_state(graph, *options.weights);
+    for (const auto& [name, weight] : choose_weights(graph, {.weights = options.weights}).weights)
+      chosen.insert(weight);
+    leaves_out = std::ranges::any_of(graph.weights(), [&](const auto& each) { return !chosen.contains(each.second); });
+  }
+  for (ir::Node* node : ir::ancestors({step.operator->()})) {
+    if (node->role != ir::Role::state) continue;
+    if (frozen.contains(node->output()) || (leaves_out && !chosen.contains(node->output())))
+      step->add_control_input(*node);
+  }
+  return step;
 }
 
 }  // namespace regraft::optim

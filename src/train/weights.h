@@ -16,4 +16,8 @@ struct Choice {
 
 Choice choose_weights(const Graph& graph, const StepOptions& options);
 
+/// A batch normalisation without weights is frozen by its statistics: where `freeze` names them, or `weights` leaves
+/// them out along with other weights. This records that in a step that was made with these options, and returns it.
+Node hold_statistics(Node step, const StepOptions& options);
+
 }  // namespace regraft::optim

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "array/limits.h"
 #include "core/builder.h"
+#include "core/training.h"
 #include "graph/order.h"
 #include "transform/dependence.h"
 #include "transform/gradient.h"
@@ -18,7 +20,12 @@ class Lowering : public Lowerer {
   explicit Lowering(ir::Graph& target, const LowerOptions& options = {}) : target_(target), options_(options) {}
 
   ir::Graph& graph() const override { return target_; }
-  bool training() const override { return options_.training; }
+  Tensor lowered(Tensor earlier) const override { return scope_.mapping->at(earlier); }
+  bool training() const override { return options_.training && !scope_.has_own_mode; }
+  const TrainingMode* mode() const override { return options_.training.get(); }
+  void note(const std::string& text) override {
+    if (options_.note) options_.note(text);
+  }
 
   Tensors inline_region(const ir::Graph& region, const Tensors& arguments) override {
     if (arguments.size() != region.parameters().size()) {
@@ -48,6 +55,7 @@ class Lowering : public Lowerer {
     // Lowering may map several tensors to one, and each x of a gradient must collect only its own part.
     const bool is_target = lowered && depth() > 0 && gradient_targets_.back().contains(value);
     mapping[value] = is_target ? ops::identity(lowered) : lowered;
+    if (is_target) mapping[value]->producer().op = kGradientTarget;
     if (options_.label_for && lowered && lowered->label.empty() && value->source)
       lowered->label = options_.label_for(value->source);
   }
@@ -57,8 +65,13 @@ class Lowering : public Lowerer {
     ir::Graph::Cursor cursor = target_.cursor;
     cursor.origin = is_source ? std::make_shared<const std::string>(node.describe()) : node.origin;
     const CursorScope scope(target_, cursor);
+    const ScopeGuard entered(scope_, {&mapping, scope_.has_own_mode || has_own_mode(node)});
+    const ir::Node& exit = (cursor.region ? *cursor.region : target_).exit();
+    const size_t known_effects = exit.control_inputs().size();
     try {
       const Tensors outputs = build(node, look_up(node.inputs(), mapping));
+      for (size_t i = known_effects; options_.training && i < exit.control_inputs().size(); ++i)
+        ops::pass_out_moved_statistics(*exit.control_inputs()[i]);
       for (size_t i = 0; i < node.output_count(); ++i) {
         const Tensor lowered = i < outputs.size() ? outputs[i] : Tensor();
         if (!lowered && !node.output(i)->users().empty()) unsupported("output {} is not supported", i);
@@ -100,6 +113,23 @@ class Lowering : public Lowerer {
     std::vector<TensorSet>& stack;
   };
 
+  /// What holds while one node is lowered.
+  struct NodeScope {
+    const ir::TensorMap* mapping;
+    bool has_own_mode;
+  };
+
+  struct ScopeGuard {
+    ScopeGuard(NodeScope& scope, NodeScope inner) : current(scope), outer(std::exchange(scope, inner)) {}
+    ~ScopeGuard() { current = outer; }
+    NodeScope& current;
+    NodeScope outer;
+  };
+
+  bool has_own_mode(const ir::Node& node) const {
+    return training() && node.dialect && !node.regions.empty() && node.dialect->has_own_mode(node);
+  }
+
   static Tensors look_up(const Tensors& values, const ir::TensorMap& mapping) {
     Tensors lowered;
     lowered.reserve(values.size());
@@ -119,6 +149,7 @@ class Lowering : public Lowerer {
 
   ir::Graph& target_;
   LowerOptions options_;
+  NodeScope scope_ = {};
   /// What is differentiated against in each region that is being inlined, the innermost last.
   std::vector<TensorSet> gradient_targets_;
   std::string last_message_;

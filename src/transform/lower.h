@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,9 @@ namespace regraft {
 /// Lets each dialect turn a snapshot into acyclic data flow. Call it once, before `lower`.
 void restructure(ir::Graph& snapshot);
 
+/// The `op` of the identity that stands for an x of a gradient. To read past one would cut the gradient off.
+inline constexpr std::string_view kGradientTarget = "gradient_target";
+
 struct Lowered {
   std::shared_ptr<ir::Graph> graph;
   /// The user's constants that went into it, each with the version that was read.
@@ -21,9 +25,12 @@ struct Lowered {
 };
 
 struct LowerOptions {
-  bool training = false;
+  /// Null for inference.
+  std::shared_ptr<const TrainingMode> training = {};
   /// The label for the value that computes one of the user's tensors, or an empty one.
   std::function<std::string(Tensor)> label_for = {};
+  /// Is told what training needs and a file does not hold.
+  std::function<void(const std::string&)> note = {};
 };
 
 /// `feeds` says what is known of each parameter of the snapshot.

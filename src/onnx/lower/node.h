@@ -26,7 +26,7 @@ class OnnxNode {
   size_t output_count() const { return source_.output_count(); }
   /// The graph being built.
   ir::Graph& graph() const { return lowerer_.graph(); }
-  /// RunOptions::training.
+  Lowerer& lowerer() const { return lowerer_; }
   bool training() const { return lowerer_.training(); }
 
   /// Throws if the input is omitted.

@@ -1,6 +1,7 @@
 #include "core/core.h"
 #include "core/training.h"
 #include "onnx/lower/table.h"
+#include "onnx/training.h"
 
 namespace regraft::onnx {
 namespace {
@@ -24,24 +25,29 @@ Tensors batch_normalization(const OnnxNode& n) {
   const double momentum = n.attr("momentum", 0.9f);
   // Before opset 14 the outputs tell the mode, whatever `is_test` says.
   n.ignore("is_test");
-  const bool follows_run = n.training() && can_move_statistics(n.graph());
-  const bool training = (n.opset() < 14 ? n.output_count() > 1 : n.flag("training_mode")) || follows_run;
+  const bool is_frozen = is_frozen_norm(n.lowerer(), {n.input(1), n.input(2)}, n.input(3));
+  const bool training = (n.opset() < 14 ? n.output_count() > 1 : n.flag("training_mode")) || n.training();
   // Otherwise there is a parameter for each element of a sample.
   const bool spatial = n.flag("spatial", true) && x.rank() > 1;
   const auto spread = [&](Tensor parameter) { return as(spatial ? per_channel(parameter, x) : parameter, x.dtype()); };
 
-  if (!training) {
+  if (!training || is_frozen) {
     const Tensor factor = widened(n.input(1)) / sqrt(widened(n.input(4)) + epsilon(n));
-    return {x * spread(factor) + spread(n.input(2) - n.input(3) * factor)};
+    const Tensor y = x * spread(factor) + spread(n.input(2) - n.input(3) * factor);
+    if (!training) return {y};
+    return {y, identity(n.input(3)), identity(n.input(4)), cast(n.input(3), x.dtype()), cast(n.input(4), x.dtype())};
   }
   Axes axes = spatial ? axis_range(2, x.rank()) : Axes{};
   axes.insert(axes.begin(), 0);
   const Tensor wide = widened(x);
   const Tensor batch_mean = mean(wide, axes);
   const Tensor batch_variance = var(wide, axes);
-  if (follows_run) {
+  if (n.training()) {
+    // PyTorch's running variance is unbiased, and ONNX's is not.
+    const Tensor count = cast(count_over(wide, axes), wide.dtype());
+    const bool is_unbiased = is_from_pytorch(n.source());
     move_statistic(n.input(3), batch_mean, momentum);
-    move_statistic(n.input(4), batch_variance, momentum);
+    move_statistic(n.input(4), is_unbiased ? batch_variance * count / maximum(count - 1, 1) : batch_variance, momentum);
   }
   const auto updated = [&](Tensor old, Tensor batch) {
     return as(old * momentum + batch * (1 - momentum), old.dtype());
