@@ -1,14 +1,19 @@
 // From gradients to a step: accumulation, clipping, and the variables that an optimizer keeps.
+#include "train/step.h"
+
 #include <algorithm>
 #include <cmath>
 
 #include "api/named.h"
 #include "api/training.h"
+#include "core/regularization.h"
 #include "core/state.h"
 #include "core/training.h"
 #include "graph/lookup.h"
+#include "graph/order.h"
 #include "train/update.h"
 #include "train/weights.h"
+#include "transform/widen.h"
 
 namespace regraft::optim {
 namespace {
@@ -34,6 +39,57 @@ void clip_gradients(Tensors& gradients, const StepOptions& options) {
   for (Tensor& gradient : gradients) gradient = gradient * cast(factor, gradient.dtype());
 }
 
+/// Whether all gradients are finite, which an overflow of float16 is apt to spoil. Null if none depends on a float16.
+Tensor check_for_overflow(const Tensors& gradients) {
+  ir::Nodes roots;
+  for (const Tensor gradient : gradients) roots.push_back(&gradient->producer());
+  const auto makes_float16 = [](const ir::Node* node) {
+    return std::ranges::any_of(node->outputs(), [](Tensor x) { return x.dtype() == DType::float16; });
+  };
+  if (std::ranges::none_of(ir::ancestors(roots), makes_float16)) return {};
+  Tensor is_finite;
+  for (const Tensor gradient : gradients)
+    is_finite = is_finite ? is_finite & all(isfinite(gradient)) : all(isfinite(gradient));
+  return is_finite;
+}
+
+/// The chosen weights that a differentiable path leads from.
+Tensors weights_behind(Tensor loss, const Choice& choice) {
+  Graph graph = loss.graph();
+  const Tensors chosen = values_of(choice.weights);
+  const Tensors gradients = graph.gradients({loss}, chosen);
+  Tensors weights;
+  ir::Node* trial = nullptr;
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    if (gradients[i]) {
+      weights.push_back(chosen[i]);
+      trial = &gradients[i]->producer();
+    } else if (choice.required.contains(chosen[i])) {
+      fail("cannot train {}: no differentiable path leads from it to the loss", chosen[i]);
+    }
+  }
+  if (trial) graph->remove(*trial);
+  return weights;
+}
+
+/// In float32 at least, all the way back, so that they need no loss scaling.
+Tensors wide_gradients(Tensor loss, const Tensors& weights) {
+  Tensors targets = weights;
+  Tensors narrow;
+  Tensors wide;
+  for (Tensor& target : targets) {
+    if (!is_half(target.dtype())) continue;
+    narrow.push_back(target);
+    wide.push_back(target = widened(target));
+  }
+  return loss.graph().gradients({with_float32_derivatives(loss, narrow, wide)}, targets);
+}
+
+/// The name of another node of the optimizer that made `step`.
+std::string beside(Node step, const std::string& name) {
+  return step.name().substr(0, step.name().rfind('/') + 1) + name;
+}
+
 /// The optimizer's name, with a number if the graph has had such a step before.
 std::string free_scope(const Graph& graph, const std::string& name) {
   std::string scope = name;
@@ -43,10 +99,11 @@ std::string free_scope(const Graph& graph, const std::string& name) {
 
 class StepBuilder final : public Update {
  public:
-  StepBuilder(const Graph& graph, const std::string& name, const Rate& schedule, int64_t accumulate)
-      : graph_(graph), scope_(free_scope(graph, name)), accumulate_(accumulate) {
+  /// A run for which `counts` is false changes nothing. It is null if all count.
+  StepBuilder(const Graph& graph, const std::string& name, const Rate& schedule, int64_t accumulate, Tensor counts)
+      : graph_(graph), scope_(free_scope(graph, name)), accumulate_(accumulate), counts_(counts) {
     const Tensor count = graph_.variable(scope_ + "count", Array::scalar<int64_t>(0), false);
-    assignments_.push_back(&assign(count, count + 1));
+    record(count, count + 1);
     if (accumulate > 1) is_due_ = equal((count + 1) % accumulate, 0);
     updates = cast(accumulate > 1 ? floor_divide(count, accumulate) : count, DType::float64);
     rate = identity(schedule(updates));
@@ -55,7 +112,7 @@ class StepBuilder final : public Update {
 
   void turn_to(const std::string& name, Tensor stored) {
     weight_name_ = name;
-    shape_ = stored->producer().cell->read().shape();
+    stored_ = stored;
     weight = widened(stored);
   }
 
@@ -64,19 +121,31 @@ class StepBuilder final : public Update {
     if (!is_due_) return latest;
     const Tensor old = state("gradient", 0);
     const Tensor total = old + latest / accumulate_;
-    assignments_.push_back(&assign(old, where(is_due_, 0, total)));
+    record(old, where(is_due_, 0, total));
     return total;
   }
 
   Tensor state(const std::string& name, double initial) override {
-    const Array value = initial == 0 ? Array::zeros(weight.dtype(), shape_)
-                                     : Array(std::vector(element_count(shape_), initial), shape_).cast(weight.dtype());
-    return graph_.variable(text("{}{}/{}", scope_, weight_name_, name), value, false);
+    const Shape shape = stored_->producer().cell->read().shape();
+    return add_state(name, initial == 0 ? Array::zeros(weight.dtype(), shape)
+                                        : Array(std::vector(element_count(shape), initial), shape));
+  }
+
+  /// A 16-bit weight would round most updates away, so they go to a master copy in float32. Where that no longer
+  /// rounds to the weight, something else has set the weight: an assignment, another step or an older checkpoint.
+  void update(const std::function<Tensor(Update&)>& rule) {
+    if (!is_half(stored_.dtype())) {
+      store(stored_, rule(*this));
+      return;
+    }
+    const Tensor master = add_state("master", stored_->producer().cell->read());
+    weight = where(equal(cast(master, stored_.dtype()), stored_), master, weight);
+    store(stored_, store(master, rule(*this)));
   }
 
   Tensor store(Tensor variable, Tensor value) override {
     const Tensor next = to_tensor(graph_of(variable), value, variable.dtype());
-    assignments_.push_back(&assign(variable, is_due_ ? where(is_due_, next, variable) : next));
+    record(variable, is_due_ ? where(is_due_, next, variable) : next);
     return value;
   }
 
@@ -88,14 +157,23 @@ class StepBuilder final : public Update {
   }
 
  private:
+  Tensor add_state(const std::string& name, const Array& value) {
+    return graph_.variable(text("{}{}/{}", scope_, weight_name_, name), value.cast(weight.dtype()), false);
+  }
+
+  void record(Tensor variable, Tensor next) {
+    assignments_.push_back(&assign(variable, counts_ ? where(counts_, next, variable) : next));
+  }
+
   Graph graph_;
   std::string scope_;
   int64_t accumulate_;
+  Tensor counts_;
   /// Whether this run updates. Null if every run does.
   Tensor is_due_;
   ir::Nodes assignments_;
   std::string weight_name_;
-  Shape shape_;
+  Tensor stored_;
 };
 
 }  // namespace
@@ -110,17 +188,14 @@ Node Optimizer::minimize(Tensor loss, const StepOptions& options) const {
   if (loss.has_rank() && !std::ranges::all_of(loss->type().dims(), [](const Dim& size) { return size == 1; }))
     fail("the loss must be one number, but is {}; take its mean or its sum", loss);
   Graph graph = loss.graph();
-  const Choice choice = choose_weights(graph, options);
-  const Tensors weights = values_of(choice.weights);
-  const Tensors gradients = graph.gradients({loss}, weights);
-  for (size_t i = 0; i < weights.size(); ++i) {
-    if (!gradients[i] && choice.required.contains(weights[i]))
-      fail("cannot train {}: no differentiable path leads from it to the loss", weights[i]);
-  }
+  const Tensors weights = weights_behind(loss, choose_weights(graph, options));
+  const Tensor penalty = ops::penalty_of(loss, weights);
   StepOptions rest = options;
   rest.weights.reset();
   rest.freeze.clear();
-  return apply(gradients, weights, rest);
+  const Node step = apply(wide_gradients(penalty ? loss + penalty : loss, weights), weights, rest);
+  if (penalty) graph->name_after(identity(penalty)->producer(), beside(step, "penalty"));
+  return hold_statistics(step, options);
 }
 
 Node Optimizer::apply(const Tensors& gradients, const Tensors& weights, const StepOptions& options) const {
@@ -134,8 +209,9 @@ Node Optimizer::apply(const Tensors& gradients, const Tensors& weights, const St
   for (size_t i = 0; i < weights.size(); ++i) {
     if (!gradients[i]) continue;
     ir::check_member(graph_of(weights[i]), gradients[i]);
-    if (!compatible(gradients[i]->type(), weights[i]->type()))
-      fail("{} cannot be the gradient of {}", gradients[i], weights[i]);
+    Type type = gradients[i]->type();
+    if (type.dtype == DType::float32 && is_half(weights[i].dtype())) type.dtype = weights[i].dtype();
+    if (!compatible(type, weights[i]->type())) fail("{} cannot be the gradient of {}", gradients[i], weights[i]);
     chosen.weights->emplace_back(weights[i]);
     given.push_back(gradients[i]);
   }
@@ -148,21 +224,28 @@ Node Optimizer::apply(const Tensors& gradients, const Tensors& weights, const St
   for (const auto& [name, weight] : trained) make_variable(weight->producer(), ir::Role::weight);
   if (options.training) hand_mode_to_runs(*graph.operator->());
 
-  StepBuilder builder(graph, name_, rate_, options.accumulate);
+  // Tensors of the step's own, which can be fed without cutting anything else off.
+  for (Tensor& gradient : given) gradient = identity(gradient);
+  StepBuilder builder(graph, name_, rate_, options.accumulate, check_for_overflow(given));
   Tensors prepared;
   for (size_t i = 0; i < given.size(); ++i) {
-    // A tensor of the step's own, which can be fed without cutting anything else off.
-    given[i] = identity(given[i]);
     builder.turn_to(trained[i].first, trained[i].second);
     prepared.push_back(builder.accumulated(widened(given[i])));
   }
   clip_gradients(prepared, options);
+  const auto constraints = constraints_in(*graph.operator->());
   for (size_t i = 0; i < given.size(); ++i) {
     builder.turn_to(trained[i].first, trained[i].second);
     builder.gradient = prepared[i];
-    builder.store(trained[i].second, rule_(builder));
+    const auto constraint = constraints.find(trained[i].second);
+    builder.update(
+        [&](Update& u) { return constraint == constraints.end() ? rule_(u) : constraint->second(rule_(u)); });
   }
   return builder.finish(given, options.training);
+}
+
+Tensor penalty_of(Node step) {
+  return step.name().ends_with("/step") ? step.graph()->find_tensor(beside(step, "penalty")) : Tensor();
 }
 
 }  // namespace regraft::optim
