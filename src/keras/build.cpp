@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "graph/emit.h"
 #include "keras/dialect.h"
 #include "keras/lower/table.h"
+#include "keras/order.h"
 
 namespace regraft::keras {
 namespace {
@@ -17,6 +19,12 @@ namespace {
 struct Masked {
   Tensor tensor;
   Tensor mask;
+  /// False if the mask did not come from the node that computes the tensor.
+  bool is_own = true;
+  /// The mask has been taken, but only outside training mode.
+  bool is_for_training = false;
+  /// The values that are the same Python object in Keras, and when.
+  std::vector<std::pair<std::weak_ptr<Masked>, MaskFlow::Idle>> aliases = {};
 };
 
 /// Shared, since a layer may take the mask off its argument for all later readers.
@@ -25,12 +33,25 @@ using Values = std::vector<Value>;
 
 Value value_of(Tensor tensor, Tensor mask = {}) { return std::make_shared<Masked>(Masked{tensor, mask}); }
 
+void take_mask(const Value& value) {
+  for (std::vector<std::pair<Value, bool>> pending{{value, true}}; !pending.empty();) {
+    const auto [next, is_sure] = pending.back();
+    pending.pop_back();
+    if (!next || !next->mask || (!is_sure && std::exchange(next->is_for_training, true))) continue;
+    if (is_sure) next->mask = {};
+    for (const auto& [alias, when] : next->aliases)
+      pending.emplace_back(alias.lock(), is_sure && when == MaskFlow::Idle::always);
+  }
+}
+
 /// A call whose arguments are in the graph.
 struct Site {
   struct Operand {
     std::string slot;
     std::string key;
     Value value;
+    /// What `value` was before it was given a mask.
+    Value original = value;
   };
 
   std::string name;
@@ -42,6 +63,10 @@ struct Site {
   size_t outputs_read = 1;
   /// Whether masks were passed as arguments.
   bool has_given_masks = false;
+  /// The argument of a TimeDistributed around the call, if Keras would make it once for each step.
+  Tensor sequence = {};
+  /// Whether that is directly around it, and so bypasses its activity regulariser.
+  bool is_wrapped = false;
 };
 
 std::string mask_slot(const std::string& slot) { return slot == "x" ? "mask" : slot + "_mask"; }
@@ -53,11 +78,12 @@ void attach_given_masks(Site& site) {
   for (Site::Operand& operand : site.operands) {
     const auto mask = std::ranges::find(given, mask_slot(operand.slot), &Site::Operand::slot);
     if (mask != given.end()) {
-      if (mask->value->tensor) operand.value = value_of(operand.value->tensor, mask->value->tensor);
+      operand.value = std::make_shared<Masked>(Masked{operand.value->tensor, mask->value->tensor, false});
       site.has_given_masks = true;
       given.erase(mask);
     }
-    if (operand.slot != "mask" && operand.slot != "value_mask" && operand.slot != "key_mask") kept.push_back(operand);
+    const auto is_for = [&](const Site::Operand& other) { return mask_slot(other.slot) == operand.slot; };
+    if (std::ranges::none_of(site.operands, is_for)) kept.push_back(operand);
   }
   site.operands = std::move(kept);
 }
@@ -76,8 +102,12 @@ class Builder {
       declare(graph_.inputs, input, tensor);
       site.operands.push_back({"x", "", value_of(tensor)});
     }
-    Values outputs = Scope(*this, model, site).run();
-    for (size_t i = 0; i < outputs.size(); ++i) declare(graph_.outputs, model.outputs[i], outputs[i]->tensor);
+    add_weights(model, "", model.trainable);
+    const Values outputs = Scope(*this, model, site).run();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      declare(graph_.outputs, model.outputs[i], outputs[i]->tensor);
+      if (!outputs[i]->mask) forget_mask(outputs[i]->tensor);
+    }
   }
 
  private:
@@ -98,6 +128,7 @@ class Builder {
     }
 
     Values run() {
+      for (const Source& call : order_of_calls(model_)) compute(call);
       for (const Member& member : model_.members) {
         for (size_t i = 0; i < member.calls.size(); ++i) compute({member.name, static_cast<int64_t>(i)});
       }
@@ -153,7 +184,9 @@ class Builder {
         const auto named = key.empty() ? given.end() : std::ranges::find(given, key, &Site::Operand::key);
         const Value value = named == given.end() ? given[i].value : named->value;
         if (!value->tensor) unsupported("the model {} is given None for an input", quote(site_.name));
-        progress_of(source_of(input)) = {true, {value}};
+        Progress& progress = progress_of(source_of(input));
+        const Member& member = *states_.at(source_of(input).member).member;
+        progress = {true, {site_.name.empty() ? value : builder_.enter(member, site_, value)}};
       }
     }
 
@@ -210,7 +243,25 @@ class Builder {
   /// A call within a model or a wrapper, whose mode it shares unless it has its own.
   static Site inside(const Site& outer, const std::string& name, Attributes attrs = {}) {
     if (const auto mode = outer.attrs.find("training"); mode != outer.attrs.end()) attrs.insert(*mode);
-    return {outer.name.empty() ? name : outer.name + "/" + name, {}, std::move(attrs), outer.trainable};
+    return {.name = outer.name.empty() ? name : outer.name + "/" + name,
+            .operands = {},
+            .attrs = std::move(attrs),
+            .trainable = outer.trainable,
+            .sequence = outer.sequence};
+  }
+
+  /// For an output that attention has taken the mask off, so that a loss finds none.
+  static void forget_mask(Tensor output) {
+    ir::Node& node = output->producer();
+    if (node.role != ir::Role::computed || output->index() > 0) return;
+    Signature signature = signature_of(node);
+    signature.masked_count = 0;
+    node.extra = std::make_shared<Signature>(std::move(signature));
+  }
+
+  /// In Keras 3 a layer within a frozen model may be thawed by itself.
+  bool allows_training(const Layer& layer) const {
+    return layer.trainable || (dialect_->version().major == 3 && !layer.members.empty());
   }
 
   static void declare(ir::NamedTensors& interface, const Argument& argument, Tensor tensor) {
@@ -249,26 +300,59 @@ class Builder {
     return add_stored(site.name + "/" + slot, value.cast(default_dtype(value)), ir::Role::constant);
   }
 
-  /// They are named after the layer's first call.
-  const Tensors& weights_of(const Layer& layer, const Site& site) {
-    if (layer.twin) return weights_of(*layer.twin, site);
-    const auto [entry, is_new] = weights_.try_emplace(&layer);
-    for (size_t i = 0; is_new && i < layer.weights.size(); ++i) {
-      const Weight& weight = layer.weights[i];
-      const ir::Role role = site.trainable && weight.trainable ? ir::Role::weight : ir::Role::state;
-      entry->second.push_back(add_stored(site.name + "/" + weight.name, weight.value, role));
+  /// In the file's order, and named after the first place that a layer has in it.
+  void add_weights(const Layer& layer, const std::string& prefix, bool trainable) {
+    const Layer& holder = layer.twin ? *layer.twin : layer;
+    if (!weights_.try_emplace(&holder).second) return;
+    for (const Weight& weight : holder.weights) {
+      const ir::Role role = trainable && weight.trainable ? ir::Role::weight : ir::Role::state;
+      weights_[&holder].push_back(add_stored(prefix + weight.name, weight.value, role));
     }
-    return entry->second;
+    for (const Member& member : layer.members) {
+      if (layer.kind == Layer::Kind::wrapper || !member.calls.empty())
+        add_weights(*member.layer, prefix + member.name + "/", trainable && allows_training(*member.layer));
+    }
+  }
+
+  /// One of the nodes that stand for no layer of the file.
+  Value add_helper(const char* op, const Site& site) {
+    return add_node({.op = op, .lowering = find_layer(op)}, site)[0];
+  }
+
+  /// What a nested model makes of a value for one of its inputs.
+  Value enter(const Member& input, const Site& model, const Value& value) {
+    if (input.name.empty()) return value;
+    return add_helper("NestedInput", {model.name + "/" + input.name, {{"x", "", value}}, input.layer->attrs});
+  }
+
+  /// From 3.16 on, the mode that one call is given holds for all calls after it.
+  void settle_mode(const Layer& layer, Site& site) {
+    if (dialect_->version() < Version{3, 16} || layer.kind == Layer::Kind::function) return;
+    if (const auto given = site.attrs.find("training"); given != site.attrs.end()) mode_ = given->second;
+    if (!layer.lowering) site.attrs.erase("training");
+    if (mode_ && layer.lowering && layer.lowering->has_option("training")) site.attrs["training"] = *mode_;
+  }
+
+  void settle_mask(Masked& value, const std::string& reader) {
+    if (!value.mask || !std::exchange(value.is_for_training, false)) return;
+    value.mask =
+        add_helper("MaskInTraining", {reader + "/mask_in_training", {{"x", "", value_of(value.mask)}}})->tensor;
+    value.is_own = false;
   }
 
   Values call(const Member& member, Site site) {
     const Layer& layer = *member.layer;
     check_node_count(++work_ + static_cast<int64_t>(graph_.id_limit()));
-    site.trainable &= layer.trainable;
+    site.trainable &= allows_training(layer);
+    settle_mode(layer, site);
+    for (const Site::Operand& operand : site.operands) settle_mask(*operand.value, site.name);
     if (layer.kind != Layer::Kind::function) attach_given_masks(site);
     if (layer.kind == Layer::Kind::input) fail("the input {} is called like a layer", quote(member.name));
-    if (layer.kind == Layer::Kind::wrapper) return call_on_each_step(layer.members[0], site);
-    if (layer.kind != Layer::Kind::model) return add_node(layer, site);
+    if (layer.lowering) return add_node(layer, site);
+    for (const Site::Operand& operand : site.operands) {
+      if (operand.slot != "x") refuse_argument(layer, site, operand.slot);
+    }
+    if (layer.kind == Layer::Kind::wrapper) return call_on_each_step(layer, site);
     work_ += std::ssize(layer.members);
     Values outputs = Scope(*this, layer, site).run();
     if (!outputs.empty()) graph_.add_alias(site.name, outputs[0]->tensor);
@@ -276,18 +360,25 @@ class Builder {
   }
 
   /// The steps join the batch for the call, and are then taken apart again.
-  Values call_on_each_step(const Member& member, const Site& site) {
+  Values call_on_each_step(const Layer& wrapper, const Site& site) {
     if (site.operands.empty()) fail("the layer {} is given no tensor", quote(site.name));
-    const auto apply = [&](const char* op, const Site& at) {
-      return add_node({.op = op, .lowering = find_layer(op)}, at)[0];
-    };
+    const Member& member = wrapper.members[0];
     Site inner = inside(site, member.name);
+    inner.is_wrapped = dialect_->version().major == 3;
+    if (inner.is_wrapped && !inner.sequence) inner.sequence = site.operands[0].value->tensor;
     for (const Site::Operand& operand : site.operands)
-      inner.operands.push_back({"x", operand.key, apply("MergeSteps", {site.name + "/steps", {operand}})});
+      inner.operands.push_back({"x", operand.key, add_helper("MergeSteps", {site.name + "/steps", {operand}})});
     Values outputs = call(member, inner);
-    for (Value& output : outputs)
-      output = apply("TimeDistributed", {site.name, {{"x", "", output}, {"steps", "", site.operands[0].value}}});
+    for (Value& output : outputs) {
+      output = add_helper("TimeDistributed",
+                          {site.name, {{"x", "", output}, {"steps", "", site.operands[0].value}}, wrapper.attrs});
+    }
     return outputs;
+  }
+
+  [[noreturn]] static void refuse_argument(const Layer& layer, const Site& site, const std::string& slot) {
+    unsupported("layer {} ({}): a tensor as the argument {} is not supported; write a SavedModel with model.export()",
+                quote(site.name), layer.op, quote(slot));
   }
 
   Values add_node(const Layer& layer, const Site& site) {
@@ -296,6 +387,9 @@ class Builder {
     ir::Operation operation{.op = layer.op, .dialect = dialect_, .attrs = site.attrs};
     operation.attrs.insert(layer.attrs.begin(), layer.attrs.end());
     if (!site.trainable && !is_function) operation.attrs["trainable"] = false;
+    for (const char* option : {"activity_regularizer", "l1", "l2"}) {
+      if (site.is_wrapped) operation.attrs.erase(option);
+    }
     const Config config(layer.op, operation.attrs, dialect_->version());
     const Masks masks = masks_at(site);
     const MaskFlow flow = row.masks ? row.masks(config, masks) : MaskFlow{};
@@ -306,35 +400,50 @@ class Builder {
       signature.slots.push_back(slot);
       inputs.push_back(tensor);
     };
-    for (const auto& [slot, key, value] : site.operands) {
+    for (const auto& [slot, key, value, original] : site.operands) {
       if (slot == "x") add(slot, value->tensor);
     }
-    for (size_t i = 0; i < layer.weights.size(); ++i) add(layer.weights[i].name, weights_of(layer, site)[i]);
-    for (const auto& [slot, key, value] : site.operands) {
+    for (size_t i = 0; i < layer.weights.size(); ++i)
+      add(layer.weights[i].name, weights_.at(layer.twin ? layer.twin : &layer)[i]);
+    for (const auto& [slot, key, value, original] : site.operands) {
       if (slot == "x") continue;
-      if (!row.has_option(slot))
-        unsupported("layer {} ({}): the argument {} is not supported", quote(site.name), layer.op, quote(slot));
-      add(slot, value->tensor);
+      if (!row.has_option(slot)) refuse_argument(layer, site, slot);
+      add(signature.arguments.emplace_back(slot), value->tensor);
     }
-    for (const auto& [slot, key, value] : site.operands) {
-      if (flow.is_read && masks.any) add(mask_slot(slot), value->mask);
+    const auto first = std::ranges::find(site.operands, "x", &Site::Operand::slot);
+    const Value x = first == site.operands.end() ? value_of({}) : first->value;
+    // A loss can trace a mask back only to the node that computes its tensor.
+    const bool reads_masks = masks.any && (flow.is_read || (flow.passed_to > 0 && !x->is_own));
+    for (const auto& [slot, key, value, original] : site.operands) {
+      if (reads_masks) add(mask_slot(slot), value->mask);
     }
+    if (site.sequence && depends_on_batch(layer)) add("sequence", site.sequence);
 
-    const size_t count = std::max(row.outputs ? row.outputs(config) : 1, is_function ? site.outputs_read : 1);
-    operation.extra = std::make_shared<Signature>(std::move(signature));
-    ir::Node& node = graph_.add(std::move(operation), inputs, count);
+    signature.result_count = std::max(row.outputs ? row.outputs(config) : 1, is_function ? site.outputs_read : 1);
+    if (row.inner_results) signature.inner_results = row.inner_results(config);
+    signature.makes_mask = flow.is_made;
+    signature.masked_count = flow.is_made ? 1 : x->mask ? flow.passed_to : 0;
+    operation.extra = std::make_shared<Signature>(signature);
+    ir::Node& node = graph_.add(std::move(operation), inputs, signature.result_count + signature.inner_results.size());
     graph_.name_after(node, site.name);
     Values outputs;
-    for (size_t i = 0; i < count; ++i)
-      outputs.push_back(value_of(node.output(i), i < flow.passed_to ? first_mask(site) : Tensor()));
+    for (size_t i = 0; i < signature.result_count; ++i)
+      outputs.push_back(value_of(node.output(i), i < flow.passed_to ? x->mask : Tensor()));
     if (flow.is_made) graph_.set_name(outputs[0]->mask = node.add_output(), graph_.unique_name(node.name() + "/mask"));
-    for (size_t i = 0; flow.is_taken && i < site.operands.size(); ++i) site.operands[i].value->mask = {};
+    if (flow.idle != MaskFlow::Idle::never) {
+      x->aliases.emplace_back(outputs[0], flow.idle);
+      outputs[0]->aliases.emplace_back(x, flow.idle);
+      idle_results_.push_back(outputs[0]);
+    }
+    for (size_t i = 0; flow.is_taken && i < site.operands.size(); ++i) take_mask(site.operands[i].original);
     return outputs;
   }
 
-  static Tensor first_mask(const Site& site) {
-    const auto first = std::ranges::find(site.operands, "x", &Site::Operand::slot);
-    return first == site.operands.end() ? Tensor() : first->value->mask;
+  /// Whether training shows that the steps of a sequence have joined the layer's batch.
+  static bool depends_on_batch(const Layer& layer) {
+    return layer.op == "BatchNormalization" || layer.op == "ActivityRegularization" ||
+           std::ranges::any_of(layer.attrs,
+                               [](const auto& entry) { return entry.first.ends_with("activity_regularizer"); });
   }
 
   static Masks masks_at(const Site& site) {
@@ -348,6 +457,9 @@ class Builder {
   std::shared_ptr<const KerasDialect> dialect_;
   ir::Graph& graph_;
   std::unordered_map<const Layer*, Tensors> weights_;
+  /// Kept beyond their scopes, as they link aliases.
+  Values idle_results_;
+  std::optional<Attribute> mode_;
   /// Counts what is not a node, so that nested models cannot unfold without end.
   int64_t work_ = 0;
 };

@@ -1,5 +1,6 @@
 #include "keras/config.h"
 
+#include <algorithm>
 #include <cctype>
 #include <cmath>
 
@@ -80,7 +81,12 @@ Shape Config::repeated(std::string_view name, int count, std::optional<int64_t> 
 
 const Attribute* Config::find(std::string_view name) const {
   const auto entry = attrs_->find(prefix_ + std::string(name));
-  return entry == attrs_->end() ? nullptr : &entry->second;
+  if (entry != attrs_->end()) return &entry->second;
+  if (prefix_.empty() && std::ranges::count(tensors_, name) > 0) {
+    unsupported("its argument {} is a symbolic tensor, and must be a constant; write a SavedModel with model.export()",
+                quote(name));
+  }
+  return nullptr;
 }
 
 const Attribute& Config::required(std::string_view name) const {

@@ -3,6 +3,7 @@
 #include <compare>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -21,8 +22,9 @@ struct Version {
 /// RNN, is a part: `cell` is its class, and `cell/units` one of its options.
 class Config {
  public:
-  Config(std::string op, const Attributes& attrs, Version version)
-      : op_(std::move(op)), attrs_(&attrs), version_(version) {}
+  /// Asking for one of `tensors`, the arguments that only a run can tell, is an error: no default may stand in for it.
+  Config(std::string op, const Attributes& attrs, Version version, std::span<const std::string> tensors = {})
+      : op_(std::move(op)), attrs_(&attrs), version_(version), tensors_(tensors) {}
 
   /// The class.
   const std::string& op() const { return op_; }
@@ -59,6 +61,7 @@ class Config {
   std::string op_;
   const Attributes* attrs_;
   Version version_;
+  std::span<const std::string> tensors_;
   std::string prefix_;
 };
 

@@ -8,7 +8,7 @@
 namespace regraft::keras {
 namespace {
 
-/// Options that any layer may have, and that Call deals with or that change no result.
+/// Options that any layer may have, and that Call or training deals with, or that change no result.
 bool is_common(std::string_view option) {
   constexpr std::string_view kCommon[] = {"x",    "name",  "function",          "trainable", "training",
                                           "seed", "dtype", "batch_input_shape", "autocast"};
@@ -63,7 +63,9 @@ bool is_layer(const ir::Node& node, std::initializer_list<std::string_view> clas
 const Signature& signature_of(const ir::Node& node) { return *static_cast<const Signature*>(node.extra.get()); }
 
 Config config_of(const ir::Node& node) {
-  return {node.op, node.attrs, static_cast<const KerasDialect&>(*node.dialect).version()};
+  const Version version = static_cast<const KerasDialect&>(*node.dialect).version();
+  if (!node.extra) return {node.op, node.attrs, version};
+  return {node.op, node.attrs, version, signature_of(node).arguments};
 }
 
 Tensor input_named(const ir::Node& node, std::string_view slot) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/regularization.h"
 #include "graph/node.h"
 #include "keras/config.h"
 
@@ -17,9 +18,18 @@ struct Signature {
   bool is_function;
   /// What each input is: "x" for those of the first argument, then weights, other arguments and masks, by name.
   std::vector<std::string> slots;
+  /// Those of them that are arguments of the call, and not weights or masks.
+  std::vector<std::string> arguments = {};
+  /// The outputs are the results of the call, then any inner results, and then the mask if it makes one.
+  size_t result_count = 1;
+  /// As Lowering::inner_results.
+  std::vector<std::string> inner_results = {};
+  bool makes_mask = false;
+  /// How many of the first results have a mask.
+  size_t masked_count = 0;
 };
 
-class KerasDialect final : public Dialect {
+class KerasDialect final : public Dialect, public ops::TrainingRules {
  public:
   KerasDialect(std::string file, Version version) : file_(std::move(file)), version_(version) {}
 
@@ -30,6 +40,8 @@ class KerasDialect final : public Dialect {
   Tensors lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const override;
   std::optional<std::string> obstacle(const ir::Node& node) const override;
   bool differentiable(const ir::Node& node, size_t input) const override;
+  ops::TrainingTerms terms_of(const ir::Node& node) const override;
+  Tensor mask_of(Tensor output) const override;
 
  private:
   std::string file_;

@@ -71,7 +71,6 @@ void bind_argument(std::string slot, const Json& value, const Layer& layer, Invo
   if (layer.kind == Layer::Kind::function && (slot == "key" || slot == "slice_spec"))
     return bind_subscripts(value, call);
   if (slot == "inputs" || slot == "sequences" || slot == "query") slot = "x";
-  if (slot == "query_mask") slot = "mask";
   if (holds_tensors(value)) return flatten(value, slot, "", call.arguments);
   // A list of masks may be all nulls.
   if (value.is_null() || (slot.ends_with("mask") && !to_array(value))) return;
@@ -104,6 +103,8 @@ Invocation parse_call(const Json& data, const Layer& layer, Version version) {
   for (size_t i = 0; i < positional.size(); ++i)
     bind_argument(std::string(i == 0 || is_variadic ? "x" : options[i - 1]), positional[i], layer, call);
   for (const auto& item : named.items()) bind_argument(item.key(), item.value(), layer, call);
+  if (version >= Version{3, 16} && named.contains("training") && named["training"].is_null())
+    call.attrs["training"] = false;
   // These releases write the default into every call, and then let the mode of the run override it.
   if (version.major == 3 && version < Version{3, 16} && !Config(layer.op, call.attrs, version).flag("training"))
     call.attrs.erase("training");
@@ -147,6 +148,7 @@ class Parser {
     } else if (layer->op == "TimeDistributed") {
       layer->kind = Layer::Kind::wrapper;
       layer->members.push_back(parse_member(field(config, "layer")));
+      add_options({{"activity_regularizer", field(config, "activity_regularizer")}}, "", layer->attrs);
     } else {
       parse_leaf(object, *layer);
     }
@@ -188,6 +190,8 @@ class Parser {
         attrs[prefix + key] = string_in(field(value, "config"), "name");
       } else if (key == "layer" || key == "backward_layer" || key == "cell" || key.ends_with("activation")) {
         add_part(value, prefix + key, attrs);
+      } else if (key.ends_with("_regularizer") || key.ends_with("_constraint")) {
+        add_formula(value, prefix + key, attrs);
       } else {
         attrs[prefix + key] = string_in(value, "class_name");
       }
@@ -200,6 +204,18 @@ class Parser {
     attrs[name] = function.empty() ? op : function;
     if (is_custom(object) || (function.empty() && !find_layer(op)))
       note_missing(object, std::get<std::string>(attrs[name]));
+    add_options(field(object, "config"), name + "/", attrs);
+    // The one function whose default differs from that of the activation of its name.
+    const std::string module = string_in(object, "module");
+    if (function == "gelu" && (module.starts_with("keras.ops") || module.starts_with("keras.src.ops")))
+      attrs[name + "/approximate"] = true;
+  }
+
+  /// A custom one is named so that it cannot pass for Keras's own. Only training needs it.
+  void add_formula(const Json& object, const std::string& name, Attributes& attrs) {
+    const std::string op = string_in(object, "class_name");
+    const std::string own = op == "function" ? string_in(object, "config") : op;
+    attrs[name] = is_custom(object) || op == "function" ? "Custom>" + own : own;
     add_options(field(object, "config"), name + "/", attrs);
   }
 

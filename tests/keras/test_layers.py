@@ -32,6 +32,10 @@ NEW_ACTIVATIONS = (
     "celu glu hard_shrink hard_silu hard_tanh leaky_relu log_sigmoid log_softmax relu6 soft_shrink sparse_plus "
     "sparse_sigmoid sparsemax squareplus tanh_shrink"
 )
+OPS_AS_ACTIVATIONS = (
+    "celu elu gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax relu relu6 selu "
+    "sigmoid silu soft_shrink softmax softplus softsign sparse_plus sparsemax squareplus tanh tanh_shrink"
+)
 
 LAYERS = [
     # Core and activations.
@@ -40,6 +44,7 @@ LAYERS = [
     "k.Embedding(7, 3)(ids), k.Identity()(row), k.ActivityRegularization(0.1)(row)",
     f"[k.Activation(name)(five * 3) for name in {ACTIVATIONS.split()}]",
     NEW + f"[k.Activation(name)(five * 3) for name in {NEW_ACTIVATIONS.split()}]",
+    NEW + f"[k.Activation(getattr(k.ops, name))(five * 3) for name in {OPS_AS_ACTIVATIONS.split()}]",
     "k.ReLU()(row), k.ReLU(6.0)(row * 5), k.ReLU(1.0, 0.1, 0.3)(row), k.ReLU(None, 0.2)(row), k.ReLU(np.inf)(row)",
     "k.LeakyReLU()(row), k.ELU(0.5)(row), k.PReLU()(five), k.PReLU(shared_axes=[1, 2])(image)",
     "k.Softmax()(five), k.Softmax(1)(five), k.Softmax([1, 2])(image), k.Softmax()(five, mask=five > -1)",
@@ -107,11 +112,19 @@ LAYERS = [
     "k.ConvLSTM2D(2, (3, 2), 2, return_sequences=True, return_state=True)(film)",
     "k.ConvLSTM1D(2, 2, padding='same', go_backwards=True)(image)",
     "k.TimeDistributed(k.Dense(2))(five), k.TimeDistributed(k.Conv2D(2, 2))(film)",
+    # A nested model adapts the dtype and the rank of what it is given.
+    "k.Sequential([k.Input((5,)), k.Activation('tanh')])(five[:, :, :1])",
+    "k.Sequential([k.Input((None,)), k.Identity()])(ids)",
     # Attention.
     "k.MultiHeadAttention(2, 3)(seq, five, use_causal_mask=True)",
     "k.MultiHeadAttention(2, 3, 5, 0, False, output_shape=(2, 3))(seq, five, five2, return_attention_scores=True)",
     "k.MultiHeadAttention(2, 2)(query=five, value=five2, attention_mask=k.Dense(5)(five) > -0.5)",
     "k.MultiHeadAttention(1, 2)(image, image), k.MultiHeadAttention(2, 2, attention_axes=2)(image, image)",
+    "[k.MultiHeadAttention(2, 2, attention_axes=axes)(image, image, return_attention_scores=True) for axes in "
+    "(-2, -3, (2, 1), 3)], k.MultiHeadAttention(2, 2, attention_axes=2)(five, five2)",
+    "k.MultiHeadAttention(2, 2, dropout=0.5)(five, five2, attention_mask=k.Dense(5, 'hard_sigmoid')(five) * 0 + 1)",
+    NEW + "[layer(five, five2, **{name: five[..., 0] > -1}) for name in ('query_mask', 'value_mask', 'key_mask') "
+    "for layer in (k.MultiHeadAttention(2, 2), k.GroupQueryAttention(2, 2, 1))]",
     NEW + "k.MultiHeadAttention(2, 2, use_gate=True, sliding_window=2)(five, five2)",
     NEW + "k.GroupQueryAttention(3, 4, 2)(seq, five, use_causal_mask=True)",
     "k.Attention()([seq, five]), k.Attention(True, score_mode='concat')([seq, five, five2], use_causal_mask=True)",
@@ -165,6 +178,7 @@ MASKED = [
     "k.SimpleRNN(2)(k.TimeDistributed(k.Dense(2))(k.SimpleRNN(2, return_sequences=True)(m(five))))",
     "k.SimpleRNN(4, return_sequences=True)(five, initial_state=row, mask=five2[:, :, 0] > 0)",
     "k.MultiHeadAttention(2, 2)(m(five), m(five2)), k.MultiHeadAttention(2, 2, dropout=0.5)(m(five), five, m(five2))",
+    "k.Attention()([m(five), m(five2)], mask=[None, five[:, :, 0] > -9])",
     "k.Attention()([m(five), m(five2)]), k.AdditiveAttention()([five, m(five2)], return_attention_scores=True)",
     "[k.SimpleRNN(2)(layer()([m(five), m(five2)])) for layer in (k.Add, k.Multiply, k.Maximum, k.Concatenate)]",
     "[mean(layer()([m(five), five2])) for layer in (k.Average, k.Multiply, k.Minimum, k.Concatenate)]",
@@ -180,6 +194,8 @@ TRAINED = [
     "k.BatchNormalization(momentum=0.5)(m(five)), k.BatchNormalization(trainable=False)(row)",
     "(lambda norm: norm(norm(row) * 2))(k.BatchNormalization(momentum=0.5))",
     "k.Dropout(0.5)(row, training=False)",
+    "k.TimeDistributed(k.BatchNormalization(momentum=0.6))(film), k.TimeDistributed(k.BatchNormalization())(m(five))",
+    "(lambda norm: [norm(row), norm(row2), norm(k.Dense(4)(row))])(k.BatchNormalization(momentum=0.5))",
 ]
 
 
@@ -218,6 +234,24 @@ def test_masks(package, expression, suffix, rng, tmp_path):
 def test_training_mode(package, expression, suffix, rng, tmp_path):
     model = make(package, expression, rng)
     assert_agrees(load(model, tmp_path / f"model{suffix}"), model, samples(model, rng, True), rng, training=True)
+
+
+@pytest.mark.parametrize(
+    "expression, name",
+    [
+        ("k.BatchNormalization()(row, training=tf.shape(row)[0] > 1)", "training"),
+        ("k.Sequential([k.Dense(2)])(row, training=tf.shape(row)[0] > 1)", "training"),
+        ("k.TimeDistributed(k.Dense(2))(five, training=tf.shape(five)[0] > 1)", "training"),
+        ("tf.cumsum(row, tf.shape(row)[1] - 3)", "axis"),
+        ("tf.math.l2_normalize(row, 1, tf.reduce_mean(row))", "epsilon"),
+        ("tf.gather(five, [0], axis=tf.shape(five)[1] - 4)", "axis"),
+    ],
+)
+def test_no_default_stands_in_for_an_argument_that_is_a_tensor(expression, name, rng, tmp_path):
+    model = make("tf_keras", expression, rng)
+    with pytest.raises(rg.UnsupportedError, match=f"argument '{name}'"):
+        graph = load(model, tmp_path / "model.h5")
+        graph.run(graph.outputs, dict(zip(graph.inputs, samples(model, rng))))
 
 
 def test_a_negative_id_counts_from_the_end_only_in_keras_3(rng, tmp_path):

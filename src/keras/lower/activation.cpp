@@ -105,7 +105,10 @@ Tensor softmax_layer(const Call& n) {
 }
 
 constexpr Lowering kLayers[] = {
-    {"Activation", [](const Call& n) { return identity(activate(n, n.x())); }, "activation", passes_mask},
+    {"Activation", [](const Call& n) { return identity(activate(n, n.x())); }, "activation",
+     [](const Config& config, Masks masks) {
+       return (config.word("activation", "linear") == "linear" ? returns_input : passes_mask)(config, masks);
+     }},
     {"ReLU", general_relu, "max_value negative_slope threshold", passes_mask},
     {"LeakyReLU", leaky_relu, "negative_slope alpha", passes_mask},
     {"PReLU", [](const Call& n) { return relu(n.x()) - n.weight("alpha") * relu(-n.x()); }, "shared_axes", passes_mask,

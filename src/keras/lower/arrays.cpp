@@ -66,7 +66,8 @@ Tensor permute(const Call& n) {
 }
 
 Tensor squeeze_axes(const Call& n) {
-  if (n.has("axis")) return squeeze(n.x(), n.integers("axis"));
+  // To TensorFlow, an empty list is as none.
+  if (n.has("axis") && !(n.is_keras2() && n.integers("axis").empty())) return squeeze(n.x(), n.integers("axis"));
   return n.tensorflow("Squeeze", {n.x()});
 }
 

@@ -22,8 +22,10 @@ class Heads {
  public:
   explicit Heads(const Call& n) : n_(n), value_(argument("value")), key_(n.tensor("key") ? argument("key") : value_) {
     const int rank = n.x().rank();
-    axes_ = normalize_axes(n.integers("attention_axes", axis_range(1, rank - 1)), rank);
-    if (axes_.empty() || axes_.back() == rank - 1)
+    axes_ = is_plain() ? Axes{1} : n.integers("attention_axes", axis_range(1, rank - 1));
+    // Before 3.12 they count from the end of a projection, which has the heads as one more axis.
+    for (int64_t& axis : axes_) axis += axis >= 0 ? 0 : n.version() < Version{3, 12} ? rank + 1 : rank;
+    if (normalize_axes(axes_, rank).empty() || std::ranges::min(axes_) < 0)
       fail("it cannot attend over the axes {} of {}", axes_, n.x()->type());
     for (const int64_t axis : axis_range(0, rank)) {
       if (std::ranges::count(axes_, axis) == 0) order_.push_back(axis);
@@ -38,8 +40,10 @@ class Heads {
     expect_size(n_.weight("query/kernel"), -1, static_cast<int64_t>(depth), "key_dim");
     expect_size(n_.weight("query/kernel"), -2, n_.integer(n_.whichever({"num_heads", "num_query_heads"})), "num_heads");
     const Tensor q = transpose(queries * (1 / std::sqrt(depth)), order_);
-    const Tensor k = transpose(share_heads(project(key_, "key", 1)), order_);
-    const Tensor v = transpose(share_heads(project(value_, "value", 1)), order_);
+    const Tensor keys = project(key_, "key", 1);
+    const Tensor values = project(value_, "value", 1);
+    const Tensor k = transpose(share_heads(keys), order_);
+    const Tensor v = transpose(share_heads(values), order_);
 
     const Tensor leading = dims_between(q, 0, q.rank() - 1);
     const Tensor flat_scores = matrix_product(as_matrices(q), as_matrices(k), {.transpose_b = true});
@@ -47,11 +51,20 @@ class Heads {
     const Tensor kept = unflatten(drop_out(n_, weights, n_.number("dropout", 0)), shape_of(flat_scores));
     Tensor y =
         transpose(unflatten(matmul(kept, as_matrices(v)), {leading, dim_of(v, -1)}), inverse_permutation(order_));
-    if (n_.flag("use_gate")) y = y * sigmoid(project(n_.x(), "gate", 1));
-    return {project(y, "attention_output", 2), weights};
+    const Tensor gate = n_.flag("use_gate") ? sigmoid(project(n_.x(), "gate", 1)) : Tensor();
+    y = project(gate ? y * gate : y, "attention_output", 2);
+    Tensors results = {y, weights, queries, keys, values, y, gate};
+    if (!n_.flag("return_attention_scores")) results.erase(results.begin() + 1);
+    return results;
   }
 
  private:
+  /// From 3.7 on, the plainest case bypasses the Softmax layer, and the option for the axes.
+  bool is_plain() const {
+    return n_.version() >= Version{3, 7} && n_.number("dropout", 0) == 0 && !n_.flag("return_attention_scores") &&
+           n_.x().rank() == 3;
+  }
+
   Tensor argument(std::string_view name) const {
     if (!n_.tensor(name)) fail("it is given no tensor as {}", quote(name));
     return n_.to_compute_dtype(n_.tensor(name));
@@ -82,20 +95,21 @@ class Heads {
       const Tensor mask = n_.tensor(slot);
       return mask ? expand_dims(to_tensor(n_.graph(), mask, DType::boolean), new_axes) : mask;
     };
-    Tensor mask = both(mask_of("mask", {-1}), both(mask_of("value_mask", {-2}), mask_of("key_mask", {-2})));
+    // From 3.8 on, MultiHeadAttention takes only the mask that its query carries.
+    const bool is_given = n_.tensor("query_mask") && (n_.op() != "MultiHeadAttention" || n_.version() < Version{3, 8});
+    Tensor mask = both(mask_of(is_given ? "query_mask" : "mask", {-1}),
+                       both(mask_of("value_mask", {-2}), mask_of("key_mask", {-2})));
     const auto within = [&](Tensor matrix) { mask = both(mask, expand_dims(matrix, {0})); };
     if (n_.flag("use_causal_mask")) within(distances(n_.x(), value_, 1) >= 0);
     if (n_.has("sliding_window")) within(abs(distances(n_.x(), value_, 1)) < n_.integer("sliding_window"));
-    return both(mask, mask_of("attention_mask", {}));
+    // By itself, Keras 2 lets it weigh the keys.
+    return !mask && n_.is_keras2() ? n_.tensor("attention_mask") : both(mask, mask_of("attention_mask", {}));
   }
 
   Tensor normalize(Tensor scores) const {
     Tensor mask = allowed();
     while (mask && mask.rank() < scores.rank()) mask = expand_dims(mask, {-2 * std::ssize(axes_) - 1});
-    // From 3.7 on, the plainest case bypasses the Softmax layer.
-    const bool is_plain = n_.number("dropout", 0) == 0 && !n_.flag("return_attention_scores") && n_.x().rank() == 3;
-    const SoftmaxStyle style =
-        is_plain && n_.version() >= Version{3, 7} ? SoftmaxStyle{} : softmax_style(n_, "softmax_robust_masking");
+    const SoftmaxStyle style = is_plain() ? SoftmaxStyle{} : softmax_style(n_, "softmax_robust_masking");
     return masked_softmax(scores, axis_range(scores.rank() - std::ssize(axes_), scores.rank()), mask, style);
   }
 
@@ -115,6 +129,12 @@ Weights projections(const Config& config) {
       weights.push_back({(name == "output" ? "attention_output" : name) + "/" + weight.name, name + "_dense/"});
   }
   return weights;
+}
+
+/// Keras 3 hands the layer's activity regulariser to each projection.
+std::vector<std::string> projected(const Config& config) {
+  if (config.is_keras2() || !config.has("activity_regularizer")) return {};
+  return std::vector<std::string>(config.flag("use_gate") ? 5 : 4);
 }
 
 /// The first argument is the queries, the values and perhaps the keys.
@@ -166,9 +186,9 @@ constexpr std::string_view kWithoutHeads =
 
 constexpr Lowering kLayers[] = {
     {"MultiHeadAttention", [](const Call& n) { return Heads(n).attend(); }, kWithHeads, takes_masks, projections,
-     output_count},
+     output_count, Operands::all(), projected},
     {"GroupQueryAttention GroupedQueryAttention", [](const Call& n) { return Heads(n).attend(); }, kWithHeads,
-     reads_and_passes_mask, projections, output_count},
+     reads_and_passes_mask, projections, output_count, Operands::all(), projected},
     {"Attention", [](const Call& n) { return attend(n, luong_scores); }, kWithoutHeads, reads_and_passes_mask,
      score_weights, output_count},
     {"AdditiveAttention", [](const Call& n) { return attend(n, bahdanau_scores); }, kWithoutHeads,

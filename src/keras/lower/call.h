@@ -19,6 +19,7 @@ class Call : public Config {
 
   /// The graph being built.
   ir::Graph& graph() const { return lowerer_->graph(); }
+  Lowerer& lowerer() const { return *lowerer_; }
   size_t output_count() const { return node_->output_count(); }
   /// The mode of the run, unless the model fixed that of this call.
   bool is_training() const;
@@ -35,7 +36,7 @@ class Call : public Config {
   Tensor tensor(std::string_view slot) const;
   /// An argument that is a tensor, a list with some in it, or numbers.
   ops::Operand operand(std::string_view name) const;
-  bool is_given(std::string_view name) const { return has(name) || tensor(name); }
+  bool is_given(std::string_view name) const { return tensor(name) || has(name); }
   /// The mask of an item of the first argument, as booleans, or null.
   Tensor mask(size_t item = 0) const;
 

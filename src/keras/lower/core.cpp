@@ -36,6 +36,19 @@ Tensors masking(const Call& n) {
   return {where(is_kept, n.x(), 0), squeeze(is_kept, {-1})};
 }
 
+/// A model converts what it is given to the dtype of its input, and adds or drops a last axis of size 1 to suit.
+Tensor nested_input(const Call& n) {
+  Tensor x = n.tensor("x");
+  if (!x) fail("it is given no tensor");
+  if (const std::string_view option = n.whichever({"batch_shape", "batch_input_shape"});
+      n.has(option) && x.has_rank()) {
+    const Shape shape = n.integers(option);
+    if (x.rank() == std::ssize(shape) + 1 && x->type().dim(-1) == 1) x = squeeze(x, {-1});
+    if (x.rank() == std::ssize(shape) - 1 && shape.back() == 1) x = expand_dims(x, {-1});
+  }
+  return identity(n.has("dtype") ? to_tensor(n.graph(), x, dtype_of_policy(n.word("dtype"))) : x);
+}
+
 Tensors merge_steps(const Call& n) {
   if (n.x().rank() < 2) fail("expected a batch of sequences, got {}", n.x()->type());
   return {merge_axes(n.x(), 0, 2), n.mask() ? merge_axes(n.mask(), 0, 2) : Tensor()};
@@ -68,7 +81,10 @@ constexpr Lowering kLayers[] = {
      [](const Config& config, Masks) { return MaskFlow{.is_made = config.flag("mask_zero")}; },
      [](const Config&) { return Weights{{"embeddings"}}; }, nullptr, Operands::from(1)},
     {"Masking", masking, "mask_value", [](const Config&, Masks) { return MaskFlow{.is_made = true}; }},
-    {"Identity", unchanged, "", passes_mask_in_keras3},
+    {"Identity", unchanged, "",
+     [](const Config& config, Masks masks) { return config.is_keras2() ? MaskFlow{} : returns_input(config, masks); }},
+    {"NestedInput", nested_input, "batch_shape sparse ragged optional", returns_input},
+    {"MaskInTraining", [](const Call& n) { return n.is_training() ? identity(n.x()) : ones_like(n.x()); }},
     {"MergeSteps", merge_steps, "", remakes_mask},
     {"TimeDistributed", split_steps, "steps", mask_of_steps, nullptr, nullptr, {0}},
 

@@ -1,5 +1,6 @@
 // Normalisation. These layers compute in float32 at least, whatever their dtype policy.
 #include <algorithm>
+#include <cmath>
 
 #include "core/training.h"
 #include "keras/lower/common.h"
@@ -41,34 +42,60 @@ bool is_fused(const Call& n) {
          n.x().dtype() != DType::float64 && n.flag("fused", true) && !n.flag("synchronized");
 }
 
+/// As one `move_statistic` for each row of `batches`, in order.
+void move_for_each_step(Tensor running, Tensor batches, double momentum) {
+  const int64_t steps = constant_integers(dim_of(batches, 0), "the number of steps")[0];
+  const Tensor shares = power(momentum, cast(steps - 1 - iota(dim_of(batches, 0)), batches.dtype()));
+  move_statistic(running, matmul(shares / sum(shares), flatten_2d(batches, 1)), std::pow(momentum, steps));
+}
+
 Tensor normalize_by_batch(const Call& n, Tensor x) {
   for (const char* option : {"renorm", "virtual_batch_size", "adjustment"}) {
     if (n.flag(option)) unsupported("the option {} is not supported in training mode", quote(option));
   }
-  const Axes others = all_but(axes_of(n), x.rank());
+  Axes others = all_but(axes_of(n), x.rank());
   const double epsilon = n.number("epsilon", 1e-3);
-  const Tensor mask = n.mask() && !is_fused(n) ? broadcast_to(expand_dims(n.mask(), {-1}), shape_of(x)) : Tensor();
+  Tensor mask = n.mask() && !is_fused(n) ? broadcast_to(expand_dims(n.mask(), {-1}), shape_of(x)) : Tensor();
+  // The TimeDistributed of Keras 3 calls the layer once for each step. They get an axis of their own, the first.
+  const Tensor sequence = n.tensor("sequence");
+  if (sequence) {
+    const auto by_step = [&](Tensor y) {
+      return swapaxes(reshape(y, {dim_of(sequence, 0), -1, dims_between(y, 1, y.rank())}), 0, 1);
+    };
+    x = by_step(x);
+    if (mask) mask = by_step(mask);
+    for (int64_t& axis : others) ++axis;
+  }
   const auto average = [&](Tensor values) {
     if (!mask) return mean(values, others, keep_dims);
     return sum(where(mask, values, 0), others, keep_dims) / (sum(cast(mask, x.dtype()), others, keep_dims) + 1e-7);
   };
   const Tensor centre = average(x);
   const Tensor variance = average(square(x - centre));
-  if (n.is_run_training() && can_move_statistics(n.graph())) {
+  if (n.is_run_training()) {
     const Tensor count = cast(count_over(x, others), x.dtype());
     const auto move = [&](Tensor running, Tensor batch) {
-      move_statistic(running, reshape(batch, shape_of(running)), n.number("momentum", 0.99));
+      const double momentum = n.number("momentum", 0.99);
+      sequence ? move_for_each_step(running, batch, momentum) : move_statistic(running, batch, momentum);
     };
     move(n.stored("moving_mean"), centre);
     move(n.stored("moving_variance"), is_fused(n) ? variance * (count / maximum(count - 1, 1)) : variance);
   }
-  return mask ? (x - centre) / sqrt(variance + epsilon) : standardize(x, others, epsilon);
+  const Tensor y = mask ? (x - centre) / sqrt(variance + epsilon) : standardize(x, others, epsilon);
+  return sequence ? merge_axes(swapaxes(y, 0, 1), 0, 2) : y;
+}
+
+/// By the run. A call that the model fixed in training mode uses the batch's statistics even where nothing is trained.
+bool is_frozen(const Call& n) {
+  return n.is_run_training() &&
+         is_frozen_norm(n.lowerer(), {n.stored("gamma"), n.stored("beta")}, n.stored("moving_mean"));
 }
 
 /// A frozen layer keeps to its stored statistics, in training mode too.
 Tensor batch_normalization(const Call& n) {
   const Tensor x = widened(n.x());
-  if (n.is_training() && n.flag("trainable", true)) return scale_and_shift(n, normalize_by_batch(n, x));
+  if (n.is_training() && n.flag("trainable", true) && !is_frozen(n))
+    return scale_and_shift(n, normalize_by_batch(n, x));
   Tensor slope = 1 / sqrt(widened(n.stored("moving_variance")) + n.number("epsilon", 1e-3));
   if (n.stored("gamma")) slope = slope * n.stored("gamma");
   const Tensor shift = n.stored("moving_mean") * slope;

@@ -43,8 +43,7 @@ Tensor pool_to_size(const Call& n, Tensor (*reduce)(Tensor, Tensor)) {
 }
 
 Tensor mean_within(Tensor x, Tensor windows) {
-  const Tensor weights = cast(windows, x.dtype());
-  return matmul(x, transpose(weights / sum(weights, {1}, keep_dims), {1, 0}));
+  return sum(where(windows, expand_dims(x, {-2}), 0), {-1}) / sum(cast(windows, x.dtype()), {1});
 }
 
 Tensor max_within(Tensor x, Tensor windows) { return max(where(windows, expand_dims(x, {-2}), -INFINITY), {-1}); }

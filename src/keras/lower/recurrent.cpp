@@ -35,6 +35,8 @@ size_t state_count(const Config& layer) {
   return count;
 }
 
+size_t returned_states(const Config& layer) { return layer.flag("return_state") ? state_count(layer) : 0; }
+
 Weights weights_of(const Config& layer) {
   Weights weights;
   std::map<std::string, int> counts;
@@ -96,18 +98,36 @@ class Cells {
   Ran run(Sequence sequence, Tensors states) const {
     Tensor& x = sequence.values;
     x = to_tensor(n_.graph(), with_rank(x, kernel_.rank() + 1), kernel_.dtype());
-    // The same inputs are dropped at every step.
-    x = drop_out(n_, x, n_.number("dropout", 0), dims_between(x, 1, x.rank()));
+    if (!drops_for_each_gate()) x = drop_inputs(x);
     for (Tensor& state : states) state = to_tensor(n_.graph(), state, x.dtype());
     const std::optional<Activation> gate = core_activation("recurrent_activation", "sigmoid");
     const std::optional<Activation> candidate = core_activation("activation", "linear");
     const bool drops_states = n_.is_training() && n_.number("recurrent_dropout", 0) > 0;
-    if (is_convolutional() || !gate || !candidate || drops_states) return run_loop(sequence, states);
+    if (is_convolutional() || !gate || !candidate || drops_states || drops_for_each_gate())
+      return run_loop(sequence, states);
     return run_core_op(sequence, states, {kind_, false, *gate, *candidate, *candidate, {}, resets_after_});
   }
 
  private:
   bool is_convolutional() const { return kernel_.rank() > 2; }
+
+  /// Whether Keras 2 takes the path that it has for cuDNN, which it does on any device.
+  bool suits_cudnn() const {
+    return n_.is_keras2() && (n_.op() == "LSTM" || (n_.op() == "GRU" && resets_after_)) &&
+           (n_.version() >= Version{2, 4} || n_.integer("implementation", 2) == 2) &&
+           n_.word("activation", "linear") == "tanh" && n_.word("recurrent_activation", "sigmoid") == "sigmoid" &&
+           n_.number("recurrent_dropout", 0) == 0 && !n_.flag("unroll") && n_.flag("use_bias", true);
+  }
+
+  bool drops_for_each_gate() const {
+    return n_.is_training() && n_.number("dropout", 0) > 0 && gates_ > 1 && !suits_cudnn() &&
+           (is_convolutional() || n_.number("recurrent_dropout", 0) > 0 || n_.integer("implementation", 2) == 1);
+  }
+
+  /// Only the path for cuDNN drops other inputs at each step.
+  Tensor drop_inputs(Tensor x) const {
+    return drop_out(n_, x, n_.number("dropout", 0), dims_between(x, suits_cudnn() ? 0 : 1, x.rank()));
+  }
 
   std::optional<Activation> core_activation(std::string_view option, const char* fallback) const {
     using Kind = Activation::Kind;
@@ -156,8 +176,11 @@ class Cells {
     const auto channels_last = [&](Tensor x, int axis) { return moves_channels ? moveaxis(x, axis, -1) : x; };
     const auto restored = [&](Tensor x, int axis) { return moves_channels ? moveaxis(x, -1, axis) : x; };
     const Tensor x = channels_last(sequence.values, 2);
-    Tensor projected =
-        apply(merge_axes(x, 0, 2), kernel_, is_convolutional() ? window_of(n_, kernel_sizes(kernel_)) : Window());
+    const Window window = is_convolutional() ? window_of(n_, kernel_sizes(kernel_)) : Window();
+    std::vector<Operand> parts;
+    for (const Tensor kernel : drops_for_each_gate() ? split(kernel_, gates_, -1) : Tensors{kernel_})
+      parts.emplace_back(apply(merge_axes(drops_for_each_gate() ? drop_inputs(x) : x, 0, 2), kernel, window));
+    Tensor projected = concatenate(parts, -1);
     projected = reshape(bias_ ? projected + bias_ : projected,
                         {dims_of(x, {0, 1}), dims_between(projected, 1, projected.rank())});
 
@@ -218,7 +241,7 @@ Tensors initial_states(const Call& n) {
   Tensors states = n.xs();
   states.erase(states.begin());
   if (states.empty()) states = n.tensors("initial_state");
-  if (n.has("initial_state") || std::ranges::count(states, Tensor()) > 0)
+  if (states.empty() ? n.has("initial_state") : std::ranges::count(states, Tensor()) > 0)
     unsupported("its initial state must be symbolic tensors");
   return states;
 }
@@ -264,6 +287,7 @@ Tensors both_ways(const Call& n) {
   const auto middle = initial.begin() + std::ssize(initial) / 2;
   Tensors ys;
   Tensors states;
+  Tensors inner;
   for (const char* direction : kDirections) {
     const Call layer = n.part(direction);
     const bool is_second = !ys.empty();
@@ -273,7 +297,9 @@ Tensors both_ways(const Call& n) {
     // The second layer's sequence is reversed, even where it is the one that reads forwards.
     const bool flips = is_second && gives_all && !layer.flag("go_backwards");
     ys.push_back(n.to_compute_dtype(flips ? flip(outputs[0], {layer.flag("time_major") ? 0 : 1}) : outputs[0]));
-    states.insert(states.end(), outputs.begin() + 1, outputs.end());
+    const auto end = outputs.begin() + 1 + static_cast<ptrdiff_t>(returned_states(layer));
+    states.insert(states.end(), outputs.begin() + 1, end);
+    inner.insert(inner.end(), outputs.begin(), end);
   }
   const std::string mode = n.word("merge_mode", "");
   if (mode == "concat") ys = {concatenate({ys[0], ys[1]}, -1)};
@@ -282,10 +308,20 @@ Tensors both_ways(const Call& n) {
   if (mode == "mul") ys = {ys[0] * ys[1]};
   if (ys.size() != merged_count(n)) unsupported("the merge mode {} is not supported", quote(mode));
   ys.insert(ys.end(), states.begin(), states.end());
+  ys.insert(ys.end(), inner.begin(), inner.end());
   return ys;
 }
 
-size_t returned_states(const Config& layer) { return layer.flag("return_state") ? state_count(layer) : 0; }
+std::vector<std::string> results_of_each(const Config& config) {
+  std::vector<std::string> prefixes;
+  bool is_needed = false;
+  for (const char* direction : kDirections) {
+    const Config layer = config.part(direction);
+    prefixes.insert(prefixes.end(), 1 + returned_states(layer), layer.prefix());
+    is_needed |= layer.has("activity_regularizer");
+  }
+  return is_needed ? prefixes : std::vector<std::string>();
+}
 
 size_t outputs_of_both(const Config& config) {
   size_t count = merged_count(config);
@@ -322,7 +358,7 @@ constexpr Lowering kLayers[] = {
      [](const Config& config, Masks masks) {
        return mask_flow(config.part(kDirections[0]), masks, merged_count(config));
      },
-     weights_of_both, outputs_of_both},
+     weights_of_both, outputs_of_both, Operands::all(), results_of_each},
     {"SimpleRNNCell GRUCell LSTMCell StackedRNNCells", lone_cell, kOptions},
 };
 

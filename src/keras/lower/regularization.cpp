@@ -58,14 +58,20 @@ Tensor alpha_dropout(const Call& n) {
   return (where(is_kept, n.x(), kLimit) - kLimit * rate) / std::sqrt((1 - rate) * (1 + rate * kLimit * kLimit));
 }
 
+MaskFlow idles_outside_training(const Config& config, Masks masks) {
+  if (config.number(config.whichever({"rate", "stddev"}), 0) == 0 || !config.flag("training", true))
+    return returns_input(config, masks);
+  return {.passed_to = 1, .idle = config.has("training") ? MaskFlow::Idle::never : MaskFlow::Idle::outside_training};
+}
+
 constexpr Lowering kLayers[] = {
-    {"Dropout", dropout, "training rate noise_shape", passes_mask},
+    {"Dropout", dropout, "training rate noise_shape", idles_outside_training},
     {"SpatialDropout1D SpatialDropout2D SpatialDropout3D", spatial_dropout, "training rate noise_shape data_format",
-     passes_mask},
-    {"GaussianNoise", gaussian_noise, "training stddev", passes_mask},
-    {"GaussianDropout", gaussian_dropout, "training rate", passes_mask},
-    {"AlphaDropout", alpha_dropout, "training rate noise_shape", passes_mask},
-    {"ActivityRegularization", unchanged, "l1 l2", passes_mask},
+     idles_outside_training},
+    {"GaussianNoise", gaussian_noise, "training stddev", idles_outside_training},
+    {"GaussianDropout", gaussian_dropout, "training rate", idles_outside_training},
+    {"AlphaDropout", alpha_dropout, "training rate noise_shape", idles_outside_training},
+    {"ActivityRegularization", unchanged, "l1 l2", returns_input},
     // Of ConvNeXt.
     {"StochasticDepth", stochastic_depth, "training drop_path_rate"},
 };

@@ -29,9 +29,12 @@ struct MaskFlow {
   bool is_made = false;
   /// The arguments lose them, for whatever reads them later.
   bool is_taken = false;
+  /// When the layer returns the very tensor that it was given, so that the two lose their mask together.
+  enum class Idle : uint8_t { never, outside_training, always } idle = Idle::never;
 };
 
 inline MaskFlow passes_mask(const Config&, Masks) { return {.passed_to = 1}; }
+inline MaskFlow returns_input(const Config&, Masks) { return {.passed_to = 1, .idle = MaskFlow::Idle::always}; }
 inline MaskFlow passes_mask_in_keras3(const Config& config, Masks) { return {.passed_to = !config.is_keras2()}; }
 inline MaskFlow reads_mask(const Config&, Masks) { return {.is_read = true}; }
 inline MaskFlow reads_and_passes_mask(const Config&, Masks) { return {.is_read = true, .passed_to = 1}; }
@@ -52,6 +55,9 @@ struct Lowering {
   size_t (*outputs)(const Config&) = nullptr;
   /// The inputs that a gradient can flow to, provided that they are floats.
   Operands differentiable = Operands::all();
+  /// The results of layers within this one, if an activity regulariser needs them: for each, the prefix of its options.
+  /// `lower` gives them after its own.
+  std::vector<std::string> (*inner_results)(const Config&) = nullptr;
 
   bool has_option(std::string_view name) const;
 };
