@@ -9,7 +9,9 @@
 #include "regraft/graph.h"
 #include "regraft/ops.h"
 
-/// Each loss is a scalar, unless its reduction is `none`. Labels never broadcast: a wrong shape is an error.
+/// Each loss is a scalar of float32 at least, unless its reduction is `none`. Labels never broadcast: a wrong shape is
+/// an error. Steps that a Keras model masks do not count. A cross-entropy also takes the output of a model that ends in
+/// its sigmoid or softmax, and applies that once.
 namespace regraft::losses {
 
 enum class Reduction { mean, sum, none };
@@ -23,8 +25,9 @@ Tensor huber(const ops::Operand& labels, Tensor predictions, double delta = 1, R
 Tensor sigmoid_cross_entropy(const ops::Operand& labels, Tensor logits, Reduction reduction = Reduction::mean);
 
 struct CrossEntropyOptions {
-  /// The axis of the classes.
-  int64_t axis = -1;
+  /// The axis of the classes. By default that of the model's own softmax; else the last, or 1 if only that fits the
+  /// labels.
+  std::optional<int64_t> axis = {};
   /// An integer label that marks padding. Its rows add nothing, and do not count towards the mean.
   std::optional<int64_t> ignore_index = {};
   /// The share of each label that is spread evenly over all classes.
@@ -174,9 +177,11 @@ struct Dataset {
   Tensors inputs;
   int64_t size = 0;
   Loader load;
+  /// Gives a text that other examples would not give, so that their checkpoint is refused. Arrays have one.
+  std::function<std::string()> fingerprint;
 };
 
-/// Means over examples: the loss first, under the name "loss", and then the metrics.
+/// Means over examples, or over the labels that count: the loss first, under the name "loss", and then the metrics.
 using Scores = std::vector<std::pair<std::string, double>>;
 
 /// What one step did.
@@ -198,7 +203,7 @@ struct FitOptions {
   /// For each process. By default 32, or the inputs' first size if that is fixed.
   std::optional<int64_t> batch_size = {};
   bool shuffle = true;
-  /// Decides the validation data, the order of the examples, and dropout.
+  /// Decides the validation data. With the steps that the graph has made before, it decides the order and dropout.
   uint64_t seed = 0;
 
   /// The share of the examples to hold out, or data of its own.
@@ -216,7 +221,8 @@ struct FitOptions {
   std::optional<std::string> checkpoint = {};
   /// In steps. By default once a minute.
   std::optional<int64_t> checkpoint_every = {};
-  /// Carries on from the checkpoint, if there is one yet. Otherwise one that exists is renamed to `*.previous`.
+  /// Carries on from the checkpoint, if there is one yet; that of another model or other data is an Error. Without
+  /// this, one that exists is renamed to `*.previous`.
   bool resume = false;
 
   /// A folder for TensorBoard, which gets the graph, the scores and the learning rate.
@@ -236,8 +242,16 @@ struct History {
   bool finished = true;
 };
 
+/// The training went well and the graph has its result, but the last checkpoint could not be written.
+struct UnsavedCheckpoint : Error {
+  UnsavedCheckpoint(const Error& cause, History made) : Error(cause), history(std::move(made)) {}
+
+  History history;
+};
+
 /// Runs `step` on batch after batch. A loss that is not finite is an Error, which leaves the checkpoint as it was and
-/// the variables as they were before that step.
+/// the variables as they were before that step. A log or an earlier checkpoint that cannot be written is a note on
+/// stderr.
 History fit(Node step, Tensor loss, const Dataset& data, const FitOptions& options = {});
 
 /// How many steps `fit` makes from the start, for a schedule that is to end with them.

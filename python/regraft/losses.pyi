@@ -12,7 +12,7 @@ def softmax_cross_entropy(
     labels: _Operand,
     logits: Tensor,
     *,
-    axis: int = -1,
+    axis: int | None = None,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     reduction: _Reduction = "mean",

@@ -6,7 +6,14 @@ from numpy.typing import ArrayLike, NDArray
 from regraft._core import Graph, Node, _Feeds, _Key, _Keys, _Path
 
 class Dataset:
-    def __init__(self, inputs: _Keys, size: int, load: Callable[[NDArray[np.int64]], Sequence[ArrayLike]]) -> None: ...
+    def __init__(
+        self,
+        inputs: _Keys,
+        size: int,
+        load: Callable[[NDArray[np.int64]], Sequence[ArrayLike]],
+        *,
+        fingerprint: str | None = None,
+    ) -> None: ...
 
 class Report:
     @property

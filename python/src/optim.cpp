@@ -121,12 +121,13 @@ void bind_losses(nb::module_& module) {
   module.def("huber", huber, "labels"_a, "predictions"_a, "delta"_a = 1.0, nb::kw_only(), "reduction"_a = "mean",
              "Half the squared error up to `delta`, and linear beyond.");
 
-  const auto softmax = [](const ops::Operand& labels, Tensor logits, int64_t axis, nb::handle ignore_index,
+  const auto softmax = [](const ops::Operand& labels, Tensor logits, nb::handle axis, nb::handle ignore_index,
                           double label_smoothing, const std::string& reduction) {
     return losses::softmax_cross_entropy(
-        labels, logits, {axis, unless_none<int64_t>(ignore_index), label_smoothing, to_reduction(reduction)});
+        labels, logits,
+        {unless_none<int64_t>(axis), unless_none<int64_t>(ignore_index), label_smoothing, to_reduction(reduction)});
   };
-  module.def("softmax_cross_entropy", softmax, "labels"_a, "logits"_a, nb::kw_only(), "axis"_a = -1,
+  module.def("softmax_cross_entropy", softmax, "labels"_a, "logits"_a, nb::kw_only(), optional("axis"),
              optional("ignore_index"), "label_smoothing"_a = 0.0, "reduction"_a = "mean",
              "The labels are integer classes, or distributions.");
 }

@@ -19,6 +19,7 @@ struct LazyDataset {
   std::vector<nb::object> inputs;
   int64_t size;
   nb::object load;
+  std::optional<std::string> fingerprint;
 };
 
 /// Makes the library's arguments, and keeps alive the arrays that they view.
@@ -38,13 +39,15 @@ class Converter {
     const auto& lazy = nb::cast<const LazyDataset&>(source);
     Tensors inputs;
     for (const nb::object& input : lazy.inputs) inputs.push_back(to_tensor(graph_, input));
-    return {inputs, lazy.size, [&lazy](const std::vector<int64_t>& examples) {
-              const WithGil gil;
-              std::vector<Array> batch;
-              for (const nb::object& array : one_or_many(lazy.load(to_python(Array(examples)))))
-                batch.push_back(from_python<Array>(array));
-              return batch;
-            }};
+    Dataset dataset(inputs, lazy.size, [&lazy](const std::vector<int64_t>& examples) {
+      const WithGil gil;
+      std::vector<Array> batch;
+      for (const nb::object& array : one_or_many(lazy.load(to_python(Array(examples)))))
+        batch.push_back(from_python<Array>(array));
+      return batch;
+    });
+    if (lazy.fingerprint) dataset.fingerprint = [&lazy] { return *lazy.fingerprint; };
+    return dataset;
   }
 
  private:
@@ -123,12 +126,13 @@ void bind_results(nb::module_& module) {
 
 void bind_train(nb::module_& module) {
   bind_results(module);
-  const auto create = [](LazyDataset* self, nb::handle inputs, int64_t size, const nb::callable& load) {
-    new (self) LazyDataset{one_or_many(inputs), size, load};
+  const auto create = [](LazyDataset* self, nb::handle inputs, int64_t size, const nb::callable& load,
+                         nb::handle fingerprint) {
+    new (self) LazyDataset{one_or_many(inputs), size, load, unless_none<std::string>(fingerprint)};
   };
   nb::class_<LazyDataset>(module, "Dataset",
                           "`load(indices)` gives an array for each input, with a row for each index.")
-      .def("__init__", create, "inputs"_a, "size"_a, "load"_a);
+      .def("__init__", create, "inputs"_a, "size"_a, "load"_a, nb::kw_only(), optional("fingerprint"));
 
   const auto save = [](const Graph& graph, nb::handle path) { save_checkpoint(graph, to_path(path)); };
   const auto load = [](const Graph& graph, nb::handle path) { load_checkpoint(graph, to_path(path)); };

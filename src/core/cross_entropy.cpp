@@ -1,5 +1,6 @@
 #include "core/cross_entropy.h"
 
+#include "core/chain_rule.h"
 #include "core/indexing.h"
 
 namespace regraft::ops {
@@ -22,9 +23,9 @@ Tensors vjp(const VjpArgs& op) {
   const Tensor g = expand_dims(op.grad(), {-1});
   // Every step can overwrite the one before it, and the labels are never spread out.
   if (!is_float(labels.dtype()))
-    return {put_along_axis(softmax(logits) * g, expand_dims(labels, {-1}), -g, -1, Combine::add)};
-  return {(softmax(logits) * sum(labels, {-1}, keep_dims) - labels) * g,
-          op.wants(1) ? log_softmax(logits) * -g : Tensor()};
+    return {put_along_axis(scale_gradient(g, softmax(logits)), expand_dims(labels, {-1}), -g, -1, Combine::add)};
+  return {scale_gradient(g, softmax(logits) * sum(labels, {-1}, keep_dims) - labels),
+          op.wants(1) ? scale_gradient(-g, log_softmax(logits)) : Tensor()};
 }
 
 Tensors decompose(const OpArgs& op) {

@@ -12,8 +12,10 @@ namespace {
 
 enum Purpose : uint32_t { kSplit = 0, kOrder = 1, kKey = 2 };
 
-std::seed_seq seeds_for(uint64_t seed, Purpose purpose, uint64_t index, uint64_t rank = 0) {
-  return {seed, seed >> 32, uint64_t{purpose}, index, index >> 32, rank};
+std::seed_seq seeds_for(uint64_t seed, Purpose purpose, uint64_t index, uint64_t earlier_steps = 0, uint64_t rank = 0) {
+  std::vector<uint64_t> words = {seed, seed >> 32, purpose, index, index >> 32, rank};
+  if (earlier_steps != 0) words.insert(words.end(), {earlier_steps, earlier_steps >> 32});
+  return std::seed_seq(words.begin(), words.end());  // NOLINT(modernize-return-braced-init-list)
 }
 
 void shuffle(Examples& examples, std::seed_seq&& seeds) {
@@ -35,7 +37,9 @@ Batches::Batches(const Sampling& sampling, BatchSize size)
 }
 
 void Batches::skip_remainder(Position& position) const {
-  if (size_.batches_in(std::ssize(training_) - position.offset) <= 0) position = {position.step, position.epoch + 1, 0};
+  if (size_.batches_in(std::ssize(training_) - position.offset) > 0) return;
+  ++position.epoch;
+  position.offset = 0;
 }
 
 Examples Batches::next(Position& position) {
@@ -43,7 +47,7 @@ Examples Batches::next(Position& position) {
   skip_remainder(position);
   if (std::exchange(ordered_epoch_, position.epoch) != position.epoch) {
     order_ = training_;
-    if (sampling_.shuffle) shuffle(order_, seeds_for(sampling_.seed, kOrder, position.epoch));
+    if (sampling_.shuffle) shuffle(order_, seeds_for(sampling_.seed, kOrder, position.epoch, position.earlier_steps));
   }
   const int64_t first = position.offset;
   position.offset = std::min(first + size_.examples, std::ssize(order_));
@@ -60,9 +64,9 @@ int64_t Batches::count_until(Position position, int64_t epoch) const {
   return size_.batches_in(count - position.offset) + (epoch - position.epoch - 1) * size_.batches_in(count);
 }
 
-int64_t step_key(uint64_t seed, int64_t step, int rank) {
+int64_t step_key(uint64_t seed, const Position& position, int rank) {
   uint32_t words[2];
-  seeds_for(seed, kKey, step, rank).generate(std::begin(words), std::end(words));
+  seeds_for(seed, kKey, position.step, position.earlier_steps, rank).generate(std::begin(words), std::end(words));
   return static_cast<int64_t>(uint64_t{words[1]} << 32 | words[0]);
 }
 

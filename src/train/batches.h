@@ -24,6 +24,8 @@ struct Position {
   int64_t epoch = 0;
   /// How many examples of this epoch have been used.
   int64_t offset = 0;
+  /// How many steps the graph had made before this run's first, which keeps runs in a row from being alike.
+  int64_t earlier_steps = 0;
 };
 
 struct BatchSize {
@@ -60,6 +62,6 @@ class Batches {
 };
 
 /// The key of the random numbers that one process draws in one step.
-int64_t step_key(uint64_t seed, int64_t step, int rank);
+int64_t step_key(uint64_t seed, const Position& position, int rank);
 
 }  // namespace regraft::train

@@ -1,7 +1,5 @@
 #include "train/checkpoint.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <bit>
 #include <cerrno>
@@ -25,6 +23,8 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kVersion = 1;
 constexpr const char* kVersionKey = "regraft_checkpoint";
+constexpr const char* kReleaseKey = "release";
+constexpr const char* kEarlierStepsKey = "earlier_steps";
 constexpr const char* kMetadataKey = "__metadata__";
 
 constexpr std::pair<DType, std::string_view> kDTypeCodes[] = {
@@ -43,10 +43,6 @@ std::string code_of(DType dtype) {
 
 std::string_view bytes_of(const Array& array) { return {static_cast<const char*>(array.data()), array.bytes()}; }
 
-uint64_t continue_checksum(uint64_t so_far, std::string_view bytes) {
-  return bytes.empty() ? so_far : crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-}
-
 /// Calls `visit(key, field)` for each number in a bookmark.
 template <class Visit>
 void visit_fields(Bookmark& bookmark, Visit visit) {
@@ -58,6 +54,12 @@ void visit_fields(Bookmark& bookmark, Visit visit) {
   visit("examples", bookmark.sampling.examples);
   visit("held_out", bookmark.sampling.held_out);
 }
+
+constexpr std::pair<const char*, std::optional<uint64_t> Fingerprints::*> kFingerprintKeys[] = {
+    {"model_fingerprint", &Fingerprints::model},
+    {"weights_fingerprint", &Fingerprints::weights},
+    {"data_fingerprint", &Fingerprints::data},
+};
 
 class Reader {
  public:
@@ -84,12 +86,19 @@ class Reader {
   }
 
   std::optional<Bookmark> bookmark() const {
-    if (!header_[kMetadataKey].contains("step")) return std::nullopt;
+    const Json& metadata = header_[kMetadataKey];
+    if (!metadata.contains("step")) return std::nullopt;
     Bookmark bookmark;
-    visit_fields(bookmark, [&]<class T>(const char* key, T& field) {
+    const auto read_field = [&]<class T>(const char* key, T& field) {
       field = static_cast<T>(number(key));
       if (static_cast<uint64_t>(field) != number(key) || field + 0.0 < 0) damaged();
-    });
+    };
+    visit_fields(bookmark, read_field);
+    if (metadata.contains(kEarlierStepsKey)) read_field(kEarlierStepsKey, bookmark.position.earlier_steps);
+    if (!metadata.contains(kReleaseKey) || metadata[kReleaseKey] != version()) return bookmark;
+    for (const auto& [key, field] : kFingerprintKeys) {
+      if (metadata.contains(key)) bookmark.fingerprints.*field = number(key);
+    }
     return bookmark;
   }
 
@@ -110,7 +119,7 @@ class Reader {
       take(static_cast<char*>(value.mutable_data()), value.bytes());
     }
     skip_to(data_size_);
-    if (checksum_ != number("crc32")) damaged();
+    if (checksum_.value() != number("crc32")) damaged();
     return values;
   }
 
@@ -150,7 +159,7 @@ class Reader {
 
   void take(char* into, uint64_t count) {
     if (!file_.read(into, static_cast<std::streamsize>(count))) damaged();
-    checksum_ = continue_checksum(checksum_, {into, count});
+    checksum_.add_bytes({into, count});
     offset_ += count;
   }
 
@@ -166,7 +175,7 @@ class Reader {
   uint64_t data_size_ = 0;
   /// How much of the data has been read, and the checksum of that.
   uint64_t offset_ = 0;
-  uint64_t checksum_ = 0;
+  Checksum checksum_;
 };
 
 std::string encode_header(const Json& header) {
@@ -194,20 +203,27 @@ void write_checkpoint(const Graph& graph, const std::string& path, const std::op
 
   Json header = Json::object();
   uint64_t offset = 0;
-  uint64_t checksum = 0;
+  Checksum checksum;
   for (const auto& [name, value] : variables) {
     if (name == kMetadataKey) unsupported("a checkpoint cannot hold a variable named {}", quote(name));
     header[name] = {{"dtype", code_of(value.dtype())},
                     {"shape", value.shape()},
                     {"data_offsets", {offset, offset + value.bytes()}}};
     offset += value.bytes();
-    checksum = continue_checksum(checksum, bytes_of(value));
+    checksum.add_bytes(bytes_of(value));
   }
   Json& metadata = header[kMetadataKey];
   const auto note = [&](const char* key, uint64_t number) { metadata[key] = std::to_string(number); };
   note(kVersionKey, kVersion);
-  note("crc32", checksum);
-  if (std::optional<Bookmark> fields = bookmark) visit_fields(*fields, note);
+  note("crc32", checksum.value());
+  if (std::optional<Bookmark> fields = bookmark) {
+    visit_fields(*fields, note);
+    note(kEarlierStepsKey, fields->position.earlier_steps);
+    metadata[kReleaseKey] = version();
+    for (const auto& [key, field] : kFingerprintKeys) {
+      if (const std::optional<uint64_t> value = fields->fingerprints.*field) note(key, *value);
+    }
+  }
 
   replace_file(path, [&](FileWriter& file) {
     file.write(encode_header(header));
@@ -222,6 +238,11 @@ void save_checkpoint(const Graph& graph, const std::string& path) { write_checkp
 void load_checkpoint(const Graph& graph, const std::string& path) {
   Reader reader(path);
   NamedTensors wanted = variables_of(*graph.operator->());
+  // The step repairs a 16-bit weight's float32 copy that is out of date.
+  std::erase_if(wanted, [&](const auto& entry) {
+    return entry.first.ends_with("/master") && entry.second->producer().role == ir::Role::state &&
+           !reader.holds(entry.first);
+  });
   // What was trained in the graph that wrote the file may be a constant in this one.
   const StoredNames names(*graph.operator->());
   for (const ir::Node* node : graph->nodes()) {

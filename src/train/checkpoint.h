@@ -6,6 +6,7 @@
 
 #include "regraft/graph.h"
 #include "train/batches.h"
+#include "train/fingerprint.h"
 
 // The checkpoint format, which docs/training.md specifies. Every later release must read what this one writes.
 namespace regraft::train {
@@ -14,6 +15,8 @@ namespace regraft::train {
 struct Bookmark {
   Sampling sampling;
   Position position;
+  /// Another release may build the same job of other nodes, so its fingerprints are not read.
+  Fingerprints fingerprints;
 };
 
 void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<Bookmark>& bookmark);

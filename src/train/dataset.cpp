@@ -2,6 +2,7 @@
 
 #include "array/fail.h"
 #include "regraft/train.h"
+#include "train/fingerprint.h"
 
 namespace regraft::train {
 namespace {
@@ -41,6 +42,16 @@ Dataset::Dataset(const Feeds& arrays) {
     std::vector<Array> batch;
     for (const auto& entry : arrays) batch.push_back(rows_of(entry.second, examples));
     return batch;
+  };
+  fingerprint = [arrays] {
+    // A sum, since the order of the arrays means nothing.
+    uint64_t total = 0;
+    for (const auto& entry : arrays) {
+      Checksum checksum;
+      checksum.add(entry.second);
+      total += checksum.value();
+    }
+    return std::to_string(total);
   };
 }
 

@@ -87,17 +87,48 @@ bool is_finite(const Array& array) {
   return array.dtype() == DType::float32 ? all_finite(array.values<float>()) : all_finite(array.to_doubles());
 }
 
-/// The graph is only for looking at, so one that TensorFlow cannot express does not stop the training.
+void note(const std::string& message) { std::fputs(text("regraft: note: {}\n", message).c_str(), stderr); }
+
+/// Whether `write` succeeded. A failure, as of a full disk, is no reason to lose the training.
+bool try_to(const std::function<void()>& write, std::string_view consequence) {
+  try {
+    write();
+    return true;
+  } catch (const Error& error) {
+    note(text("{}: {}", consequence, error.what()));
+    return false;
+  }
+}
+
 void draw_graph(const NamedTensors& scored, const std::string& folder) {
   const Graph graph = scored[0].second.graph();
   ir::Nodes roots;
   for (const auto& [name, tensor] : scored) roots.push_back(&tensor->producer());
-  try {
-    graph.save(folder,
-               {.format = "tensorboard", .inputs = inputs_needed_by(*graph.operator->(), roots), .outputs = scored});
-  } catch (const Error& error) {
-    std::fputs(text("regraft: note: TensorBoard will not show the graph: {}\n", error.what()).c_str(), stderr);
+  graph.save(folder,
+             {.format = "tensorboard", .inputs = inputs_needed_by(*graph.operator->(), roots), .outputs = scored});
+}
+
+/// What the graph's optimizers have counted. A step from a file may count nothing, but each of its runs writes.
+int64_t steps_made(const NamedTensors& variables, bool has_counter) {
+  uint64_t counted = 0;
+  uint64_t writes = 0;
+  for (const auto& [name, variable] : variables) {
+    const Cell& cell = *variable->producer().cell;
+    const Array value = cell.read();
+    if (name.ends_with("/count") && value.dtype() == DType::int64 && value.rank() == 0)
+      counted += value.to_integers()[0];
+    writes = std::max(writes, cell.version());
   }
+  return static_cast<int64_t>((has_counter ? counted : counted + writes) & INT64_MAX);
+}
+
+/// What tells the job that wrote a checkpoint from this one, if anything does.
+std::optional<std::string> difference(const Fingerprints& then, const Fingerprints& now) {
+  const auto differs = [&](auto member) { return then.*member && now.*member && then.*member != now.*member; };
+  if (differs(&Fingerprints::model)) return "another model or loss";
+  if (differs(&Fingerprints::weights)) return "another model, whose weights were not these at the start";
+  if (differs(&Fingerprints::data)) return "other data";
+  return std::nullopt;
 }
 
 Scores scalars_of(const Report& report) {
@@ -111,6 +142,7 @@ class Loop {
  public:
   Loop(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options)
       : graph_(step.graph()),
+        step_(step),
         scored_(scored),
         options_(options),
         team_(options.data_parallel),
@@ -124,8 +156,10 @@ class Loop {
     if (own && examples.empty()) fail("the validation data has no examples");
     if (!examples.empty()) {
       const Dataset& source = own ? *own : data;
-      validator_.emplace(scored, source, std::move(examples), batch_size_for(source, options, 1), options, team_);
+      validator_.emplace(step, scored, source, std::move(examples), batch_size_for(source, options, 1), options, team_);
     }
+    position_.earlier_steps = steps_made(variables_, optimizers_step(*step.operator->()) != nullptr);
+    if (team_.leads() && options.checkpoint) fingerprints_ = fingerprints_of(scored[0].second, data);
   }
 
   History run() {
@@ -133,12 +167,15 @@ class Loop {
     follow_leader();
     for (const auto& [name, variable] : variables_) first_versions_.push_back(variable->producer().cell->version());
     const int64_t last = last_step(batches_, position_, options_);
+    // A loop of calls need not hear it each time.
+    if (team_.leads() && (options_.progress || position_.earlier_steps == 0))
+      std::ranges::for_each(training_notes(graph_, step_), note);
     std::optional<ProgressBar> bar;
     if (team_.leads() && options_.progress) bar.emplace(last);
     ScalarLog log;
     if (team_.leads() && options_.logdir) {
       log = open_scalar_log(*options_.logdir, position_.step + 1);
-      draw_graph(scored_, *options_.logdir);
+      try_to([&] { draw_graph(scored_, *options_.logdir); }, "TensorBoard will not show the graph");
     }
 
     History history;
@@ -146,19 +183,24 @@ class Loop {
       while (position_.step < last && history.finished) {
         const Report& report = history.steps.emplace_back(advance(last));
         if (bar) bar->show(report);
-        if (log) log(report.step, scalars_of(report));
-        if (is_checkpoint_due()) save();
+        if (log && !try_to([&] { log(report.step, scalars_of(report)); }, "the log ends here")) log = nullptr;
+        if (is_checkpoint_due()) save_if_possible();
         const bool stops = team_.any(options_.on_step && !options_.on_step(report));
         history.finished = !stops || position_.step == last;
       }
-    } catch (const Error&) {
-      throw;
     } catch (...) {
-      // The caller's own exception, such as Python's for Ctrl-C. Only a lone process is sure to be between two steps.
-      if (team_.size() == 1 && !history.steps.empty()) save();
+      // Such as Ctrl-C in Python, or an example that cannot be read. Only a lone process is sure to be between two
+      // steps.
+      if (team_.size() == 1 && !has_diverged_ && !history.steps.empty()) save_if_possible();
       throw;
     }
-    if (!history.steps.empty()) save();
+    if (history.steps.empty()) return history;
+    check_variables();
+    try {
+      save();
+    } catch (const Error& error) {
+      throw UnsavedCheckpoint(error, std::move(history));
+    }
     return history;
   }
 
@@ -179,8 +221,16 @@ class Loop {
       fail("cannot resume from {}: it was made with {}, but now there are {}", path, describe(bookmark->sampling),
            describe(sampling_));
     }
+    if (const std::optional<std::string> other =
+            bookmark ? difference(bookmark->fingerprints, fingerprints_) : std::nullopt)
+      fail("cannot resume from {}: it was made with {}; go back to that, or start afresh", path, *other);
     load_checkpoint(graph_, path);
-    if (bookmark) position_ = bookmark->position;
+    if (bookmark) {
+      position_ = bookmark->position;
+      if (bookmark->fingerprints.model) fingerprints_.weights = bookmark->fingerprints.weights;
+    } else {
+      position_.earlier_steps = steps_made(variables_, true);
+    }
     saved_step_ = position_.step;
   }
 
@@ -197,8 +247,10 @@ class Loop {
     for (const auto& [name, variable] : variables_) setup.back() += variable->producer().cell->read().size();
     if (team_.any(team_.from_leader(Array(setup)).to_integers() != setup))
       fail("the processes differ in their models, their data or their options");
-    const Shape at = team_.from_leader(Array(Shape{position_.step, position_.epoch, position_.offset})).to_integers();
-    position_ = {at[0], at[1], at[2]};
+    const Shape at =
+        team_.from_leader(Array(Shape{position_.step, position_.epoch, position_.offset, position_.earlier_steps}))
+            .to_integers();
+    position_ = {at[0], at[1], at[2], at[3]};
     for (const auto& [name, variable] : variables_) {
       Cell& cell = *variable->producer().cell;
       cell.write(team_.from_leader(cell.read()));
@@ -209,7 +261,7 @@ class Loop {
     const Position before = position_;
     std::vector<Array> old_values;
     for (const auto& [name, variable] : variables_) old_values.push_back(variable->producer().cell->read());
-    const int64_t key = step_key(sampling_.seed, before.step, team_.rank());
+    const int64_t key = step_key(sampling_.seed, before, team_.rank());
     Position after = before;
     Report report = stepper_.run(batches_.next(after), key);
     position_ = after;
@@ -234,7 +286,7 @@ class Loop {
   }
 
   /// A finite loss can still have an infinite gradient, which only the next step's loss would show.
-  void check_variables() const {
+  void check_variables() {
     for (size_t i = 0; i < variables_.size(); ++i) {
       const Cell& cell = *variables_[i].second->producer().cell;
       if (cell.version() != first_versions_[i] && !is_finite(cell.read()))
@@ -244,14 +296,19 @@ class Loop {
 
   void save() {
     if (saved_step_ == position_.step) return;
-    check_variables();
     if (options_.checkpoint && team_.leads())
-      write_checkpoint(graph_, *options_.checkpoint, Bookmark{sampling_, position_});
+      write_checkpoint(graph_, *options_.checkpoint, Bookmark{sampling_, position_, fingerprints_});
     saved_step_ = position_.step;
+  }
+
+  void save_if_possible() {
+    check_variables();
+    try_to([&] { save(); }, text("step {} has no checkpoint", position_.step));
     saved_at_ = Clock::now();
   }
 
-  [[noreturn]] void diverged(const std::string& symptom) const {
+  [[noreturn]] void diverged(const std::string& symptom) {
+    has_diverged_ = true;
     const std::string kept =
         options_.checkpoint && saved_step_ ? text("; {} still holds step {}", *options_.checkpoint, *saved_step_) : "";
     fail("training stopped at step {}: {}; lower the learning rate, clip the gradients or check the data{}",
@@ -259,6 +316,7 @@ class Loop {
   }
 
   Graph graph_;
+  Node step_;
   NamedTensors scored_;
   const FitOptions& options_;
   Team team_;
@@ -269,7 +327,9 @@ class Loop {
   Stepper stepper_;
   std::optional<Validator> validator_;
 
+  Fingerprints fingerprints_;
   Position position_;
+  bool has_diverged_ = false;
   std::optional<int64_t> saved_step_;
   Clock::time_point saved_at_ = Clock::now();
 };

@@ -1,36 +1,36 @@
 #include "train/stepper.h"
 
 #include <algorithm>
-#include <numeric>
+#include <functional>
 
 #include "api/training.h"
 #include "core/training.h"
+#include "graph/order.h"
+#include "train/preview.h"
+#include "train/step.h"
+#include "transform/prune.h"
 
 namespace regraft::train {
 namespace {
 
-Tensors inputs_of(const Dataset& data, const Feeds& feeds) {
-  Tensors inputs = data.inputs;
-  for (const auto& [input, value] : feeds) inputs.push_back(input);
-  return inputs;
+std::vector<Fetch> as_fetches(const Tensors& tensors) { return {tensors.begin(), tensors.end()}; }
+
+Tensor penalty_in(Node step) {
+  ir::Node* own = optimizers_step(*step.operator->());
+  return own ? optim::penalty_of(Node(own)) : Tensor();
 }
 
-std::vector<Fetch> fetches_of(const NamedTensors& scored) {
-  std::vector<Fetch> fetches;
-  for (const auto& [name, tensor] : scored) fetches.emplace_back(tensor);
-  return fetches;
-}
-
-double mean_of(const Array& array) {
-  const std::vector<double> values = array.to_doubles();
-  return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
-}
-
-/// The step that an optimizer made, if `step` is or stands for one.
-const ir::Node* optimizers_step(const ir::Node& step) {
-  if (!step.is(ops::step_op)) return nullptr;
-  if (!step.params.as<ops::Step>().only_groups) return &step;
-  return step.control_inputs().size() == 1 ? optimizers_step(*step.control_inputs()[0]) : nullptr;
+/// Whether it can be computed ahead of a step, and has no gradient. A layer's mask does not need the layer's weights.
+bool needs_no_variable(Tensor x) {
+  const auto holds_none = [](const ir::Nodes& nodes) {
+    return std::ranges::none_of(nodes,
+                                [](const ir::Node* node) { return node->cell && node->role != ir::Role::constant; });
+  };
+  if (holds_none(ir::ancestors({&x->producer()}))) return true;
+  const std::shared_ptr<ir::Graph> lowered = preview(graph_of(x), {x});
+  if (!lowered) return false;
+  prune(*lowered);
+  return holds_none(ir::live_nodes(*lowered));
 }
 
 RunOptions for_inference(RunOptions options) {
@@ -41,24 +41,36 @@ RunOptions for_inference(RunOptions options) {
 
 }  // namespace
 
-BatchFunction::BatchFunction(const Graph& graph, const std::vector<Fetch>& fetches, const Dataset& data,
-                             const Feeds& feeds, const RunOptions& options)
-    : data_(data), feeds_(feeds), function_(*graph.operator->(), fetches, inputs_of(data, feeds), options) {}
+ir::Node* optimizers_step(ir::Node& step) {
+  if (!step.is(ops::step_op)) return nullptr;
+  if (!step.params.as<ops::Step>().only_groups) return &step;
+  return step.control_inputs().size() == 1 ? optimizers_step(*step.control_inputs()[0]) : nullptr;
+}
 
-std::vector<Array> BatchFunction::operator()(const Examples& examples, int64_t key) {
+Tensors Loader::inputs() const {
+  Tensors inputs = data_.inputs;
+  for (const auto& [input, value] : feeds_) inputs.push_back(input);
+  return inputs;
+}
+
+std::vector<Array> Loader::operator()(const Examples& examples) const {
   std::vector<Array> arguments = data_.load(examples);
   if (arguments.size() != data_.inputs.size())
     fail("the dataset has {} inputs, but loaded {} arrays", data_.inputs.size(), arguments.size());
   for (const auto& [input, value] : feeds_) arguments.push_back(value);
-  return function_.call(arguments, [key] { return key; });
+  return arguments;
 }
 
-Stepper::Stepper(Node step, NamedTensors scored, const Dataset& data, const FitOptions& options, const Team& team)
-    : scored_(std::move(scored)), team_(team) {
+Stepper::Stepper(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options,
+                 const Team& team)
+    : team_(team),
+      load_(data, options.feeds),
+      scores_(scored, penalty_in(step), team.size() == 1 ? Tensors() : data.inputs) {
   const Graph graph = step.graph();
   const ir::Node* own = optimizers_step(*step.operator->());
   if (own) ingredients_ = own->inputs();
-  std::vector<Fetch> fetches = fetches_of(scored_);
+  std::vector<Fetch> fetches = as_fetches(scores_.terms());
+  Tensors inputs = load_.inputs();
   RunOptions run = options.run;
   if (team.size() == 1) {
     if (own) fetches.emplace_back(ingredients_[0]);
@@ -71,28 +83,61 @@ Stepper::Stepper(Node step, NamedTensors scored, const Dataset& data, const FitO
     for (const auto& [name, variable] : variables_of(*graph.operator->())) {
       if (is_float(variable.dtype())) float_variables_.push_back(variable->producer().cell);
     }
+    prepare_divisors(graph, inputs);
   }
-  pass_.emplace(graph, fetches, data, options.feeds, run);
+  pass_.emplace(*graph.operator->(), fetches, inputs, run);
+}
+
+/// Adds to `inputs` the divisors of the loss, which must be those of the whole batch for the gradients to be.
+void Stepper::prepare_divisors(const Graph& graph, Tensors& inputs) {
+  Tensors counts;
+  Tensors divisors;
+  for (const Ratio& ratio : scores_.loss_ratios()) {
+    if (std::ranges::count(divisors, ratio.divisor) > 0 || !needs_no_variable(ratio.count)) continue;
+    divisors.push_back(ratio.divisor);
+    if (std::ranges::count(counts, ratio.count) == 0) counts.push_back(ratio.count);
+  }
+  if (counts.empty()) return;
+  count_ = graph.compile(as_fetches(counts), inputs);
+  divide_ = graph.compile(as_fetches(divisors), counts);
+  inputs.insert(inputs.end(), divisors.begin(), divisors.end());
+}
+
+/// This process's part of each divisor. The gradients are then weighted by the same share, which cancels it.
+std::vector<Array> Stepper::shared_divisors(const std::vector<Array>& arguments, double share, int64_t key) const {
+  if (!count_) return {};
+  std::vector<Array> counts = (*count_)(arguments, key);
+  std::vector<Array> totals;
+  for (const Array& count : counts) totals.push_back(count.cast(DType::float64));
+  team_.weighted_sum(totals, share > 0 ? 1 : 0);
+  for (size_t i = 0; i < counts.size(); ++i) counts[i] = totals[i].cast(counts[i].dtype());
+  std::vector<Array> divisors = (*divide_)(counts, key);
+  for (Array& divisor : divisors) divisor = Array::scalar(share > 0 ? divisor.to_doubles()[0] * share : 1);
+  return divisors;
 }
 
 Report Stepper::run(const Examples& batch, int64_t key) {
-  const std::vector<Array> results = update_ ? run_in_team(batch, key) : (*pass_)(batch, key);
-  Report report;
-  for (size_t i = 0; i < scored_.size(); ++i) report.training.emplace_back(scored_[i].first, mean_of(results[i]));
-  if (!ingredients_.empty()) report.learning_rate = mean_of(results[scored_.size()]);
+  if (update_) return run_in_team(batch, key);
+  const std::vector<Array> results = pass_->call(load_(batch), [key] { return key; });
+  Report report{.training = scores_.scores(scores_.contribution(results, 1).to_doubles())};
+  if (!ingredients_.empty()) report.learning_rate = results[scores_.terms().size()].to_doubles()[0];
   return report;
 }
 
-std::vector<Array> Stepper::run_in_team(const Examples& batch, int64_t key) {
+Report Stepper::run_in_team(const Examples& batch, int64_t key) {
   const auto border = [&](int rank) { return batch.begin() + std::ssize(batch) * rank / team_.size(); };
-  const Examples share(border(team_.rank()), border(team_.rank() + 1));
+  const Examples own(border(team_.rank()), border(team_.rank() + 1));
+  const double share = static_cast<double>(own.size()) / static_cast<double>(batch.size());
   std::vector<uint64_t> versions;
   for (const auto& cell : float_variables_) versions.push_back(cell->version());
 
   // A short batch may leave a process without examples. It then runs one that counts for nothing.
-  std::vector<Array> results = (*pass_)(share.empty() ? Examples{batch[0]} : share, key);
-  for (size_t i = 0; i < scored_.size(); ++i) results[i] = Array::scalar(mean_of(results[i]));
-  const auto fetched = std::ssize(results);
+  std::vector<Array> arguments = load_(own.empty() ? Examples{batch[0]} : own);
+  for (const Array& divisor : shared_divisors(arguments, share, key)) arguments.push_back(divisor);
+  std::vector<Array> results = pass_->call(arguments, [key] { return key; });
+  std::vector<Array> terms = {scores_.contribution(results, share)};
+  team_.weighted_sum(terms, 1);
+  results.erase(results.begin(), results.begin() + std::ssize(scores_.terms()));
 
   // The pass may have moved batch statistics, each process by its own share.
   std::vector<Cell*> moved;
@@ -100,40 +145,40 @@ std::vector<Array> Stepper::run_in_team(const Examples& batch, int64_t key) {
     if (float_variables_[i]->version() != versions[i])
       results.push_back(moved.emplace_back(&*float_variables_[i])->read());
   }
-  team_.weighted_sum(results, static_cast<double>(share.size()) / static_cast<double>(batch.size()));
-  for (size_t i = 0; i < moved.size(); ++i) moved[i]->write(results[fetched + i]);
-  (*update_)({results.begin() + std::ssize(scored_), results.begin() + fetched});
-  return results;
+  team_.weighted_sum(results, share);
+  for (size_t i = 0; i < moved.size(); ++i) moved[i]->write(results[ingredients_.size() + i]);
+  results.resize(ingredients_.size());
+  (*update_)(results);
+  return {.training = scores_.scores(terms[0].to_doubles()), .learning_rate = results[0].to_doubles()[0]};
 }
 
-Validator::Validator(NamedTensors scored, const Dataset& data, Examples examples, BatchSize size_for_each,
-                     const FitOptions& options, const Team& team)
-    : scored_(std::move(scored)),
-      examples_(std::move(examples)),
+Validator::Validator(Node step, const NamedTensors& scored, const Dataset& data, Examples examples,
+                     BatchSize size_for_each, const FitOptions& options, const Team& team)
+    : examples_(std::move(examples)),
       size_(size_for_each),
       team_(team),
-      pass_(scored_[0].second.graph(), fetches_of(scored_), data, options.feeds, for_inference(options.run)) {
-  if (size_.batches_in(std::ssize(examples_)) == 0)
+      load_(data, options.feeds),
+      scores_(scored, penalty_in(step), data.inputs),
+      pass_(*step.graph().operator->(), as_fetches(scores_.terms()), load_.inputs(), for_inference(options.run)) {
+  const int64_t batches = size_.batches_in(std::ssize(examples_));
+  if (batches == 0)
     fail("the {} examples for validation do not fill the model's fixed batch of {}", examples_.size(), size_.examples);
+  if (size_.is_fixed) examples_.resize(batches * size_.examples);
 }
 
 Scores Validator::run(int64_t key) {
-  // The last total counts the examples.
-  std::vector<double> totals(scored_.size() + 1);
-  for (int64_t batch = team_.rank(); batch < size_.batches_in(std::ssize(examples_)); batch += team_.size()) {
-    const int64_t first = batch * size_.examples;
-    const int64_t count = std::min(size_.examples, std::ssize(examples_) - first);
-    const std::vector<Array> results =
-        pass_({examples_.begin() + first, examples_.begin() + first + count}, key ^ batch);
-    for (size_t i = 0; i < scored_.size(); ++i) totals[i] += mean_of(results[i]) * static_cast<double>(count);
-    totals.back() += static_cast<double>(count);
+  const int64_t size = std::ssize(examples_);
+  std::vector<double> totals(scores_.terms().size());
+  for (int64_t batch = team_.rank(); batch < size_.batches_in(size); batch += team_.size()) {
+    const auto first = examples_.begin() + batch * size_.examples;
+    const int64_t count = std::min(size_.examples, examples_.end() - first);
+    const std::vector<Array> results = pass_.call(load_({first, first + count}), [&] { return key ^ batch; });
+    const Array added = scores_.contribution(results, static_cast<double>(count) / static_cast<double>(size));
+    std::ranges::transform(totals, added.values<double>(), totals.begin(), std::plus());
   }
   std::vector<Array> shared = {Array(totals)};
   team_.weighted_sum(shared, 1);
-  totals = shared[0].to_doubles();
-  Scores scores;
-  for (size_t i = 0; i < scored_.size(); ++i) scores.emplace_back(scored_[i].first, totals[i] / totals.back());
-  return scores;
+  return scores_.scores(shared[0].to_doubles());
 }
 
 }  // namespace regraft::train

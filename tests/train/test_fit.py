@@ -142,7 +142,8 @@ def test_the_first_version_of_the_format_is_still_written_and_resumed(tmp_path):
         "examples": "23",
         "held_out": "5",
     }
-    assert metadata == sample_metadata == {"regraft_checkpoint": "1", **position}
+    assert sample_metadata == {"regraft_checkpoint": "1", **position}
+    assert metadata.items() >= sample_metadata.items()
     slots = {f"adam/{weight}/{slot}" for weight in ["w", "scale", "bias"] for slot in ["gradient", "mean", "square"]}
     assert set(arrays) == set(sample) == {"w", "scale", "bias", "mean", "var", "adam/count", *slots}
     for name, array in sample.items():

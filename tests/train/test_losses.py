@@ -107,3 +107,37 @@ def test_a_label_that_is_no_class_is_refused(label, message):
     labels, logits = graph.input("labels", (1,), "int32"), graph.input("logits", (1, 3))
     with pytest.raises(rg.Error, match=message):
         graph.run(rg.losses.softmax_cross_entropy(labels, logits), {labels: [label], logits: [[1, 2, 3]]})
+
+
+@pytest.mark.parametrize("loss", [rg.losses.sigmoid_cross_entropy, rg.losses.softmax_cross_entropy])
+@pytest.mark.parametrize("label", [255, -1, np.nan])
+def test_a_label_that_is_no_probability_is_refused(loss, label):
+    graph = rg.Graph()
+    labels, logits = graph.input("labels", (1, 2)), graph.input("logits", (1, 2))
+    with pytest.raises(rg.Error, match="not a probability"):
+        graph.run(graph.gradients(loss(labels, logits), logits), {labels: [[0, label]], logits: [[1, 2]]})
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (rg.losses.mean_squared_error, F.mse_loss),
+        (rg.losses.sigmoid_cross_entropy, F.binary_cross_entropy_with_logits),
+        (rg.losses.softmax_cross_entropy, F.cross_entropy),
+    ],
+)
+def test_a_loss_on_16_bit_predictions_sums_in_float32(ours, theirs, rng):
+    labels, predictions = rng.random((500, 4), np.float32), (300 * rng.normal(size=(500, 4))).astype(np.float16)
+    graph = rg.Graph()
+    loss = ours(labels, graph.input("predictions", (None, 4), "float16"), reduction="sum")
+    expected = theirs(torch.tensor(predictions).float(), torch.tensor(labels), reduction="sum")
+    assert_close(graph.run(loss, {"predictions": predictions}), expected.numpy())
+
+
+def test_padding_whose_logits_are_not_finite_adds_nothing():
+    graph = rg.Graph()
+    logits = graph.input("logits", (2, 2))
+    loss = rg.losses.softmax_cross_entropy([0, -100], logits, ignore_index=-100)
+    value, gradient = graph.run([loss, *graph.gradients(loss, logits)], {logits: [[1, 1], [-np.inf, np.nan]]})
+    assert_close(value, np.float32(np.log(2)))
+    assert gradient.tolist() == [[-0.5, 0.5], [0, 0]]

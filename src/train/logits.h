@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "regraft/tensor.h"
+
+// Many classifiers end in the very function that a cross-entropy applies, and applying it twice would barely train.
+// Only lowering shows that, since it may lie inside a layer or a function of the model's.
+namespace regraft::losses {
+
+enum class Activation : uint8_t { none, sigmoid, softmax };
+
+struct Ending {
+  Activation activation = Activation::none;
+  /// The axis of the predictions that the softmax is over, if it is still one axis.
+  std::optional<int> axis = {};
+};
+
+/// What made the predictions, apart from casts and from ops that only move their elements.
+Ending ending_of(Tensor predictions);
+
+/// What gives the predictions under `applied`, if they are probabilities, and otherwise they themselves; in float32 at
+/// least. `ending` is theirs. It is an error if that is another activation, or is over another axis.
+Tensor logits_of(Tensor predictions, const Ending& ending, Activation applied, int64_t axis = -1);
+
+}  // namespace regraft::losses
