@@ -38,12 +38,20 @@ struct ImageArguments {
   bool bgr = false;
 };
 
+struct TableArguments {
+  /// Whether a first line that holds numbers names the columns.
+  std::optional<bool> header;
+  /// A list of the columns that feed the model, in its order.
+  std::optional<std::string> columns;
+};
+
 struct FeedArguments {
   /// An .npz file, keyed by tensor name.
   std::optional<std::string> archive;
   /// Each is [NAME=]FILE.
   std::vector<std::string> files;
   ImageArguments images;
+  TableArguments tables;
 };
 
 struct Tolerances {
@@ -123,6 +131,7 @@ struct DataArguments {
   std::optional<std::string> labels;
   /// A list of columns.
   std::optional<std::string> drop;
+  TableArguments tables;
 };
 
 struct OptimizerArguments {

@@ -1,7 +1,5 @@
 #include "cli/examples.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
@@ -9,14 +7,15 @@
 #include "api/named.h"
 #include "array/fail.h"
 #include "array/files.h"
-#include "cli/files/csv.h"
 #include "cli/files/file.h"
 #include "cli/files/npy.h"
 #include "cli/files/npz.h"
 #include "cli/images.h"
 #include "cli/parsing.h"
+#include "cli/table.h"
 #include "cli/terminal.h"
 #include "regraft/diff.h"
+#include "train/fingerprint.h"
 
 namespace regraft::cli {
 namespace {
@@ -114,9 +113,12 @@ void add_images(const std::string& root, Tensor input, Examples& examples) {
 }
 
 /// A file that holds one array.
-Array decode_array(std::string_view bytes) {
+Array decode_array(std::string_view bytes, const TableArguments& arguments) {
   if (files::is_npy(bytes)) return files::decode_npy(bytes);
-  if (!files::is_npz(bytes)) return files::decode_csv(bytes).numbers;
+  if (!files::is_npz(bytes)) {
+    Table table(bytes, arguments, {});
+    return table.numbers(arguments.columns ? table.take_listed(*arguments.columns) : table.remaining());
+  }
   const NamedArrays arrays = files::decode_npz(bytes);
   if (arrays.size() != 1) fail("expected one array, but it holds {}", arrays.size());
   return arrays[0].second;
@@ -131,7 +133,7 @@ void add_source(const Graph& graph, Tensor input, const std::string& path, const
   }
   files::decode_file(path, [&](std::string_view bytes) {
     if (input || files::is_npy(bytes)) {
-      add_array(examples, input ? input : only_input(wanted), decode_array(bytes));
+      add_array(examples, input ? input : only_input(wanted), decode_array(bytes, arguments.tables));
     } else if (files::is_npz(bytes)) {
       const auto may_skip = [&](const std::string& key) {
         if (graph.contains(key) || key == arguments.labels || names_labels(key, wanted)) return false;
@@ -162,13 +164,25 @@ Array load_images(const Examples& examples, const std::vector<int64_t>& indices,
   return batch;
 }
 
+/// To read every file of a large set would take as long as an epoch, so most are known by their size.
+std::string fingerprint_of(const std::vector<std::string>& images, const ImageArguments& arguments) {
+  constexpr size_t kFilesRead = 1000;
+  train::Checksum checksum;
+  checksum.add(text("{} {}", arguments.scale.value_or(0), arguments.bgr));
+  checksum.add(Array(arguments.mean));
+  checksum.add(Array(arguments.deviation));
+  for (size_t i = 0; i < images.size(); ++i) {
+    std::error_code ignored;
+    checksum.add(i % (images.size() / kFilesRead + 1) == 0 ? files::read_file(images[i])
+                                                           : std::to_string(fs::file_size(images[i], ignored)));
+  }
+  return std::to_string(checksum.value());
+}
+
 }  // namespace
 
 bool names_labels(const std::string& name, const Wanted& wanted) {
-  // The last is what numpy.savez calls its second array.
-  constexpr const char* kUsual[] = {"label", "labels", "target", "targets", "class", "y", "arr_1"};
-  return name == wanted.labelled ||
-         std::ranges::any_of(kUsual, [&](const char* usual) { return strcasecmp(name.c_str(), usual) == 0; });
+  return name == wanted.labelled || is_usual_for_labels(name);
 }
 
 bool names_a_file(const std::optional<std::string>& labels) {
@@ -185,8 +199,11 @@ Array shaped_like(const Array& rows, const PartialShape& like) {
 Examples load_examples(const Graph& graph, const Wanted& wanted, const std::vector<std::string>& sources,
                        const DataArguments& arguments) {
   Examples examples;
-  if (wanted.labelled && names_a_file(arguments.labels))
-    examples.labels = files::decode_file(*arguments.labels, decode_array);
+  if (wanted.labelled && names_a_file(arguments.labels)) {
+    examples.labels = files::decode_file(*arguments.labels, [&](std::string_view bytes) {
+      return decode_array(bytes, {arguments.tables.header, {}});
+    });
+  }
   for (const std::string& source : sources) {
     const size_t equals = path_exists(source) ? std::string::npos : source.find('=');
     const Tensor input = equals == std::string::npos ? Tensor() : graph[source.substr(0, equals)];
@@ -209,6 +226,9 @@ train::Dataset to_dataset(const Examples& examples, const ImageArguments& argume
     std::vector<Array> batch = load_arrays(indices);
     batch.push_back(load_images(examples, indices, arguments));
     return batch;
+  };
+  data.fingerprint = [images = examples.images, arguments, of_arrays = data.fingerprint] {
+    return of_arrays() + " " + fingerprint_of(images, arguments);
   };
   return data;
 }

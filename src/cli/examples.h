@@ -29,6 +29,8 @@ struct Examples {
   Tensor image_input;
   /// If any of it came from a table: the names, if it has any, of the columns that were taken in order.
   std::optional<std::vector<std::string>> columns;
+  /// For each input that a table with names fed, the names of its columns.
+  std::vector<std::pair<Tensor, std::vector<std::string>>> column_names;
 };
 
 /// Each source is [NAME=]PATH.

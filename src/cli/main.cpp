@@ -108,6 +108,16 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
   add_repeated(command, "-i,--input", feeds.files, "A .npy, .npz, .png, .jpg or .csv file; one input needs no NAME")
       ->type_name("[NAME=]FILE");
 
+  command.option_defaults()->group("Tables");
+  add_optional(command, "--columns", feeds.tables.columns, "Those to feed, in the model's order: names, 3,1,2 or 2-9")
+      ->type_name("A,B");
+  CLI::Option* header = command.add_flag_callback(
+      "--header", [&feeds] { feeds.tables.header = true; }, "A first line such as 0,1,2 names the columns");
+  command
+      .add_flag_callback(
+          "--no-header", [&feeds] { feeds.tables.header = false; }, "Such a line is data")
+      ->excludes(header);
+
   ImageArguments& images = feeds.images;
   const CLI::Validator any_number = number("a number", [](double) { return true; });
   command.option_defaults()->group("Images, fed as (pixel * scale - mean) / std with pixel in [0, 1]");
@@ -259,7 +269,8 @@ void add_loss_options(CLI::App& command, TrainArguments& arguments) {
       ->type_name("LOSS");
   add_optional(command, "--of", arguments.of, "The tensor to compare with the labels; default: the only output")
       ->type_name("NAME");
-  add_optional(command, "--class-axis", arguments.class_axis, "For cross-entropy; default: the last")->type_name("N");
+  add_optional(command, "--class-axis", arguments.class_axis, "For cross-entropy, where the labels do not tell")
+      ->type_name("N");
   add_optional(command, "--ignore-index", arguments.ignore_index, "The label that marks padding")->type_name("N");
   add_optional(command, "--label-smoothing", arguments.label_smoothing, "From 0 to 1")->type_name("X");
   add_optional(command, "--train-op", arguments.train_op, "Run this step of the model's own")->type_name("NODE");
@@ -321,7 +332,12 @@ void add_train(CLI::App& app, TrainArguments& arguments) {
       "Examples:\n"
       "  regraft train model.onnx --data data.npz --loss mse --optimizer sgd --lr 0.01 --steps 100 -o trained.onnx\n"
       "  mpirun -n 4 regraft train model.onnx --data photos --loss cross-entropy --epochs 5 -o trained.onnx");
-  command.callback([&arguments] { train_model(arguments); });
+  command.callback([&arguments] {
+    // The options for tables are meant for the data, and not for the values that all batches share.
+    arguments.data.tables = arguments.feeds.tables;
+    arguments.feeds.tables.columns.reset();
+    train_model(arguments);
+  });
 }
 
 void add_convert(CLI::App& app, ConvertArguments& arguments) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "cli/examples.h"
 
 // The losses that `regraft train` attaches to a model, by name.
@@ -19,12 +21,21 @@ class Objective {
   void feed_labels(Examples& examples) const;
 
  private:
-  Array conformed(const Array& labels) const;
+  /// Of the output, with a rank for one that has none.
+  Dims output_dims() const;
+  int choose_class_axis(const Array& labels) const;
+  void number_classes(std::vector<std::string> classes);
+  Array conformed(const Examples& examples) const;
+  Array as_classes(const Array& labels) const;
+  void check_range(const Array& labels) const;
 
+  std::string name_;
   Tensor output_;
   /// Set for softmax cross-entropy.
-  std::optional<int64_t> class_axis_;
-  std::vector<std::string> classes_;
+  std::optional<int> class_axis_;
+  std::optional<int64_t> ignore_index_;
+  /// For labels that are words or folders.
+  std::map<std::string, int64_t> numbers_;
   Tensor labels_;
   Tensor loss_;
   NamedTensors metrics_;

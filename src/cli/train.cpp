@@ -4,6 +4,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "api/columns.h"
 #include "api/edit/transaction.h"
 #include "api/named.h"
 #include "api/training.h"
@@ -15,6 +16,8 @@
 #include "cli/results.h"
 #include "cli/saving.h"
 #include "cli/terminal.h"
+#include "train/parameters.h"
+#include "train/scores.h"
 
 namespace regraft::cli {
 namespace {
@@ -25,7 +28,11 @@ volatile std::sig_atomic_t is_interrupted = 0;
 
 /// The first signal lets the step finish and the checkpoint be written. A second one ends the process.
 void stop_gently_on_signals() {
-  for (const int number : {SIGINT, SIGTERM}) {
+  // A write to a closed pipe, or past a limit on files, then only fails.
+  for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    // As nohup arranges.
+    if (number == SIGHUP && std::signal(number, SIG_IGN) == SIG_IGN) continue;
     std::signal(number, [](int received) {
       is_interrupted = 1;
       std::signal(received, SIG_DFL);
@@ -132,6 +139,24 @@ Wanted wanted_for(const Graph& graph, const Plan& plan, std::optional<double> ra
   return wanted;
 }
 
+std::string describe(const train::ParameterCounts& counts) {
+  return text("parameters: {} trained, {} frozen{}", counts.trained, counts.frozen,
+              counts.tied ? text(", {} tied", *counts.tied) : "");
+}
+
+/// A finished training can do without its checkpoint, since the model is saved next.
+train::History fit_to_the_end(Node step, Tensor loss, const train::Dataset& data, const train::FitOptions& options,
+                              bool& is_kept) {
+  try {
+    return train::fit(step, loss, data, options);
+  } catch (const train::UnsavedCheckpoint& failure) {
+    if (!failure.history.finished) throw;
+    print_note(text("the last step has no checkpoint: {}", failure.what()));
+    is_kept = false;
+    return failure.history;
+  }
+}
+
 std::string summarize(const train::History& history) {
   if (history.steps.empty()) return "the checkpoint had already reached the last step";
   const train::Report& last = history.steps.back();
@@ -174,6 +199,7 @@ void train_model(const TrainArguments& arguments) {
   std::optional<Objective> objective;
   if (!plan.loss) objective.emplace(arguments, plan.output.second, examples);
   const std::vector<std::string> columns = examples.columns.value_or(std::vector<std::string>());
+  const auto column_names = examples.column_names;
   const auto dataset_of = [&](Examples loaded) {
     if (loaded.columns && *loaded.columns != columns && std::ranges::is_permutation(*loaded.columns, columns))
       fail("the columns for validation are {}; put them in the order {}", quote_all(*loaded.columns),
@@ -193,12 +219,14 @@ void train_model(const TrainArguments& arguments) {
   options.data_parallel = true;
   options.on_step = [](const train::Report&) { return is_interrupted == 0; };
 
-  const Tensor loss = objective ? objective->loss() : plan.loss;
+  const Tensor loss = objective ? objective->loss() : plan.step ? plan.loss : train::with_ratio_exposed(plan.loss);
   const Node step = plan.step ? *plan.step : minimize(loss, arguments.optimizer, train::count_steps(data, options));
   if (leads && options.resume && !path_exists(*options.checkpoint))
     print_note(text("there is no {} yet, so training starts from the beginning", *options.checkpoint));
   stop_gently_on_signals();
-  const train::History history = train::fit(step, loss, data, options);
+  if (leads) print_note(describe(train::count_parameters(step, loss, options.run.training)));
+  bool is_kept = true;
+  const train::History history = fit_to_the_end(step, loss, data, options, is_kept);
   if (!history.finished) {
     fail("interrupted after step {}, which is in {}; add --resume to carry on", history.steps.back().step,
          *options.checkpoint);
@@ -206,7 +234,14 @@ void train_model(const TrainArguments& arguments) {
   if (!leads) return;
   // Without the labels, the loss and the optimizer, the result is the same model with other weights.
   remove_nodes(*graph.operator->(), graph->nodes(first_added));
-  graph.save(output);
+  for (const auto& [input, names] : column_names) keep_column_names(input, names, output);
+  try {
+    graph.save(output);
+  } catch (const Error& error) {
+    if (!is_kept) throw;
+    fail(error.kind(), "{}; the trained weights are in {}, so add --resume to save them again", error.what(),
+         *options.checkpoint);
+  }
   print(summarize(history));
 }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import Image, ImageOps
 
 from support.command import arrays_from, complaint, echo_model, fed, succeed
 
@@ -113,6 +113,26 @@ def test_jpeg(rng, mode, progressive):
     assert_allclose(fed("x.JPG", [24, 32, 3]) * 255, Image.open("x.JPG").convert("RGB"), atol=4)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize(("name", "byte_order"), [("x.jpg", ">"), ("x.png", "<")])
+def test_a_photo_is_turned_upright(rng, orientation, name, byte_order):
+    exif = Image.Exif()
+    exif.endian, exif[0x112] = byte_order, orientation
+    picture(rng).save(name, exif=exif, subsampling=0)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(name)))
+    assert_allclose(fed(name, ["h", "w", 3]) * 255, expected, atol=4)
+
+
+def test_the_tag_is_found_behind_other_segments(rng):
+    exif = Image.Exif()
+    exif[0x112] = 8
+    picture(rng).save("x.jpg", exif=exif, subsampling=0)
+    segments = [(0xE1, b"http://ns.adobe.com/xap/1.0/\0<x/>"), (0xE2, b"\0" * 60000), (0xFE, b"a comment")]
+    others = b"".join(bytes([0xFF, kind]) + (len(data) + 2).to_bytes(2, "big") + data for kind, data in segments)
+    Path("x.jpg").write_bytes(b"\xff\xd8" + others + Path("x.jpg").read_bytes()[2:])
+    assert_allclose(fed("x.jpg", [8, 6, 3]) * 255, ImageOps.exif_transpose(Image.open("x.jpg")), atol=4)
+
+
 @pytest.mark.parametrize(("height", "width"), [(5, 7), (40, 25)])
 def test_an_image_of_another_size_is_resized_as_pillow_does(rng, height, width):
     image = picture(rng, 20, 30)
@@ -184,10 +204,9 @@ def test_csv_takes_the_rank_of_the_input(stored, declared, shape):
     assert_array_equal(fed("x.csv", declared, np.int64), values.reshape(shape), strict=True)
 
 
-@pytest.mark.parametrize(("below", "rows"), [("4.0,5.0,6.0", [[4, 5, 6]]), ("4,5,6", [[0, 1, 2], [4, 5, 6]])])
-def test_csv_whose_columns_pandas_numbered(below, rows):
-    Path("x.csv").write_text(f"0,1,2\n{below}\n")
-    assert fed("x.csv", ["n", 3]).tolist() == rows
+def test_csv_whose_columns_pandas_numbered():
+    Path("x.csv").write_text("0,1,2\n4.0,5.0,6\n")
+    assert fed("x.csv", ["n", 3]).tolist() == [[4, 5, 6]]
 
 
 def test_csv_keeps_long_integers_and_reads_booleans():

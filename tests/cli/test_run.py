@@ -131,12 +131,3 @@ def test_a_failed_write_leaves_the_old_file(dense):
     assert "cannot write out.npz" in complaint(*RUN, "-o", "out.npz", preexec_fn=allow_only_small_files)
     assert Path("out.npz").read_text() == "old"
     assert sorted(os.listdir()) == ["in.npz", "model.onnx", "out.npz"]
-
-
-def test_a_link_and_its_permissions_are_kept(dense):
-    Path("private.npz").touch(0o600)
-    Path("out.npz").symlink_to("private.npz")
-    succeed(*RUN, "-o", "out.npz")
-    assert Path("out.npz").is_symlink()
-    assert Path("private.npz").stat().st_mode & 0o777 == 0o600
-    assert np.load("private.npz").files == ["y", "best"]

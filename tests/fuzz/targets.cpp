@@ -87,7 +87,7 @@ void read_arrays(const Sandbox& /*sandbox*/, std::string_view bytes) {
   } else if (files::is_npz(bytes)) {
     files::decode_npz(bytes);
   } else {
-    files::decode_csv(bytes, files::Words::allowed);
+    files::decode_csv(bytes);
   }
 }
 

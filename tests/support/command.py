@@ -6,11 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("REGRAFT_BUILD", ROOT / "build" / "dev")).resolve()
 EXAMPLES = ROOT / "examples"
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+MPIRUN += ["--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "1"]
+needs_mpi = pytest.mark.skipif(not (BUILD / "lib/libregraft_mpi.so").exists(), reason="built without MPI")
 
 
 def execute(*arguments, program="regraft", **options):

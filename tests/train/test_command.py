@@ -21,14 +21,11 @@ from PIL import Image
 from torch.nn import functional as F
 
 from support import assert_close
-from support.command import BUILD, complaint, save_model, succeed
+from support.command import BUILD, MPIRUN, complaint, needs_mpi, save_model, succeed
 
 SGD = ["--optimizer", "sgd", "--lr", "0.1"]
 MSE = ["train", "model.onnx", "--loss", "mse", *SGD]
 CLASSIFY = ["train", "model.onnx", "--loss", "cross-entropy", *SGD]
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
-MPIRUN += ["--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "1"]
-needs_mpi = pytest.mark.skipif(not (BUILD / "lib/libregraft_mpi.so").exists(), reason="built without MPI")
 
 
 @pytest.fixture(autouse=True)
@@ -137,6 +134,22 @@ def test_folders_of_images(rng):
     assert_close(weights()["w"], by_pytorch(w, x, labels, F.cross_entropy))
 
 
+def test_the_parameters_are_counted_before_the_first_step(rng):
+    shapes = {"table": (5, 3), "fixed": (3, 3), "scale": (3,), "bias": (3,), "mean": (3,), "var": (3,), "unused": (7,)}
+    nodes = [
+        make_node("Gather", ["table", "x"], ["embedded"]),
+        make_node("MatMul", ["embedded", "fixed"], ["h"]),
+        make_node("BatchNormalization", ["h", "scale", "bias", "mean", "var"], ["normal"]),
+        make_node("Transpose", ["table"], ["head"]),
+        make_node("MatMul", ["normal", "head"], ["y"]),
+    ]
+    stored = {name: rng.uniform(1, 2, shape).astype(np.float32) for name, shape in shapes.items()}
+    save_model(nodes, {"x": (["n"], np.int64)}, ["y"], stored)
+    np.savez("data.npz", x=[0, 1, 4], y=[1, 2, 3])
+    printed = succeed(*CLASSIFY, "--data", "data.npz", "--freeze", "fixed", "-o", "out.onnx").stderr
+    assert printed.startswith("regraft: note: parameters: 21 trained, 9 frozen, 15 tied\n")
+
+
 def test_tensorflow_reads_the_scalars(rng):
     import tensorflow as tf
 
@@ -199,7 +212,8 @@ def test_on_a_terminal_the_bar_is_drawn_over_itself(columns, rng):
     with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
         while part := file.read(4096):
             shown += part
-    assert shown.count(b"\n") == 1
+    note, _, shown = shown.partition(b"\n")
+    assert b"parameters" in note and shown.count(b"\n") == 1
     first, *_, last = re.fullmatch("\r(.*)\x1b\\[K\r\n", shown.decode())[1].split("\x1b[K\r")
     assert first.startswith("[          ] 1/50  loss ") and last.startswith("[==========] 50/50  loss ")
     assert len(last) == 29 if columns == 30 else re.search(r" steps/s  0:00 left  lr 0.1$", last)

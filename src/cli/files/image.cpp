@@ -11,6 +11,7 @@
 
 #include "array/fail.h"
 #include "array/limits.h"
+#include "cli/files/exif.h"
 
 namespace regraft::files {
 namespace {
@@ -57,9 +58,22 @@ Array decode_image(std::string_view bytes, int channels) {
   const std::unique_ptr<uint16_t, void (*)(void*)> pixels(
       stbi_load_16_from_memory(data, size, &width, &height, &stored_channels, channels), stbi_image_free);
   if (!pixels) fail(Error::Kind::file, "the image is damaged, or is a kind of PNG or JPEG that is not supported");
-  Array image = Array::empty(DType::float32, {height, width, channels > 0 ? channels : stored_channels});
-  std::transform(pixels.get(), pixels.get() + image.size(), image.mutable_values<float>().begin(),
-                 [](uint16_t level) { return static_cast<float>(level) / UINT16_MAX; });
+  if (channels == 0) channels = stored_channels;
+
+  const Orientation turn = orientation_of(bytes);
+  const Shape shape = turn.transposed ? Shape{width, height, channels} : Shape{height, width, channels};
+  Array image = Array::empty(DType::float32, shape);
+  float* next = image.mutable_values<float>().data();
+  for (int64_t y = 0; y < shape[0]; ++y) {
+    for (int64_t x = 0; x < shape[1]; ++x) {
+      auto [row, column] = turn.transposed ? std::pair(x, y) : std::pair(y, x);
+      if (turn.rows_reversed) row = height - 1 - row;
+      if (turn.columns_reversed) column = width - 1 - column;
+      const uint16_t* pixel = pixels.get() + (row * width + column) * channels;
+      next = std::transform(pixel, pixel + channels, next,
+                            [](uint16_t level) { return static_cast<float>(level) / UINT16_MAX; });
+    }
+  }
   return image;
 }
 

@@ -11,7 +11,7 @@ namespace regraft::files {
 /// PNG or JPEG.
 bool is_image(std::string_view bytes);
 
-/// `channels` is 1 for grey, 3 for RGB, 4 for RGBA, or 0 for what the file has.
+/// Upright, by its EXIF tag. `channels` is 1 for grey, 3 for RGB, 4 for RGBA, or 0 for what the file has.
 Array decode_image(std::string_view bytes, int channels);
 
 /// With 8 bits to a channel.
