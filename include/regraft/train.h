@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "regraft/error.h"
 #include "regraft/graph.h"
 #include "regraft/ops.h"
 
