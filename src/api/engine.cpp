@@ -1,11 +1,10 @@
 #include "api/engine.h"
 
-#include <sched.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <charconv>
 #include <cstdlib>
-#include <thread>
 
 #include "array/fail.h"
 #include "cpu/backend.h"
@@ -37,17 +36,10 @@ class CpuEvaluator final : public Evaluator {
 
 constexpr int kMostThreads = 4096;
 
-int usable_cores() {
-#ifdef __linux__
-  if (cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-}
-
 int default_threads() {
   const char* setting = std::getenv("REGRAFT_THREADS");
   const std::string_view digits = setting ? setting : "";
-  if (digits.empty()) return usable_cores();
+  if (digits.empty()) return cpu::usable_cores();
   int count = 0;
   const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), count).ptr;
   if (end != digits.data() + digits.size() || count < 1 || count > kMostThreads) {
@@ -59,6 +51,11 @@ int default_threads() {
 /// 0 until it is set or first needed.
 std::atomic<int> threads = 0;
 std::atomic<uint64_t> next_key = 0;
+std::atomic<uint64_t> forks = 0;
+
+// A child would otherwise repeat the numbers of its parent and its siblings. Its own follow from the seed all the same.
+void reseed_child() { next_key = (next_key * 0xbf58476d1ce4e5b9 + forks.exchange(0)) * 0x94d049bb133111eb; }
+[[maybe_unused]] const int kReseedsChildren = pthread_atfork([] { ++forks; }, nullptr, reseed_child);
 
 }  // namespace
 
@@ -75,11 +72,14 @@ void set_threads(int count) {
 
 int get_threads() {
   if (threads == 0) threads = default_threads();
-  return threads;
+  return cpu::granted_threads(threads);
 }
 
-// The odd multiplier puts the runs of neighbouring seeds far apart.
-void set_seed(uint64_t seed) { next_key = seed * 0x9e3779b97f4a7c15; }
+void set_seed(uint64_t seed) {
+  // The odd multiplier puts the runs of neighbouring seeds far apart.
+  next_key = seed * 0x9e3779b97f4a7c15;
+  forks = 0;
+}
 
 int64_t draw_run_key() { return static_cast<int64_t>(next_key++); }
 

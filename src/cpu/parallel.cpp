@@ -4,6 +4,10 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <set>
+#include <vector>
+
+#include "array/interrupt.h"
 
 namespace regraft::cpu {
 namespace {
@@ -17,13 +21,31 @@ void pause_before_forks() {
 
 }  // namespace
 
-ThreadScope::ThreadScope(int threads) : saved_(omp_get_max_threads()) {
+int usable_cores() {
+  // With places, OpenMP has bound this thread to the first, so its affinity no longer tells.
+  std::set<int> cores;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> own(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, own.data());
+    cores.insert(own.begin(), own.end());
+  }
+  return cores.empty() ? omp_get_num_procs() : static_cast<int>(cores.size());
+}
+
+int granted_threads(int wanted) {
+  // oneDNN never nests a team, even where OpenMP would.
+  return omp_in_parallel() || omp_get_max_active_levels() == 0 ? 1 : std::min(wanted, omp_get_thread_limit());
+}
+
+ThreadScope::ThreadScope(int threads) : saved_threads_(omp_get_max_threads()), was_dynamic_(omp_get_dynamic() != 0) {
   pause_before_forks();
-  if (threads != saved_) omp_set_num_threads(threads);
+  if (const int granted = granted_threads(threads); granted != saved_threads_) omp_set_num_threads(granted);
+  if (was_dynamic_) omp_set_dynamic(0);
 }
 
 ThreadScope::~ThreadScope() {
-  if (omp_get_max_threads() != saved_) omp_set_num_threads(saved_);
+  if (omp_get_max_threads() != saved_threads_) omp_set_num_threads(saved_threads_);
+  if (was_dynamic_) omp_set_dynamic(1);
 }
 
 int thread_count() { return omp_get_max_threads(); }
@@ -31,6 +53,15 @@ int thread_count() { return omp_get_max_threads(); }
 int threads_for(int64_t count, int64_t cost) {
   const int64_t affordable = std::min(count, count * cost / kWorthAThread);
   return affordable < 2 ? 1 : static_cast<int>(std::min<int64_t>(affordable, thread_count()));
+}
+
+int64_t items_per_round(int64_t cost) {
+  constexpr int64_t kRoundCost = 500'000'000;
+  return std::max<int64_t>(kRoundCost * thread_count() / std::max<int64_t>(cost, 1), 1);
+}
+
+void allow_interrupt() {
+  if (omp_get_level() == 0) check_interrupt();
 }
 
 void detail::run_shares(int threads, int64_t count, const void* body, void (*call)(const void*, Share)) {

@@ -5,7 +5,14 @@
 // The one thread pool, which is OpenMP's and is shared with oneDNN.
 namespace regraft::cpu {
 
-/// Sets the size of the calling thread's team for as long as it lives. Other users of OpenMP keep their own setting.
+/// The cores that OpenMP may put threads on.
+int usable_cores();
+
+/// The largest team of up to `wanted` that the calling thread is certain to get in a ThreadScope. oneDNN splits its
+/// work when it plans, and with fewer threads than that it leaves parts out, or waits for them for ever.
+int granted_threads(int wanted);
+
+/// Fixes the size of the calling thread's team for as long as it lives. Other users of OpenMP keep their own settings.
 class ThreadScope {
  public:
   explicit ThreadScope(int threads);
@@ -14,7 +21,8 @@ class ThreadScope {
   ~ThreadScope();
 
  private:
-  int saved_;
+  int saved_threads_;
+  bool was_dynamic_;
 };
 
 /// The size of the team. A kernel always runs with the size that it was made for.
@@ -27,6 +35,11 @@ inline constexpr int64_t kScalarCost = 4;
 
 /// How many threads `count` items are worth, if each costs about `cost` simple operations on one element.
 int threads_for(int64_t count, int64_t cost);
+
+/// How many items of this cost the team should take at a time, so that an interrupt waits only tenths of a second.
+int64_t items_per_round(int64_t cost);
+/// Call it between rounds. It may throw, except in a parallel region, where it does nothing.
+void allow_interrupt();
 
 /// A consecutive share of the items, and the number of the thread that has it.
 struct Share {
