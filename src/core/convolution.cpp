@@ -4,7 +4,7 @@ namespace regraft::ops {
 namespace {
 
 Type convolved_type(const Type& x, const Type& weights, const Convolution& how) {
-  expect_float(x);
+  if (!is_integer(x.dtype)) expect_float(x);
   expect_same_dtype(x, weights);
   const bool divisible = !weights.dim(0).is_static() || weights.dim(0).size() % how.groups == 0;
   if (x.rank() != weights.rank() || !compatible(x.dim(1), weights.dim(1) * how.groups) || !divisible) {
@@ -89,7 +89,9 @@ Tensor conv_weights_grad(Tensor x, Tensor grad, const Sizes& weights_shape, cons
 }
 
 Tensor conv(const Operand& x, const Operand& weights, const Sliding& sliding, int64_t groups) {
-  const Tensors operands = unify({x, weights}, true);
+  Tensors operands = unify({x, weights});
+  // The sums would soon overflow a narrow integer.
+  if (size_of(operands[0].dtype()) < 4) operands = unify({operands[0], operands[1]}, true);
   return convolve(operands[0], operands[1], {to_window(sliding), groups});
 }
 

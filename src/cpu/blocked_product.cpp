@@ -29,6 +29,10 @@ Lookahead block_of(Matrix matrix, int64_t rows, int64_t columns) {
 
 }  // namespace
 
+int64_t ProductShape::depth_of_round(int64_t block) const {
+  return block * std::min(items_per_round((m + 4) * n * block / 8), divide_up(k, block));
+}
+
 BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int threads)
     : shape_(shape), is_packed_(is_packed) {
   const auto [m, n, k, transpose_a, transpose_b] = shape;
@@ -53,6 +57,7 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   column_parts_ = divide_up(n, part_columns_);
 
   depth_ = divide_up(k, divide_up(k, kDepth));
+  round_ = shape.depth_of_round(depth_);
   const int64_t blocks = divide_up(part_columns_ * depth_, kBlockFloats);
   is_streamed_ = is_packed && part_rows_ <= kFewRows;
   columns_ = is_streamed_ ? width : share_of(part_columns_, blocks, width);
@@ -60,7 +65,8 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? strips_size(rows_, depth_) : 0), 1, 16);
 }
 
-void BlockedProduct::multiply_part(int64_t part, const ProductOperands& operands, float* scratch) const {
+void BlockedProduct::multiply_part(int64_t part, int64_t first_level, const ProductOperands& operands,
+                                   float* scratch) const {
   const auto [m, n, k, transpose_a, transpose_b] = shape_;
   const int64_t width = panel_width();
   const Matrix a = shape_.a(operands.a);
@@ -83,7 +89,7 @@ void BlockedProduct::multiply_part(int64_t part, const ProductOperands& operands
 
   for (int64_t row = first_row; row < end_row; row += rows_) {
     const int64_t rows = std::min(rows_, end_row - row);
-    for (int64_t level = 0; level < k; level += depth_) {
+    for (int64_t level = first_level; level < std::min(k, first_level + round_); level += depth_) {
       const int64_t depth = std::min(depth_, k - level);
       const bool has_strips = transpose_a && m > 128;
       if (has_strips) pack_strips(a.from(row, level), rows, depth, copied_a);
@@ -104,11 +110,13 @@ void BlockedProduct::multiply_part(int64_t part, const ProductOperands& operands
 }
 
 void BlockedProduct::operator()(const ProductOperands& operands, void* scratch) const {
-  parallel_for(row_parts_ * column_parts_, kWorthAThread, [&](Share share) {
-    for (int64_t part = share.begin; part < share.end; ++part) {
-      multiply_part(part, operands, static_cast<float*>(scratch) + part * scratch_per_thread_);
-    }
-  });
+  for (int64_t level = 0; level < shape_.k; level += round_) {
+    if (level > 0) allow_interrupt();
+    parallel_for(row_parts_ * column_parts_, kWorthAThread, [&](Share share) {
+      for (int64_t part = share.begin; part < share.end; ++part)
+        multiply_part(part, level, operands, static_cast<float*>(scratch) + part * scratch_per_thread_);
+    });
+  }
 }
 
 }  // namespace regraft::cpu

@@ -18,6 +18,8 @@ struct ProductShape {
   Matrix b(const float* data) const { return transpose_b ? Matrix{data, 1, k} : Matrix{data, n}; }
   /// In the units of `parallel_for`. With few rows, it is that of reading b.
   int64_t cost() const { return (m + 4) * n * k / 8; }
+  /// How much of k to sum between two chances of an interrupt, in whole blocks of this depth.
+  int64_t depth_of_round(int64_t block) const;
 };
 
 /// `start` and `finish` are as in a PanelProduct.
@@ -39,7 +41,7 @@ class BlockedProduct {
   void operator()(const ProductOperands& operands, void* scratch) const;
 
  private:
-  void multiply_part(int64_t part, const ProductOperands& operands, float* scratch) const;
+  void multiply_part(int64_t part, int64_t first_level, const ProductOperands& operands, float* scratch) const;
 
   ProductShape shape_;
   bool is_packed_;
@@ -56,6 +58,7 @@ class BlockedProduct {
   int64_t rows_;
   int64_t columns_;
   int64_t depth_;
+  int64_t round_;
   int64_t scratch_per_thread_;
 };
 

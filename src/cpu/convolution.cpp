@@ -6,6 +6,8 @@
 #include "cpu/element_loops.h"
 #include "cpu/kernels.h"
 #include "cpu/onednn.h"
+#include "cpu/parallel.h"
+#include "cpu/rounding.h"
 #include "transform/patterns.h"
 
 namespace regraft::cpu {
@@ -14,7 +16,7 @@ namespace {
 using Direction = ConvolutionProblem::Direction;
 
 /// In order of preference. The last suits all.
-constexpr const ConvolutionMethod* kMethods[] = {&depthwise_method, &pointwise_method, &winograd_method,
+constexpr const ConvolutionMethod* kMethods[] = {&depthwise_method, &pointwise_method, &winograd_method, &im2col_method,
                                                  &onednn_method};
 
 Shape spatial(const Shape& shape) { return {shape.begin() + 2, shape.end()}; }
@@ -39,13 +41,52 @@ bool is_tunable(const ConvolutionProblem& problem, DType dtype) {
 Kernel make_convolution(const KernelRequest& request) {
   const ConvolutionProblem problem = problem_of(request.op, request.params<ops::Convolution>(), request.shape(0),
                                                 request.shape(1), request.output_shape());
-  if (is_tunable(problem, request.dtype())) return onednn::make_untuned_convolution(problem);
-  return make_plain_convolution(problem, request.dtype());
+  if (!is_tunable(problem, request.dtype())) return make_plain_convolution(problem, request.dtype());
+  return im2col_method.suits(problem) ? im2col_method.make_convolution(problem)
+                                      : onednn::make_untuned_convolution(problem);
+}
+
+void split_into_rounds(ConvolutionProblem& problem) {
+  const int64_t batch = problem.x[0];
+  // In the units of `parallel_for`, between that of the plain sum and that of Winograd's algorithm.
+  const int64_t image_cost = static_cast<int64_t>(problem.flops() / 32) / batch;
+  int64_t images = std::min(batch, items_per_round(image_cost));
+  while (batch % images != 0) --images;
+  problem.rounds = batch / images;
+  problem.x[0] = problem.y[0] = images;
+}
+
+Kernel in_rounds(const Kernel& kernel, const ConvolutionProblem& problem) {
+  const bool sums = problem.direction == Direction::weights_grad;
+  const bool forward = problem.direction == Direction::forward;
+  const int64_t x = element_count(problem.x);
+  const int64_t y = element_count(problem.y);
+  const int64_t result = sums ? element_count(problem.weights) : forward ? y : x;
+  // How far each operand moves in a round.
+  Shape steps{sums || forward ? x : y, sums ? y : 0};
+  if (problem.epilogue.bias) steps.push_back(0);
+  if (problem.epilogue.addend) steps.push_back(result);
+  if (problem.epilogue.gate) steps.push_back(result);
+  const int64_t term_floats = sums ? round_up(result, 16) : 0;
+  const auto run = [=](const Buffers& buffers) {
+    auto* const term = static_cast<float*>(buffers.scratch);
+    float* const total = buffers.out<float>();
+    for (int64_t round = 0; round < problem.rounds; ++round) {
+      allow_interrupt();
+      const void* inputs[5];
+      for (size_t i = 0; i < steps.size(); ++i) inputs[i] = buffers.in<float>(i) + round * steps[i];
+      void* const output = sums && round > 0 ? term : total + round * result;
+      kernel.run({inputs, &output, term + term_floats});
+      if (sums && round > 0) std::transform(total, total + result, term, total, std::plus<>());
+    }
+  };
+  return {run, sizeof(float) * term_floats + kernel.scratch_bytes};
 }
 
 Kernel make_tuned(const KernelRequest& request) {
   const auto& problem = request.params<ConvolutionProblem>();
-  return problem.method->make_convolution(problem);
+  const Kernel kernel = problem.method->make_convolution(problem);
+  return problem.rounds == 1 ? kernel : in_rounds(kernel, problem);
 }
 
 Kernel make_packer(const KernelRequest& request) {
@@ -55,7 +96,8 @@ Kernel make_packer(const KernelRequest& request) {
 
 /// `operands` are the images and the plain weights, and then those of the epilogue.
 Tensor emit_tuned(const ConvolutionProblem& problem, Tensors operands, const Shape& result) {
-  operands[1] = emit_static(pack_weights_op, problem, {operands[1]}, {problem.method->packed_weight_count(problem)});
+  if (problem.method->make_weight_packer)
+    operands[1] = emit_static(pack_weights_op, problem, {operands[1]}, {problem.method->packed_weight_count(problem)});
   return emit_static(tuned_conv_op, problem, operands, result);
 }
 
@@ -115,7 +157,7 @@ Attributes ConvolutionProblem::describe() const {
 }
 
 double ConvolutionProblem::flops() const {
-  return 2 * static_cast<double>(element_count(y)) *
+  return 2 * static_cast<double>(rounds * element_count(y)) *
          static_cast<double>(element_count({weights.begin() + 1, weights.end()}));
 }
 
@@ -126,6 +168,7 @@ bool place_convolution(const ir::Node& node, Layouts& layouts) {
   ConvolutionProblem problem = problem_of(*node.def, node.params.as<ops::Convolution>(), types[0].static_shape(),
                                           types[1].static_shape(), types[2].static_shape());
   if (!is_tunable(problem, node.output().dtype())) return false;
+  split_into_rounds(problem);
   problem.method = *std::ranges::find_if(kMethods, [&](const auto* method) { return method->suits(problem); });
   problem.x_layout = problem.y_layout = layouts.layout_of(node.input(0));
   problem.method->choose_layouts(problem);
@@ -154,7 +197,7 @@ Tensors fuse_epilogue(const ir::Node& node) {
     ConvolutionProblem problem = convolution->params.as<ConvolutionProblem>();
     Tensors operands = convolution->inputs();
     if (problem.direction == Direction::weights_grad || !extend_epilogue(problem, operands, node, side)) continue;
-    operands[1] = operands[1]->producer().input(0);
+    if (problem.method->make_weight_packer) operands[1] = operands[1]->producer().input(0);
     return {emit_tuned(problem, operands, node.output()->type().static_shape())};
   }
   return {};

@@ -40,18 +40,21 @@ struct ConvolutionProblem {
   Layout y_layout;
   const ConvolutionMethod* method = nullptr;
   Epilogue epilogue = {};
+  /// A long convolution takes its batch in equal parts, and can be interrupted between them. The shapes are of one.
+  int64_t rounds = 1;
 
   bool operator==(const ConvolutionProblem&) const = default;
   Attributes describe() const;
   double flops() const;
 };
 
-/// A way to compute float32 convolutions in all three directions. No operand is empty.
+/// A way to compute float32 convolutions, in the directions that it suits. No operand is empty.
 struct ConvolutionMethod {
   std::string_view name;
   bool (*suits)(const ConvolutionProblem&);
   /// Both layouts come set to the one that the first operand has.
   void (*choose_layouts)(ConvolutionProblem&);
+  /// Both are null if it reads plain weights.
   int64_t (*packed_weight_count)(const ConvolutionProblem&);
   Kernel (*make_weight_packer)(const ConvolutionProblem&);
   /// Reads packed weights, and writes a gradient of the weights in their plain form.
@@ -61,7 +64,7 @@ struct ConvolutionMethod {
   bool may_overwrite_epilogue = false;
 };
 
-extern const ConvolutionMethod depthwise_method, pointwise_method, winograd_method, onednn_method;
+extern const ConvolutionMethod depthwise_method, pointwise_method, winograd_method, im2col_method, onednn_method;
 
 void put_channels_last(ConvolutionProblem& problem);
 

@@ -4,6 +4,7 @@
 #include "array/dispatch.h"
 #include "cpu/convolution.h"
 #include "cpu/parallel.h"
+#include "cpu/rounding.h"
 #include "cpu/taps.h"
 
 namespace regraft::cpu {
@@ -23,17 +24,23 @@ class PlainConvolution {
     switch (problem_.direction) {
       case Direction::forward:
         std::fill_n(out, element_count(problem_.y), T{});
-        return for_each_product([&](Tap at) { out[at.y] += first[at.x] * second[at.weight]; });
+        return for_each_product([&](Tap at) { add_product(out[at.y], first[at.x], second[at.weight]); });
       case Direction::input_grad:
         std::fill_n(out, element_count(problem_.x), T{});
-        return for_each_product([&](Tap at) { out[at.x] += first[at.y] * second[at.weight]; });
+        return for_each_product([&](Tap at) { add_product(out[at.x], first[at.y], second[at.weight]); });
       case Direction::weights_grad:
         std::fill_n(out, element_count(problem_.weights), T{});
-        return for_each_product([&](Tap at) { out[at.weight] += first[at.x] * second[at.y]; });
+        return for_each_product([&](Tap at) { add_product(out[at.weight], first[at.x], second[at.y]); });
     }
   }
 
  private:
+  static void add_product(T& sum, T a, T b) {
+    // Wide and unsigned, so that integers wrap around.
+    using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+    sum = static_cast<T>(sum + static_cast<Wide>(a) * b);
+  }
+
   template <class Body>
   void for_each_product(const Body& body) const {
     const int64_t inputs = problem_.weights[1];
@@ -42,17 +49,22 @@ class PlainConvolution {
     const bool by_input = problem_.direction == Direction::input_grad;
     const int64_t others = by_input ? outputs : inputs;
     const int64_t cost = kScalarCost * problem_.x[0] * others * std::ssize(taps_.rows) * std::ssize(taps_.columns);
-    parallel_for(by_input ? inputs : outputs, cost, [&](Share share) {
-      for (int64_t own = share.begin; own < share.end; ++own) {
-        for (int64_t rest = 0; rest < problem_.x[0] * others; ++rest) {
-          const int64_t other = rest % others;
-          const Tap start = start_of(rest / others, by_input ? own : other, by_input ? other : own);
-          for (const Tap& row : taps_.rows) {
-            for (const Tap& column : taps_.columns) body(start + row + column);
+    const int64_t channels = by_input ? inputs : outputs;
+    const int64_t round = round_up(items_per_round(cost), thread_count());
+    for (int64_t first = 0; first < channels; first += round) {
+      if (first > 0) allow_interrupt();
+      parallel_for(std::min(round, channels - first), cost, [&](Share share) {
+        for (int64_t own = first + share.begin; own < first + share.end; ++own) {
+          for (int64_t rest = 0; rest < problem_.x[0] * others; ++rest) {
+            const int64_t other = rest % others;
+            const Tap start = start_of(rest / others, by_input ? own : other, by_input ? other : own);
+            for (const Tap& row : taps_.rows) {
+              for (const Tap& column : taps_.columns) body(start + row + column);
+            }
           }
         }
-      }
-    });
+      });
+    }
   }
 
   /// `from` counts the input channels of the group that `to` is in.
@@ -70,7 +82,8 @@ class PlainConvolution {
 }  // namespace
 
 Kernel make_plain_convolution(const ConvolutionProblem& problem, DType dtype) {
-  return dispatch_float(dtype, [&]<class T>(T) { return Kernel{PlainConvolution<T>(problem)}; });
+  const auto make = [&]<class T>(T) { return Kernel{PlainConvolution<T>(problem)}; };
+  return is_float(dtype) ? dispatch_float(dtype, make) : dispatch_width(dtype, make);
 }
 
 }  // namespace regraft::cpu

@@ -58,17 +58,24 @@ struct Batch {
   int64_t count() const { return std::ssize(from_a); }
   int64_t cost() const { return shape.cost(); }
   /// Whether threads take whole products. Otherwise they share each.
-  bool is_spread() const { return count() % thread_count() == 0 || count() > 4 * int64_t{thread_count()}; }
+  bool is_spread() const {
+    const int64_t threads = thread_count();
+    return (count() % threads == 0 || count() > 4 * threads) && items_per_round(cost()) >= threads;
+  }
 
   /// Calls `multiply(a, b, the result's offset, thread)` for each product.
   template <class T, class Multiply>
   void for_each(const T* a, const T* b, const Multiply& multiply) const {
-    parallel_for(count(), is_spread() ? cost() : 0, [&](Share share) {
-      for (int64_t i = share.begin; i < share.end; ++i) {
-        multiply(a + from_a[i] * shape.m * shape.k, b + from_b[i] * shape.k * shape.n, i * shape.m * shape.n,
-                 share.thread);
-      }
-    });
+    const int64_t round = round_up(items_per_round(cost()), is_spread() ? thread_count() : 1);
+    for (int64_t first = 0; first < count(); first += round) {
+      if (first > 0) allow_interrupt();
+      parallel_for(std::min(round, count() - first), is_spread() ? cost() : 0, [&](Share share) {
+        for (int64_t i = first + share.begin; i < first + share.end; ++i) {
+          multiply(a + from_a[i] * shape.m * shape.k, b + from_b[i] * shape.k * shape.n, i * shape.m * shape.n,
+                   share.thread);
+        }
+      });
+    }
   }
 
   ProductShape shape;
@@ -88,6 +95,7 @@ Kernel make_plain_products(const Batch& batch) {
       T* c = buffers.out<T>() + offset;
       std::fill_n(c, m * n, T{});
       for (int64_t i = 0; i < m; ++i, c += n) {
+        if (n * k >= kWorthAThread) allow_interrupt();
         for (int64_t p = 0; p < k; ++p) {
           const auto factor = static_cast<Sum>(transpose_a ? a[p * m + i] : a[i * k + p]);
           const T* row = b + (transpose_b ? p : p * n);
@@ -101,7 +109,7 @@ Kernel make_plain_products(const Batch& batch) {
 /// oneDNN has kernels for vectors, and wider tiles for AVX-512. Elsewhere ours is faster, as it packs less, starts
 /// from what is to be added, and costs nothing to call.
 bool suits_onednn(const ProductShape& shape) {
-  const bool is_thin = shape.m == 1 || shape.n <= 2;
+  const bool is_thin = shape.m == 1 || shape.n == 1;
   const bool is_large = panel_width() > 16 && std::min({shape.m, shape.n, shape.k}) > 128;
   return is_large || (is_thin && shape.m * shape.n * shape.k > 4096);
 }

@@ -114,6 +114,11 @@ Plan plan_freely(const ConvolutionProblem& problem) {
   return translating_errors([&] { return make_plan(problem, any(problem.x), any(problem.y)); });
 }
 
+bool is_direct(const Plan& plan) {
+  const std::string_view name = plan.implementation.impl_info_str();
+  return name.starts_with("jit") || name.starts_with("brg");
+}
+
 std::optional<Layout> layout_of(const Description& description, const Shape& shape) {
   const int rank = static_cast<int>(shape.size());
   for (const Layout& layout : {Layout::channel_blocks(rank, 8), Layout::channels_last(rank), Layout::plain(rank)}) {
@@ -219,11 +224,11 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
     if (problem.epilogue.bias)
       operands.emplace_back(DNNL_ARG_BIAS, Sequence::input(2, plan.implementation.weights_desc(1)));
     const Sequence::Operand output = Sequence::output(given.*roles[2].tensor);
-    const bool is_direct = output.description == plan.*roles[2].tensor;
-    const Sequence::Operand result = is_direct ? output : sequence.temporary(plan.*roles[2].tensor);
+    const bool is_in_place = output.description == plan.*roles[2].tensor;
+    const Sequence::Operand result = is_in_place ? output : sequence.temporary(plan.*roles[2].tensor);
     operands.emplace_back(roles[2].argument, result);
     sequence.add(plan.implementation, operands);
-    if (!is_direct) sequence.add_reorder(result, output);
+    if (!is_in_place) sequence.add_reorder(result, output);
     return sequence.kernel();
   });
 }
@@ -252,11 +257,19 @@ Kernel make_weight_packer(const ConvolutionProblem& problem) {
   });
 }
 
+/// For the weights of a strided 1x1 convolution with channels last, oneDNN 2.6 gathers the pixels a whole vector of
+/// channels apart, in scratch memory that it sized for their true number.
+bool would_overrun_scratch(const ConvolutionProblem& problem) {
+  constexpr int64_t kWidestVector = 16;
+  return problem.direction == Direction::weights_grad && problem.x_layout.block == 0 && problem.x[1] < kWidestVector &&
+         element_count(problem.weights) == problem.x[1] * problem.y[1] && element_count(problem.window.strides) > 1;
+}
+
 Kernel make_convolution(const ConvolutionProblem& problem) {
   const Plan plan = plan_in_layouts(problem);
   Plan given = plan;
   if (problem.direction == Direction::weights_grad) given.weights = plain(grouped_weights(problem));
-  return make_sequence(problem, plan, given);
+  return make_sequence(problem, would_overrun_scratch(problem) ? plan_freely(problem) : plan, given);
 }
 
 }  // namespace
@@ -265,15 +278,25 @@ void onednn::multiply(const ProductShape& shape, const float* a, const float* b,
   const auto [m, n, k, transpose_a, transpose_b] = shape;
   for (int64_t row = 0; start.data && start.data != c && row < m; ++row)
     std::copy_n(start.from(row, 0).data, n, c + row * n);
-  dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, k, 1, a, transpose_a ? m : k, b,
-              transpose_b ? k : n, start.data ? 1 : 0, c, n);
+  constexpr int64_t kBlockDepth = 384;
+  const int64_t round = shape.depth_of_round(kBlockDepth);
+  for (int64_t level = 0; level < k; level += round) {
+    if (level > 0) allow_interrupt();
+    dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, std::min(round, k - level), 1,
+                shape.a(a).from(0, level).data, transpose_a ? m : k, shape.b(b).from(level, 0).data,
+                transpose_b ? k : n, start.data || level > 0 ? 1 : 0, c, n);
+  }
+}
+
+bool onednn::has_direct_kernel(ConvolutionProblem problem) {
+  choose_layouts(problem);
+  return is_direct(plan_in_layouts(problem));
 }
 
 bool onednn::is_fast_at(ConvolutionProblem problem) {
   choose_layouts(problem);
-  const std::string name = plan_in_layouts(problem).implementation.impl_info_str();
   // Without AVX-512, its kernels for channels last are no faster than ours, which have an epilogue.
-  return (name.starts_with("jit") || name.starts_with("brg")) && (problem.x_layout.block != 0 || panel_width() > 16);
+  return is_direct(plan_in_layouts(problem)) && (problem.x_layout.block != 0 || panel_width() > 16);
 }
 
 Kernel onednn::make_untuned_convolution(const ConvolutionProblem& problem) {

@@ -9,7 +9,9 @@ namespace regraft::cpu::onednn {
 /// c = start + a b, as for a PanelProduct.
 void multiply(const ProductShape& shape, const float* a, const float* b, Matrix start, float* c);
 
-/// Whether it has a tuned kernel for the problem, in the layout that it likes best.
+/// Whether it has generated code for the problem, in the layout that it likes best.
+bool has_direct_kernel(ConvolutionProblem problem);
+/// Whether that is also better than ours for channels last.
 bool is_fast_at(ConvolutionProblem problem);
 
 /// Takes and gives plain tensors, and converts them on every call.

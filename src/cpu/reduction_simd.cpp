@@ -94,26 +94,38 @@ void fold_narrow(const float* from, float* to, const FoldBlock& block) {
   }
 }
 
-/// Streams through a few rows at a time, and keeps the totals in the output.
+/// Streams through a few rows at a time, and keeps the totals in the output. `width` fills whole vectors.
+template <class Op, class D>
+HWY_INLINE void fold_columns(D d, const float* from, float* to, int64_t rows, int64_t width, int64_t pitch) {
+  constexpr int64_t kRowsAtOnce = 4;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t first_rows = (rows - 1) % kRowsAtOnce + 1;
+  for (int64_t i = 0; i < width; i += lanes) hn::StoreU(fold_vectors<Op>(d, from + i, first_rows, pitch), d, to + i);
+  for (int64_t row = first_rows; row < rows; row += kRowsAtOnce) {
+    for (int64_t i = 0; i < width; i += lanes) {
+      const float* top = from + row * pitch + i;
+      const auto upper = merge<Op>(hn::LoadU(d, top), hn::LoadU(d, top + pitch));
+      const auto lower = merge<Op>(hn::LoadU(d, top + 2 * pitch), hn::LoadU(d, top + 3 * pitch));
+      hn::StoreU(merge<Op>(hn::LoadU(d, to + i), merge<Op>(upper, lower)), d, to + i);
+    }
+  }
+}
+
+/// The columns after the last whole vector are summed in the same order as the others, so that equal ones tie.
 template <class Op>
 void fold_wide(const float* from, float* to, const FoldBlock& block) {
-  constexpr int64_t kRowsAtOnce = 4;
   const hn::CappedTag<float, 16> d;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   const auto [matrices, rows, width, pitch] = block;
   const int64_t whole = width / lanes * lanes;
-  const int64_t first_rows = (rows - 1) % kRowsAtOnce + 1;
   for (int64_t matrix = 0; matrix < matrices; ++matrix, from += rows * pitch, to += pitch) {
-    for (int64_t i = 0; i < whole; i += lanes) hn::StoreU(fold_vectors<Op>(d, from + i, first_rows, pitch), d, to + i);
-    for (int64_t row = first_rows; row < rows; row += kRowsAtOnce) {
-      for (int64_t i = 0; i < whole; i += lanes) {
-        const float* top = from + row * pitch + i;
-        const auto upper = merge<Op>(hn::LoadU(d, top), hn::LoadU(d, top + pitch));
-        const auto lower = merge<Op>(hn::LoadU(d, top + 2 * pitch), hn::LoadU(d, top + 3 * pitch));
-        hn::StoreU(merge<Op>(hn::LoadU(d, to + i), merge<Op>(upper, lower)), d, to + i);
-      }
+    fold_columns<Op>(d, from, to, rows, whole, pitch);
+    if (whole == width) continue;
+    if (whole > 0) {
+      fold_columns<Op>(d, from + width - lanes, to + width - lanes, rows, lanes, pitch);
+    } else {
+      fold_columns<Op>(hn::CappedTag<float, 1>(), from, to, rows, width, pitch);
     }
-    if (whole < width) fold_narrow<Op>(from + whole, to + whole, {1, rows, width - whole, pitch});
   }
 }
 
@@ -122,7 +134,7 @@ void fold(const void* source, void* destination, const FoldBlock& block) {
   const auto* from = static_cast<const float*>(source);
   auto* to = static_cast<float*>(destination);
   if (block.pitch == 1) return fold_runs<Op>(from, to, block.matrices, block.rows);
-  if (block.width <= kNarrow) return fold_narrow<Op>(from, to, block);
+  if (block.pitch <= kNarrow) return fold_narrow<Op>(from, to, block);
   fold_wide<Op>(from, to, block);
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "array/grid.h"
+#include "core/chain_rule.h"
 #include "core/convolution.h"
 #include "core/elementwise.h"
 #include "core/shape.h"
@@ -86,6 +88,22 @@ bool is_stored(Tensor x, int depth = 8) {
          std::ranges::all_of(node.inputs(), [&](Tensor input) { return is_stored(input, depth - 1); });
 }
 
+/// Whether stored weights may be on a coarse grid, as those of an edge filter or a binary network are. Their sums can
+/// be exact, with zeros and ties that a scale inside them would round away.
+bool may_be_coarse(Tensor weights) {
+  const ir::Node& node = weights->producer();
+  if (node.is(sign_op) || node.is(round_op) || node.is(floor_op) || node.is(ceil_op)) return true;
+  const Array stored = node.cell ? node.cell->read() : weights->known();
+  if (!stored) {
+    return std::ranges::any_of(node.inputs(), [&](Tensor input) {
+      return input->type().element_count() == weights->type().element_count() && may_be_coarse(input);
+    });
+  }
+  const Array numbers = stored.cast(DType::float32);
+  CoarseGrid grid;
+  return std::ranges::all_of(numbers.values<float>(), [&](float number) { return grid.admit(number); });
+}
+
 /// The weights with each output channel scaled, if `scale` has a number for each channel of `images`, along `axis`.
 Tensor scaled_weights(Tensor weights, Tensor scale, Tensor images, int64_t axis) {
   const int64_t from_end = axis - images.rank();
@@ -94,7 +112,8 @@ Tensor scaled_weights(Tensor weights, Tensor scale, Tensor images, int64_t axis)
   Shape column(weights.rank(), 1);
   column[0] = weights->type().dim(0).size();
   if (scale->type().dim(from_end) != column[0] || scale->type().element_count() != column[0]) return {};
-  return is_stored(scale) && is_stored(weights) ? weights * reshape(scale, column) : Tensor();
+  return is_stored(scale) && is_stored(weights) && !may_be_coarse(weights) ? weights * reshape(scale, column)
+                                                                           : Tensor();
 }
 
 Tensors scale_result_inside(const ir::Node& product) {
@@ -113,6 +132,7 @@ Tensors scale_result_inside(const ir::Node& product) {
 Tensors scale_gradient_inside(const ir::Node& node) {
   const Transposed gradient(node.input(0));
   const ir::Node* product = gradient.source->produced_by(multiply_op);
+  if (!product) product = gradient.source->produced_by(strong_multiply_op);
   if (!product || !has_one_reader(node.input(0)) || !has_one_reader(gradient.source)) return {};
   for (const int side : {0, 1}) {
     const Tensor images = product->input(side);

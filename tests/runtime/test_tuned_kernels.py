@@ -96,12 +96,17 @@ def residual_block(lib, conv, x, first, bias, second, padding):
 )
 def test_winograd_convolutions_and_their_epilogues(shape, middle, padding):
     rng = np.random.default_rng(0)
-    # On this grid no sum is near the kink of a ReLU, so rounding cannot move it across.
+
+    def kernels(*channels):
+        # Just off the grid, and without zeros: such weights would get the plain sum.
+        return rng.choice([-2, -1, 1, 2], (*channels, 3, 3)) / 8 * (1 + 2**-16)
+
+    # Near this grid no sum is near the kink of a ReLU, so rounding cannot move it across.
     arrays = [
         rng.integers(-2, 3, shape) + 0.0,
-        rng.integers(-2, 3, (middle, shape[1], 3, 3)) / 8,
+        kernels(middle, shape[1]),
         rng.integers(-2, 3, (middle, 1, 1)) + 1 / 16,
-        rng.integers(-2, 3, (shape[1], middle, 3, 3)) / 8,
+        kernels(shape[1], middle),
     ]
     leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
     y = residual_block(torch, lambda x, w, pad: functional.conv2d(x, w, padding=pad), *leaves, padding)
@@ -225,14 +230,14 @@ def test_slices_that_fused_ops_read_in_place(shape, width):
         assert_near([g.run(y, dict(zip(leaves, arrays)))], [wanted])
 
 
-def test_a_fused_relu_keeps_nan():
+def test_a_fused_relu_keeps_nan(rng):
     g = rg.Graph()
-    y = ops.relu(ops.conv(g.input("x", (2, 16, 16, 16)), np.ones((16, 16, 3, 3), "f"), padding=1))
-    x = np.ones((2, 16, 16, 16))
+    y = ops.relu(ops.conv(g.input("x", (2, 16, 16, 16)), rng.normal(size=(16, 16, 3, 3)), padding=1))
+    x = rng.normal(size=(2, 16, 16, 16))
     x[0, 0, 5, 5] = np.nan
     result = g.run(y, {"x": x})
     assert np.isnan(result[0, :, 4:7, 4:7]).all()
-    assert np.isfinite(result[1]).all()
+    assert np.isnan(result).sum() == 16 * 9
 
 
 def normalizations(lib, x, scale, shift):

@@ -31,6 +31,12 @@ def _conv(x, weights, strides=1, padding=0, dilations=1, groups=1):
     return getattr(F, f"conv{x.ndim - 2}d")(x, weights, None, strides, padding, dilations, groups)
 
 
+def _max_pool(x, *window):
+    """Chooses in float32, since the last bits of PyTorch's float64 products depend on the position, and break ties."""
+    _, indices = F.max_pool2d(x.float(), *window, return_indices=True)
+    return x.flatten(2).gather(2, indices.flatten(2)).reshape(indices.shape)
+
+
 _SAME = "sin cos tanh sigmoid relu sqrt clip where concatenate stack broadcast_to sum mean cumsum softmax log_softmax"
 torch_ops = types.SimpleNamespace(
     **{name: getattr(torch, name) for name in _SAME.split()},
@@ -43,7 +49,7 @@ torch_ops = types.SimpleNamespace(
     var=lambda x, axis, keepdims: torch.var(x, axis, correction=0, keepdim=keepdims),
     pad=_pad,
     conv=_conv,
-    max_pool=F.max_pool2d,
+    max_pool=_max_pool,
     avg_pool=lambda x, *window: F.avg_pool2d(x, *window, count_include_pad=False),
     resize=lambda x, sizes: F.interpolate(x, sizes, mode="bilinear"),
     cond=lambda predicate, if_true, if_false: if_true() if predicate else if_false(),

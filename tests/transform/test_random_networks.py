@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 
+from support.arrays import structured_array
 from support.eager import check_like_torch, torch_ops
 
 CHANNELS = [1, 3, 8, 12, 16, 24, 32]
 ACTIVATIONS = [
     lambda xp, x: xp.relu(x),
-    lambda xp, x: xp.clip(x, 0, 1.5),
+    # Not from 0, as PyTorch has another gradient right at a bound.
+    lambda xp, x: xp.clip(x, -0.1, 1.5),
     lambda xp, x: x * xp.clip(x / 6 + 0.5, 0, 1),
     lambda xp, x: x * xp.sigmoid(x),
     lambda xp, x: xp.gelu(x),
@@ -26,8 +28,8 @@ ACTIVATIONS = [
 class Network:
     """Each method is a layer on [batch, channels, height, width]. `weight(*shape)` gives the next weight."""
 
-    def __init__(self, xp, seed, weight):
-        self.xp, self.draw, self.weight = xp, random.Random(seed), weight
+    def __init__(self, xp, seed, weight, keeps_ties):
+        self.xp, self.draw, self.weight, self.keeps_ties = xp, random.Random(seed), weight, keeps_ties
 
     def __call__(self, x):
         self.seen = [x]
@@ -89,23 +91,31 @@ class Network:
         return self.xp.transpose(self.xp.softmax(last, -1) if self.draw.random() < 0.3 else last, (0, 3, 1, 2))
 
     def resize(self, x):
+        # PyTorch's own rounding would break the ties.
+        if self.keeps_ties:
+            return self.pool(x)
         return self.xp.resize(x, (self.draw.randint(3, 14), self.draw.randint(3, 14)))
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_random_network_matches_pytorch(seed):
+@pytest.mark.parametrize("is_structured", [False, True])
+def test_a_random_network_matches_pytorch(seed, is_structured):
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((rng.integers(1, 4), rng.choice(CHANNELS), *rng.integers(5, 20, 2)), "float32")
+    if is_structured:
+        x = structured_array(rng, (*x.shape[:2], *rng.integers(14, 28, 2)))
     weights = []
 
     def draw_weight(*shape):
         weights.append(rng.standard_normal(shape, "float32") / np.float32(np.sqrt(np.prod(shape[1:]))))
         return torch.tensor(weights[-1])
 
-    Network(torch_ops, seed, draw_weight)(torch.tensor(x))
+    Network(torch_ops, seed, draw_weight, is_structured)(torch.tensor(x))
 
     def network(xp, image, *tensors):
         remaining = iter(tensors)
-        return Network(xp, seed, lambda *_: next(remaining))(image)
+        return Network(xp, seed, lambda *_: next(remaining), is_structured)(image)
 
-    check_like_torch(network, x, *weights, order=2 if seed % 4 == 0 else 1, weights=len(weights) if seed % 3 else 0)
+    # Second derivatives of a norm over a flat image are too ill-conditioned for float32.
+    order = 2 if seed % 4 == 0 and not is_structured else 1
+    check_like_torch(network, x, *weights, order=order, weights=len(weights) if seed % 3 else 0)
