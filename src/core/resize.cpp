@@ -10,6 +10,10 @@ namespace {
 
 enum Input { kImage, kSizes, kScales, kRegion };
 
+Tensor read_pixels(Tensor x, int64_t axis, Tensor pixels) {
+  return take(x, clip(cast(pixels, DType::int64), 0, dim_of(x, axis) - 1), axis);
+}
+
 /// The resampling of one axis. Its tables are ordinary ops on sizes, which the compiler evaluates once.
 class AxisResampler {
  public:
@@ -69,9 +73,7 @@ class AxisResampler {
     }
   }
 
-  Tensor read(Tensor x, Tensor pixels) const {
-    return take(x, clip(cast(pixels, DType::int64), 0, dim_of(x, axis_) - 1), axis_);
-  }
+  Tensor read(Tensor x, Tensor pixels) const { return read_pixels(x, axis_, pixels); }
 
   Tensor pick(Tensor x, Tensor positions) const {
     switch (how_.rounding) {
@@ -83,6 +85,11 @@ class AxisResampler {
   }
 
   Tensor interpolate(Tensor x, Tensor positions) const {
+    if (how_.lerps) {
+      const Tensor low = read(x, floor(positions));
+      const Tensor fraction = align_with_axis(cast(positions - floor(positions), x.dtype()), axis_, x.rank());
+      return low + (read(x, ceil(positions)) - low) * fraction;
+    }
     if (const int64_t steps = how_.positions_per_pixel) positions = round(positions * steps) / steps;
     const Tensor stretch = how_.antialias ? maximum(1 / scale_, 1) : Tensor();
     auto [pixels, weights] = taps_around(positions, how_.method, how_.cubic_coefficient, stretch);
@@ -91,8 +98,8 @@ class AxisResampler {
       const Tensor total = sum(weights, {0}, keep_dims);
       weights = weights / where(equal(total, 0), 1, total);
     }
-    weights = expand_dims(cast(weights, x.dtype()), axis_range(2, x.rank() + 1 - axis_));
-    return sum(read(x, pixels) * weights, {axis_});
+    // A widened filter has taps to spare.
+    return filter_axis(x, axis_, {pixels, weights}, how_.antialias ? ~equal(weights, 0) : Tensor());
   }
 
   const OpArgs& op_;
@@ -201,7 +208,8 @@ Attributes Resize::describe() const {
           {"antialias", antialias},
           {"extrapolation", extrapolation},
           {"divide_by_scale", divide_by_scale},
-          {"positions_per_pixel", positions_per_pixel}};
+          {"positions_per_pixel", positions_per_pixel},
+          {"lerps", lerps}};
 }
 
 constinit const OpDef resize_op{
@@ -222,6 +230,12 @@ Taps taps_around(Tensor positions, Interpolation method, double cubic_coefficien
   Tensor distance = where(offsets > 0, offsets - fraction, fraction - offsets);
   if (stretch) distance = minimum(distance / stretch, radius);
   return {below + offsets, method == Interpolation::cubic ? cubic_weight(distance, cubic_coefficient) : 1 - distance};
+}
+
+Tensor filter_axis(Tensor x, int64_t axis, const Taps& taps, Tensor used) {
+  const auto aligned = [&](Tensor table) { return expand_dims(table, axis_range(2, x.rank() + 1 - axis)); };
+  const Tensor terms = read_pixels(x, axis, taps.pixels) * aligned(cast(taps.weights, x.dtype()));
+  return sum(used ? where(aligned(used), terms, 0) : terms, {axis});
 }
 
 Tensor resample(Tensor x, const Sizes& sizes, Resize how, Tensor scales, Tensor region) {

@@ -49,6 +49,8 @@ struct Resize {
   bool divide_by_scale = false;
   /// If not 0, positions are rounded to this many per pixel. TensorFlow's cubic weights come from a table of 1024.
   int64_t positions_per_pixel = 0;
+  /// Computes a linear blend as a + (b - a) t, as TensorFlow does, so that a flat region stays exactly flat.
+  bool lerps = false;
 
   bool operator==(const Resize&) const = default;
   Attributes describe() const;
@@ -67,5 +69,9 @@ struct Taps {
 /// For linear or cubic interpolation. `stretch`, a scalar of at least 1, widens the filter without normalising it.
 /// The weights are differentiable in the positions, from the right at a whole one.
 Taps taps_around(Tensor positions, Interpolation method, double cubic_coefficient, Tensor stretch = {});
+
+/// Sums pixels along an axis of `x`, for taps of shape [taps, outputs]. Pixels outside the axis repeat its edge. Taps
+/// that are not `used`, if that is given, add nothing even if the pixel or the gradient is NaN.
+Tensor filter_axis(Tensor x, int64_t axis, const Taps& taps, Tensor used = {});
 
 }  // namespace regraft::ops

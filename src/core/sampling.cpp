@@ -34,7 +34,6 @@ Taps taps_on_axis(Tensor coordinates, Tensor size, const GridSampling& how) {
     taps.pixels = expand_dims(round(folded(positions, size, how)), {0});
     taps.weights = ones_like(taps.pixels);
   }
-  taps.weights = where((taps.pixels >= 0) & (taps.pixels < size), taps.weights, 0);
   return taps;
 }
 
@@ -46,20 +45,26 @@ Tensor each_pair(Tensor (*combine)(const Operand&, const Operand&), Tensor earli
 Tensors decompose_grid_sample(const OpArgs& op) {
   const Tensor x = op.input(0);
   const Tensor grid = cast(op.input(1), promote(op.input(1).dtype(), DType::float32));
+  const auto& how = op.params<GridSampling>();
   const int spatial_rank = x.rank() - 2;
 
-  // Both are [taps, batch, output spatial...]. A row holds all channels of one pixel.
+  // All are [taps, batch, output spatial...]. A row holds all channels of one pixel.
   Tensor rows = align_with_axis(iota(dim_of(x, 0)), 1, x.rank());
   Tensor weights;
+  Tensor inside;
   for (int axis = 0; axis < spatial_rank; ++axis) {
     const Tensor size = dim_of(x, axis + 2);
-    const Taps taps =
-        taps_on_axis(take(grid, spatial_rank - 1 - axis, -1), cast(size, grid.dtype()), op.params<GridSampling>());
+    Taps taps = taps_on_axis(take(grid, spatial_rank - 1 - axis, -1), cast(size, grid.dtype()), how);
+    const Tensor is_inside = (taps.pixels >= 0) & (taps.pixels < size);
+    inside = inside ? each_pair(bitwise_and, inside, is_inside) : is_inside;
+    taps.weights = where(is_inside, taps.weights, 0);
     rows = each_pair(add, rows * size, clip(cast(taps.pixels, DType::int64), 0, size - 1));
     weights = weights ? each_pair(multiply, weights, taps.weights) : taps.weights;
   }
-  const Tensor samples = take(flatten_2d(moveaxis(x, 1, -1), -1), rows);
-  return {moveaxis(sum(samples * expand_dims(cast(weights, x.dtype()), {-1}), {0}), -1, 1)};
+  const Tensor terms = take(flatten_2d(moveaxis(x, 1, -1), -1), rows) * expand_dims(cast(weights, x.dtype()), {-1});
+  // A weight of 0 would not keep a NaN at the edge from the samples beyond it.
+  return {
+      moveaxis(sum(how.outside == Outside::zeros ? where(expand_dims(inside, {-1}), terms, 0) : terms, {0}), -1, 1)};
 }
 
 Types infer_grid_sample(const InferArgs& op) {

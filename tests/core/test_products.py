@@ -9,7 +9,8 @@ from hypothesis import given, settings
 
 import regraft as rg
 from support import assert_close, evaluate
-from support.arrays import NUMBERS, broadcasting_shapes, generators, random_array, shapes
+from support.arrays import NUMBERS, broadcasting_shapes, generators, random_array, shapes, structured_array
+from support.onnx_models import one_node, run
 
 DTYPES = st.sampled_from(["float32", "float32", "float64"])
 
@@ -18,7 +19,7 @@ def check_against_torch(ours, theirs, arrays, rng, dynamic=False):
     """Finite differences see only float64, which the tuned float32 kernels do not run. This covers those."""
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
     y = theirs(*leaves)
-    seed = random_array(rng, tuple(y.shape), arrays[0].dtype)
+    seed = structured_array(rng, tuple(y.shape), arrays[0].dtype)
     expected = [y, *torch.autograd.grad(y, leaves, torch.tensor(seed, dtype=torch.float64))]
 
     def build(*tensors):
@@ -35,8 +36,8 @@ def check_against_torch(ours, theirs, arrays, rng, dynamic=False):
 def test_matmul(batch, sizes, data, dynamic, rng):
     (m, k, n), (left, right) = sizes, broadcasting_shapes(rng, 2, batch)
     dtype = data.draw(st.sampled_from(NUMBERS[1:]) | DTYPES)
-    a = random_array(rng, data.draw(st.sampled_from([(*left, m, k), (k,)])), dtype)
-    b = random_array(rng, data.draw(st.sampled_from([(*right, k, n), (k,)])), dtype)
+    a = structured_array(rng, data.draw(st.sampled_from([(*left, m, k), (k,)])), dtype)
+    b = structured_array(rng, data.draw(st.sampled_from([(*right, k, n), (k,)])), dtype)
     if a.dtype.kind == "f":
         check_against_torch(rg.ops.matmul, torch.matmul, [a, b], rng, dynamic)
     else:
@@ -70,8 +71,8 @@ def test_conv(rank, data, dtype, dynamic, rng):
         st.sampled_from([(1, 3, 16), (1, 1, 1), (1, 17, 9), (1, 16, 32), (2, 3, 2), (16, 1, 1), (11, 1, 1), (4, 1, 2)])
     )
     image = [max(1, d * (k - 1) + 1 - 2 * p + s) for k, d, p, s in zip(kernel, dilations, padding, spare)]
-    x = random_array(rng, (data.draw(st.integers(1, 3)), groups * inputs, *image), dtype)
-    weights = random_array(rng, (groups * outputs, inputs, *kernel), dtype)
+    x = structured_array(rng, (data.draw(st.integers(1, 3)), groups * inputs, *image), dtype)
+    weights = structured_array(rng, (groups * outputs, inputs, *kernel), dtype)
     how = (strides, padding, dilations, groups)
     convolve = getattr(F, f"conv{rank}d")
     check_against_torch(
@@ -100,9 +101,7 @@ def test_pooling(kind, rank, data, dtype, dynamic, rng):
     padding = [data.draw(st.integers(0, k // 2)) for k in kernel]
     dilations = data.draw(per_axis(rank, 1, 2 if kind == "max" else 1))
     image = [d * (k - 1) + 1 + s for k, d, s in zip(kernel, dilations, data.draw(per_axis(rank, 0, 5)))]
-    x = random_array(rng, (2, data.draw(st.sampled_from([1, 3, 16, 19])), *image), dtype)
-    # Ties are common after a relu, and the first of them takes the gradient.
-    x = np.round(x) if data.draw(st.booleans()) else x
+    x = structured_array(rng, (2, data.draw(st.sampled_from([1, 3, 16, 19])), *image), dtype)
     extra = {"dilation": dilations} if kind == "max" else {"count_include_pad": False}
     check_against_torch(
         lambda t: getattr(rg.ops, f"{kind}_pool")(t, kernel, strides, padding, dilations),
@@ -132,5 +131,29 @@ def test_resize(mode, options, image, sizes, dtype, dynamic, rng):
             return rg.ops.resize(x, sizes, method, **options)
         return rg.ops.resize(x.transpose(0, 2, 3, 1), sizes, method, axes=(1, 2), **options).transpose(0, 3, 1, 2)
 
-    x = random_array(rng, (2, 3, *image), dtype)
+    x = structured_array(rng, (2, 3, *image), dtype)
     check_against_torch(ours, lambda t: F.interpolate(t, sizes, mode=mode, **options), [x], rng, dynamic)
+
+
+@pytest.mark.parametrize("method", ["linear", "cubic"])
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_nan_in_a_resize_goes_where_it_does_in_pytorch(method, antialias, rng):
+    x, seed = random_array(rng, (1, 2, 30, 12)), random_array(rng, (1, 2, 13, 29))
+    x[0, 0, 11, 5] = seed[0, 1, 4, 17] = np.nan
+    leaf = torch.tensor(x, requires_grad=True)
+    y = F.interpolate(leaf, (13, 29), mode=f"bi{method}", antialias=antialias)
+    expected = [y.detach(), *torch.autograd.grad(y, leaf, torch.tensor(seed))]
+
+    def build(t):
+        y = rg.ops.resize(t, (13, 29), method, antialias=antialias)
+        return [y, *y.graph.gradients(y, t, seed)]
+
+    for actual, wanted in zip(evaluate(build, x), expected):
+        assert_close(actual, wanted.numpy(), 1e-4)
+
+
+def test_a_nan_at_the_edge_does_not_reach_samples_outside_the_image(rng):
+    x, grid = random_array(rng, (1, 2, 5, 5)), random_array(rng, (1, 12, 12, 2))
+    x[0, 0, 0, 0] = np.nan
+    expected = F.grid_sample(torch.tensor(x), torch.tensor(grid), align_corners=False).numpy()
+    assert_close(run(*one_node("GridSample", [x, grid]))[0], expected)

@@ -1,5 +1,4 @@
 // Resizing and cropping images, which are [batch, height, width, channels].
-#include <limits>
 #include <numbers>
 
 #include "tf/lower/common.h"
@@ -26,6 +25,7 @@ Tensor interpolate(const TfNode& n, Tensor images, Tensor size, Interpolation me
   Resize how{.axes = {1, 2}, .method = method, .alignment = corners ? Alignment::corners : Alignment::asymmetric};
   if (centres) how.alignment = method == kNearest ? Alignment::half_pixel_unshifted : Alignment::half_pixel;
   how.rounding = corners ? Rounding::half_up : Rounding::down;
+  how.lerps = method == kLinear;
   if (method == kCubic) {
     how.cubic_coefficient = centres ? -0.5 : -0.75;
     how.exclude_outside = centres;
@@ -54,27 +54,25 @@ Tensor resize_images_grad(const TfNode& n) {
   return Method == kNearest ? grad : to_tensor(n.graph(), grad, n.input(1).dtype());
 }
 
-/// Resizes by a matrix for each axis. `weights(slot, output, input)` is given a column and a row of pixel numbers.
-Tensor filter_axes(Tensor images, Tensor size, const std::function<Tensor(int, Tensor, Tensor)>& weights) {
-  images = float_images(images);
-  const auto matrix = [&](int slot) {
-    const auto numbers = [](Tensor count) { return cast(iota(count), DType::float32); };
-    return weights(slot, expand_dims(numbers(take(size, slot)), {1}), numbers(dim_of(images, 1 + slot)));
-  };
-  const Tensor rows = matrix_product(matrix(0), merge_axes(images, 2, 4), {});
-  return matrix_product(matrix(1), reshape(rows, {dims_of(rows, {0, 1}), dims_of(images, {2, 3})}), {});
-}
+/// 0, 1, ... as floats: one row of `count`, or one column of it.
+Tensor row_of_numbers(Tensor count) { return cast(iota(cast(count, DType::int64)), DType::float32); }
+Tensor column_of_numbers(Tensor count) { return expand_dims(row_of_numbers(count), {1}); }
 
 /// Each input pixel counts by how much of it the output pixel covers. The last one also stands for what lies beyond it.
 Tensor resize_area(const TfNode& n) {
-  return filter_axes(n.input(0), n.input(1), [&](int /*slot*/, Tensor output, Tensor input) {
-    const Tensor inputs = cast(dim_of(input, 0), DType::float32);
-    const Tensor outputs = cast(dim_of(output, 0), DType::float32);
+  Tensor images = float_images(n.input(0));
+  for (const int axis : {1, 2}) {
+    const Tensor size = take(n.input(1), axis - 1);
+    const Tensor inputs = cast(dim_of(images, axis), DType::float32);
+    const Tensor outputs = cast(size, DType::float32);
     const Tensor step =
         where((outputs > 1) & n.attr("align_corners", false), (inputs - 1) / (outputs - 1), inputs / outputs);
-    const Tensor end = where(input < inputs - 1, input + 1, std::numeric_limits<float>::infinity());
-    return relu(minimum((output + 1) * step, end) - maximum(output * step, input)) / step;
-  });
+    const Tensor output = row_of_numbers(size);
+    const Tensor pixels = floor(output * step) + column_of_numbers(ceil(step) + 1);
+    const Tensor weights = relu(minimum((output + 1) * step, pixels + 1) - maximum(output * step, pixels)) / step;
+    images = filter_axis(images, axis, {pixels, weights}, ~equal(weights, 0));
+  }
+  return images;
 }
 
 Tensor lanczos(Tensor x, int radius) {
@@ -89,28 +87,43 @@ Tensor cubic(Tensor x, double b, double c) {
   return where(x < 1, near, where(x < 2, far, 0)) / 6;
 }
 
-Tensor kernel_weight(const std::string& kernel, Tensor distance) {
-  if (kernel == "lanczos1" || kernel == "lanczos3" || kernel == "lanczos5")
-    return lanczos(distance, kernel.back() - '0');
-  if (kernel == "gaussian") return where(distance < 1.5, exp(-2 * square(distance)), 0);
-  if (kernel == "box") return 0.5 * (1 + sign(0.5 - distance));
-  if (kernel == "triangle") return relu(1 - distance);
-  if (kernel == "keyscubic") return cubic(distance, 0, 0.5);
-  if (kernel == "mitchellcubic") return cubic(distance, 1.0 / 3, 1.0 / 3);
+struct Filter {
+  double radius;
+  std::function<Tensor(Tensor distance)> weight;
+};
+
+Filter filter_named(const std::string& kernel) {
+  if (kernel == "lanczos1" || kernel == "lanczos3" || kernel == "lanczos5") {
+    const int radius = kernel.back() - '0';
+    return {static_cast<double>(radius), [radius](Tensor x) { return lanczos(x, radius); }};
+  }
+  if (kernel == "gaussian") return {1.5, [](Tensor x) { return where(x < 1.5, exp(-2 * square(x)), 0); }};
+  if (kernel == "box") return {1, [](Tensor x) { return 0.5 * (1 + sign(0.5 - x)); }};
+  if (kernel == "triangle") return {1, [](Tensor x) { return relu(1 - x); }};
+  if (kernel == "keyscubic") return {2, [](Tensor x) { return cubic(x, 0, 0.5); }};
+  if (kernel == "mitchellcubic") return {2, [](Tensor x) { return cubic(x, 1.0 / 3, 1.0 / 3); }};
   unsupported("the kernel {} is not supported", quote(kernel));
 }
 
 /// What `tf.image.resize` uses for antialiasing. Inputs 2 and 3 are the scales and the translations.
 Tensor scale_and_translate_to(const TfNode& n, Tensor images, Tensor size) {
-  return filter_axes(images, size, [&](int slot, Tensor output, Tensor input) {
-    const Tensor step = 1 / take(stop_gradient(n.input(2)), slot);
-    const Tensor centre = (output + 0.5) * step - step * take(stop_gradient(n.input(3)), slot);
-    const Tensor stretch = n.attr("antialias", true) ? maximum(step, 1) : ones_like(step);
-    const Tensor weights =
-        kernel_weight(n.attr("kernel_type", "lanczos3"), abs((input + 0.5 - centre) * (1 / stretch)));
-    const Tensor total = sum(weights, {1}, keep_dims);
-    return where((centre < 0) | (centre > dim_of(input, 0)) | equal(total, 0), 0, weights / total);
-  });
+  const Filter filter = filter_named(n.attr("kernel_type", "lanczos3"));
+  images = float_images(images);
+  for (const int axis : {1, 2}) {
+    const Tensor inputs = cast(dim_of(images, axis), DType::float32);
+    const Tensor step = 1 / take(stop_gradient(n.input(2)), axis - 1);
+    const Tensor centre =
+        (row_of_numbers(take(size, axis - 1)) + 0.5) * step - step * take(stop_gradient(n.input(3)), axis - 1);
+    const Tensor stretch = n.attr("antialias", true) ? maximum(step, 1) : to_tensor(n.graph(), 1, DType::float32);
+    const Tensor reach = filter.radius * stretch;
+    const Tensor pixels =
+        clip(ceil(centre - reach - 0.5), 0, inputs - 1) + column_of_numbers(minimum(2 * ceil(reach) + 1, inputs));
+    const Tensor used = (pixels <= clip(centre + reach - 0.5, 0, inputs - 1)) & (centre >= 0) & (centre <= inputs);
+    const Tensor weights = where(used, filter.weight(abs((pixels + 0.5 - centre) * (1 / stretch))), 0);
+    const Tensor total = sum(weights, {0}, keep_dims);
+    images = filter_axis(images, axis, {pixels, weights / where(equal(total, 0), 1, total)}, used);
+  }
+  return images;
 }
 
 Tensor scale_and_translate(const TfNode& n) { return scale_and_translate_to(n, n.input(0), n.input(1)); }
