@@ -1,17 +1,27 @@
 find_package(GTest REQUIRED)
+find_package(OpenMP REQUIRED)
 include(GoogleTest)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX /fuzz/driver/)
 add_executable(regraft_tests ${sources})
 target_include_directories(regraft_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(regraft_tests PRIVATE regraft_files GTest::gtest_main)
+target_link_libraries(regraft_tests PRIVATE regraft_files GTest::gtest_main OpenMP::OpenMP_CXX)
 target_compile_definitions(regraft_tests PRIVATE REGRAFT_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
                                                  REGRAFT_FOUND_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/found")
-# The time goes into compiling these, not running them.
+# The time goes into compiling these, not running them, but for the sweep.
 target_compile_options(regraft_tests PRIVATE -O0)
+set_source_files_properties(cpu/guarded.cpp cpu/sweep.cpp cpu/sweep_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_target_properties(regraft_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 gtest_discover_tests(regraft_tests DISCOVERY_MODE PRE_TEST)
+
+# oneDNN and Highway choose their kernels once in a process.
+foreach(sets IN ITEMS "avx2;AVX2" "baseline;SSE41")
+  list(GET sets 0 ours)
+  list(GET sets 1 theirs)
+  add_test(NAME Sweep.${ours} COMMAND regraft_tests --gtest_filter=Sweep.*)
+  set_tests_properties(Sweep.${ours} PROPERTIES ENVIRONMENT "REGRAFT_MAX_ISA=${ours};ONEDNN_MAX_CPU_ISA=${theirs}")
+endforeach()
 
 # Every build compiles this, so that the linters see it.
 add_library(regraft_fuzz_driver OBJECT fuzz/driver/entry.cpp fuzz/driver/mutate.cpp)
