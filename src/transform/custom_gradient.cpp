@@ -4,6 +4,7 @@
 
 #include "core/shape.h"
 #include "transform/lower.h"
+#include "transform/widen.h"
 
 namespace regraft {
 namespace {
@@ -36,21 +37,34 @@ Tensor look_up(const VjpArgs& op, Source source) {
   return op.grad(source.index) ? op.grad(source.index) : ops::zeros_like(op.output(source.index));
 }
 
+/// A rule that was traced in 16 bits may be part of a backward pass in float32.
+Tensors inline_rule(ir::Graph& graph, const ir::Graph& region, const Tensors& arguments) {
+  ir::TensorMap mapping;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (is_half(region.parameters()[i].dtype()) && !is_half(arguments[i].dtype()))
+      return inline_in_float32(graph, region, arguments);
+    mapping[region.parameters()[i]] = arguments[i];
+  }
+  replay(graph, region.results(), mapping);
+  Tensors results = region.results();
+  for (Tensor& result : results) result = mapping.at(result);
+  return results;
+}
+
 Tensors apply_rule(const VjpArgs& op) {
   const auto& [region, sources] = op.params<Rule>();
-  ir::TensorMap mapping;
-  for (size_t i = 0; i < sources.size(); ++i) mapping[region->parameters()[i]] = look_up(op, sources[i]);
+  Tensors arguments;
+  for (const Source source : sources) arguments.push_back(look_up(op, source));
   ir::Graph& graph = graph_of(op.output());
-  replay(graph, region->results(), mapping);
   Tensors gradients;
-  for (const Tensor result : region->results()) {
+  for (const Tensor result : inline_rule(graph, *region, arguments)) {
     const int position = static_cast<int>(gradients.size());
     if (!op.wants(position)) {
       gradients.emplace_back();
       continue;
     }
     const Tensor input = op.input(position);
-    const Tensor gradient = ops::to_tensor(graph, mapping.at(result), input.dtype());
+    const Tensor gradient = ops::to_tensor(graph, result, input.dtype());
     check_fit(gradient->type(), input->type());
     gradients.push_back(gradient.rank() == 0 ? ops::full_like(input, gradient) : gradient);
   }

@@ -8,7 +8,6 @@
 #include "core/list.h"
 #include "graph/copy.h"
 #include "graph/order.h"
-#include "transform/custom_gradient.h"
 #include "transform/dependence.h"
 #include "transform/surrogate.h"
 #include "transform/user_kernel.h"
@@ -80,12 +79,12 @@ class Widening final : public Lowerer {
   Tensors build(const ir::Node& node, Tensors inputs) {
     if (node.role == ir::Role::constant) return {constant(graph_, node.cell->read())};
     if (node.role != ir::Role::computed) return {emit_stored(graph_, node.cell, node.role)};
-    if (node.dialect) return node.dialect->lower(node, inputs, *this);
+    if (node.dialect) unsupported("{}: a gradient's rule in 16 bits cannot use a grafted model", node.describe());
     if (node.is(cast_op) && is_half(node.output().dtype())) return {cast(inputs[0], DType::float32)};
     if (node.is(list_new_op) && is_half(node.output().dtype()))
       return {list_new(inputs[0], DType::float32, node.output()->type().shape)};
     // A user's code gets the dtypes that it was written for.
-    for (size_t i = 0; (node.is(user_kernel_op) || node.is(custom_gradient_op)) && i < inputs.size(); ++i)
+    for (size_t i = 0; node.is(user_kernel_op) && i < inputs.size(); ++i)
       inputs[i] = to_tensor(graph_, inputs[i], node.input(i).dtype());
     return node.def->expand ? node.def->expand(node, inputs, *this) : emit_many(graph_, *node.def, inputs, node.params);
   }

@@ -30,6 +30,13 @@ def branched(ops, x, w):
     return (x @ w).exp() if ops is torch else ops.cond(x.sum() < 1e4, lambda: ops.exp(x @ w), lambda: x)
 
 
+def overridden(ops, x, w):
+    y = ops.tanh(x @ w)
+    if ops is not torch:
+        y.graph.override_gradient(y.node, lambda inputs, outputs, grads: [grads[0] * (1 - outputs[0] ** 2)])
+    return y
+
+
 class Twins:
     def __init__(self, rng, dtype, network=dense, factor=1.0, stored=None):
         self.x, start = rng.normal(size=(32, 4)).astype(dtype), (rng.normal(size=(4, 4)) / 3).astype(dtype)
@@ -64,7 +71,7 @@ def test_updates_below_the_spacing_of_the_weights_add_up(dtype, rng):
 
 @pytest.mark.parametrize("factor", [1e-12, 1e12])
 @pytest.mark.parametrize("stored", [np.float16, np.float32])
-@pytest.mark.parametrize("network", [dense, recurrent, scanned, branched])
+@pytest.mark.parametrize("network", [dense, recurrent, scanned, branched, overridden])
 def test_gradients_neither_underflow_nor_overflow(network, stored, factor, rng):
     twins = Twins(rng, np.float16, network, factor, stored)
     twins.run(rg.optim.SGD(0.1 / factor).minimize(twins.loss))
@@ -91,6 +98,19 @@ def test_the_master_follows_an_assignment(dtype, rng):
     twins.graph.assign(twins.w, twins.start.astype(dtype))
     twins.run(step)
     twins.assert_moved_as("sgd/w/master", torch.optim.SGD([twins.theirs], 0.1), 1, 0.05)
+
+
+def test_a_checkpoint_without_masters_resumes_from_its_weights(rng, tmp_path):
+    twins = Twins(rng, np.float16)
+    old = rg.Graph()
+    old.variable("w", twins.w.value)
+    old.variable("sgd/count", np.int64(5))
+    rg.train.save_checkpoint(old, tmp_path / "old.checkpoint")
+    twins.graph.assign(twins.w, -twins.w.value)
+    step = rg.optim.SGD(0.1).minimize(twins.loss)
+    rg.train.load_checkpoint(twins.graph, tmp_path / "old.checkpoint")
+    twins.run(step)
+    twins.assert_moved_as("sgd/w/master", torch.optim.SGD([twins.theirs], 0.1), 1, 0.01)
 
 
 def test_an_extracted_step_carries_the_master(rng, tmp_path):
