@@ -12,81 +12,10 @@
 #include "keras/dialect.h"
 #include "keras/lower/table.h"
 #include "keras/order.h"
+#include "keras/site.h"
 
 namespace regraft::keras {
 namespace {
-
-struct Masked {
-  Tensor tensor;
-  Tensor mask;
-  /// False if the mask did not come from the node that computes the tensor.
-  bool is_own = true;
-  /// The mask has been taken, but only outside training mode.
-  bool is_for_training = false;
-  /// The values that are the same Python object in Keras, and when.
-  std::vector<std::pair<std::weak_ptr<Masked>, MaskFlow::Idle>> aliases = {};
-};
-
-/// Shared, since a layer may take the mask off its argument for all later readers.
-using Value = std::shared_ptr<Masked>;
-using Values = std::vector<Value>;
-
-Value value_of(Tensor tensor, Tensor mask = {}) { return std::make_shared<Masked>(Masked{tensor, mask}); }
-
-void take_mask(const Value& value) {
-  for (std::vector<std::pair<Value, bool>> pending{{value, true}}; !pending.empty();) {
-    const auto [next, is_sure] = pending.back();
-    pending.pop_back();
-    if (!next || !next->mask || (!is_sure && std::exchange(next->is_for_training, true))) continue;
-    if (is_sure) next->mask = {};
-    for (const auto& [alias, when] : next->aliases)
-      pending.emplace_back(alias.lock(), is_sure && when == MaskFlow::Idle::always);
-  }
-}
-
-/// A call whose arguments are in the graph.
-struct Site {
-  struct Operand {
-    std::string slot;
-    std::string key;
-    Value value;
-    /// What `value` was before it was given a mask.
-    Value original = value;
-  };
-
-  std::string name;
-  std::vector<Operand> operands;
-  Attributes attrs = {};
-  /// False inside a frozen model.
-  bool trainable = true;
-  /// How many outputs are read. Only this tells how many some functions have.
-  size_t outputs_read = 1;
-  /// Whether masks were passed as arguments.
-  bool has_given_masks = false;
-  /// The argument of a TimeDistributed around the call, if Keras would make it once for each step.
-  Tensor sequence = {};
-  /// Whether that is directly around it, and so bypasses its activity regulariser.
-  bool is_wrapped = false;
-};
-
-std::string mask_slot(const std::string& slot) { return slot == "x" ? "mask" : slot + "_mask"; }
-
-/// Moves masks that are passed as arguments onto the tensors that they are for.
-void attach_given_masks(Site& site) {
-  std::vector<Site::Operand> given = site.operands;
-  std::vector<Site::Operand> kept;
-  for (Site::Operand& operand : site.operands) {
-    const auto mask = std::ranges::find(given, mask_slot(operand.slot), &Site::Operand::slot);
-    if (mask != given.end()) {
-      operand.value = std::make_shared<Masked>(Masked{operand.value->tensor, mask->value->tensor, false});
-      site.has_given_masks = true;
-      given.erase(mask);
-    }
-    const auto is_for = [&](const Site::Operand& other) { return mask_slot(other.slot) == operand.slot; };
-    if (std::ranges::none_of(site.operands, is_for)) kept.push_back(operand);
-  }
-  site.operands = std::move(kept);
-}
 
 class Builder {
  public:
@@ -240,16 +169,6 @@ class Builder {
     fail("a model's inputs and outputs must be tensors");
   }
 
-  /// A call within a model or a wrapper, whose mode it shares unless it has its own.
-  static Site inside(const Site& outer, const std::string& name, Attributes attrs = {}) {
-    if (const auto mode = outer.attrs.find("training"); mode != outer.attrs.end()) attrs.insert(*mode);
-    return {.name = outer.name.empty() ? name : outer.name + "/" + name,
-            .operands = {},
-            .attrs = std::move(attrs),
-            .trainable = outer.trainable,
-            .sequence = outer.sequence};
-  }
-
   /// For an output that attention has taken the mask off, so that a loss finds none.
   static void forget_mask(Tensor output) {
     ir::Node& node = output->producer();
@@ -365,6 +284,7 @@ class Builder {
     const Member& member = wrapper.members[0];
     Site inner = inside(site, member.name);
     inner.is_wrapped = dialect_->version().major == 3;
+    inner.runs_twice |= !inner.is_wrapped && member.layer->kind == Layer::Kind::model;
     if (inner.is_wrapped && !inner.sequence) inner.sequence = site.operands[0].value->tensor;
     for (const Site::Operand& operand : site.operands)
       inner.operands.push_back({"x", operand.key, add_helper("MergeSteps", {site.name + "/steps", {operand}})});
@@ -384,13 +304,8 @@ class Builder {
   Values add_node(const Layer& layer, const Site& site) {
     const Lowering& row = *layer.lowering;
     const bool is_function = layer.kind == Layer::Kind::function;
-    ir::Operation operation{.op = layer.op, .dialect = dialect_, .attrs = site.attrs};
-    operation.attrs.insert(layer.attrs.begin(), layer.attrs.end());
-    if (!site.trainable && !is_function) operation.attrs["trainable"] = false;
-    for (const char* option : {"activity_regularizer", "l1", "l2"}) {
-      if (site.is_wrapped) operation.attrs.erase(option);
-    }
-    const Config config(layer.op, operation.attrs, dialect_->version());
+    const Attributes attrs = attrs_at(layer, site);
+    const Config config(layer.op, attrs, dialect_->version());
     const Masks masks = masks_at(site);
     const MaskFlow flow = row.masks ? row.masks(config, masks) : MaskFlow{};
 
@@ -423,8 +338,9 @@ class Builder {
     if (row.inner_results) signature.inner_results = row.inner_results(config);
     signature.makes_mask = flow.is_made;
     signature.masked_count = flow.is_made ? 1 : x->mask ? flow.passed_to : 0;
-    operation.extra = std::make_shared<Signature>(signature);
-    ir::Node& node = graph_.add(std::move(operation), inputs, signature.result_count + signature.inner_results.size());
+    ir::Node& node = graph_.add(
+        {.op = layer.op, .dialect = dialect_, .attrs = attrs, .extra = std::make_shared<Signature>(signature)}, inputs,
+        signature.result_count + signature.inner_results.size());
     graph_.name_after(node, site.name);
     Values outputs;
     for (size_t i = 0; i < signature.result_count; ++i)
@@ -435,8 +351,19 @@ class Builder {
       outputs[0]->aliases.emplace_back(x, flow.idle);
       idle_results_.push_back(outputs[0]);
     }
-    for (size_t i = 0; flow.is_taken && i < site.operands.size(); ++i) take_mask(site.operands[i].original);
+    if (flow.is_taken) take_masks(site, dtype_of_policy(config.word("dtype", "float32")));
     return outputs;
+  }
+
+  static Attributes attrs_at(const Layer& layer, const Site& site) {
+    Attributes attrs = site.attrs;
+    attrs.insert(layer.attrs.begin(), layer.attrs.end());
+    if (!site.trainable && layer.kind != Layer::Kind::function) attrs["trainable"] = false;
+    for (const char* option : {"activity_regularizer", "l1", "l2"}) {
+      if (site.is_wrapped) attrs.erase(option);
+    }
+    if (site.runs_twice && depends_on_batch(layer)) attrs["runs"] = int64_t{2};
+    return attrs;
   }
 
   /// Whether training shows that the steps of a sequence have joined the layer's batch.
@@ -444,14 +371,6 @@ class Builder {
     return layer.op == "BatchNormalization" || layer.op == "ActivityRegularization" ||
            std::ranges::any_of(layer.attrs,
                                [](const auto& entry) { return entry.first.ends_with("activity_regularizer"); });
-  }
-
-  static Masks masks_at(const Site& site) {
-    const auto is_masked = [](const Site::Operand& operand) { return static_cast<bool>(operand.value->mask); };
-    return {.any = std::ranges::any_of(site.operands, is_masked),
-            .all = std::ranges::all_of(site.operands, is_masked),
-            .are_given = site.has_given_masks,
-            .tensor_count = site.operands.size()};
   }
 
   std::shared_ptr<const KerasDialect> dialect_;

@@ -10,8 +10,9 @@ namespace {
 
 /// Options that any layer may have, and that Call or training deals with, or that change no result.
 bool is_common(std::string_view option) {
-  constexpr std::string_view kCommon[] = {"x",    "name",  "function",          "trainable", "training",
-                                          "seed", "dtype", "batch_input_shape", "autocast"};
+  constexpr std::string_view kCommon[] = {"x",        "name", "function",     "trainable",
+                                          "training", "seed", "dtype",        "batch_input_shape",
+                                          "autocast", "runs", "may_be_shared"};
   return std::ranges::count(kCommon, option) > 0 || option.ends_with("_regularizer") || option.ends_with("_constraint");
 }
 
@@ -39,6 +40,10 @@ std::optional<std::string> check_option(const ir::Node& node, const std::string&
 
 Tensors KerasDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
+  if (node.attrs.contains("may_be_shared")) {
+    lowerer.note(text("{} trains apart from an equal layer of its name; if they were one, save the model as .keras",
+                      node.describe()));
+  }
   return signature_of(node).lowering->lower(Call(node, inputs, lowerer));
 }
 

@@ -66,11 +66,12 @@ void add_weight_terms(const ir::Node& node, ops::TrainingTerms& terms) {
 
 Term activity_term(const ir::Node& node, Tensor y, const std::string& option, const Formula& formula) {
   const Version version = config_of(node).version();
+  const double runs = config_of(node).number("runs", 1);
   const Tensor sequence = input_named(node, "sequence");
   return term_for(y, option, [=](Tensor x) {
     // These releases do not divide by the size of the batch.
     if (version.major == 3 && version < Version{3, 14}) return ops::penalty(x, formula);
-    if (!sequence) return ops::activity_penalty(x, formula);
+    if (!sequence) return runs * ops::activity_penalty(x, formula);
     const Tensor total = ops::penalty(x, formula);
     return total / ops::cast(ops::maximum(ops::dim_of(sequence, 0), 1), total.dtype());
   });

@@ -114,6 +114,21 @@ class Listing {
   std::set<const Layer*> seen_;
 };
 
+/// Keras 3 writes a layer that two nested models share as it does two equal copies, and reads it back as those.
+void mark_lookalikes(const Layer& model, std::multimap<std::string, const Layer*>& seen) {
+  for (const Member& member : model.members) {
+    Layer& layer = *member.layer;
+    const auto [first, end] = seen.equal_range(member.name);
+    if (std::any_of(first, end, [&](const auto& entry) { return entry.second == &layer; })) continue;
+    const auto is_alike = [&](const auto& entry) {
+      return std::ranges::equal(entry.second->weights, layer.weights, {}, &Weight::value, &Weight::value);
+    };
+    if (!layer.weights.empty() && std::any_of(first, end, is_alike)) layer.attrs["may_be_shared"] = true;
+    seen.emplace(member.name, &layer);
+    mark_lookalikes(layer, seen);
+  }
+}
+
 /// A list that is too long for one attribute is split over several.
 std::vector<std::string> weight_names(const Hdf5File& file, const std::string& group) {
   std::vector<std::string> names = file.strings(group, "weight_names");
@@ -138,6 +153,7 @@ void read_weights_in_order(Model& model, const Hdf5File& file) {
     if (names.size() != listing.weights().size()) refuse_count(member, names.size(), listing.weights().size());
     for (size_t i = 0; i < names.size(); ++i) listing.weights()[i]->value = file.read(group + "/" + names[i]);
   }
+  if (std::multimap<std::string, const Layer*> seen; model.version.major == 3) mark_lookalikes(*model.root, seen);
 }
 
 }  // namespace regraft::keras

@@ -48,6 +48,7 @@ LAYERS = [
     "k.ReLU()(row), k.ReLU(6.0)(row * 5), k.ReLU(1.0, 0.1, 0.3)(row), k.ReLU(None, 0.2)(row), k.ReLU(np.inf)(row)",
     "k.LeakyReLU()(row), k.ELU(0.5)(row), k.PReLU()(five), k.PReLU(shared_axes=[1, 2])(image)",
     "k.Softmax()(five), k.Softmax(1)(five), k.Softmax([1, 2])(image), k.Softmax()(five, mask=five > -1)",
+    "k.Softmax(None)(five), k.Average()([ids, ids]), k.GlobalAveragePooling1D()(five, mask=abs(five2[:, :, 0]))",
     OLD + "k.ThresholdedReLU(0.5)(row), k.Dense(2, tf.nn.leaky_relu)(row), k.Dense(2, tf.nn.softmax)(row)",
     # Convolution.
     "k.Conv1D(3, 2, 2)(seq), k.Conv1D(2, 3, padding='causal', dilation_rate=2, activation='tanh')(seq)",
@@ -113,7 +114,7 @@ LAYERS = [
     "k.ConvLSTM1D(2, 2, padding='same', go_backwards=True)(image)",
     "k.TimeDistributed(k.Dense(2))(five), k.TimeDistributed(k.Conv2D(2, 2))(film)",
     # A nested model adapts the dtype and the rank of what it is given.
-    "k.Sequential([k.Input((5,)), k.Activation('tanh')])(five[:, :, :1])",
+    "k.Sequential([k.Input((5,)), k.Activation('tanh')])(five[:, :, :1]), "
     "k.Sequential([k.Input((None,)), k.Identity()])(ids)",
     # Attention.
     "k.MultiHeadAttention(2, 3)(seq, five, use_causal_mask=True)",
@@ -137,6 +138,7 @@ FUNCTIONS = [
     "(-abs(row) - 1) ** (row2 * 0 + 2)",
     OLD + "tf.compat.v1.where(row[:, 0] > 0, row, row2)",
     "ids // 2, ids % 3, ids / 2",
+    NEW + "k.ops.floor(ids), k.ops.ceil(ids), k.ops.cumsum(row > 0, 1)",
     NEW + "[getattr(k.ops, name)(k.ops.sigmoid(row)) for name in 'arccos arcsin arcsinh arctan arctanh cos cosh erf "
     "erfc exp expm1 log log10 log1p log2 reciprocal rsqrt sin sinh sqrt square tan tanh'.split()]",
     NEW
@@ -183,6 +185,9 @@ MASKED = [
     "[k.SimpleRNN(2)(layer()([m(five), m(five2)])) for layer in (k.Add, k.Multiply, k.Maximum, k.Concatenate)]",
     "[mean(layer()([m(five), five2])) for layer in (k.Average, k.Multiply, k.Minimum, k.Concatenate)]",
     "mean(k.Concatenate(1)([m(five), m(seq)]))",
+    NEW + "[mean(k.ops.cast(m(five), dtype)) for dtype in ('float32', 'float64')]",
+    OLD + "[mean(tf.cast(m(five), dtype)) for dtype in ('float32', 'float64')]",
+    NEW + "(lambda x: [mean(k.MultiHeadAttention(1, 2, dtype='float64')(x, x)), mean(x)])(m(five))",
     NEW + "mean(k.Concatenate(1)([five, m(seq)]))",
     "(lambda x: mean(k.Add()([x, k.MultiHeadAttention(1, 2)(x, x)])))(m(five))",
 ]

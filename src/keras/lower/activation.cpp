@@ -101,7 +101,8 @@ constexpr Lowering kFunctions[] = {
 };
 
 Tensor softmax_layer(const Call& n) {
-  return masked_softmax(n.x(), n.integers("axis", Shape{-1}), n.tensor("mask"), softmax_style(n, "robust_masking"));
+  return masked_softmax(n.x(), n.integers("axis", axis_range(0, n.x().rank())), n.tensor("mask"),
+                        softmax_style(n, "robust_masking"));
 }
 
 constexpr Lowering kLayers[] = {

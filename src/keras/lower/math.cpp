@@ -56,6 +56,11 @@ Tensor convert(const Call& n) {
   return identity(n.has("dtype") ? to_tensor(n.graph(), n.x(), parse_dtype(n.word("dtype"))) : n.x());
 }
 
+MaskFlow keeps_mask_unless_converted(const Config& config, Masks masks) {
+  if (!masks.any || (config.has("dtype") && parse_dtype(config.word("dtype")) != masks.dtype)) return {};
+  return returns_input(config, masks);
+}
+
 Tensor add_n(const Call& n) {
   const Tensors xs = n.xs();
   return sum(stack({xs.begin(), xs.end()}), {0});
@@ -85,7 +90,9 @@ Tensor search(const Call& n) {
 
 template <Tensor (*Run)(Tensor, int64_t, bool, bool)>
 Tensor running(const Call& n) {
-  return Run(flat_unless_along_axis(n.on(convert(n))), n.integer("axis", 0), n.flag("exclusive"), n.flag("reverse"));
+  const Tensor x = convert(n);
+  const Tensor numbers = x.dtype() == DType::boolean ? cast(x, DType::int32) : x;
+  return Run(flat_unless_along_axis(n.on(numbers)), n.integer("axis", 0), n.flag("exclusive"), n.flag("reverse"));
 }
 
 Tensor product(const Call& n) {
@@ -141,8 +148,8 @@ constexpr Lowering kFunctions[] = {
     {"negative", unary<negative>},
     {"abs absolute", unary<abs>},
     {"sign", unary<sign>},
-    {"floor", unary<floor>},
-    {"ceil", unary<ceil>},
+    {"floor", [](const Call& n) { return floor(to_float(n.x())); }},
+    {"ceil", [](const Call& n) { return ceil(to_float(n.x())); }},
     {"round", round_to, "decimals"},
     {"square", unary<square>},
     {"sqrt", unary<sqrt>},
@@ -167,7 +174,8 @@ constexpr Lowering kFunctions[] = {
     {"erf", unary<erf>},
     {"erfc", unary<erfc>},
 
-    {"cast convert_to_tensor copy identity", convert},
+    {"cast convert_to_tensor", convert, "", keeps_mask_unless_converted},
+    {"copy identity", convert},
     {.names = "stop_gradient", .lower = unary<stop_gradient>, .differentiable = Operands::none()},
 
     {"sum reduce_sum", reduce<sum>, kReduction},

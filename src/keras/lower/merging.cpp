@@ -39,7 +39,11 @@ Tensor total(const Tensors& xs) {
 }
 
 Tensors add_all(const Call& n) { return {total(aligned_inputs(n)), merged_mask(n)}; }
-Tensors average(const Call& n) { return {total(aligned_inputs(n)) / n.xs().size(), merged_mask(n)}; }
+
+Tensors average(const Call& n) {
+  const Tensor y = total(aligned_inputs(n));
+  return {(is_float(y.dtype()) ? y : cast(y, DType::float64)) / n.xs().size(), merged_mask(n)};
+}
 
 Tensors difference(const Call& n) {
   const Tensors xs = aligned_inputs(n);

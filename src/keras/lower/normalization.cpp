@@ -75,7 +75,7 @@ Tensor normalize_by_batch(const Call& n, Tensor x) {
   if (n.is_run_training()) {
     const Tensor count = cast(count_over(x, others), x.dtype());
     const auto move = [&](Tensor running, Tensor batch) {
-      const double momentum = n.number("momentum", 0.99);
+      const double momentum = std::pow(n.number("momentum", 0.99), n.number("runs", 1));
       sequence ? move_for_each_step(running, batch, momentum) : move_statistic(running, batch, momentum);
     };
     move(n.stored("moving_mean"), centre);

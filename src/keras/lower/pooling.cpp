@@ -23,8 +23,10 @@ Tensor global_average(const Call& n) {
   const Axes axes = spatial_axes(n, x);
   const bool keep = n.flag("keepdims");
   if (!n.mask()) return mean(x, axes, keep);
-  const Tensor mask = expand_dims(n.mask(), {has_channels_first(n) ? 1 : 2});
-  return sum(where(mask, x, 0), axes, keep) / sum(cast(mask, x.dtype()), axes, keep);
+  // To Keras 2, a mask of numbers weighs the steps.
+  const Tensor mask = expand_dims(n.is_keras2() ? n.tensor("mask") : n.mask(), {has_channels_first(n) ? 1 : 2});
+  const Tensor weights = cast(mask, x.dtype());
+  return sum(mask.dtype() == DType::boolean ? where(mask, x, 0) : x * weights, axes, keep) / sum(weights, axes, keep);
 }
 
 /// One axis after the other. `reduce` is given the values, and which of them belong to each result.

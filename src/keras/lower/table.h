@@ -17,6 +17,8 @@ struct Masks {
   /// The call names them. Otherwise they came with the tensors.
   bool are_given;
   size_t tensor_count;
+  /// That of the first tensor, if it has a mask.
+  DType dtype;
 };
 
 /// What becomes of them. By default they end here.
