@@ -76,6 +76,9 @@ class Function {
   /// As the above, for a function that also takes or gives sequences and optionals.
   std::vector<ArrayOrSequence> call(const std::vector<ArrayOrSequence>& arguments,
                                     std::optional<uint64_t> seed = {}) const;
+  /// Asks for a seed only if the run draws random numbers, and then once.
+  std::vector<ArrayOrSequence> call_seeded_by(const std::function<uint64_t()>& draw_seed,
+                                              const std::vector<ArrayOrSequence>& arguments) const;
 
   /// Compiles for these arguments, and runs nothing.
   MemoryPlan plan(const std::vector<Array>& arguments) const;

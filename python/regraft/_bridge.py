@@ -1,7 +1,7 @@
 """What regraft.torch and regraft.tensorflow share: a graph as a pure function of arrays, and its derivatives."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress, count
@@ -13,6 +13,7 @@ from regraft._core import Graph, Tensor, backward_walk
 from regraft._errors import DTypeError, InvalidError
 
 T = TypeVar("T")
+Seed = int | Callable[[], int]
 Keys = Tensor | str | Sequence[Tensor | str] | Mapping[str, Tensor]
 
 
@@ -47,7 +48,7 @@ class Program:
         )
         self._backward: dict[tuple[tuple[bool, ...], ...], tuple[Program | None, list[int]]] = {}
 
-    def __call__(self, arrays: Sequence[NDArray[Any]], seed: int) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    def __call__(self, arrays: Sequence[NDArray[Any]], seed: Seed) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
         """The outputs, and the values that the moving tensors end up with."""
         with self._mode.lock if self._mode.moving else nullcontext():
             for tensor, array, is_fed in zip(self.inputs, arrays, self._is_fed):

@@ -1,7 +1,6 @@
 """A graph as a PyTorch module. regraft runs it in both directions, on PyTorch's own memory."""
 
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,13 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from regraft._bridge import Bridge, Keys, Program
+from regraft._bridge import Bridge, Keys, Program, Seed
 from regraft._core import Graph, Tensor
 from regraft._errors import UnsupportedError
 
 __all__ = ["Module"]
-
-_SEEDS = itertools.count()
 
 
 class Module(torch.nn.Module):  # type: ignore[misc]
@@ -46,8 +43,8 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         tensors = [*map(torch.as_tensor, self._bridge.arguments(args, kwargs)), *weights]
         # The backward pass needs the buffers as they were before this call moved them.
         tensors += [buffer.clone() for buffer in buffers] if self.training else buffers
-        # Evaluation leaves PyTorch's generator alone, as its own modules do.
-        seed = int(torch.randint(2**62, ())) if self.training else next(_SEEDS)
+        # As with PyTorch's own modules, only a call that draws random numbers moves its generator.
+        seed = functools.cache(lambda: int(torch.randint(2**62, ())))
         return self._bridge.results(_call(self._bridge.programs[self.training], seed, buffers, *tensors))
 
     def update_graph(self) -> Graph:
@@ -87,7 +84,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, program: Program, seed: int, buffers: list[torch.Tensor], *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, program: Program, seed: Seed, buffers: list[torch.Tensor], *tensors: torch.Tensor) -> Any:
         ctx.program, ctx.seed = program, seed
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
@@ -106,7 +103,9 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *(gradients.get(i) for i in range(len(ctx.program.inputs)))
 
 
-def _call(program: Program, seed: int, buffers: list[torch.Tensor], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _call(
+    program: Program, seed: Seed, buffers: list[torch.Tensor], *tensors: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
     results: tuple[torch.Tensor, ...] = _Call.apply(program, seed, buffers, *tensors)
     return results
 

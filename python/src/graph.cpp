@@ -58,11 +58,17 @@ class Arguments {
     }
   }
 
-  nb::object call(const Function& function, const Tree& fetches, std::optional<int64_t> seed = {}) const {
+  nb::object call(const Function& function, const Tree& fetches, nb::handle seed = nb::none()) const {
+    const bool is_drawn = PyCallable_Check(seed.ptr()) != 0;
+    const std::optional<int64_t> given = is_drawn ? std::nullopt : unless_none<int64_t>(seed);
+    const auto draw = [&] {
+      const WithGil held;
+      return nb::cast<int64_t>(seed());
+    };
     std::vector<ArrayOrSequence> results;
     {
       const WithoutGil released;
-      results = function.call(views_, seed);
+      results = is_drawn ? function.call_seeded_by(draw, views_) : function.call(views_, given);
     }
     return fetches.rebuild(std::move(results));
   }
@@ -131,7 +137,7 @@ struct Compiled {
   }
 
   nb::object call(const nb::args& values, nb::handle seed) const {
-    return to_arguments(values).call(function, fetches, unless_none<int64_t>(seed));
+    return to_arguments(values).call(function, fetches, seed);
   }
 
   MemoryPlan plan(const nb::args& values) const { return to_arguments(values).ask(function, &Function::plan); }

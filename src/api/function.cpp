@@ -265,4 +265,9 @@ std::vector<ArrayOrSequence> Function::call(const std::vector<ArrayOrSequence>& 
   return impl_->call(arguments, keys_from(seed));
 }
 
+std::vector<ArrayOrSequence> Function::call_seeded_by(const std::function<uint64_t()>& draw_seed,
+                                                      const std::vector<ArrayOrSequence>& arguments) const {
+  return impl_->call(arguments, draw_seed);
+}
+
 }  // namespace regraft

@@ -305,3 +305,14 @@ def test_folding_batch_norms(source, rng, rewrite, left):
     getattr(gde.rewrite, rewrite)(g)
     assert len(gde.filter_ops_by_optype(g, ["Mul", "FusedBatchNormV3"])) == left
     assert_close(run(g, y.name, feeds), expected, 1e-4)
+
+
+def test_a_visitor_that_returns_true_ends_the_visit():
+    with tf.Graph().as_default() as graph:
+        tf.abs(tf.negative(tf.constant(1.0, name="a"), name="b"), name="c")
+    g = gde.Graph(graph.as_graph_def())
+    for visit, first in [(g.breadth_first_visitor, "a"), (g.backwards_breadth_first_visitor, "c")]:
+        seen = []
+        assert visit(lambda node, seen=seen: seen.append(node.name) or len(seen) == 2, [g[first]]) is True
+        assert seen == [first, "b"]
+        assert visit(lambda node: None, [g[first]]) is False

@@ -187,3 +187,9 @@ def test_what_the_functions_refuse(files, capsys):
         tf2onnx.convert.from_graph_def(files[1], None, ["x:0"], ["y:0"], custom_ops={"Relu": "acme"})
     with pytest.raises(rg.UnsupportedError, match="TFLite"):
         tf2onnx.convert.from_tflite("model.tflite")
+
+
+def test_an_input_may_be_called_the_same_as_its_argument():
+    specs = [tf.TensorSpec([2], name="other"), tf.TensorSpec([2], name="pair")]
+    model, _ = tf2onnx.convert.from_function(tf.function(lambda pair: pair[0] - pair[1]), [specs])
+    assert [value.name for value in model.graph.input] == ["other", "pair"]

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import torch.utils.checkpoint
 from onnx.helper import make_node
 
 import regraft as rg
@@ -104,6 +105,20 @@ def test_both_directions_see_one_dropout_mask(tmp_path):
     torch.manual_seed(0)
     assert torch.equal(module(x)["b"], first)
     assert torch.equal(module.eval()(x)["b"], x)
+
+
+def test_only_a_call_that_draws_numbers_uses_pytorchs_generator(tmp_path):
+    nodes = [make_node("RandomUniformLike", ["x"], ["noise"]), make_node("Mul", ["x", "noise"], ["y"])]
+    onnx.save(onnx_model([*nodes, make_node("Neg", ["x"], ["z"])], {"x": [5]}, ["y", "z"]), tmp_path / "model.onnx")
+    noisy, plain = (regraft.torch.Module(rg.load(tmp_path / "model.onnx"), outputs=name) for name in "yz")
+    x = torch.ones(5, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = noisy(x), noisy(x)
+    torch.manual_seed(1)
+    plain(x)
+    again = torch.utils.checkpoint.checkpoint(noisy, x, use_reentrant=False)
+    again.sum().backward()
+    assert torch.equal(again, first) and torch.equal(x.grad, first) and not torch.equal(first, second)
 
 
 def test_arrays_cross_without_copies():

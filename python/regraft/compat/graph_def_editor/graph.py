@@ -246,17 +246,20 @@ class Graph:
 
     def breadth_first_visitor(
         self, visitor: Any, starting_nodes: Iterable[Node] | None = None, *args: Any, **kwargs: Any
-    ) -> None:
-        """Calls `visitor(node)`, or its `visit_node`. It starts by default from the nodes without inputs."""
+    ) -> bool:
+        """Calls `visitor(node)`, or its `visit_node`, until that returns True, and tells whether it did.
+
+        It starts by default from the nodes without inputs.
+        """
         first = [node for node in self.nodes if not node.inputs] if starting_nodes is None else starting_nodes
-        _visit(visitor, first, lambda node: [n for t in node.outputs for n in t.consumers()], *args, **kwargs)
+        return _visit(visitor, first, lambda node: [n for t in node.outputs for n in t.consumers()], *args, **kwargs)
 
     def backwards_breadth_first_visitor(
         self, visitor: Any, starting_nodes: Iterable[Node] | None = None, *args: Any, **kwargs: Any
-    ) -> None:
+    ) -> bool:
         last = [node for node in self.nodes if not any(t._consumers for t in node.outputs)]
         first = last if starting_nodes is None else starting_nodes
-        _visit(visitor, first, lambda node: [t.node for t in node.inputs], *args, **kwargs)
+        return _visit(visitor, first, lambda node: [t.node for t in node.inputs], *args, **kwargs)
 
     def get_frame_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.get_attr("frame_name") for node in self.nodes if node.has_attr("frame_name")))
@@ -493,7 +496,7 @@ def _visit(
     iterate_functions: bool = False,
     escape_functions: bool = False,
     max_depth: int | None = None,
-) -> None:
+) -> bool:
     refuse(iterate_functions=iterate_functions, escape_functions=escape_functions)
     visited = set() if visited_nodes is None else visited_nodes
     pending = deque((node, 0) for node in first)
@@ -501,6 +504,8 @@ def _visit(
         node, depth = pending.popleft()
         if node in visited or (max_depth is not None and depth > max_depth):
             continue
+        if getattr(visitor, "visit_node", visitor)(node):
+            return True
         visited.add(node)
-        getattr(visitor, "visit_node", visitor)(node)
         pending.extend((neighbour, depth + 1) for neighbour in neighbours(node))
+    return False

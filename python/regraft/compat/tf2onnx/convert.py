@@ -46,7 +46,8 @@ def from_keras(
     # Keras takes all inputs as one argument.
     call = tf.function(lambda inputs: model(inputs, training=False))
     concrete = call.get_concrete_function(arguments[0] if len(arguments) == 1 else arguments)
-    return _convert(partial(_trace, concrete, getattr(model, "output_names", None)), {}, output_path, *args, **kwargs)
+    load = partial(_trace, concrete, arguments, getattr(model, "output_names", None))
+    return _convert(load, {}, output_path, *args, **kwargs)
 
 
 def from_function(
@@ -57,7 +58,7 @@ def from_function(
     if not hasattr(function, "get_concrete_function"):
         raise rg.DTypeError(f"expected a tf.function, got {type(function).__name__}")
     concrete = function.get_concrete_function(*input_signature)
-    return _convert(partial(_trace, concrete, None), {}, output_path, *args, **kwargs)
+    return _convert(partial(_trace, concrete, input_signature, None), {}, output_path, *args, **kwargs)
 
 
 def from_graph_def(
@@ -117,12 +118,18 @@ def _input_of(model: Any) -> Any:
     return getattr(model, "input", model.inputs)
 
 
-def _trace(concrete: Any, output_names: Sequence[str] | None, shapes: Shapes | None) -> Job:
+def _trace(concrete: Any, given: Any, output_names: Sequence[str] | None, shapes: Shapes | None) -> Job:
     """Goes through a SavedModel, which is the one public way to get a function together with its variables."""
     import tensorflow as tf
 
-    specs = [spec for spec in tf.nest.flatten(concrete.structured_input_signature) if isinstance(spec, tf.TensorSpec)]
+    def specs_in(structure: Any) -> list[Any]:
+        return [spec for spec in tf.nest.flatten(structure) if isinstance(spec, tf.TensorSpec)]
+
+    specs = specs_in(concrete.structured_input_signature)
     names = [spec.name or tensor.op.name for spec, tensor in zip(specs, concrete.inputs)]
+    # Tracing renames a tensor that is called the same as the argument which holds it.
+    if len(named := specs_in(given)) == len(names):
+        names = [spec.name or name for spec, name in zip(named, names)]
     overrides = {name.removesuffix(":0"): shape for name, shape in (shapes or {}).items()}
     if unknown := overrides.keys() - set(names):
         raise rg.NotFoundError(f"shape_override has {sorted(unknown)}, but the inputs are {names}")
