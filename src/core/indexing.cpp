@@ -195,6 +195,8 @@ Tensor ravel_index(Tensor coordinates, Tensor sizes) {
 Tensor gather_nd(Tensor x, Tensor coordinates, int64_t batch_dims) {
   if (batch_dims < 0 || batch_dims >= coordinates.rank()) fail("{} cannot have {} batch axes", coordinates, batch_dims);
   const int64_t end = batch_dims + coordinate_count(coordinates, x.rank() - batch_dims);
+  for (int axis = 0; axis < batch_dims; ++axis)
+    merge_dims(x->type().dim(axis), coordinates->type().dim(axis), "the batch sizes");
   Tensor offsets = ravel_index(coordinates, dims_between(x, batch_dims, end));
   if (batch_dims > 0) {
     const Tensor batch = reshape(iota(count_over(x, axis_range(0, batch_dims))), dims_between(x, 0, batch_dims));

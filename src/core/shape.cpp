@@ -202,14 +202,16 @@ Tensor arange(const Operand& start, const Operand& stop, const Operand& step) {
   const Tensors x = unify({start, stop, step});
   const DType dtype = x[0].dtype();
   if (x[2]->known() && x[2]->known().to_doubles() == std::vector{0.0}) fail("the step of a range cannot be zero");
-  const Tensor span = x[1] - x[0];
+  // The distance between two integers need not fit their dtype.
+  const auto wide = [&](int i) { return is_float(dtype) ? x[i] : to_tensor(graph_of(x[i]), x[i], DType::int64); };
+  const Tensor span = wide(1) - wide(0);
   Tensor count;
   if (is_float(dtype)) {
     count = cast(ceil(span / x[2]), DType::int64);
   } else if (step.literal() && step.literal().to_integers() == Shape{1}) {
     count = span;  // Keeps a symbolic length.
   } else {
-    count = -floor_divide(-span, x[2]);
+    count = -floor_divide(-span, wide(2));
   }
   return x[0] + cast(iota(maximum(count, 0)), dtype) * x[2];
 }

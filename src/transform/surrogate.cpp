@@ -21,6 +21,8 @@ Tensor differentiate_as(Tensor value, Tensor surrogate) {
   return emit_for_derivative(differentiate_as_op, {value, surrogate});
 }
 
+Tensor relu6(Tensor x) { return differentiate_as(ops::clip(x, 0, 6), ops::where((x > 0) & (x < 6), x, 0)); }
+
 Tensor cast_with_surrogate(Tensor x, DType dtype) {
   const ir::Node& source = x->producer();
   const Tensor value = ops::cast(x, dtype);

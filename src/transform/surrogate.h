@@ -9,6 +9,9 @@ namespace regraft {
 /// A float must have the surrogate's dtype. An integer only keeps the surrogate, for `cast_with_surrogate`.
 Tensor differentiate_as(Tensor value, Tensor surrogate);
 
+/// A clip to [0, 6], where neither bound passes a gradient.
+Tensor relu6(Tensor x);
+
 /// A cast that gives a float the derivatives which `differentiate_as` attached to an integer.
 Tensor cast_with_surrogate(Tensor x, DType dtype);
 

@@ -4,6 +4,7 @@
 #include "array/storage.h"
 #include "core/core.h"
 #include "onnx/lower/table.h"
+#include "transform/patterns.h"
 #include "transform/surrogate.h"
 
 namespace regraft::onnx {
@@ -44,13 +45,25 @@ Tensor variadic(const OnnxNode& n) {
 Tensor lower_pow(const OnnxNode& n) {
   const Tensor base = n.input(0);
   const Tensor exponent = second_operand(n);
-  if (is_float(base.dtype()) || !is_float(exponent.dtype())) return power(base, as(exponent, base.dtype()));
-  return as(power(as(base, DType::float64), exponent), base.dtype());
+  const DType dtype = base.dtype();
+  const Array& known = exponent->known();
+  const bool fits = exponent.dtype() == dtype || (known && known.cast(dtype).to_doubles() == known.to_doubles());
+  if (fits) return power(base, as(exponent, dtype));
+  const DType wide = is_float(dtype) || is_float(exponent.dtype()) ? DType::float64 : DType::int64;
+  return as(power(as(base, wide), as(exponent, wide)), dtype);
+}
+
+double largest_finite(DType dtype) {
+  if (is_narrow(dtype)) return limits_of(dtype).highest;
+  return dtype == DType::float32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
 }
 
 Tensor clip_between(Tensor x, Tensor low, Tensor high) {
+  // The ReLU6 of every framework is exported as this, and its input is often exactly 0.
+  if (low && high && number_in(low) == 0 && number_in(high) == 6) return relu6(x);
   // Unlike `maximum` and `minimum`, `clip` gives x the whole gradient on a bound.
-  if (is_float(x.dtype())) return clip(x, low ? Operand(low) : -kInfinity, high ? Operand(high) : kInfinity);
+  if (const DType dtype = x.dtype(); is_float(dtype))
+    return clip(x, low ? Operand(low) : -largest_finite(dtype), high ? Operand(high) : largest_finite(dtype));
   if (low) x = maximum(x, low);
   return high ? minimum(x, high) : x;
 }

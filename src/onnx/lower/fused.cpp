@@ -124,11 +124,16 @@ Tensor visible_keys(Tensor mask, Tensor scores) {
   return (keys < align_with_axis(bounds[0], 0, 4)) & (keys >= align_with_axis(bounds[1], 0, 4));
 }
 
-Tensor attend(const OnnxNode& n, Tensor queries, Tensor keys, Tensor values, Tensor mask, Tensor bias) {
+Tensor attend(const OnnxNode& n, Tensor queries, Tensor keys, Tensor values, Tensor mask, Tensor bias,
+              Tensor past_keys) {
   Tensor scores = plus_optional(attention_scores(n, queries, keys), bias);
   const double penalty = n.attr("mask_filter_value", -10000.0f);
   if (mask) scores = where(visible_keys(mask, scores), scores, scores + penalty);
-  if (n.flag("unidirectional")) scores = masked(scores, steps_ahead(scores, dim_of(keys, 2) - dim_of(queries, 2)) <= 0);
+  if (n.flag("unidirectional")) {
+    // The first query is level with the first new key, and the last sees all keys, even if there are more of those.
+    const Tensor ahead = steps_ahead(scores, past_keys ? dim_of(past_keys, -2) : to_indices(n.graph(), 0));
+    scores = masked(scores, (ahead <= 0) | equal(iota_along(scores, 2), dim_of(scores, 2) - 1));
+  }
   return merge_heads(matmul(softmax(scores), values));
 }
 
@@ -142,7 +147,7 @@ Tensors attend_to_packed(const OnnxNode& n, Tensor projected, Tensor mask, Tenso
   if (parts.size() != 3) fail("the attribute 'qkv_hidden_sizes' must have 3 entries");
   for (Tensor& part : parts) part = split_heads(part, n.attr<int64_t>("num_heads"));
   for (int i = 0; past && i < 2; ++i) parts[i + 1] = after_past(take(past, i), parts[i + 1]);
-  return {attend(n, parts[0], parts[1], parts[2], mask, bias),
+  return {attend(n, parts[0], parts[1], parts[2], mask, bias, past),
           n.output_count() > 1 ? stack({parts[1], parts[2]}) : Tensor()};
 }
 
@@ -169,7 +174,8 @@ Tensors multi_head_attention(const OnnxNode& n) {
   for (Tensor& part : parts) part = split_heads(part, n.attr<int64_t>("num_heads"));
   const Tensor keys = after_past(n.optional_input(6), parts[1]);
   const Tensor values = after_past(n.optional_input(7), parts[2]);
-  return {attend(n, parts[0], keys, values, n.optional_input(4), n.optional_input(5)), keys, values};
+  return {attend(n, parts[0], keys, values, n.optional_input(4), n.optional_input(5), n.optional_input(6)), keys,
+          values};
 }
 
 /// Each sample has its own length, and its new keys and values go into a cache behind that many old ones.
@@ -193,13 +199,17 @@ Tensors group_query_attention(const OnnxNode& n) {
   const bool interleaved = n.flag("rotary_interleaved");
   const Tensor cosines = n.optional_input(7);
   const Tensor sines = n.optional_input(8);
-  const Tensor angles = n.optional_input(9) ? n.input(9) : positions;
+  Tensor angles = positions;
+  // Of a first prompt's positions, only the very first is read.
+  if (const Tensor given = n.optional_input(9))
+    angles = where(equal(steps, longest), take(reshape(given, {-1}), 0) + positions, given);
   for (int i = 0; n.flag("do_rotary") && i < 2; ++i)
     parts[i] = rotate(parts[i], take(cosines, angles), take(sines, angles), interleaved);
   const auto cached = [&](Tensor past, Tensor x) {
     if (!past) return x;
     const Tensor room = pad(past, Shape(4), {0, 0, maximum(longest - dim_of(past, 2), 0), 0});
-    return put_along_axis(room, broadcast_to(expand_dims(positions, {1, 3}), shape_of(x)), x, 2, Combine::replace);
+    const Tensor kept = where(iota_along(room, 2) < align_with_axis(offsets, 0, 4), room, 0);
+    return put_along_axis(kept, broadcast_to(expand_dims(positions, {1, 3}), shape_of(x)), x, 2, Combine::replace);
   };
   const Tensor keys = cached(n.optional_input(3), parts[1]);
   const Tensor values = cached(n.optional_input(4), parts[2]);
@@ -209,8 +219,9 @@ Tensors group_query_attention(const OnnxNode& n) {
     scores = scores + pad(bias, Shape(4), {0, 0, 0, dim_of(scores, 3) - dim_of(bias, 3)});
   const Tensor ahead = steps_ahead(scores, offsets);
   Tensor visible = (ahead <= 0) & (iota_along(scores, 3) < align_with_axis(lengths, 0, 4));
-  if (const int64_t window = n.attr("local_window_size", -1); window > 0) visible = visible & (ahead > -window);
-  return {merge_heads(matmul(softmax(masked(scores, visible)), repeat_heads(values, scores))), keys, values};
+  if (const int64_t window = n.attr("local_window_size", -1); window >= 0) visible = visible & (ahead > -window);
+  const Tensor weights = where(visible, softmax(masked(scores, visible)), 0);
+  return {merge_heads(matmul(weights, repeat_heads(values, scores))), keys, values};
 }
 
 Tensor rotary_embedding(const OnnxNode& n) {

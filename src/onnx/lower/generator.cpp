@@ -22,10 +22,8 @@ Tensor eye_like(const OnnxNode& n) {
 
 Tensor range(const OnnxNode& n) {
   const DType dtype = n.input(0).dtype();
-  const DType stash = n.dtype("stash_type", DType::float32);
-  const auto bound = [&](size_t i) {
-    return as(to_scalar(n.input(i)), is_float(dtype) ? promote(dtype, stash) : dtype);
-  };
+  n.ignore("stash_type");  // It cannot ask for more than float64, in which onnxruntime counts the steps.
+  const auto bound = [&](size_t i) { return as(to_scalar(n.input(i)), is_float(dtype) ? DType::float64 : dtype); };
   const Tensor step = bound(2);
   // As a number, a step of 1 lets the length stay symbolic.
   const bool is_one = is_integer(dtype) && step->known() && step->known().to_integers() == Shape{1};

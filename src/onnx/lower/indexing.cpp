@@ -1,5 +1,6 @@
 // Ops that read or write at computed positions.
 #include "core/core.h"
+#include "core/operand_shapes.h"
 #include "onnx/lower/table.h"
 
 namespace regraft::onnx {
@@ -69,7 +70,9 @@ Tensor trilu(const OnnxNode& n) {
 Tensor reverse_sequence(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const int64_t time_axis = n.attr("time_axis", 0);
-  const Tensor lengths = align_with_axis(n.input(1), n.attr("batch_axis", 1), x.rank());
+  const int64_t batch_axis = n.attr("batch_axis", 1);
+  check_shapes(batch_axis == 0 ? "b~,b" : "_b~,b", {x, n.input(1)});
+  const Tensor lengths = align_with_axis(n.input(1), batch_axis, x.rank());
   const Tensor time = iota_along(x, time_axis);
   return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis);
 }

@@ -4,11 +4,14 @@
 
 #include "core/shape.h"
 #include "onnx/dtypes.h"
+#include "onnx/lower/operand_shapes.h"
 
 namespace regraft::onnx {
 
 OnnxNode::OnnxNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer)
-    : source_(source), inputs_(inputs), lowerer_(lowerer), inputs_read_(inputs.size() - source.captures) {}
+    : source_(source), inputs_(inputs), lowerer_(lowerer), inputs_read_(inputs.size() - source.captures) {
+  ops::check_shapes(kOperandShapes, record().domain.empty() ? source.op : record().domain + "." + source.op, inputs);
+}
 
 Tensor OnnxNode::input(size_t position) const {
   const Tensor tensor = optional_input(position);

@@ -33,7 +33,9 @@ Tensor scaled_sizes(Tensor x, const Axes& axes, Tensor scales) {
 /// Integers are interpolated as floats, and rounded.
 Tensor resample_numbers(Tensor x, Tensor sizes, const Resize& how, Tensor scales, Tensor region = {}) {
   if (is_float(x.dtype()) || how.method == Interpolation::nearest) return resample(x, sizes, how, scales, region);
-  return cast(round(resample(to_float(x), sizes, how, scales, region)), x.dtype());
+  return cast(
+      round(resample(cast(x, size_of(x.dtype()) < 4 ? DType::float32 : DType::float64), sizes, how, scales, region)),
+      x.dtype());
 }
 
 /// Upsample, and Resize in opset 10.
@@ -130,6 +132,7 @@ Tensor affine_grid(const OnnxNode& n) {
   if (theta.rank() != 3 || !compatible(theta->type().dim(1), rank) || !compatible(theta->type().dim(2), rank + 1)) {
     fail("{} is not a batch of affine maps for {} axes", theta, rank);
   }
+  require(theta, equal(dim_of(theta, 0), take(n.input(1), 0)), "the batch sizes of theta and of the grid must agree");
   const bool align_corners = n.flag("align_corners");
   // Each column of the matrices, shaped to broadcast against [batch, spatial..., coordinate].
   const auto column = [&](int index) { return expand_dims(take(theta, index, 2), axis_range(1, rank + 1)); };

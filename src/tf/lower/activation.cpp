@@ -11,11 +11,6 @@ using namespace ops;
 constexpr double kSeluScale = 1.0507009873554805;
 constexpr double kSeluAlpha = 1.6732632423543772;
 
-Tensor is_within_relu6(Tensor x) { return (x > 0) & (x < 6); }
-
-/// Neither bound passes a gradient.
-Tensor relu6(Tensor x) { return differentiate_as(clip(x, 0, 6), where(is_within_relu6(x), x, 0)); }
-
 /// The exponential is kept from large inputs, where it would make the gradient NaN.
 Tensor scaled_elu(Tensor x, double alpha) { return where(x < 0, alpha * expm1(minimum(x, 0)), x); }
 Tensor elu(Tensor x) { return scaled_elu(x, 1); }
@@ -28,7 +23,7 @@ Tensor leaky_relu(const TfNode& n) { return leak(n, n.input(0), n.input(0)); }
 Tensor leaky_relu_grad(const TfNode& n) { return leak(n, n.input(0), n.input(1)); }
 
 Tensor relu_grad(Tensor grad, Tensor x) { return where(x > 0, grad, 0); }
-Tensor relu6_grad(Tensor grad, Tensor x) { return where(is_within_relu6(x), grad, 0); }
+Tensor relu6_grad(Tensor grad, Tensor x) { return where((x > 0) & (x < 6), grad, 0); }
 Tensor elu_grad(Tensor grad, Tensor y) { return where(y < 0, grad * (y + 1), grad); }
 Tensor selu_grad(Tensor grad, Tensor y) { return grad * where(y < 0, y + kSeluScale * kSeluAlpha, kSeluScale); }
 Tensor softplus_grad(Tensor grad, Tensor x) { return grad * sigmoid(x); }

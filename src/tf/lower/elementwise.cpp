@@ -67,7 +67,8 @@ Tensor times_logarithm(Tensor x, Tensor y) {
 Tensor squared_difference(Tensor a, Tensor b) { return square(a - b); }
 Tensor reciprocal(Tensor x) { return truncate_divide(1, x); }
 Tensor rsqrt(Tensor x) { return 1 / sqrt(x); }
-Tensor clip_by_value(const TfNode& n) { return clip(n.input(0), n.input(1), n.input(2)); }
+/// Of bounds that cross, the lower wins.
+Tensor clip_by_value(const TfNode& n) { return clip(n.input(0), n.input(1), larger(n.input(2), n.input(1))); }
 
 // Each of these is given the forward op's result.
 Tensor reciprocal_grad(Tensor y, Tensor grad) { return scale_gradient(grad, -square(y)); }

@@ -1,6 +1,7 @@
 // Matrix products, bands and diagonals.
 #include <algorithm>
 
+#include "core/operand_shapes.h"
 #include "tf/lower/common.h"
 
 namespace regraft::tf {
@@ -21,7 +22,15 @@ Tensor batch_mat_mul(const TfNode& n) {
   return product_in(n.dtype("Tout", n.input(0).dtype()), n, {n.attr("adj_x", false), n.attr("adj_y", false)});
 }
 
-Tensor contract(const TfNode& n) { return einsum(n.attr<std::string>("equation"), to_operands(n.inputs())); }
+/// Only the ellipsis broadcasts.
+Tensor contract(const TfNode& n) {
+  const auto equation = n.attr<std::string>("equation");
+  std::string patterns = equation.substr(0, equation.find('-'));
+  for (size_t dots = 0; (dots = patterns.find("...")) != std::string::npos;) patterns.replace(dots, 3, "~");
+  const Tensor result = einsum(equation, to_operands(n.inputs()));
+  check_shapes(patterns, n.inputs());
+  return result;
+}
 
 /// The first three inputs are the coordinates, the values and the shape of a sparse matrix.
 Tensor sparse_dense_mat_mul(const TfNode& n) {

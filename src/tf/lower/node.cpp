@@ -1,6 +1,13 @@
 #include "tf/lower/node.h"
 
+#include "tf/lower/operand_shapes.h"
+
 namespace regraft::tf {
+
+TfNode::TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer)
+    : source_(source), inputs_(inputs), lowerer_(lowerer) {
+  ops::check_shapes(kOperandShapes, source.op, inputs);
+}
 
 Tensor TfNode::input(int position) const {
   const int count = static_cast<int>(inputs_.size());

@@ -12,8 +12,7 @@ namespace regraft::tf {
 /// A TensorFlow node as its lowering sees it: its inputs already lowered, and its attributes free of protobuf.
 class TfNode {
  public:
-  TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer)
-      : source_(source), inputs_(inputs), lowerer_(lowerer) {}
+  TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer);
 
   const ir::Node& source() const { return source_; }
   const std::string& op() const { return source_.op; }

@@ -108,3 +108,22 @@ def test_a_negative_base_gives_its_exponent_no_slope_in_forward_mode_either(tmp_
         tape.watch(xs)
         y = tf.pow(*xs)
     assert_close(graph.run(graph.jvp(outputs, list(feeds), [1.0, 1.0])[0], feeds), sum(tape.gradient(y, xs)))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: tf.raw_ops.BatchMatMul(x=a, y=b), [(2, 3, 3), (1, 3, 3)]),
+        (lambda a, b: tf.einsum("bi,bi->b", a, b), [(2, 3), (1, 3)]),
+        (lambda a, b: tf.raw_ops.Select(condition=True, x=a, y=b), [(1, 3), (2, 3)]),
+        (tf.linalg.set_diag, [(2, 3, 3), (1, 3)]),
+        (tf.linalg.cross, [(2, 3), (1, 3)]),
+    ],
+)
+def test_batch_sizes_that_the_op_does_not_broadcast(function, shapes, tmp_path):
+    case = call("mismatch", function, *(np.ones(shape, "float32") for shape in shapes))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        function(*case.arrays)
+    graph, feeds, outputs = load(case, tmp_path)
+    with pytest.raises(rg.InvalidError, match="does not broadcast"):
+        graph.run(outputs, feeds)
