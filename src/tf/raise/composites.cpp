@@ -132,6 +132,9 @@ Tensors fuse_batch_normalization(const ir::Node& node) {
       is_image && node.output().dtype() == DType::float32 ? match_batch_normalization(node, 3) : std::nullopt;
   // TensorFlow's derivative of the op passes nothing to the mean and the variance.
   if (!norm || !is_stored_statistic(norm->inputs[3]) || !is_stored_statistic(norm->inputs[4])) return {};
+  // With oneDNN, TensorFlow fuses these activations with the op and a convolution, and then has no kernel for that.
+  const ir::Nodes& readers = node.output()->users();
+  if (readers.size() == 1 && (readers[0]->is(tanh_op) || readers[0]->is(sigmoid_op))) return {};
   const Attributes attrs{{"U", DType::float32}, {"epsilon", norm->epsilon}, {"is_training", false}};
   return {standard("FusedBatchNormV3", norm->inputs, node.output()->type(), attrs)};
 }

@@ -102,33 +102,52 @@ Tensor raise_sum_to(const ir::Node& node) {
 }
 
 /// What StridedSlice and its gradient share: a subscript for every axis up to the last one that is sliced.
+///
+/// TensorFlow's shape inference and its TFLite converter cut bounds down to 32 bits. So open ends go into the masks,
+/// and the other bounds are clamped.
 struct Subscripts {
   explicit Subscripts(const ir::Node& node) {
     const auto& [axes, steps] = node.params.as<Slicing>();
-    const auto count = axes.empty() ? 0 : std::ranges::max(axes) + 1;
-    // Which of the node's bounds each subscript has. The mask hides those of an axis that is taken whole.
+    const auto count = std::ranges::max(axes) + 1;
+    // Which of the node's bounds each subscript has. The masks hide those of an axis that is taken whole.
     Shape slots(count, 0);
     Shape strides(count, 1);
-    int64_t whole = (int64_t{1} << count) - 1;
     for (size_t i = 0; i < axes.size(); ++i) {
       slots[axes[i]] = static_cast<int64_t>(i);
       strides[axes[i]] = steps[i];
-      whole &= ~(int64_t{1} << axes[i]);
     }
-    const auto bounds = [&](int input) {
-      return slots == axis_range(0, count) ? node.input(input) : take(node.input(input), Array(slots));
+    const auto is_long = [&](int64_t axis) {
+      const Dim& size = node.input(0)->type().dim(axis);
+      return size.is_static() && size.size() >= INT32_MAX;
     };
-    operands = {bounds(1), bounds(2), to_vector(node.graph(), strides)};
-    attrs = {{"Index", DType::int64}, {"T", node.output().dtype()}, {"begin_mask", whole}, {"end_mask", whole}};
+    const bool fits = std::ranges::none_of(axis_range(0, node.input(0).rank()), is_long);
+    index = fits ? DType::int32 : DType::int64;
+    attrs = {{"Index", index}, {"T", node.output().dtype()}};
+    for (const int input : {1, 2}) {
+      const Dims bounds = node.input(input)->facts().symbolic_elements().value_or(Dims(axes.size(), Dim::unknown()));
+      int64_t mask = (int64_t{1} << count) - 1;
+      bool is_in_range = true;
+      for (size_t i = 0; i < axes.size(); ++i) {
+        const bool is_huge = bounds[i].is_static() && (bounds[i].size() >= INT32_MAX || bounds[i].size() <= -INT32_MAX);
+        const bool is_open = fits && is_huge && (bounds[i].size() > 0) == ((input == 2) == (steps[i] > 0));
+        if (!is_open) mask &= ~(int64_t{1} << axes[i]);
+        is_in_range &= !is_huge && (bounds[i].is_static() || bounds[i].is_nonnegative());
+      }
+      attrs[input == 1 ? "begin_mask" : "end_mask"] = mask;
+      const Tensor given = slots == axis_range(0, count) ? node.input(input) : take(node.input(input), Array(slots));
+      operands.push_back(cast(is_in_range || !fits ? given : clip(given, -INT32_MAX, INT32_MAX), index));
+    }
+    operands.push_back(cast(to_vector(node.graph(), strides), index));
   }
 
   Tensors operands;
   Attributes attrs;
+  DType index;
 };
 
 Tensor raise_slice(const ir::Node& node) {
   if (node.params.as<Slicing>().axes.empty()) return node.input(0);
-  auto [operands, attrs] = Subscripts(node);
+  auto [operands, attrs, index] = Subscripts(node);
   operands.insert(operands.begin(), node.input(0));
   return standard("StridedSlice", operands, node.output()->type(), attrs);
 }
@@ -136,9 +155,9 @@ Tensor raise_slice(const ir::Node& node) {
 Tensor raise_slice_add(const ir::Node& node) {
   const Tensor base = node.input(0);
   if (node.params.as<Slicing>().axes.empty()) return base + node.input(3);
-  const auto [operands, attrs] = Subscripts(node);
+  const auto [operands, attrs, index] = Subscripts(node);
   const ir::Node* fill = produced_by(base, "Fill");
-  const Tensor shape = fill ? cast(fill->input(0), DType::int64) : shape_of(base);
+  const Tensor shape = cast(fill ? fill->input(0) : shape_of(base), index);
   const Tensor spread =
       standard("StridedSliceGrad", {shape, operands[0], operands[1], operands[2], node.input(3)}, base->type(), attrs);
   return is_zeros(base) ? spread : base + spread;

@@ -291,3 +291,25 @@ def test_every_raising_has_a_case(tmp_path):
         tested |= lowered_ops(graph, [t for _, ys, gradients in rows for t in ys + gradients if t is not None])
     # The test of dropout has `mix`.
     assert {op for op in raised if not {op, f"bitwise_{op}"} & tested} == {"mix"}
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[:, 1:], np.s_[::-1, :-1], np.s_[1:, 2::-2, 1 : 2**40], np.s_[-(2**62) : 2, :, 2**62 :: -1]], ids=str
+)
+def test_open_ends_survive_shape_inference_and_tflite(index, tmp_path):
+    x = np.arange(60, dtype="float32").reshape(3, 4, 5)
+    graph = rg.Graph()
+    tensor = graph.input("x", (None, 4, 5))
+    graph.outputs.update(
+        y=tensor[index], rest=rg.ops.reshape(tensor[0, 0, :1] + tensor[0], rg.ops.shape_of(tensor)[1:])
+    )
+    graph.save(tmp_path / "saved")
+    flat = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved")).convert()
+    loaded = tf.saved_model.load(tmp_path / "saved")
+    for function in (
+        loaded.signatures["serving_default"],
+        tf.lite.Interpreter(model_content=flat).get_signature_runner(),
+    ):
+        results = function(x=x)
+        np.testing.assert_array_equal(results["y"], x[index])
+        np.testing.assert_array_equal(results["rest"], x[0])
