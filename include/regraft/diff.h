@@ -20,6 +20,8 @@ struct DiffOptions {
   std::optional<double> atol = {};
   /// Leaves inner tensors and weights out, so that both models run just as they otherwise would.
   bool outputs_only = false;
+  /// Generated inputs are also tried at other sizes, where both models leave those open. With this, so are `feeds`.
+  bool resizes_feeds = false;
 };
 
 /// A tensor of A, beside its counterpart in B.
@@ -52,6 +54,8 @@ struct Diff {
   std::vector<std::string> unmatched;
   /// What A was run on.
   Feeds feeds;
+  /// 2 if the models agree at first, and part ways on their second call, through their state.
+  int call = 1;
 
   /// The earliest of `tensors` that differs, or null if all agree.
   const Comparison* first() const;

@@ -1,9 +1,11 @@
 #include "array/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
@@ -24,41 +26,66 @@ namespace fs = std::filesystem;
        std::strerror(cause));
 }
 
-/// What a path leads to, through any symbolic links.
-fs::path resolved(const fs::path& path, const std::string& name) {
-  std::error_code error;
-  const fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
-  if (error) fail_to_write(name, error.value());
-  return target.has_filename() ? target : target.parent_path();
+fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+
+/// All but the folders at any depth below `folder`, relative to it.
+std::vector<fs::path> files_below(const fs::path& folder, std::error_code& error) {
+  std::vector<fs::path> files;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    if (!is_directory(entry->symlink_status(error))) files.push_back(entry->path().lexically_relative(folder));
+  }
+  return files;
 }
 
-/// A path beside the target, which is removed with all that is in it unless it was renamed.
-class Draft {
- public:
-  explicit Draft(fs::path target) : target_(std::move(target)) {
-    static std::atomic<int> count = 0;
-    // A process that was killed may have had the same id.
-    do {
-      path_ = target_.parent_path() / text(".regraft-{}-{}.part", getpid(), count++);
-    } while (is_taken(path_));
+bool is_scratch(const fs::path& name) { return name.string().starts_with(".regraft-") && name.extension() == ".part"; }
+
+/// The scratch folder that a symbolic link leads into, or nothing.
+fs::path scratch_behind(const fs::path& link) {
+  std::error_code ignored;
+  const fs::path target = fs::read_symlink(link, ignored);
+  const auto found = std::find_if(target.begin(), target.end(), is_scratch);
+  return found == target.end() ? fs::path() : *found;
+}
+
+/// Whether a Replacement was cut short here, so that this holds the only copy of a file.
+bool is_needed(const fs::path& scratch) {
+  std::error_code ignored;
+  for (const char* side : {"old", "new"}) {
+    for (const fs::path& name : files_below(scratch / side, ignored)) {
+      const fs::path place = scratch.parent_path() / name;
+      const bool is_moved_out =
+          !is_taken(place) && is_taken(scratch / "old" / name) && is_taken(scratch / "new" / name);
+      if (is_moved_out || scratch_behind(place) == scratch.filename()) return true;
+    }
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() {
+  return false;
+}
+
+/// A lock, unlike a process id, is gone with its holder, and means the same in every container.
+void clear_abandoned(const fs::path& parent) {
+  std::error_code error;
+  for (fs::directory_iterator entry(parent, error), end; !error && entry != end; entry.increment(error)) {
+    if (!is_scratch(entry->path().filename())) continue;
+    const int descriptor = open(entry->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) continue;
     std::error_code ignored;
-    if (!is_needed) fs::remove_all(path_, ignored);
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0 && !is_needed(*entry)) fs::remove_all(*entry, ignored);
+    close(descriptor);
   }
+}
 
-  const fs::path& path() const { return path_; }
-  const fs::path& target() const { return target_; }
+bool names_descriptor(const fs::path& path) {
+  std::error_code ignored;
+  const fs::path folder = fs::canonical(folder_of(path), ignored);
+  return fs::is_symlink(path, ignored) && (folder == "/dev" || folder == fs::canonical("/dev/fd", ignored));
+}
 
-  /// Set while it holds the only copy of something.
-  bool is_needed = false;
-
- private:
-  fs::path target_;
-  fs::path path_;
-};
+/// The file behind a link may be read-only just because it is shared.
+void copy_permissions(const fs::path& from, const fs::path& to) {
+  std::error_code ignored;
+  const fs::perms added = fs::is_symlink(from, ignored) ? fs::perms::owner_write : fs::perms::none;
+  if (is_file(from)) fs::permissions(to, fs::status(from, ignored).permissions() | added, ignored);
+}
 
 /// Errors name the files where they are meant to end up, in `destination`.
 void fill_draft(const fs::path& folder, const FillFolder& fill, const fs::path& destination) {
@@ -75,21 +102,15 @@ void fill_draft(const fs::path& folder, const FillFolder& fill, const fs::path& 
 
 /// Several files cannot be renamed at once. So their names first become symbolic links that lead to the old files by
 /// way of one more link. Renaming another link over that one is the instant at which all change.
-class Changeover {
+class Replacement {
  public:
-  explicit Changeover(const fs::path& path)
-      : path_(path), draft_(resolved(path.has_parent_path() ? path.parent_path() : ".", path) / path.filename()) {
-    for (const char* folder : {"", "old", "new", "links"}) {
-      if (mkdir(inside(folder).c_str(), 0777) != 0) fail_to_write(path);
-    }
-  }
+  explicit Replacement(const fs::path& path) : path_(path), scratch_(folder_of(path), path) {}
 
   void run(const FillFolder& fill) {
+    make_folder(inside("new"));
     fill_draft(inside("new"), fill, path_.parent_path());
     list_new_files();
-    const bool has_links = make_links();
-    draft_.is_needed = true;
-    if (has_links) {
+    if (make_links()) {
       for (const fs::path& name : names_) move(inside("links") / name, place_of(name));
       move(inside("next"), inside("current"));
     } else {
@@ -98,35 +119,48 @@ class Changeover {
       }
     }
     for (const fs::path& name : names_) move(inside("new") / name, place_of(name));
-    draft_.is_needed = false;
   }
 
  private:
-  fs::path inside(const char* name) const { return draft_.path() / name; }
-  fs::path place_of(const fs::path& name) const { return draft_.target().parent_path() / name; }
+  fs::path inside(const char* name) const { return fs::path(scratch_.path()) / name; }
+  fs::path place_of(const fs::path& name) const { return path_.parent_path() / name; }
+
+  void make_folder(const fs::path& folder) const {
+    std::error_code error;
+    if (fs::create_directories(folder, error); error) fail_to_write(path_, error.value());
+  }
 
   void list_new_files() {
     std::error_code error;
-    for (const fs::directory_entry& file : fs::directory_iterator(inside("new"), error)) {
-      const fs::path name = file.path().filename();
-      names_.insert(name == path_.filename() ? names_.end() : names_.begin(), name);
-      std::error_code ignored;
-      const fs::file_status old = fs::status(place_of(name), ignored);
-      if (is_directory(old)) fail_to_write(path_.parent_path() / name, EISDIR);
-      if (exists(old)) fs::permissions(file, old.permissions(), ignored);
-    }
+    names_ = files_below(inside("new"), error);
     if (error) fail_to_write(path_, error.value());
+    std::ranges::partition(names_, [&](const fs::path& name) { return name != path_.filename(); });
+    for (const fs::path& name : names_) {
+      if (is_folder(place_of(name))) fail_to_write(place_of(name), EISDIR);
+      for (fs::path folder = name.parent_path(); !folder.empty(); folder = folder.parent_path()) {
+        if (!fs::is_symlink(place_of(folder), error)) continue;
+        fail(Error::Kind::file, "cannot write {}: {} is a link to a folder that others may share; save to a new folder",
+             place_of(name).string(), place_of(folder).string());
+      }
+      for (const fs::path& side : {inside("old"), inside("links"), folder_of(path_)})
+        make_folder(folder_of(side / name));
+      copy_permissions(place_of(name), inside("new") / name);
+    }
   }
 
   bool make_links() const {
     for (const fs::path& name : names_) {
-      std::error_code error;
-      const fs::path old = fs::canonical(place_of(name), error);
-      const auto keep = old == place_of(name) ? link : symlink;
-      if (!error && keep(old.c_str(), (inside("old") / name).c_str()) != 0) return give_up_links();
-      const fs::path by_way_of_current = draft_.path().filename() / "current" / name;
-      if (symlink(by_way_of_current.c_str(), (inside("links") / name).c_str()) != 0) return give_up_links();
+      std::error_code missing;
+      std::error_code ignored;
+      const fs::path old = fs::canonical(place_of(name), missing);
+      const auto keep = fs::is_symlink(place_of(name), ignored) ? symlink : link;
+      if (!missing && keep(old.c_str(), (inside("old") / name).c_str()) != 0) return give_up_links();
+      const fs::path by_way_of_current = fs::path(scratch_.path()).filename() / "current" / name;
+      const fs::path target = by_way_of_current.lexically_relative(folder_of(name));
+      if (symlink(target.c_str(), (inside("links") / name).c_str()) != 0) return give_up_links();
     }
+    // Whoever may read the files now reads them through this folder.
+    chmod(scratch_.path().c_str(), 0711);
     const bool has_switch =
         symlink("old", inside("current").c_str()) == 0 && symlink("new", inside("next").c_str()) == 0;
     return has_switch || give_up_links();
@@ -144,25 +178,10 @@ class Changeover {
   }
 
   fs::path path_;
-  Draft draft_;
+  ScratchFolder scratch_;
   /// That of `path_` comes last.
   std::vector<fs::path> names_;
 };
-
-/// Puts the draft in place of a folder that is not empty, which a plain rename refuses.
-bool swap_in(const Draft& draft) {
-#ifdef RENAME_EXCHANGE
-  if (renameat2(AT_FDCWD, draft.path().c_str(), AT_FDCWD, draft.target().c_str(), RENAME_EXCHANGE) == 0) return true;
-#endif
-  // Some file systems cannot swap. A crash between these two leaves the old folder whole, under another name.
-  const Draft old(draft.target());
-  if (std::rename(draft.target().c_str(), old.path().c_str()) != 0) return false;
-  if (std::rename(draft.path().c_str(), draft.target().c_str()) == 0) return true;
-  const int cause = errno;
-  std::rename(old.path().c_str(), draft.target().c_str());
-  errno = cause;
-  return false;
-}
 
 }  // namespace
 
@@ -184,6 +203,11 @@ bool is_file(const std::string& path) {
 bool is_folder(const std::string& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);
+}
+
+bool is_same_file(const std::string& a, const std::string& b) {
+  std::error_code ignored;
+  return fs::equivalent(a, b, ignored);
 }
 
 FileWriter::FileWriter(const std::string& path, std::string name)
@@ -209,6 +233,29 @@ void FileWriter::finish() {
   if (!is_synced || close(std::exchange(descriptor_, -1)) != 0) fail_to_write(name_);
 }
 
+ScratchFolder::ScratchFolder(const std::string& parent, const std::string& purpose) {
+  static std::atomic<int> count = 0;
+  clear_abandoned(parent);
+  while (true) {
+    path_ = fs::path(parent) / text(".regraft-{}-{}.part", getpid(), count++);
+    if (mkdir(path_.c_str(), 0700) != 0) {
+      if (errno != EEXIST) fail_to_write(purpose);
+      continue;
+    }
+    descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+    flock(descriptor_, LOCK_EX);
+    // Until it was locked, another process could take it for abandoned.
+    if (is_taken(path_)) return;
+    close(descriptor_);
+  }
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  if (!is_needed(path_)) fs::remove_all(path_, ignored);
+  close(descriptor_);
+}
+
 void replace_file(const std::string& path, const WriteContent& write) {
   std::error_code ignored;
   const fs::file_status old = fs::status(path, ignored);
@@ -218,27 +265,51 @@ void replace_file(const std::string& path, const WriteContent& write) {
     write(file);
     file.finish();
   };
-  // A pipe or a device holds nothing to lose, and must not be replaced.
-  if (exists(old) && !is_regular_file(old)) return write_to(path);
-  const Draft draft(resolved(path, path));
-  write_to(draft.path());
-  if (exists(old)) fs::permissions(draft.path(), old.permissions(), ignored);
-  if (std::rename(draft.path().c_str(), draft.target().c_str()) != 0) fail_to_write(path);
+  // A pipe or a device holds nothing to lose, and must not be replaced. Nor must the link /dev/stdout.
+  if ((exists(old) && !is_regular_file(old)) || names_descriptor(path)) return write_to(path);
+  const ScratchFolder scratch(folder_of(path), path);
+  const std::string draft = scratch.path() + "/file";
+  write_to(draft);
+  copy_permissions(path, draft);
+  if (std::rename(draft.c_str(), path.c_str()) != 0) fail_to_write(path);
 }
 
 void replace_file(const std::string& path, std::string_view content) {
   replace_file(path, [&](FileWriter& file) { file.write(content); });
 }
 
-void replace_folder(const std::string& path, const FillFolder& fill) {
-  const Draft draft(resolved(path, path));
-  std::error_code error;
-  if (fs::create_directories(draft.path(), error); error) fail_to_write(path, error.value());
-  fill_draft(draft.path(), fill, path);
-  if (std::rename(draft.path().c_str(), draft.target().c_str()) == 0) return;
-  if ((errno != ENOTEMPTY && errno != EEXIST) || !swap_in(draft)) fail_to_write(path);
+void replace_together(const std::string& path, const FillFolder& fill) {
+  Replacement(path).run(fill);
+  // The old files may have been links into what an interrupted replacement left.
+  clear_abandoned(folder_of(path));
 }
 
-void replace_together(const std::string& path, const FillFolder& fill) { Changeover(path).run(fill); }
+void replace_in_folder(const std::string& folder, const std::string& name, const FillFolder& fill) {
+  std::error_code error;
+  const fs::path target = fs::weakly_canonical(fs::absolute(fs::path(folder) / name, error).parent_path(), error);
+  if (!error) fs::create_directories(target.parent_path(), error);
+  if (error) fail_to_write(folder, error.value());
+  if (path_exists(target)) {
+    clear_abandoned(target.parent_path());
+    return replace_together(fs::path(folder) / name, fill);
+  }
+  const ScratchFolder scratch(target.parent_path(), folder);
+  const std::string draft = scratch.path() + "/folder";
+  if (mkdir(draft.c_str(), 0777) != 0) fail_to_write(folder);
+  fill_draft(draft, fill, folder);
+  if (std::rename(draft.c_str(), target.c_str()) != 0) fail_to_write(folder);
+}
+
+bool is_vacant(const std::string& folder) {
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    if (is_scratch(entry->path().filename())) {
+      entry.disable_recursion_pending();
+    } else if (!is_folder(entry->path()) && scratch_behind(*entry).empty()) {
+      return false;
+    }
+  }
+  return !error;
+}
 
 }  // namespace regraft

@@ -14,6 +14,7 @@ bool is_taken(const std::string& path);
 bool path_exists(const std::string& path);
 bool is_file(const std::string& path);
 bool is_folder(const std::string& path);
+bool is_same_file(const std::string& a, const std::string& b);
 
 /// A file being written. Every failure is an Error that names it.
 class FileWriter {
@@ -35,21 +36,42 @@ class FileWriter {
   size_t size_ = 0;
 };
 
+/// A private folder, `.regraft-*.part`, which is removed with all that is in it. So are those beside it that killed
+/// processes have left, unless `replace_together` still needs them.
+class ScratchFolder {
+ public:
+  /// A failure is reported as one to write `purpose`.
+  ScratchFolder(const std::string& parent, const std::string& purpose);
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+  /// Holds the lock that tells others that the folder is in use.
+  int descriptor_ = -1;
+};
+
 using WriteContent = std::function<void(FileWriter&)>;
 
-/// Writes beside `path`, and then renames. A symbolic link is followed, and the old file's permissions are kept.
+/// Writes beside `path`, and then renames. The old file's permissions are kept. A symbolic link is itself replaced,
+/// since others may share what it leads to, as in a hub's cache.
 void replace_file(const std::string& path, const WriteContent& write);
 void replace_file(const std::string& path, std::string_view content);
 
 using FillFolder = std::function<void(const std::string& folder)>;
 
-/// Has `fill` write into an empty folder beside `path`, and then swaps the two. Whatever was at `path` is deleted, so
-/// check first that it may be.
-void replace_folder(const std::string& path, const FillFolder& fill);
-
 /// Has `fill` write a file with the name of `path`, and its companions, into an empty folder. They all replace their
-/// namesakes beside `path` in one instant, symbolic links included. On a file system without links, nothing is at
-/// `path` for as long as the others are a mixture.
+/// namesakes beside `path` in one instant, and other files stay. On a file system without links, nothing is at `path`
+/// for as long as the others are a mixture.
 void replace_together(const std::string& path, const FillFolder& fill);
+
+/// As `replace_together` for the file `name` in `folder`, which appears whole if it is new.
+void replace_in_folder(const std::string& folder, const std::string& name, const FillFolder& fill);
+
+/// Whether a folder holds no file but scratch folders, and links into those.
+bool is_vacant(const std::string& folder);
 
 }  // namespace regraft

@@ -1,10 +1,7 @@
 #include "cli/saving.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 #include <filesystem>
 
 #include "api/save.h"
@@ -18,28 +15,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class ScratchFolder {
- public:
-  explicit ScratchFolder(const fs::path& parent) : path_(parent / ".regraft-XXXXXX") {
-    if (!mkdtemp(path_.data()))
-      fail(Error::Kind::file, "cannot write in {}: {}", parent.string(), std::strerror(errno));
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  /// A path in here at which a model takes the format that it would at `destination`.
-  std::string stand_in_for(const fs::path& destination) const {
-    const bool is_saved_model = is_folder(destination) || !destination.has_filename();
-    return fs::path(path_) / (is_saved_model ? "model" : destination.filename());
-  }
-
- private:
-  std::string path_;
-};
+/// A path in the scratch folder at which a model takes the format that it would at `destination`.
+std::string stand_in_for(const fs::path& destination, const ScratchFolder& scratch) {
+  const bool is_saved_model = is_folder(destination) || !destination.has_filename();
+  return fs::path(scratch.path()) / (is_saved_model ? "model" : destination.filename());
+}
 
 /// Unless the scratch folder is itself at fault, users should read the path that they gave.
 Error retold(const Error& error, const std::string& trial, const std::string& path) {
@@ -52,8 +32,8 @@ Error retold(const Error& error, const std::string& trial, const std::string& pa
 /// A model can be several files, so it is tried out in a folder of its own. Saving always gives the same bytes.
 Graph trial_copy(const Graph& graph, const ModelArguments& source, const std::string& path,
                  const SaveOptions& options) {
-  const ScratchFolder scratch(fs::temp_directory_path());
-  const std::string trial = scratch.stand_in_for(path);
+  const ScratchFolder scratch(fs::temp_directory_path(), "in " + fs::temp_directory_path().string());
+  const std::string trial = stand_in_for(path, scratch);
   try {
     graph.save(trial, options);
     return load_counterpart(trial, source);
@@ -73,7 +53,10 @@ std::optional<std::string> find_fault(const Graph& graph, const Graph& copy, con
   options.feeds = result.feeds;
   options.outputs_only = false;
   const Diff inside = diff(graph, copy, options);
-  return text("it differs from its source, first at {}", inside.first() ? *inside.first() : *result.first());
+  std::string shapes;
+  for (const auto& [input, array] : result.feeds) shapes += text("{}{}", shapes.empty() ? "" : ", ", array.shape());
+  return text("it differs from its source, first at {}, on {}", inside.first() ? *inside.first() : *result.first(),
+              result.call > 1 ? "its second call" : "inputs of " + shapes);
 }
 
 std::string describe_check(const Diff& result, bool inputs_given) {
@@ -93,6 +76,18 @@ std::string describe_check(const Diff& result, bool inputs_given) {
               inputs_given ? "the given" : "generated");
 }
 
+void describe_state(const Graph& graph, const Graph& copy) {
+  std::vector<std::string> names;
+  for (const auto& [name, input] : copy.inputs()) {
+    if (copy.contains("next/" + name) && !graph.contains("next/" + name)) names.push_back(name);
+  }
+  if (names.empty()) return;
+  print_note(
+      text("the model's state is now the inputs {}: feed each its output next/NAME of the call before, and at "
+           "first what `regraft run --fetch NAME` gives for the source",
+           quote_all(names)));
+}
+
 std::string check(const Graph& graph, const ModelArguments& source, const std::string& path, const SaveOptions& options,
                   const DiffOptions& how) {
   const Graph copy = trial_copy(graph, source, path, options);
@@ -106,6 +101,7 @@ std::string check(const Graph& graph, const ModelArguments& source, const std::s
          error.what());
   }
   if (fault) fail("{} was not written: {} (--no-verify writes it all the same)", path, *fault);
+  describe_state(graph, copy);
   return describe_check(result, result.feeds.size() == how.feeds.size());
 }
 
@@ -115,7 +111,8 @@ std::string save_checked(const Graph& graph, const ModelArguments& source, const
                          const SaveArguments& arguments, const Feeds& feeds, SaveOptions options) {
   options.format = arguments.format;
   options.opset = arguments.opset;
-  const DiffOptions how = {feeds, arguments.tolerances.rtol, arguments.tolerances.atol, /*outputs_only=*/true};
+  const DiffOptions how = {feeds, arguments.tolerances.rtol, arguments.tolerances.atol, /*outputs_only=*/true,
+                           /*resizes_feeds=*/true};
   // A log is not a model that could be read back.
   const bool checks = !arguments.no_verify && arguments.format != "tensorboard";
   const std::string outcome = checks ? check(graph, source, path, options, how) : "not checked";
@@ -126,9 +123,10 @@ std::string save_checked(const Graph& graph, const ModelArguments& source, const
 void rehearse_saving(const Graph& graph, const std::string& path) {
   // A trial somewhere else cannot show this.
   check_destination(path);
-  const fs::path parent = fs::path(path).parent_path();
-  const ScratchFolder scratch(parent.empty() ? "." : parent);
-  const std::string trial = scratch.stand_in_for(path);
+  const fs::path parent = is_folder(path) ? fs::path(path) : fs::path(path).parent_path();
+  const std::string place = parent.empty() ? "." : parent;
+  const ScratchFolder scratch(place, "in " + place);
+  const std::string trial = stand_in_for(path, scratch);
   try {
     graph.save(trial);
   } catch (const Error& error) {

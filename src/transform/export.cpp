@@ -6,6 +6,7 @@
 
 #include "core/shape.h"
 #include "graph/order.h"
+#include "transform/carried_state.h"
 #include "transform/gradient.h"
 #include "transform/loops.h"
 #include "transform/lower.h"
@@ -112,7 +113,11 @@ class Conversion {
     }
     for (const auto& [name, weight] : weights) stored_names_[weight->producer().cell.get()] = name;
     find_border();
-    splice(lower_foreign_nodes());
+    const std::shared_ptr<ir::Graph> lowered = lower_foreign_nodes();
+    for (const std::shared_ptr<Cell>& cell : return_carried_state(*lowered))
+      state_.emplace_back(cell.get(), name_of(*cell));
+    prepare_for_target(*lowered);
+    splice(lowered);
   }
 
  private:
@@ -125,8 +130,9 @@ class Conversion {
     };
     std::ranges::copy_if(needed, std::inserter(foreign_, foreign_.end()), is_foreign);
     // A backward pass reads what happens inside the forward nodes, and would otherwise have to run them again.
-    const bool lowers_all = std::ranges::any_of(foreign_, [](const ir::Node* node) { return node->is(gradient_op); }) ||
-                            may_lie_on_a_cycle(needed, foreign_);
+    // And the reads of a variable are ordered around an assignment by edges that lowering must see.
+    const auto involves_all = [&](const ir::Node* node) { return node->is(gradient_op) || target_.assigns(*node); };
+    const bool lowers_all = std::ranges::any_of(foreign_, involves_all) || may_lie_on_a_cycle(needed, foreign_);
     for (const ir::Node* node : needed) {
       if (lowers_all && !is_leaf(*node)) foreign_.insert(node);
     }
@@ -173,26 +179,37 @@ class Conversion {
       check_operand(parameter);
       facts.push_back(parameter->facts());
     }
-    std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, {.label_for = &Tensor::name}).graph;
+    return lower(*snapshot, facts, {.label_for = &Tensor::name}).graph;
+  }
+
+  /// As `Graph::state` has it.
+  std::string name_of(const Cell& cell) const {
+    for (const auto& [alias, tensor] : graph_.aliases()) {
+      if (tensor->producer().cell.get() == &cell) return alias;
+    }
+    return stored_names_.at(&cell);
+  }
+
+  void prepare_for_target(ir::Graph& lowered) const {
     // A file computes outputs. It neither updates variables nor asserts.
-    lowered->exit().clear_control_inputs();
-    simplify(*lowered);
-    refuse_user_kernels(*lowered);
-    hoist_invariants(*lowered);
-    simplify(*lowered);
-    if (target_.optimize) target_.optimize(*lowered);
+    lowered.exit().clear_control_inputs();
+    simplify(lowered);
+    refuse_user_kernels(lowered);
+    hoist_invariants(lowered);
+    simplify(lowered);
+    if (target_.optimize) target_.optimize(lowered);
 
     std::unordered_set<const Cell*> shared;
+    for (const auto& [cell, name] : state_) shared.insert(cell);
     for (const ir::Node* node : graph_.nodes()) {
       if (node->cell && is_still_read(*node)) shared.insert(node->cell.get());
     }
-    for (const ir::Node* node : lowered->nodes()) {
+    for (const ir::Node* node : lowered.nodes()) {
       const auto name = stored_names_.find(node->cell.get());
       if (name != stored_names_.end()) node->output()->label = name->second;
     }
-    fold_stored_values(*lowered, shared);
-    if (target_.raise) target_.raise(*lowered);
-    return lowered;
+    fold_stored_values(lowered, shared);
+    if (target_.raise) target_.raise(lowered);
   }
 
   void splice(const std::shared_ptr<ir::Graph>& lowered) {
@@ -224,6 +241,15 @@ class Conversion {
       const Tensor result = mapping.at(lowered->results()[i]);
       ir::replace_uses(results_[i], result);
       for (auto& [name, output] : graph_.outputs) output = output == results_[i] ? result : output;
+    }
+    for (const ir::Node* copy : copies) {
+      if (copy->cell) leaves[copy->cell.get()] = copy->output();
+    }
+    for (size_t i = 0; i < state_.size(); ++i) {
+      const auto& [cell, name] = state_[i];
+      const auto leaf = leaves.find(cell);
+      if (leaf != leaves.end())
+        declare_carried_state(leaf->second->producer(), name, mapping.at(lowered->results()[results_.size() + i]));
     }
   }
 
@@ -264,12 +290,14 @@ class Conversion {
   Tensors parameters_;
   Tensors results_;
   std::unordered_map<const Cell*, std::string> stored_names_;
+  /// The variables whose new values follow `results_` in the lowered graph, with their names.
+  std::vector<std::pair<const Cell*, std::string>> state_;
 };
 
 }  // namespace
 
 std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target) {
-  std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
+  std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options, target.keeps_unneeded);
   if (target.needs_ranks) settle_ranks(*selected, target);
   selected->refresh_facts();
   Conversion(*selected, target).run();

@@ -14,7 +14,8 @@ namespace {
 
 class Selection {
  public:
-  Selection(const ir::Graph& graph, const SaveOptions& options) : graph_(graph), prefix_(options.scope.value_or("")) {
+  Selection(const ir::Graph& graph, const SaveOptions& options, bool keeps_unneeded)
+      : graph_(graph), prefix_(options.scope.value_or("")) {
     if (!prefix_.empty() && !prefix_.ends_with('/')) prefix_ += '/';
     std::ranges::copy_if(graph.nodes(), std::back_inserter(nodes_),
                          [&](const ir::Node* node) { return is_inside(*node); });
@@ -26,7 +27,7 @@ class Selection {
     for (const auto& [name, input] : inputs_) {
       if (!cut_.insert(input).second) fail("{} is among the inputs twice", input);
     }
-    if (options.inputs || options.outputs) keep_only_what_is_needed();
+    if ((options.inputs || options.outputs) && !keeps_unneeded) keep_only_what_is_needed();
   }
 
   std::shared_ptr<ir::Graph> copy() {
@@ -139,8 +140,8 @@ class Selection {
 
 }  // namespace
 
-std::shared_ptr<ir::Graph> select_for_saving(const ir::Graph& graph, const SaveOptions& options) {
-  return Selection(graph, options).copy();
+std::shared_ptr<ir::Graph> select_for_saving(const ir::Graph& graph, const SaveOptions& options, bool keeps_unneeded) {
+  return Selection(graph, options, keeps_unneeded).copy();
 }
 
 }  // namespace regraft

@@ -12,6 +12,7 @@ namespace regraft {
 inline constexpr std::string_view kUnboundInputPrefix = "$unbound_inputs_";
 
 /// A copy of the part of the graph that the options' scope, inputs and outputs ask for, with that interface.
-std::shared_ptr<ir::Graph> select_for_saving(const ir::Graph& graph, const SaveOptions& options);
+std::shared_ptr<ir::Graph> select_for_saving(const ir::Graph& graph, const SaveOptions& options,
+                                             bool keeps_unneeded = false);
 
 }  // namespace regraft

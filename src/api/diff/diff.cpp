@@ -11,7 +11,9 @@
 #include "api/diff/observe.h"
 #include "api/diff/samples.h"
 #include "api/named.h"
+#include "api/training.h"
 #include "array/fail.h"
+#include "core/training.h"
 #include "graph/graph.h"
 #include "graph/lookup.h"
 
@@ -81,33 +83,77 @@ Type common_type(Tensor input, const Pairs& inputs) {
   return type;
 }
 
-/// The feeds for each graph.
-std::pair<Feeds, Feeds> choose_feeds(const Graph& a, const Graph& b, const Feeds& given) {
-  NamedTensors wanted = a.inputs();
-  for (const auto& [tensor, array] : given) {
-    ir::check_member(*a.operator->(), tensor);
-    if (!is_input(tensor)) wanted.emplace_back(tensor.name(), tensor);
-  }
-  const Pairs inputs = pair_interface(a, wanted, b, b.inputs());
+/// An input of B that stands for a variable of A, and the output that has its next value.
+struct CarriedState {
+  Tensor input;
+  Tensor next;
+  Array first_value;
+};
 
-  const Tensors outputs = values_of(a.outputs());
-  std::unordered_set<Tensor> needed;
-  for (const Tensor tensor : upstream(a, outputs, given)) needed.insert(tensor);
-  std::vector<OpenInput> open;
-  for (const auto& [name, input] : a.inputs()) {
-    if (is_input(input) && !is_fed(input, given) && needed.erase(input) > 0) {
-      open.push_back({input, common_type(input, inputs)});
+/// How the inputs of two graphs correspond.
+class Inputs {
+ public:
+  Inputs(const Graph& a, const Graph& b, const Feeds& given) {
+    NamedTensors wanted = a.inputs();
+    for (const auto& [tensor, array] : given) {
+      ir::check_member(*a.operator->(), tensor);
+      if (!is_input(tensor)) wanted.emplace_back(tensor.name(), tensor);
+    }
+    NamedTensors offered = b.inputs();
+    find_carried_state(a, b, offered);
+    pairs_ = pair_interface(a, wanted, b, offered);
+  }
+
+  /// The inputs that A's outputs need, and that are among the feeds, or with `fed` false are not.
+  std::vector<OpenInput> needed(const Graph& a, const Feeds& feeds, bool fed) const {
+    Tensors tensors = upstream(a, values_of(a.outputs()), feeds);
+    std::unordered_set<Tensor> unlisted(tensors.begin(), tensors.end());
+    std::vector<OpenInput> inputs;
+    for (const auto& [name, input] : a.inputs()) {
+      if (is_input(input) && is_fed(input, feeds) == fed && unlisted.erase(input) > 0)
+        inputs.push_back({input, common_type(input, pairs_)});
+    }
+    return inputs;
+  }
+
+  /// B's feeds for the last of `calls` calls, in each of which A gets `ours`.
+  Feeds translate(const Graph& b, const Feeds& ours, int calls) const {
+    Feeds theirs;
+    Tensors next;
+    for (const CarriedState& state : carried_) {
+      theirs.emplace_back(state.input, state.first_value);
+      next.push_back(state.next);
+    }
+    for (const auto& [mine, other] : pairs_) {
+      const auto feed = std::ranges::find(ours, mine.second, &Feeds::value_type::first);
+      if (feed != ours.end()) theirs.emplace_back(other.second, feed->second);
+    }
+    for (int call = 1; call < calls && !next.empty(); ++call) {
+      const std::vector<Array> values = observe(b, next, theirs);
+      for (size_t i = 0; i < values.size(); ++i) theirs[i].second = values[i];
+    }
+    return theirs;
+  }
+
+ private:
+  /// Takes those inputs out of `offered`.
+  void find_carried_state(const Graph& a, const Graph& b, NamedTensors& offered) {
+    NamedTensors variables = variables_of(*a.operator->());
+    NamedTensors candidates = offered;
+    Pairs pairs;
+    pair_up(variables, candidates, pairs);
+    const NamedTensors outputs = b.outputs();
+    for (const auto& [variable, input] : pairs) {
+      const auto next = std::ranges::find(outputs, text("{}{}", ops::kNextPrefix, input.first), &NamedTensor::first);
+      if (next == outputs.end()) continue;
+      carried_.push_back({input.second, next->second, variable.second->producer().cell->read()});
+      std::erase(offered, input);
     }
   }
-  const Feeds ours = with_samples(a, outputs, given, open);
 
-  Feeds theirs;
-  for (const auto& [mine, other] : inputs) {
-    const auto feed = std::ranges::find(ours, mine.second, &Feeds::value_type::first);
-    if (feed != ours.end()) theirs.emplace_back(other.second, feed->second);
-  }
-  return {ours, theirs};
-}
+  Pairs pairs_;
+  std::vector<CarriedState> carried_;
+};
 
 /// What leads to `roots` and is worth comparing, apart from the tensors that are `paired` already.
 NamedTensors inner_tensors(const Graph& graph, const Tensors& roots, const Feeds& feeds, const Tensors& paired) {
@@ -140,20 +186,20 @@ Pairs pair_inner(NamedTensors ours, NamedTensors theirs) {
 
 /// Runs A, and completes and sorts `pairs`, which hold B's side. The first `output_count` of them are outputs.
 Diff conclude(const Graph& a, std::vector<Comparison> pairs, size_t output_count, const Feeds& feeds,
-              const DiffOptions& options) {
+              const DiffOptions& options, int calls = 1) {
   Tensors tensors(pairs.size());
   std::ranges::transform(pairs, tensors.begin(), &Comparison::tensor);
-  const std::vector<Array> values = observe(a, tensors, feeds);
+  const std::vector<Array> values = observe(a, tensors, feeds, calls);
   for (size_t i = 0; i < pairs.size(); ++i) {
     pairs[i].value = values[i];
     pairs[i] = compare(pairs[i], options, /*any_layout=*/i >= output_count);
   }
   if (std::ranges::any_of(pairs, &Comparison::differs)) {
-    const std::vector<Array> again = observe(a, tensors, feeds);
+    const std::vector<Array> again = observe(a, tensors, feeds, calls);
     for (size_t i = 0; i < pairs.size(); ++i) pairs[i].is_random = again[i] != values[i];
   }
 
-  Diff result = {.feeds = feeds};
+  Diff result = {.feeds = feeds, .call = calls};
   for (size_t i = 0; i < pairs.size(); ++i) {
     const Comparison& pair = pairs[i];
     if (i < output_count) result.outputs.push_back(pair);
@@ -169,9 +215,9 @@ Diff conclude(const Graph& a, std::vector<Comparison> pairs, size_t output_count
   return result;
 }
 
-Diff diff_graphs(const Graph& a, const Graph& b, const DiffOptions& options) {
-  if (a.outputs().empty()) fail("the first graph declares no outputs to compare");
-  const auto [a_feeds, b_feeds] = choose_feeds(a, b, options.feeds);
+Diff diff_call(const Graph& a, const Graph& b, const Inputs& inputs, const Feeds& a_feeds, const DiffOptions& options,
+               int calls) {
+  const Feeds b_feeds = inputs.translate(b, a_feeds, calls);
   NamedTensors unmatched = a.outputs();
   Pairs pairs = pair_interface(a, unmatched, b, b.outputs());
   const size_t output_count = pairs.size();
@@ -190,17 +236,36 @@ Diff diff_graphs(const Graph& a, const Graph& b, const DiffOptions& options) {
     }
   }
 
-  const std::vector<Array> values = observe(b, b_tensors, b_feeds);
+  const std::vector<Array> values = observe(b, b_tensors, b_feeds, calls);
   std::vector<Comparison> comparisons;
   for (const auto& [ours, theirs] : pairs) {
     comparisons.push_back({ours.second, ours.first, theirs.first, {}, values[comparisons.size()]});
   }
-  Diff result = conclude(a, std::move(comparisons), output_count, a_feeds, options);
+  Diff result = conclude(a, std::move(comparisons), output_count, a_feeds, options, calls);
   if (result.tensors.empty()) {
     fail(Error::Kind::not_found, "the two have no tensor in common: the first computes {}, and the second {}",
          quote_names(a.outputs()), quote_names(b.outputs()));
   }
   result.unmatched = keys_of(unmatched);
+  return result;
+}
+
+Diff diff_graphs(const Graph& a, const Graph& b, const DiffOptions& options) {
+  const Tensors outputs = values_of(a.outputs());
+  if (outputs.empty()) fail("the first graph declares no outputs to compare");
+  const Inputs inputs(a, b, options.feeds);
+  const Feeds feeds = with_samples(a, outputs, options.feeds, inputs.needed(a, options.feeds, false));
+  Diff result = diff_call(a, b, inputs, feeds, options, 1);
+  if (result.first()) return result;
+
+  // One call says nothing of state, and one size nothing of sizes that a conversion has frozen.
+  if (changes_variables(a, outputs, feeds)) {
+    if (Diff second = diff_call(a, b, inputs, feeds, options, 2); second.first()) return second;
+  }
+  if (!options.feeds.empty() && !options.resizes_feeds) return result;
+  for (const Feeds& resized : at_other_sizes(a, outputs, feeds, inputs.needed(a, feeds, true))) {
+    if (Diff other = diff_call(a, b, inputs, resized, options, 1); other.first()) return other;
+  }
   return result;
 }
 

@@ -1,10 +1,12 @@
 #include "api/diff/observe.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "api/function.h"
 #include "api/named.h"
 #include "array/fail.h"
+#include "core/state.h"
 #include "graph/lookup.h"
 #include "graph/order.h"
 
@@ -28,6 +30,37 @@ Tensors unguarded(const Graph& graph, const Tensors& tensors, const Feeds& feeds
   return kept;
 }
 
+/// The graph's own types will not do, as they are unknown behind an input of unknown rank.
+std::shared_ptr<ir::Graph> lowered_for(const Graph& graph, const Tensors& tensors, const Feeds& feeds) {
+  std::vector<Facts> given;
+  for (const auto& [tensor, array] : feeds) {
+    Facts& facts = given.emplace_back();
+    facts.known = conform(array, ir::expected_type(tensor), "the feed for " + quote(tensor.name()));
+    facts.type = Type::of(facts.known);
+  }
+  return lower(*structured(graph, tensors, feeds), given, {}).graph;
+}
+
+/// Puts back what the variables held when it was made.
+class SavedVariables {
+ public:
+  explicit SavedVariables(const Graph& graph) {
+    for (const ir::Node* node : graph->nodes()) {
+      if (node->cell) values_.emplace_back(node->cell.get(), node->cell->read());
+    }
+  }
+  SavedVariables(const SavedVariables&) = delete;
+  SavedVariables& operator=(const SavedVariables&) = delete;
+  ~SavedVariables() {
+    for (const auto& [cell, before] : values_) {
+      if (cell->read().data() != before.data()) cell->write(before);
+    }
+  }
+
+ private:
+  std::vector<std::pair<Cell*, Array>> values_;
+};
+
 }  // namespace
 
 Tensors upstream(const Graph& graph, const Tensors& roots, const Feeds& feeds) {
@@ -48,32 +81,26 @@ Tensors upstream(const Graph& graph, const Tensors& roots, const Feeds& feeds) {
 
 Tensors fetchable(const Graph& graph, const Tensors& candidates, const Feeds& feeds) {
   const Tensors tensors = unguarded(graph, candidates, feeds);
-  // The graph's own types will not do, as they are unknown behind an input of unknown rank.
-  std::vector<Facts> given;
-  for (const auto& [tensor, array] : feeds) {
-    Facts& facts = given.emplace_back();
-    facts.known = conform(array, ir::expected_type(tensor), "the feed for " + quote(tensor.name()));
-    facts.type = Type::of(facts.known);
-  }
-  const Lowered lowered = lower(*structured(graph, tensors, feeds), given, {});
+  const std::shared_ptr<ir::Graph> lowered = lowered_for(graph, tensors, feeds);
   Tensors kept;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor result = lowered.graph->results()[i];
+    const Tensor result = lowered->results()[i];
     if (result && !result->type().is_list() && size_of(result->type().dtype) > 0) kept.push_back(tensors[i]);
   }
   return kept;
 }
 
-std::vector<Array> observe(const Graph& graph, const Tensors& tensors, const Feeds& feeds) {
-  std::vector<std::pair<Cell*, Array>> stored;
-  for (const ir::Node* node : graph->nodes()) {
-    if (node->cell) stored.emplace_back(node->cell.get(), node->cell->read());
-  }
-  std::vector<Array> values = graph.run({tensors.begin(), tensors.end()}, feeds);
-  for (const auto& [cell, before] : stored) {
-    if (cell->read().data() != before.data()) cell->write(before);
-  }
-  return values;
+bool changes_variables(const Graph& graph, const Tensors& tensors, const Feeds& feeds) {
+  return std::ranges::any_of(lowered_for(graph, tensors, feeds)->exit().control_inputs(),
+                             [](const ir::Node* effect) { return effect->is(ops::assign_op); });
+}
+
+std::vector<Array> observe(const Graph& graph, const Tensors& tensors, const Feeds& feeds, int calls) {
+  const SavedVariables saved(graph);
+  // Not through the graph's cache, since an edit may be under way.
+  const Function function = graph.compile({tensors.begin(), tensors.end()}, keys_of(feeds));
+  for (int call = 1; call < calls; ++call) function(values_of(feeds));
+  return function(values_of(feeds));
 }
 
 }  // namespace regraft::diffing

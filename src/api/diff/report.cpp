@@ -54,8 +54,8 @@ std::string to_string(const Comparison& comparison) {
 std::string to_string(const Diff& diff) {
   const Comparison* first = diff.first();
   std::string report =
-      first ? text("first difference: {}\n{} of {} tensors differ", *first, count_differing(diff.tensors),
-                   diff.tensors.size())
+      first ? text("first difference{}: {}\n{} of {} tensors differ", diff.call > 1 ? ", on the second call" : "",
+                   *first, count_differing(diff.tensors), diff.tensors.size())
             : text("no difference in {} tensor{}", diff.tensors.size(), diff.tensors.size() == 1 ? "" : "s");
   std::vector<Comparison> weights = diff.weights;
   std::erase_if(weights, [](const Comparison& pair) { return !pair.differs(); });

@@ -7,6 +7,7 @@
 
 #include "api/diff/observe.h"
 #include "array/fail.h"
+#include "regraft/ops.h"
 #include "runtime/trip_limit.h"
 
 namespace regraft::diffing {
@@ -27,9 +28,6 @@ struct Values {
 // The most telling comes first: a batch of 1 or positive values alone would hide faults.
 constexpr Sizes kSizes[] = {{2, 8}, {2, 64}, {8, 8}, {1, 1}, {1, 224}};
 constexpr Values kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}};
-
-/// Made-up values may well keep a loop from ending.
-constexpr int64_t kMostTrips = 100'000;
 
 using Symbols = std::map<std::string, int64_t>;
 
@@ -79,9 +77,72 @@ bool is_telling(const Array& result) {
   return result.size() > 0 && std::ranges::none_of(result.to_doubles(), [](double x) { return std::isnan(x); });
 }
 
+/// What becomes of an open size: `factor * size + term`.
+struct Change {
+  int64_t factor;
+  int64_t term;
+};
+
+constexpr Change kSame{1, 0};
+constexpr Change kOneMore{1, 1};
+constexpr Change kTwice{2, 0};
+constexpr Change kOne{0, 1};
+
+/// Repeats or drops rows, so the values stay of the kind that the model takes.
+Feeds resized(Feeds feeds, const std::vector<OpenInput>& open, Change first_axis, Change other_axes) {
+  for (const auto& [tensor, type] : open) {
+    Array& array = std::ranges::find(feeds, tensor, &Feeds::value_type::first)->second;
+    for (int axis = 0; axis < array.rank() && array.size() > 0; ++axis) {
+      if (type.shape && type.dim(axis).is_static()) continue;
+      const auto [factor, term] = axis == 0 ? first_axis : other_axes;
+      const int64_t size = array.shape()[axis];
+      Shape positions(factor * size + term);
+      for (int64_t i = 0; i < std::ssize(positions); ++i) positions[i] = i % size;
+      array = taken_from({array}, axis, positions);
+    }
+  }
+  return feeds;
+}
+
+bool runs_on(const Graph& graph, const Tensors& outputs, const Feeds& feeds) {
+  try {
+    const TripLimit limit(kMostTrips);
+    observe(graph, outputs, feeds);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
-Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& given, const std::vector<OpenInput>& open) {
+Array taken_from(const std::vector<Array>& arrays, int axis, const Shape& positions) {
+  Graph graph;
+  std::vector<ops::Operand> parts;
+  for (const Array& array : arrays) parts.emplace_back(graph.variable(text("part{}", parts.size()), array));
+  return graph.run(ops::take(ops::concatenate(parts, axis), Array(positions), axis));
+}
+
+std::vector<Feeds> at_other_sizes(const Graph& graph, const Tensors& outputs, const Feeds& feeds,
+                                  const std::vector<OpenInput>& open) {
+  using Changes = std::vector<std::pair<Change, Change>>;
+  const Changes larger{{kOneMore, kOneMore}, {kOneMore, kTwice}, {kSame, kOneMore}, {kSame, kTwice}, {kOneMore, kSame}};
+  const Changes single{{kOne, kOne}, {kOne, kSame}};
+  const auto shape_of = [](const Feeds::value_type& feed) { return feed.second.shape(); };
+  std::vector<Feeds> found;
+  for (const Changes& changes : {larger, single}) {
+    for (const auto& [first_axis, other_axes] : changes) {
+      Feeds other = resized(feeds, open, first_axis, other_axes);
+      if (std::ranges::equal(other, feeds, {}, shape_of, shape_of) || !runs_on(graph, outputs, other)) continue;
+      found.push_back(std::move(other));
+      break;
+    }
+  }
+  return found;
+}
+
+Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& given, const std::vector<OpenInput>& open,
+                   uint64_t seed) {
   if (open.empty()) return given;
   std::optional<Feeds> runnable;
   std::optional<Error> failure;
@@ -89,7 +150,7 @@ Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& give
     for (const Values& values : kValues) {
       Feeds feeds = given;
       Symbols symbols = symbols_bound_by(given);
-      std::mt19937_64 random(open.size());
+      std::mt19937_64 random(open.size() + seed * 0x9e3779b9);
       for (const auto& [tensor, type] : open) {
         if (type.is_list() || size_of(type.dtype) == 0) unsupported("no values can be generated for {}", tensor);
         feeds.emplace_back(tensor, draw(type.dtype, choose_shape(type, sizes, symbols), values, random));

@@ -1,6 +1,7 @@
 // Changing the first size of a model's inputs, and of the reshapes into which an exporter has written it.
 #include <algorithm>
 
+#include "api/edit/batch_check.h"
 #include "api/edit/transaction.h"
 #include "array/fail.h"
 #include "core/shape.h"
@@ -90,6 +91,12 @@ void Graph::set_batch_size(const Dim& size, const Tensors& inputs) {
   const std::vector<PinnedReshape> reshapes =
       has_first_axis(batched[0]->declared) ? find_pinned_reshapes(batched) : std::vector<PinnedReshape>();
 
+  check_editable(*graph_);
+  std::optional<BatchCheck> check;
+  const Dim old_size = has_first_axis(batched[0]->declared) ? batched[0]->declared.dim(0) : Dim::unknown();
+  if (old_size.is_static() && old_size != 0 && size != old_size && size != 0)
+    check.emplace(*this, batched, old_size.size());
+
   Transaction edit(*graph_);
   for (const Tensor input : batched) set_first_size(edit, input, size);
   ir::Nodes old_shapes;
@@ -101,8 +108,19 @@ void Graph::set_batch_size(const Dim& size, const Tensors& inputs) {
     edit.set_input(*reshape.node, 1, constant(Array(sizes).cast(old.dtype()), name));
     old_shapes.push_back(&old->producer());
   }
-  if (!reshapes.empty()) edit.check(context);
+  edit.check(context);
   for (const PinnedReshape& reshape : reshapes) check_batch_comes_first(reshape, context);
+  try {
+    // A small batch shows as much as a large one, unless the model only runs at the size that was asked for.
+    for (const Dim& trial : check ? Dims{old_size + 1, size} : Dims()) {
+      if (!trial.is_static()) continue;
+      Transaction resized(*graph_);
+      for (const Tensor input : batched) set_first_size(resized, input, trial);
+      if (check->passes_at(trial.size())) break;
+    }
+  } catch (const Error& error) {
+    throw error.within(context);
+  }
   edit.commit(context);
   remove_unused(*graph_, old_shapes);
 }

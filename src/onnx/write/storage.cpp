@@ -79,8 +79,6 @@ void write_model(Draft& draft, const std::string& path) {
       file.write(bytes_of(value));
     }
   });
-  graph->mutable_initializer()->Swap(&initializers);
-  draft.model->set_allocated_graph(graph.release());
 }
 
 /// The large tensors of a model, in a file of their own.
@@ -93,29 +91,23 @@ class ExternalData {
     });
   }
 
+  /// Also points the tensors to their places.
   void write(const fs::path& path) const {
     replace_file(path, [&](FileWriter& file) {
       for (const auto& [tensor, value] : values_) {
         file.write(std::string(aligned(file.size()) - file.size(), '\0'));
+        tensor->set_data_location(proto::TensorProto::EXTERNAL);
+        tensor->clear_external_data();
+        for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
+                                           {"offset", std::to_string(file.size())},
+                                           {"length", std::to_string(value.bytes())}}) {
+          proto::StringStringEntryProto& entry = *tensor->add_external_data();
+          entry.set_key(key);
+          entry.set_value(content);
+        }
         file.write(bytes_of(value));
       }
     });
-  }
-
-  void point_to(const fs::path& path) const {
-    size_t offset = 0;
-    for (const auto& [tensor, value] : values_) {
-      tensor->set_data_location(proto::TensorProto::EXTERNAL);
-      tensor->clear_external_data();
-      for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
-                                         {"offset", std::to_string(offset)},
-                                         {"length", std::to_string(value.bytes())}}) {
-        proto::StringStringEntryProto& entry = *tensor->add_external_data();
-        entry.set_key(key);
-        entry.set_value(content);
-      }
-      offset = aligned(offset + value.bytes());
-    }
   }
 
  private:
@@ -124,34 +116,12 @@ class ExternalData {
   std::vector<std::pair<proto::TensorProto*, Array>> values_;
 };
 
-/// Two files cannot be replaced at once. So if there is old data, the model first moves to the new data under a spare
-/// name, and only then does that data get the usual name as well.
-void write_with_external_data(Draft& draft, const std::string& path) {
+void write_with_external_data(Draft& draft, const fs::path& path) {
   const ExternalData data(draft);
-  const fs::path usual = path + ".data";
-  fs::path spare = usual;
-  for (int attempt = 1; is_taken(spare); ++attempt) spare = text("{}.{}", usual.string(), attempt);
-  std::error_code error;
-  data.write(spare);
-  try {
-    data.point_to(spare);
-    write_model(draft, path);
-  } catch (const Error&) {
-    fs::remove(spare, error);
-    throw;
-  }
-  if (spare == usual) return;
-
-  // The new model is in place. If any of this fails, it only keeps the spare name.
-  fs::remove(usual, error);
-  if (fs::create_hard_link(spare, usual, error); error) return;
-  try {
-    data.point_to(usual);
-    write_model(draft, path);
-    fs::remove(spare, error);
-  } catch (const Error&) {
-    fs::remove(usual, error);
-  }
+  replace_together(path, [&](const fs::path& folder) {
+    data.write(folder / path.filename() += ".data");
+    write_model(draft, folder / path.filename());
+  });
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ bool can_stand_for(const ModelFile& file, FileKind kind) {
   const auto is_old_saver = [](const proto::NodeDef& node) {
     return node.op() == "Restore" || node.op() == "RestoreSlice";
   };
-  return file.kind == kind && file.is_complete &&
+  return file.kind == kind && file.is_complete && !file.init_op_overwrites &&
          std::ranges::none_of(file.meta_graph->graph_def().node(), is_old_saver);
 }
 
@@ -67,13 +67,16 @@ bool add_variables(const ir::Graph& graph, const ModelFile& file, CheckpointWrit
 std::optional<Model> as_loaded(const ir::Graph& graph, FileKind kind, const SaveOptions& options) {
   const ModelFile* file = options.inputs || options.outputs || options.scope ? nullptr : unedited_file(graph);
   if (!file || !can_stand_for(*file, kind)) return std::nullopt;
-  Model model{*file->meta_graph, {}, std::filesystem::path(file->path).parent_path()};
+  Model model{*file->meta_graph, {}, std::filesystem::path(file->path).parent_path(), true, true, file->other_graphs};
   if (!add_variables(graph, *file, model.checkpoint)) return std::nullopt;
   for (const RawEntry& entry : file->other_entries) model.checkpoint.add(entry);
   for (proto::NodeDef& definition : *model.meta_graph.mutable_graph_def()->mutable_node()) {
     const ir::Node& node = *graph.find_node(definition.name());
+    if (node.cell && node.cell->version() > 0) model.has_original_weights = false;
     if (node.cell && is_op(node, "Const")) refill_constant(definition, node.cell->read());
   }
+  auto& nodes = *model.meta_graph.mutable_graph_def()->mutable_node();
+  nodes.DeleteSubrange(nodes.size() - file->added_nodes, file->added_nodes);
   return model;
 }
 

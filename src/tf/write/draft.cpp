@@ -1,6 +1,8 @@
 #include "tf/write/draft.h"
 
 #include <algorithm>
+#include <filesystem>
+#include <tuple>
 #include <unordered_set>
 
 #include "array/fail.h"
@@ -37,12 +39,49 @@ int producer_of(const ir::Nodes& nodes) {
 
 /// A backward pass is lowered together with all that it passes through.
 bool saves_gradient(const ir::Graph& graph, const SaveOptions& options) {
-  ir::Nodes roots;
-  for (const auto& [key, output] : options.outputs.value_or(graph.outputs)) {
-    ir::check_member(graph, output);
-    roots.push_back(&output->producer());
+  return std::ranges::any_of(nodes_needed(graph, options), [](const ir::Node* node) { return node->is(gradient_op); });
+}
+
+/// What the tensors of other signatures are called while they travel with the graph's own interface.
+std::string joint_key(const Signature& signature, const std::string& key) {
+  return text("signature:{}/{}", signature.key, key);
+}
+
+/// Prepares one graph for all signatures, since they share its variables, and fills in `signatures`.
+std::shared_ptr<ir::Graph> prepare(ir::Graph& source, SaveOptions options, const ExportTarget& target,
+                                   const std::vector<Signature>& others, std::vector<Signature>& signatures) {
+  // Unless the options choose, the nodes that no signature needs stay.
+  const bool chooses = options.inputs || options.outputs;
+  ir::NamedTensors inputs = options.inputs.value_or(source.inputs);
+  ir::NamedTensors outputs = options.outputs.value_or(source.outputs);
+  const auto own_inputs = std::ssize(inputs);
+  const auto own_outputs = std::ssize(outputs);
+  for (const Signature& other : others) {
+    for (const auto& [key, input] : other.inputs) {
+      if (std::ranges::count(inputs, input, &ir::NamedTensors::value_type::second) == 0)
+        inputs.emplace_back(joint_key(other, key), input);
+    }
+    for (const auto& [key, output] : other.outputs) outputs.emplace_back(joint_key(other, key), output);
   }
-  return std::ranges::any_of(ir::ancestors(roots), [](const ir::Node* node) { return node->is(gradient_op); });
+  if (!others.empty()) std::tie(options.inputs, options.outputs) = std::pair(inputs, outputs);
+  ExportTarget whole = target;
+  whole.keeps_unneeded = !chooses;
+  const std::shared_ptr<ir::Graph> graph = prepare_export(source, options, whole);
+
+  auto next_output = graph->outputs.begin() + (others.empty() ? 0 : own_outputs);
+  for (Signature other : others) {
+    for (auto& [key, input] : other.inputs)
+      input = graph->inputs[std::ranges::find(inputs, input, &ir::NamedTensors::value_type::second) - inputs.begin()]
+                  .second;
+    for (auto& [key, output] : other.outputs) output = next_output++->second;
+    signatures.push_back(std::move(other));
+  }
+  if (!others.empty()) {
+    if (graph->outputs.size() > outputs.size()) unsupported("its signatures share state that cannot be kept");
+    graph->inputs.erase(graph->inputs.begin() + own_inputs, graph->inputs.end());
+    graph->outputs.erase(graph->outputs.begin() + own_outputs, graph->outputs.end());
+  }
+  return graph;
 }
 
 std::function<bool(const ir::Node&)> keeping(Storage storage) {
@@ -92,21 +131,77 @@ bool leave_open(Draft& draft) {
   return found;
 }
 
+/// Looks where TensorFlow's loader does, in the same order.
+ir::Node* find_init_op(const proto::MetaGraphDef& meta_graph, const ir::Graph& graph) {
+  constexpr const char* kKey = "__saved_model_init_op";
+  const auto named = [&](const std::string& name) { return graph.find_node(name.substr(0, name.find(':'))); };
+  if (const auto init = meta_graph.signature_def().find(kKey); init != meta_graph.signature_def().end()) {
+    if (init->second.outputs().contains(kKey)) return named(init->second.outputs().at(kKey).name());
+  }
+  for (const char* key : {"saved_model_main_op", "legacy_init_op"}) {
+    const auto listed = meta_graph.collection_def().find(key);
+    if (listed != meta_graph.collection_def().end() && !listed->second.node_list().value().empty())
+      return named(listed->second.node_list().value(0));
+  }
+  return nullptr;
+}
+
+/// The parts of an op, which may group others, that assign to no variable.
+void add_harmless_parts(ir::Node& node, const Draft& draft, Names& parts) {
+  if (std::ranges::none_of(ir::ancestors({&node}), [](const ir::Node* each) { return changes_variable(*each); })) {
+    parts.push_back("^" + *draft.writer.name_of(node));
+  } else if (is_op(node, "NoOp")) {
+    for (ir::Node* part : node.control_inputs()) add_harmless_parts(*part, draft, parts);
+  }
+}
+
+/// The init op fills tables from the assets, so they go along if its nodes do.
+void add_initialization(Draft& draft, const ModelFile& file) {
+  constexpr const char* kMainOp = "saved_model_main_op";
+  constexpr const char* kAssets = "saved_model_assets";
+  const proto::MetaGraphDef& source = *file.meta_graph;
+  proto::MetaGraphDef& target = draft.model.meta_graph;
+  auto& collections = *target.mutable_collection_def();
+  for (const char* key : {kMainOp, "legacy_init_op"}) collections.erase(key);
+  ir::Node* init_op = find_init_op(source, *draft.graph);
+  if (!init_op || !draft.writer.name_of(*init_op) || file.kind != FileKind::saved_model) return;
+  // The variables hold what it made of them, and perhaps what training made of that.
+  Names parts{"^" + *draft.writer.name_of(*init_op)};
+  if (file.init_op_overwrites) add_harmless_parts(*init_op, draft, parts = {});
+  // As a signature, TensorFlow 2 could not load it from a graph without objects.
+  collections[kMainOp].mutable_node_list()->add_value(draft.list.emit("init_all", "NoOp", parts, {}));
+  // The list of assets is among the fields that our schema leaves unknown.
+  target.GetReflection()->MutableUnknownFields(&target)->MergeFrom(source.GetReflection()->GetUnknownFields(source));
+  if (source.collection_def().contains(kAssets)) collections[kAssets] = source.collection_def().at(kAssets);
+  draft.model.original_folder = std::filesystem::path(file.path).parent_path();
+}
+
 }  // namespace
 
+ir::Nodes nodes_needed(const ir::Graph& graph, const SaveOptions& options) {
+  ir::Nodes roots;
+  for (const auto& [key, output] : options.outputs.value_or(graph.outputs)) {
+    ir::check_member(graph, output);
+    roots.push_back(&output->producer());
+  }
+  return ir::ancestors(roots);
+}
+
 Draft::Draft(ir::Graph& source, const SaveOptions& options, Storage storage,
-             const std::function<bool(const ir::Node&)>& keeps)
-    : graph(prepare_export(source, options,
-                           {.keeps = keeps,
+             const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others)
+    : scope_prefix(options.scope.value_or("")), writer(list, library, storage) {
+  const ExportTarget target{.keeps = keeps,
                             .optimize = put_channels_last,
                             .raise = raise_all,
-                            .needs_ranks = saves_gradient(source, options)})),
-      nodes(without_savers(*graph)),
-      scope_prefix(options.scope.value_or("")),
-      writer(list, library, storage) {
+                            .needs_ranks = saves_gradient(source, options),
+                            .assigns = changes_variable};
+  graph = prepare(source, options, target, others, signatures);
+  nodes = without_savers(*graph);
   if (!scope_prefix.empty() && !scope_prefix.ends_with('/')) scope_prefix += '/';
   const std::unordered_set<const ir::Node*> written(nodes.begin(), nodes.end());
   std::erase_if(graph->outputs, [&](const auto& output) { return !written.contains(&output.second->producer()); });
+  for (const std::string& key : own_keys(source, others))
+    signatures.insert(signatures.begin(), {key, graph->inputs, graph->outputs});
   model.meta_graph.mutable_graph_def()->mutable_versions()->set_producer(producer_of(nodes));
 }
 
@@ -136,18 +231,18 @@ void Draft::write_nodes() {
   writer.write(nodes);
 }
 
-void Draft::add_signature(const Names& inputs, const Names& outputs) {
-  proto::SignatureDef& signature = (*model.meta_graph.mutable_signature_def())["serving_default"];
-  signature.set_method_name("tensorflow/serving/predict");
+void Draft::add_signature(const Signature& signature, const Names& inputs, const Names& outputs) {
+  proto::SignatureDef& definition = (*model.meta_graph.mutable_signature_def())[signature.key];
+  definition.set_method_name(signature.original ? signature.original->method_name() : "tensorflow/serving/predict");
   const auto describe = [](proto::TensorInfo& info, const std::string& name, Tensor tensor) {
     info.set_name(with_index(name));
     if (tensor.dtype() != DType::unknown) info.set_dtype(encode_dtype(tensor->type()));
     *info.mutable_tensor_shape() = encode_shape(tensor->type());
   };
   for (size_t i = 0; i < inputs.size(); ++i)
-    describe((*signature.mutable_inputs())[graph->inputs[i].first], inputs[i], graph->inputs[i].second);
+    describe((*definition.mutable_inputs())[signature.inputs[i].first], inputs[i], signature.inputs[i].second);
   for (size_t i = 0; i < outputs.size(); ++i)
-    describe((*signature.mutable_outputs())[graph->outputs[i].first], outputs[i], graph->outputs[i].second);
+    describe((*definition.mutable_outputs())[signature.outputs[i].first], outputs[i], signature.outputs[i].second);
 }
 
 Model frozen_graph(ir::Graph& graph, const SaveOptions& options) {
@@ -171,19 +266,23 @@ Model graph_for_viewing(ir::Graph& graph, const SaveOptions& options) {
   return std::move(draft.model);
 }
 
-Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound) {
-  Draft draft(graph, options, Storage::variables, keeping(Storage::variables));
+Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound,
+                       const std::vector<Signature>& others) {
+  Draft draft(graph, options, Storage::variables, keeping(Storage::variables), others);
   const bool is_open = unbound == Unbound::left_open && leave_open(draft);
   const std::vector<Variable> variables = draft.name_variables();
   draft.write_nodes();
   if (unbound == Unbound::placeholder || (!is_open && (options.outputs || !graph.outputs.empty()))) {
-    Names inputs;
-    Names outputs;
-    for (const auto& [key, input] : draft.graph->inputs) inputs.push_back(draft.writer.value_of(input));
-    for (const auto& [key, output] : draft.graph->outputs) outputs.push_back(draft.writer.value_of(output));
-    draft.add_signature(inputs, outputs);
+    for (const Signature& signature : draft.signatures) {
+      Names inputs;
+      Names outputs;
+      for (const auto& [key, input] : signature.inputs) inputs.push_back(draft.writer.value_of(input));
+      for (const auto& [key, output] : signature.outputs) outputs.push_back(draft.writer.value_of(output));
+      draft.add_signature(signature, inputs, outputs);
+    }
   }
   draft.add_collections();
+  if (const ModelFile* file = source_file(graph); file && !options.scope) add_initialization(draft, *file);
   draft.add_saver(variables);
   return std::move(draft.model);
 }

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "tf/write/graph_writer.h"
-#include "tf/write/models.h"
+#include "tf/write/signatures.h"
 
 // The steps that the kinds of file share.
 namespace regraft::tf {
@@ -16,10 +16,14 @@ struct Variable {
   std::string key;
 };
 
+/// What the outputs that are to be saved are computed by.
+ir::Nodes nodes_needed(const ir::Graph& graph, const SaveOptions& options);
+
 /// A graph prepared for TensorFlow, and the file that is made of it.
 struct Draft {
+  /// `others` are signatures to be written beside the interface that the options give.
   Draft(ir::Graph& source, const SaveOptions& options, Storage storage,
-        const std::function<bool(const ir::Node&)>& keeps);
+        const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others = {});
 
   /// Among `nodes`.
   ir::Nodes variable_leaves() const;
@@ -32,10 +36,12 @@ struct Draft {
   void add_saver(const std::vector<Variable>& variables);
   /// Carries over the collections of the files that the nodes came from, with the contexts of loops and branches.
   void add_collections();
-  /// Adds `serving_default`. The names are those of the inputs and the outputs, in order.
-  void add_signature(const Names& inputs, const Names& outputs);
+  /// The names are those of the inputs and the outputs, in order.
+  void add_signature(const Signature& signature, const Names& inputs, const Names& outputs);
 
   std::shared_ptr<ir::Graph> graph;
+  /// In the tensors of `graph`, whose own interface comes first.
+  std::vector<Signature> signatures;
   /// Those of the graph that are to be written.
   ir::Nodes nodes;
   std::string scope_prefix;

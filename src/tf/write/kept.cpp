@@ -7,6 +7,7 @@
 #include "array/fail.h"
 #include "graph/order.h"
 #include "tf/dialect.h"
+#include "tf/flow/passes.h"
 #include "tf/model_file.h"
 #include "tf/nodes.h"
 #include "tf/values.h"
@@ -107,6 +108,10 @@ bool takes_handle(const ir::Node& node, size_t input) {
 bool can_keep(const ir::Node& node, Storage storage) {
   if (!is_tf(node) || (takes_reference(node) && loses_reference(node, storage))) return false;
   return !loses_handle(node, storage) || is_identity(node) || is_switch(node) || is_op(node, "ReadVariableOp");
+}
+
+bool changes_variable(const ir::Node& node) {
+  return node.regions.empty() ? assigns_variable(node) : changes_state(node);
 }
 
 proto::NodeDef kept_definition(const ir::Node& node, Storage storage) {

@@ -15,6 +15,9 @@ bool takes_handle(const ir::Node& node, size_t input);
 /// Whether the node can be written as it is, or nearly. One that needs a variable where there will be none cannot.
 bool can_keep(const ir::Node& node, Storage storage);
 
+/// Whether the node may assign to a variable, itself or in its functions.
+bool changes_variable(const ir::Node& node);
+
 /// Whether a node of a file still has all the attributes that it was read with, and no others.
 bool has_original_attributes(const ir::Node& node, const proto::NodeDef& definition);
 

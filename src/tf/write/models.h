@@ -15,6 +15,12 @@ struct Model {
   CheckpointWriter checkpoint;
   /// The SavedModel whose assets belong to this one.
   std::optional<std::string> original_folder;
+  /// Whether the graph of objects is that SavedModel's too, so that Keras's description of it still holds.
+  bool has_original_objects = false;
+  /// Whether the weights are too, and with them its fingerprint.
+  bool has_original_weights = false;
+  /// Those with other tags, which share the checkpoint.
+  std::vector<proto::MetaGraphDef> other_graphs = {};
 };
 
 /// The file that the graph was read from, with today's weights, if the graph is unedited and that file will do.
@@ -28,10 +34,13 @@ Model graph_for_viewing(ir::Graph& graph, const SaveOptions& options);
 /// What becomes of a tensor from outside the saved scope.
 enum class Unbound : uint8_t { placeholder, left_open };
 
-/// With collections, and the interface as a signature.
-Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound);
+struct Signature;
+
+/// With collections, the interface as a signature, and those of `others` whose nodes are all there.
+Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound,
+                       const std::vector<Signature>& others);
 
 /// For a SavedModel.
-Model servable(ir::Graph& graph, const SaveOptions& options);
+Model servable(ir::Graph& graph, const SaveOptions& options, const std::vector<Signature>& others);
 
 }  // namespace regraft::tf

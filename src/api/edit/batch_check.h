@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "regraft/graph.h"
+
+namespace regraft {
+
+/// Tells whether a new batch size mixes examples. An exporter can write the old size into any op, in ways that no rule
+/// would list, so this runs the model before and after.
+class BatchCheck {
+ public:
+  /// Runs the graph as it is. One that does not run on generated inputs cannot be checked, and passes.
+  BatchCheck(Graph graph, Tensors batched, int64_t old_size);
+
+  /// Runs the graph on the same examples in a batch of `size`, and throws if any has another result.
+  /// Returns false if it does not run at that size.
+  bool passes_at(int64_t size) const;
+
+ private:
+  struct Sample {
+    Feeds feeds;
+    std::vector<Array> results;
+  };
+
+  bool keeps_examples_apart(size_t output, const Array& result, int64_t size) const;
+
+  Graph graph_;
+  Tensors batched_;
+  int64_t old_size_;
+  NamedTensors outputs_;
+  /// Two batches of the old size, which differ only in the batched inputs.
+  std::vector<Sample> samples_;
+  std::vector<bool> is_random_;
+};
+
+}  // namespace regraft

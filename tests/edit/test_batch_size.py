@@ -1,0 +1,51 @@
+"""A new batch size gives each example the result that it had, or is refused."""
+
+import numpy as np
+import pytest
+
+import regraft as rg
+from support.models import write_onnx
+from support.onnx_export import run
+
+CONSTANTS = """int64[3] steps_first = {4, 1, -1}, int64[2] rows = {-1, 3}, int64[2] flat = {1, 12}, int64 zero = {0}"""
+
+
+def load(tmp_path, body):
+    path = write_onnx(tmp_path / "m.onnx", f"g (float[1, 4, 3] x) => (float[] y) <{CONSTANTS}> {{ {body} }}")
+    return path, rg.load(path)
+
+
+@pytest.mark.parametrize("size", [None, 2, 40])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, steps_first)",
+        "y = Softmax<axis = 0>(x)",
+        "m = ReduceMean(x) y = Sub(x, m)",
+        "y = Gather(x, zero)",
+        "y = Flatten<axis = 0>(x)",
+        "r = Reshape(x, rows) y = CumSum(r, zero)",
+    ],
+)
+def test_mixing_is_refused(body, size, tmp_path):
+    _, graph = load(tmp_path, body)
+    with pytest.raises(rg.InvalidError, match="output 'y' would mix the examples"):
+        graph.set_batch_size(size)
+    assert graph["x"].shape == (1, 4, 3)
+
+
+@pytest.mark.parametrize("size", [None, 3])
+@pytest.mark.parametrize(
+    ("body", "axis"),
+    [
+        ("f = Reshape(x, flat) y = Softmax(f)", 0),
+        ("r = Reshape(x, rows) y = Softmax(r)", 0),
+        ("t = Transpose<perm = [1, 0, 2]>(x) y = CumSum(t, zero)", 1),
+    ],
+)
+def test_examples_that_stay_apart_are_accepted(body, axis, size, tmp_path, rng):
+    path, graph = load(tmp_path, body)
+    graph.set_batch_size(size)
+    x = rng.standard_normal((3, 4, 3), "float32")
+    expected = np.concatenate([run(path, {"x": example[None]})[0] for example in x], axis)
+    np.testing.assert_allclose(graph.run("y", {"x": x}), expected, 1e-5)
