@@ -162,7 +162,8 @@ TEST(Sweep, Convolutions) {
 /// As in the shortcuts of a ResNet. oneDNN gathers their pixels in its scratch memory.
 TEST(Sweep, StridedConvolutionsOfOnePixel) {
   sweep(60, [](Draw& draw) {
-    ConvolutionShape shape{{}, draw.between(1, 3), 1, draw.between(1, 33), draw.among({5, 8, 16, 40})};
+    ConvolutionShape shape{
+        {}, draw.between(1, 3), 1, draw.between(1, draw.among({16, 16, 40, 40, 400})), draw.among({5, 8, 16, 40})};
     const int64_t stride = draw.between(2, 3);
     for (int64_t axes = draw.between(1, 2); axes > 0; --axes)
       shape.slide.add_axis(1, stride, 1, 0, 0, stride * draw.between(1, 32) - 1);
@@ -235,6 +236,18 @@ TEST(Sweep, Poolings) {
   });
 }
 
+/// Repeats the first few rows or columns of each matrix over the others.
+Array with_repeats(Draw& draw, Array matrices, bool of_columns) {
+  const int64_t step = of_columns ? 1 : matrices.shape()[2];
+  const int64_t count = matrices.shape()[of_columns ? 2 : 1];
+  const int64_t distinct = draw.between(1, count);
+  const std::span<float> elements = matrices.mutable_values<float>();
+  for (int64_t i = 0; i < matrices.size(); ++i) {
+    if (i / step % count >= distinct) elements[i] = elements[i - distinct * step];
+  }
+  return matrices;
+}
+
 /// The four orientations are also the two gradients of each.
 TEST(Sweep, Products) {
   sweep(150, [](Draw& draw) {
@@ -249,19 +262,13 @@ TEST(Sweep, Products) {
     const int threads = draw.threads();
     SCOPED_TRACE(text("{} and {} of {} x {} x {}, transposed {} and {}; {} threads", batch, b_batch, m, k, n,
                       how.transpose_a, how.transpose_b, threads));
-    // Equal rows of a, as padding tokens give, must stay equal.
-    Array a = draw.noise(how.transpose_a ? Shape{batch, k, m} : Shape{batch, m, k});
-    const auto in_a = [&](int64_t item, int64_t row, int64_t level) {
-      return item * m * k + (how.transpose_a ? level * m + row : row * k + level);
-    };
-    const int64_t distinct = draw.between(1, m);
-    const std::span<float> elements = a.mutable_values<float>();
-    for (int64_t i = 0; i < batch * m * k; ++i)
-      elements[in_a(i / k / m, i / k % m, i % k)] = elements[in_a(i / k / m, i / k % m % distinct, i % k)];
+    // Equal rows of a and equal columns of b, as padding tokens give, must stay equal.
+    const Array a =
+        with_repeats(draw, draw.noise(how.transpose_a ? Shape{batch, k, m} : Shape{batch, m, k}), how.transpose_a);
+    const Array b = with_repeats(draw, draw.filters(how.transpose_b ? Shape{b_batch, n, k} : Shape{b_batch, k, n}),
+                                 !how.transpose_b);
     const Shape shape{batch, m, n};
-    const std::vector<Array> in{
-        draw.spoiled(a), draw.spoiled(draw.filters(how.transpose_b ? Shape{b_batch, n, k} : Shape{b_batch, k, n})),
-        draw.integers(draw.one_in(2) ? shape : Shape{n}, 1)};
+    const std::vector<Array> in{draw.spoiled(a), draw.spoiled(b), draw.integers(draw.one_in(2) ? shape : Shape{n}, 1)};
     const bool has_addend = draw.one_in(2);
 
     const std::vector<Array> results = run_guarded(
@@ -276,14 +283,16 @@ TEST(Sweep, Products) {
     Sums rows(shape), columns(shape);
     for (int64_t o = 0; o < batch * m * n; ++o) {
       const int64_t item = o / n / m, row = o / n % m, column = o % n;
-      const double* b = &right[item % b_batch * k * n];
-      for (int64_t level = 0; level < k; ++level)
-        rows.add(o, left[in_a(item, row, level)] * b[how.transpose_b ? column * k + level : level * n + column]);
+      for (int64_t level = 0; level < k; ++level) {
+        rows.add(o, left[item * m * k + (how.transpose_a ? level * m + row : row * k + level)] *
+                        right[item % b_batch * k * n + (how.transpose_b ? column * k + level : level * n + column)]);
+      }
       if (has_addend) rows.add(o, -addend[o % addend.size()]);
       columns.values[(item * n + column) * m + row] = rows.values[o];
       columns.sizes[(item * n + column) * m + row] = rows.sizes[o];
     }
     EXPECT_TRUE(agrees(results[0], rows));
+    EXPECT_TRUE(keeps_ties(results[0], rows, n));
     EXPECT_TRUE(keeps_ties(results[1], columns, m));
   });
 }
