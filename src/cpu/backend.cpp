@@ -143,8 +143,10 @@ class Cpu final : public Backend {
 
   bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
     if (node.is(fused_op)) return is_done_with(node, input, output);
-    if (node.is(tuned_conv_op))
-      return input >= 2 && node.params.as<ConvolutionProblem>().method->may_overwrite_epilogue;
+    if (node.is(tuned_conv_op)) {
+      const auto& problem = node.params.as<ConvolutionProblem>();
+      return problem.method->may_overwrite_epilogue && input >= 2 && input < 2 + problem.epilogue.operand_count();
+    }
     const KernelEntry* entry = entry_for(*node.def);
     return node.def->kind == OpKind::elementwise || (entry && entry->in_place && input == 0 && output == 0);
   }

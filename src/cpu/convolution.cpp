@@ -67,13 +67,14 @@ Kernel in_rounds(const Kernel& kernel, const ConvolutionProblem& problem) {
   if (problem.epilogue.bias) steps.push_back(0);
   if (problem.epilogue.addend) steps.push_back(result);
   if (problem.epilogue.gate) steps.push_back(result);
+  if (!sums && problem.method->also_reads_plain_weights) steps.push_back(0);
   const int64_t term_floats = sums ? round_up(result, 16) : 0;
   const auto run = [=](const Buffers& buffers) {
     auto* const term = static_cast<float*>(buffers.scratch);
     float* const total = buffers.out<float>();
     for (int64_t round = 0; round < problem.rounds; ++round) {
       allow_interrupt();
-      const void* inputs[5];
+      const void* inputs[6];
       for (size_t i = 0; i < steps.size(); ++i) inputs[i] = buffers.in<float>(i) + round * steps[i];
       void* const output = sums && round > 0 ? term : total + round * result;
       kernel.run({inputs, &output, term + term_floats});
@@ -96,6 +97,7 @@ Kernel make_packer(const KernelRequest& request) {
 
 /// `operands` are the images and the plain weights, and then those of the epilogue.
 Tensor emit_tuned(const ConvolutionProblem& problem, Tensors operands, const Shape& result) {
+  if (problem.method->also_reads_plain_weights) operands.push_back(Tensor(operands[1]));
   if (problem.method->make_weight_packer)
     operands[1] = emit_static(pack_weights_op, problem, {operands[1]}, {problem.method->packed_weight_count(problem)});
   return emit_static(tuned_conv_op, problem, operands, result);
@@ -196,6 +198,7 @@ Tensors fuse_epilogue(const ir::Node& node) {
       continue;
     ConvolutionProblem problem = convolution->params.as<ConvolutionProblem>();
     Tensors operands = convolution->inputs();
+    operands.resize(2 + problem.epilogue.operand_count());
     if (problem.direction == Direction::weights_grad || !extend_epilogue(problem, operands, node, side)) continue;
     if (problem.method->make_weight_packer) operands[1] = operands[1]->producer().input(0);
     return {emit_tuned(problem, operands, node.output()->type().static_shape())};

@@ -17,6 +17,7 @@ struct Epilogue {
   bool gate = false;
 
   bool operator==(const Epilogue&) const = default;
+  size_t operand_count() const { return (bias ? 1 : 0) + (addend ? 1 : 0) + (gate ? 1 : 0); }
   /// Its operands, which follow the images and the weights.
   Finish on(const Buffers& buffers) const;
 };
@@ -62,6 +63,8 @@ struct ConvolutionMethod {
   /// Whether it takes more of an Epilogue than the bias.
   bool has_epilogue = false;
   bool may_overwrite_epilogue = false;
+  /// Whether the plain weights follow the operands of the epilogue.
+  bool also_reads_plain_weights = false;
 };
 
 extern const ConvolutionMethod depthwise_method, pointwise_method, winograd_method, im2col_method, onednn_method;

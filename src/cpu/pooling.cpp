@@ -8,6 +8,7 @@
 #include "array/dispatch.h"
 #include "array/limits.h"
 #include "cpu/kernels.h"
+#include "cpu/maxima.h"
 #include "cpu/parallel.h"
 #include "cpu/rounding.h"
 
@@ -100,42 +101,33 @@ class Windows {
 
 void nothing(int64_t /*image*/) {}
 
-/// The first maximum of one window in each of `Lanes` neighbouring lanes. NaN wins.
-template <class T, int Lanes>
-struct Maxima {
-  Maxima(const T* x, const Cells& row, const Cells& column) {
-    const auto first = static_cast<int32_t>(row.offsets[0] + column.offsets[0]);
-    std::copy_n(x + first, Lanes, values);
-    std::fill_n(offsets, Lanes, first);
-    for (const int64_t start : row.offsets) {
-      for (const int64_t offset : column.offsets) {
-        const auto at = static_cast<int32_t>(start + offset);
-#pragma omp simd
-        for (int lane = 0; lane < Lanes; ++lane) {
-          const T value = x[at + lane];
-          const bool wins = (value > values[lane]) | std::isnan(value);
-          values[lane] = wins ? value : values[lane];
-          offsets[lane] = wins ? at : offsets[lane];
-        }
-      }
-    }
-  }
-
-  T values[Lanes];
-  int32_t offsets[Lanes];
-};
-
 /// Calls `use(offset in y, the image's start in x, the maximum's offset from there, the maximum)` for each element of
 /// y.
 template <class T, class Begin, class Use>
 void for_each_maximum(const Windows& windows, const T* x, const Begin& begin, const Use& use) {
   windows.for_each(begin, [&](int64_t image, int64_t at, const Cells& row, const Cells& column) {
     int64_t lane = 0;
-    const auto take = [&]<int Lanes>(const Maxima<T, Lanes>& found) {
-      for (int i = 0; i < Lanes; ++i, ++lane) use(at + lane, image, found.offsets[i] + lane, found.values[i]);
-    };
-    while (lane + 8 <= windows.lanes) take(Maxima<T, 8>(x + image + lane, row, column));
-    while (lane < windows.lanes) take(Maxima<T, 1>(x + image + lane, row, column));
+    if constexpr (std::is_same_v<T, float>) {
+      for (Maxima found; lane + Maxima::kLeastLanes <= windows.lanes;) {
+        const int64_t count = find_maxima(x + image + lane, row.offsets, column.offsets, windows.lanes - lane, found);
+        for (int64_t i = 0; i < count; ++i) use(at + lane + i, image, found.offsets[i] + lane + i, found.values[i]);
+        lane += count;
+      }
+    }
+    for (; lane < windows.lanes; ++lane) {
+      const T* own = x + image + lane;
+      int64_t best = row.offsets[0] + column.offsets[0];
+      T largest = own[best];
+      for (const int64_t start : row.offsets) {
+        for (const int64_t offset : column.offsets) {
+          const T value = own[start + offset];
+          const bool wins = (value > largest) | std::isnan(value);
+          largest = wins ? value : largest;
+          best = wins ? start + offset : best;
+        }
+      }
+      use(at + lane, image, best + lane, largest);
+    }
   });
 }
 

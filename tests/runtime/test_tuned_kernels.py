@@ -273,3 +273,10 @@ def test_a_fused_maximum_keeps_nan(column):
     x[0, column] = np.nan
     result = g.run(ops.max(-g.input("x", x.shape), -1, keepdims=True), {"x": x})
     np.testing.assert_array_equal(result, [[np.nan], [-1]])
+
+
+def test_winograd_weights_are_packed_ahead_of_the_run(rng):
+    g = rg.Graph()
+    x = rng.standard_normal((2, 64, 16, 16), "f")
+    y = ops.conv(g.input("x", x.shape), g.variable("w", rng.standard_normal((64, 64, 3, 3), "f")), padding=1)
+    assert "pack_weights" not in [op.op for op in g.compile(y).profile(x)]

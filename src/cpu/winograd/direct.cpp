@@ -110,17 +110,18 @@ bool are_coarse(const Geometry& geometry, const float* x, const float* grad) {
 
 float sum_directly(const Geometry& geometry, const Operands& operands, int64_t image, int64_t row, int64_t column,
                    int64_t output) {
-  float sums[kTaps] = {};
-  int64_t sources[kTaps];
-  for (int64_t tap = 0; tap < kTaps; ++tap) sources[tap] = geometry.source(row, column, tap);
-  for (int64_t input = 0; input < geometry.in.channels; ++input) {
+  const int64_t kernel_stride = geometry.weight(output, 1, 0) - geometry.weight(output, 0, 0);
+  float sums[kBlock] = {};
+  for (int64_t first = 0; first < geometry.in.channels; first += kBlock) {
     for (int64_t tap = 0; tap < kTaps; ++tap) {
-      if (sources[tap] >= 0)
-        sums[tap] += operands.x[geometry.in.offset(image, sources[tap], input)] *
-                     operands.weights[geometry.weight(output, input, tap)];
+      const int64_t source = geometry.source(row, column, tap);
+      if (source < 0) continue;
+      const float* x = operands.x + geometry.in.offset(image, source, first);
+      const float* weights = operands.weights + geometry.weight(output, first, tap);
+      for (int64_t lane = 0; lane < kBlock; ++lane) sums[lane] += x[lane] * weights[lane * kernel_stride];
     }
   }
-  return std::accumulate(sums, sums + kTaps, 0.0F);
+  return std::accumulate(sums, sums + kBlock, 0.0F);
 }
 
 DirectConvolution::DirectConvolution(const Geometry& geometry, size_t& scratch_end)

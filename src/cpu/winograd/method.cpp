@@ -32,17 +32,15 @@ Images images_of(const Shape& shape, const Layout& layout) {
           is_blocked ? shape[2] * shape[3] * kBlock : kBlock};
 }
 
-/// Packed weights are the panels of each point, the plain weights, and 1 if a filter is patterned.
+/// Packed weights are the panels of each point, and then 1 if a filter is patterned.
 struct Packing {
   explicit Packing(const Geometry& geometry)
       : padded_outputs(round_up(geometry.out.channels, panel_width())),
         point_stride(geometry.in.channels * padded_outputs + kSkew),
-        plain(kPoints * point_stride),
-        is_patterned(plain + geometry.weight_count()) {}
+        is_patterned(kPoints * point_stride) {}
 
   int64_t padded_outputs;
   int64_t point_stride;
-  int64_t plain;
   int64_t is_patterned;
 };
 
@@ -166,7 +164,8 @@ Kernel make_image_convolution(const Geometry& geometry, const Epilogue& epilogue
   const DirectConvolution sum_the_rest(geometry, ends[2]);
   const auto run = [=, packing = Packing(geometry)](const Buffers& buffers) {
     const float* packed = buffers.in<float>(1);
-    const Operands operands{buffers.in<float>(0), packed + packing.plain, epilogue.on(buffers), buffers.out<float>()};
+    const Operands operands{buffers.in<float>(0), buffers.in<float>(2 + epilogue.operand_count()), epilogue.on(buffers),
+                            buffers.out<float>()};
     TilePlan* const plans = plan_memory.in(buffers.scratch);
     find_repeats(operands.x, plans, next.in(buffers.scratch), buffers.scratch);
     if (packed[packing.is_patterned] != 0) {
@@ -289,9 +288,6 @@ Kernel make_weight_packer(const ConvolutionProblem& problem) {
         transform_kernels(taps[0], kWidestPanel, width, packed + row * width, packing.point_stride);
       }
     });
-    parallel_for(geometry.weight_count(), 1, [&](Share share) {
-      std::copy(weights + share.begin, weights + share.end, packed + packing.plain + share.begin);
-    });
     packed[packing.is_patterned] = has_patterned_filter(geometry, weights) ? 1 : 0;
   }};
 }
@@ -323,6 +319,7 @@ constinit const ConvolutionMethod winograd_method{
         },
     .has_epilogue = true,
     .may_overwrite_epilogue = true,
+    .also_reads_plain_weights = true,
 };
 
 }  // namespace regraft::cpu

@@ -313,6 +313,9 @@ void kernels_in(const float* taps, int64_t tap_stride, int64_t count, float* poi
 KernelBlock kernels_out(const float* points, int64_t point_stride) {
   KernelBlock block;
   block.is_finite = true;
+  // The processor cannot follow so many streams.
+  constexpr int64_t kAhead = 64;
+  for (int64_t point = 0; point < kPoints; ++point) __builtin_prefetch(points + point * point_stride + kAhead, 0, 2);
   for (int64_t i = 0; i < kBlock; i += kLanes) {
     const Restored<3, points_to_kernel> kernels(points + i, point_stride);
     Size doubts = hn::Zero(kSizes);
