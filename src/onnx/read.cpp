@@ -10,6 +10,7 @@
 #include "onnx/decode.h"
 #include "onnx/dialect.h"
 #include "onnx/dtypes.h"
+#include "onnx/merged.h"
 #include "onnx/roles.h"
 #include "onnx/training.h"
 
@@ -373,10 +374,13 @@ class GraphReader {
 void drop_stored_data(const ir::Graph& graph) {
   const auto drop = [](const proto::TensorProto& tensor) { drop_data(const_cast<proto::TensorProto&>(tensor)); };
   for (const ir::Node* node : graph.nodes()) {
-    if (!node->cell) continue;
-    const Record& record = *record_of(*node);
-    if (record.initializer) drop(*record.initializer);
-    if (record.node && record.node->attribute(0).has_t()) drop(record.node->attribute(0).t());
+    const Record* record = record_of(*node);
+    if (!record || (!node->cell && node->inputs().empty())) continue;
+    if (record->initializer) {
+      if (!record->was_merged) drop(*record->initializer);
+    } else if (node->cell && record->node && record->node->attribute(0).has_t()) {
+      drop(record->node->attribute(0).t());
+    }
   }
 }
 
@@ -396,6 +400,8 @@ void read_model(const std::string& path, ir::Graph& graph) {
   const AttributeProtos no_arguments;
   GraphReader reader(model, graph, model.opsets, no_arguments);
   reader.read_main(source.graph());
+  // A file that has its own step says which tensors that changes.
+  if (source.training_info().empty()) restore_parameters(graph);
   assign_roles(graph);
   read_training_info(source, graph, [&](const proto::GraphProto& algorithm) { reader.read_part(algorithm); });
   drop_stored_data(graph);

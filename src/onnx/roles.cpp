@@ -4,12 +4,18 @@
 #include <unordered_set>
 
 #include "array/convert.h"
+#include "core/fixed_values.h"
+#include "graph/order.h"
 #include "onnx/dialect.h"
 #include "onnx/dtypes.h"
 #include "onnx/lower/table.h"
+#include "onnx/pytorch.h"
+#include "onnx/schema.pb.h"
 
 namespace regraft::onnx {
 namespace {
+
+constexpr std::string_view kRoleKey = "regraft.role";
 
 /// How a stored tensor, or what is computed from stored tensors alone, meets the data. Later ones outrank earlier ones.
 enum class Use : uint8_t {
@@ -21,6 +27,8 @@ enum class Use : uint8_t {
   operand,
   /// Added straight to the result of a product.
   bias,
+  /// Its rows are looked up.
+  table,
   /// Where an op takes its weights.
   parameter,
   /// The running mean or variance of a batch normalisation.
@@ -58,7 +66,7 @@ bool passes_gradient(const ir::Node& node, size_t input) {
 Use use_by(const ir::Node& node, size_t input) {
   // An embedding. A vector is more likely a table of values, such as a schedule or the leaves of a tree.
   if (is_standard(node, "Gather"))
-    return node.input(0)->declared.shape.value_or(Dims()).size() == 1 ? Use::setting : Use::parameter;
+    return node.input(0)->declared.shape.value_or(Dims()).size() == 1 ? Use::setting : Use::table;
   const Lowering* lowering = find_lowering(node);
   if (!lowering) return Use::operand;
   if (is_group_normalization(node)) return Use::setting;
@@ -69,12 +77,12 @@ Use use_by(const ir::Node& node, size_t input) {
   return is_any_of(node, {"Add", "Sub", "Mul", "Div", "Sum", "Concat"}) ? Use::operand : Use::setting;
 }
 
-/// The uses of every tensor in a graph whose nodes are in order.
+/// The uses of every tensor in a graph.
 class Survey {
  public:
   /// `stored` says which parameters are computed from stored tensors alone.
   Survey(const ir::Graph& graph, const std::vector<bool>& stored, const Tensors& results) {
-    const ir::Nodes nodes = graph.nodes();
+    const ir::Nodes nodes = ir::ancestors(graph.nodes());
     for (size_t i = 0; i < stored.size(); ++i) {
       if (stored[i]) stored_.insert(graph.parameters()[i]);
     }
@@ -155,31 +163,91 @@ bool is_mask(const Array& array) {
   return has_zero && has_other;
 }
 
-/// Exporters that have initializers keep the weights there, and use Constant nodes for literals.
-ir::Role role_for(const Array& value, Use use, bool where_weights_are) {
-  if (!is_float(value.dtype()) || value.rank() == 0 || value.size() == 0) return ir::Role::constant;
-  if (use == Use::statistic) return ir::Role::state;
-  if (!where_weights_are) return ir::Role::constant;
-  if (use == Use::parameter) return ir::Role::weight;
-  const bool is_plausible = use == Use::bias || (use == Use::operand && value.size() > 1);
-  return is_plausible && !is_mask(value) ? ir::Role::weight : ir::Role::constant;
+Arithmetic arithmetic_of(const ir::Node& node) {
+  if (is_standard(node, "Add")) return Arithmetic::add;
+  if (is_standard(node, "Sub")) return Arithmetic::subtract;
+  if (is_standard(node, "Mul")) return Arithmetic::multiply;
+  return is_standard(node, "Div") ? Arithmetic::divide : Arithmetic::other;
 }
+
+std::optional<ir::Role> recorded_role(const ir::Node& leaf) {
+  const proto::TensorProto* tensor = record_of(leaf)->initializer;
+  if (!tensor) return std::nullopt;
+  const auto found = std::ranges::find(tensor->metadata_props(), kRoleKey, &proto::StringStringEntryProto::key);
+  return found == tensor->metadata_props().end() ? std::nullopt : role_for_word(found->value());
+}
+
+/// All that is known of a graph's stored tensors.
+class Evidence {
+ public:
+  Evidence(const ir::Graph& graph, const Tensors& outputs) : survey_(graph, {}, outputs), program_(graph) {
+    const ir::Nodes nodes = ir::ancestors(graph.nodes());
+    has_initializers_ = std::ranges::any_of(nodes, [](const ir::Node* node) {
+      return node->op == kInitializerOp && is_float(node->output()->declared.dtype);
+    });
+    // Without a layer to prepare the input for, the arithmetic is the model.
+    const auto is_of_layer = [&](const ir::Node* node) {
+      return node->cell && survey_.use_of(node->output()) > Use::bias;
+    };
+    if (std::ranges::any_of(nodes, is_of_layer)) normalizers_ = input_normalizers(nodes, arithmetic_of);
+  }
+
+  ir::Role role_of(const ir::Node& leaf) const {
+    const Array value = leaf.cell->read();
+    if (!is_float(value.dtype()) || value.size() == 0) return ir::Role::constant;
+    if (const std::optional<ir::Role> recorded = recorded_role(leaf)) return *recorded;
+    const Use use = survey_.use_of(leaf.output());
+    if (use == Use::statistic && value.rank() > 0) return ir::Role::state;
+    // Exporters that have initializers keep the weights there, and use Constant nodes for literals.
+    if (has_initializers_ && leaf.op != kInitializerOp) return ir::Role::constant;
+    return is_weight(leaf, value, use) ? ir::Role::weight : ir::Role::constant;
+  }
+
+ private:
+  bool is_weight(const ir::Node& leaf, const Array& value, Use use) const {
+    const Argument::Kind kind = kind_of(leaf.output());
+    if (use < Use::operand || kind == Argument::Kind::buffer || kind == Argument::Kind::absent) return false;
+    if (use != Use::parameter && is_sinusoidal(value)) return false;
+    const bool is_statistic = use == Use::operand && is_named_as_statistic(leaf.output()->name());
+    const bool normalizes = use == Use::operand && normalizers_.contains(&leaf);
+    // A model may keep the mean of its inputs as a parameter that takes no gradient.
+    if (kind == Argument::Kind::parameter) return !is_statistic || !normalizes;
+    if (value.rank() == 0 || is_statistic || normalizes) return false;
+    return use > Use::bias || ((use == Use::bias || value.size() > 1) && !is_mask(value));
+  }
+
+  /// What PyTorch had, if it says.
+  Argument::Kind kind_of(Tensor stored) const {
+    if (!program_.is_known()) return Argument::Kind::unknown;
+    const Argument::Kind kind = program_.named(stored->name()).kind;
+    if (kind != Argument::Kind::unknown || stored->users().empty()) return kind;
+    const ir::Node& user = *stored->users().front();
+    return program_.argument(user, std::ranges::find(user.inputs(), stored) - user.inputs().begin()).kind;
+  }
+
+  Survey survey_;
+  ExportedProgram program_;
+  bool has_initializers_;
+  std::unordered_set<const ir::Node*> normalizers_;
+};
 
 }  // namespace
 
 void assign_roles(const ir::Graph& graph) {
   Tensors outputs;
   for (const auto& [name, tensor] : graph.outputs) outputs.push_back(tensor);
-  const Survey survey(graph, {}, outputs);
-  const ir::Nodes nodes = graph.nodes();
-  const bool has_initializers = std::ranges::any_of(nodes, [](const ir::Node* node) {
-    return node->op == kInitializerOp && is_float(node->output()->declared.dtype);
-  });
-  for (ir::Node* node : nodes) {
-    if (!node->cell) continue;
-    const bool where_weights_are = !has_initializers || node->op == kInitializerOp;
-    node->role = role_for(node->cell->read(), survey.use_of(node->output()), where_weights_are);
+  const Evidence evidence(graph, outputs);
+  for (ir::Node* node : graph.nodes()) {
+    if (node->cell) node->role = evidence.role_of(*node);
   }
+}
+
+void record_role(const ir::Node& leaf, proto::TensorProto& tensor) {
+  const std::string word = word_for_role(leaf);
+  if (word.empty()) return;
+  proto::StringStringEntryProto& entry = *tensor.add_metadata_props();
+  entry.set_key(std::string(kRoleKey));
+  entry.set_value(word);
 }
 
 }  // namespace regraft::onnx

@@ -8,6 +8,7 @@
 #include "graph/copy.h"
 #include "graph/order.h"
 #include "onnx/dialect.h"
+#include "onnx/pytorch.h"
 #include "onnx/schema.pb.h"
 #include "transform/gradient.h"
 
@@ -149,8 +150,16 @@ void read_training_info(const proto::ModelProto& model, ir::Graph& graph,
   }
 }
 
-bool is_from_pytorch(const ir::Node& node) {
-  return record_of(node) && static_cast<const OnnxDialect&>(*node.dialect).model().producer_name() == "pytorch";
+std::vector<std::string> training_notes(const ir::Nodes& nodes) {
+  const auto exported = std::ranges::find_if(nodes, [](const ir::Node* node) { return is_from_pytorch(*node); });
+  const auto is_for_training = [](const ir::Node* node) {
+    return is_standard(*node, "Dropout") || (is_standard(*node, "BatchNormalization") && node->output_count() > 1);
+  };
+  if (exported == nodes.end() || std::ranges::any_of(nodes, is_for_training)) return {};
+  return {
+      text("{} has no dropout: PyTorch leaves any out of an export for inference, and folds a batch normalisation "
+           "into the convolution before it",
+           (*exported)->dialect->file())};
 }
 
 bool release_training_mode(ir::Node& node) {

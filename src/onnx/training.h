@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <string>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -19,8 +21,8 @@ void resolve_gradients(ir::Graph& graph);
 void read_training_info(const proto::ModelProto& model, ir::Graph& graph,
                         const std::function<void(const proto::GraphProto&)>& read_nodes);
 
-/// Whether the node's file was exported by PyTorch.
-bool is_from_pytorch(const ir::Node& node);
+/// What the nodes' files lack for training, as far as one can tell. A sentence each.
+std::vector<std::string> training_notes(const ir::Nodes& nodes);
 
 /// If the file fixed the node in training mode, makes it follow the mode of the run and returns true.
 bool release_training_mode(ir::Node& node);

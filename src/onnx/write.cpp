@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/order.h"
+#include "onnx/merged.h"
 #include "onnx/raise/node.h"
 #include "onnx/raise/raise.h"
 #include "onnx/write/graph.h"
@@ -47,7 +48,7 @@ void check_optional_outputs(const ir::Graph& selected, const proto::GraphProto& 
   }
 }
 
-Draft draft_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset) {
+Draft draft_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset, bool has_step) {
   const ExportTarget target{
       .keeps = [&](const ir::Node& node) { return sources.keeps(node, opset); },
       .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, opset); },
@@ -55,6 +56,7 @@ Draft draft_at(ir::Graph& graph, const SaveOptions& options, const Sources& sour
       .needs_ranks = true,
   };
   const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, target);
+  store_as_exported(*prepared, has_step);
   Draft draft = sources.start_model(*prepared, opset);
   write_graph(*prepared, !options.inputs, draft);
   return draft;
@@ -71,10 +73,10 @@ Draft draft_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& options)
   std::optional<std::string> obstacle;
   while (true) {
     try {
-      Draft draft = draft_at(graph, options, sources, opset);
+      Draft draft = draft_at(graph, options, sources, opset, step != nullptr);
       check_optional_outputs(*selected, draft.model->graph());
       if (step) {
-        add_training_info(draft, draft_at(*step, {}, sources, opset), graph, options);
+        add_training_info(draft, draft_at(*step, {}, sources, opset, true), graph, options);
       } else {
         draft.model->clear_training_info();
       }

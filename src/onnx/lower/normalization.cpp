@@ -1,7 +1,7 @@
 #include "core/core.h"
 #include "core/training.h"
 #include "onnx/lower/table.h"
-#include "onnx/training.h"
+#include "onnx/pytorch.h"
 
 namespace regraft::onnx {
 namespace {

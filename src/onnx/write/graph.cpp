@@ -5,6 +5,7 @@
 #include "graph/order.h"
 #include "onnx/decode.h"
 #include "onnx/raise/node.h"
+#include "onnx/roles.h"
 #include "onnx/write/declarations.h"
 #include "onnx/write/encode.h"
 #include "onnx/write/kept.h"
@@ -113,6 +114,7 @@ class GraphWriter {
       if (record) tensor = *record->initializer;
       tensor.set_name(name_of(node.output()));
       if (node.cell) draft_.fill(tensor, node.cell->read());
+      if (!record) record_role(node, tensor);
       if (tensor.data_location() == proto::TensorProto::EXTERNAL)
         unsupported("{}: {}", node.describe(), record->obstacle);
       if (node.is(constant_op)) constants_.emplace(identity_of(node.cell->read()), tensor.name());
