@@ -4,6 +4,7 @@
 #include "api/named.h"
 #include "array/fail.h"
 #include "graph/graph.h"
+#include "keras/metadata.h"
 #include "keras/read.h"
 #include "onnx/read.h"
 #include "regraft/graph.h"
@@ -40,7 +41,8 @@ void refuse_tensorflow_options(const std::string& path, const LoadOptions& optio
     fail("{} is {} model; a checkpoint, a signature and tags are only for TensorFlow models", path, format);
 }
 
-void read(const std::string& path, const LoadOptions& options, ir::Graph& graph) {
+void read(const std::string& path, const LoadOptions& options, const Graph& model) {
+  ir::Graph& graph = *model.operator->();
   if (keras::recognizes(path)) {
     refuse_tensorflow_options(path, options, "a Keras");
     keras::read(path, graph);
@@ -48,7 +50,12 @@ void read(const std::string& path, const LoadOptions& options, ir::Graph& graph)
     refuse_tensorflow_options(path, options, "an ONNX");
     onnx::read(path, graph);
   } else if (tf::recognizes(path)) {
-    tf::read(path, options, graph);
+    const auto run = [&](const ir::Nodes& nodes) {
+      std::vector<Fetch> targets;
+      for (ir::Node* node : nodes) targets.emplace_back(Node(node));
+      model.compile(targets, {})({});
+    };
+    tf::read(path, options, {run, keras::read_metadata}, graph);
   } else {
     refuse_unrecognized(path);
   }
@@ -62,7 +69,7 @@ Graph load(const std::string& path, const LoadOptions& options) {
   Graph model;
   ir::Graph& graph = *model.operator->();
   try {
-    read(located, options, graph);
+    read(located, options, model);
   } catch (const Error& error) {
     throw with_missing_downloads(error, located);
   }

@@ -8,9 +8,13 @@
 #include "core/training.h"
 #include "graph/lookup.h"
 #include "graph/order.h"
+#include "onnx/merged.h"
 #include "onnx/training.h"
 #include "tf/events.h"
+#include "tf/nodes.h"
+#include "tf/norms.h"
 #include "tf/training.h"
+#include "tf/training_function.h"
 #include "transform/lower.h"
 
 namespace regraft {
@@ -55,7 +59,22 @@ TrainingMode mode_for(const ir::Graph& graph, const ir::Nodes& steps) {
     for (const ir::Node* held : step->control_inputs()) mode.held.insert(held->cell.get());
   }
   mode.trained.erase(nullptr);
+  tf::describe_norms(graph, mode);
   return mode;
+}
+
+/// Restructures the snapshot, and leaves out what its files would store in the statistics of frozen norms.
+void restructure_for(TrainingMode& mode, ir::Graph& snapshot) {
+  std::unordered_set<const Cell*> kept;
+  for (const auto& [weight, statistics] : mode.frozen_statistics)
+    kept.insert({statistics.mean.get(), statistics.variance.get()});
+  const size_t first_new = snapshot.id_limit();
+  restructure(snapshot);
+  for (ir::Node* node : snapshot.nodes(first_new)) {
+    if (!node->is(ops::assign_op)) continue;
+    const Cell* cell = *mode.updated_by_file.insert(node->input(0)->producer().cell.get()).first;
+    if (kept.contains(cell)) snapshot.exit().erase_control_input(*node);
+  }
 }
 
 struct Feeding {
@@ -94,6 +113,17 @@ NamedTensors variables_of(const ir::Graph& graph) {
   return variables;
 }
 
+std::unordered_map<std::string, std::string> unstored_variables(const ir::Graph& graph) {
+  const StoredNames names(graph);
+  std::unordered_map<std::string, std::string> sources;
+  for (const auto& [variable, source] : onnx::restored_parameters(graph))
+    sources[names[variable]] = source ? names[source] : "";
+  for (const auto& [name, variable] : variables_of(graph)) {
+    if (tf::is_op(variable->producer(), "Const")) sources[name] = "";
+  }
+  return sources;
+}
+
 void make_variable(ir::Node& stored, ir::Role role) {
   if (stored.role != ir::Role::constant) return;
   stored.role = role;
@@ -108,7 +138,6 @@ void make_variable(ir::Node& stored, ir::Role role) {
 void hand_mode_to_runs(ir::Graph& graph) {
   for (ir::Node* node : graph.nodes()) {
     if (onnx::release_training_mode(*node)) graph.note_edit();
-    for (ir::Node* statistic : tf::stored_statistics(*node)) make_variable(*statistic, ir::Role::state);
   }
 }
 
@@ -120,12 +149,17 @@ RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Ten
     targets.insert(targets.end(), updates.begin(), updates.end());
     snapshot = ir::snapshot(graph, feeds, fetches, targets);
   }
-  restructure(*snapshot);
-  if (!training) return {snapshot, nullptr};
-  return {snapshot, std::make_shared<TrainingMode>(mode_for(graph, steps_served_by(fetches, targets)))};
+  tf::use_saved_functions(graph, *snapshot, training);
+  if (!training) {
+    restructure(*snapshot);
+    return {snapshot, nullptr};
+  }
+  const auto mode = std::make_shared<TrainingMode>(mode_for(graph, steps_served_by(fetches, targets)));
+  restructure_for(*mode, *snapshot);
+  return {snapshot, mode};
 }
 
-std::vector<std::string> training_notes(const Graph& graph, Node step) {
+std::vector<std::string> training_notes(const Graph& graph, Node step, bool training) {
   const ir::Graph& source = *graph.operator->();
   ir::check_member(source, *step.operator->());
   const Feeding feeding = feeding_for(source, {step.operator->()});
@@ -134,8 +168,12 @@ std::vector<std::string> training_notes(const Graph& graph, Node step) {
     if (std::ranges::count(notes, note) == 0) notes.push_back(note);
   };
   try {
-    const RunSnapshot run = snapshot_run(source, feeding.tensors, {}, {step.operator->()}, false);
-    if (run.training) lower(*run.graph, feeding.facts, {.training = run.training, .note = add});
+    const RunSnapshot run = snapshot_run(source, feeding.tensors, {}, {step.operator->()}, training);
+    if (!run.training) return {};
+    const ir::Nodes nodes = ir::ancestors({step.operator->()});
+    std::ranges::for_each(onnx::training_notes(nodes), add);
+    std::ranges::for_each(tf::training_notes(nodes), add);
+    lower(*run.graph, feeding.facts, {.training = run.training, .note = add});
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a run knows more of its inputs, and reports its own faults.
   }
   return notes;

@@ -23,6 +23,10 @@ class StoredNames {
 /// The weights and the state, in the graph's order.
 NamedTensors variables_of(const ir::Graph& graph);
 
+/// The variables that a reader made of what their file does not store as such, and that a checkpoint of version 1 may
+/// therefore lack. Each name leads to that of the variable that the file merges it with, or to an empty one.
+std::unordered_map<std::string, std::string> unstored_variables(const ir::Graph& graph);
+
 /// Gives a constant this role, so that runs can assign to it. A variable keeps the role that it has.
 void make_variable(ir::Node& stored, ir::Role role);
 
@@ -43,7 +47,8 @@ RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Ten
                          bool training);
 
 /// What the step would need in training mode and the graph's files do not hold, such as a momentum. A sentence each.
-std::vector<std::string> training_notes(const Graph& graph, Node step);
+/// `training` is that of the run.
+std::vector<std::string> training_notes(const Graph& graph, Node step, bool training = false);
 
 /// The inputs that the nodes need, in the graph's order and under the names of its interface.
 NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots);

@@ -122,10 +122,6 @@ bool has_step_in_training_mode(const ir::Graph& snapshot) {
       snapshot.nodes(), [](const ir::Node* node) { return node->is(step_op) && node->params.as<Step>().training; });
 }
 
-bool can_move_statistics(ir::Graph& lowered) {
-  return lowered.cursor.region == nullptr || lowered.cursor.region == &lowered;
-}
-
 const ir::Node* variable_behind(Tensor read) {
   while (true) {
     const ir::Node& node = (read = outermost(read))->producer();

@@ -20,6 +20,8 @@ struct TrainingMode {
   std::unordered_set<const Cell*> trained;
   /// The state that its steps were told to leave alone.
   std::unordered_set<const Cell*> held;
+  /// Those that a file's own nodes assign to in the run.
+  std::unordered_set<const Cell*> updated_by_file;
   /// By the scale or the offset of a frozen batch normalisation, for files whose training form does not read these.
   std::unordered_map<const Cell*, Statistics> frozen_statistics;
   /// By the running mean, for files that keep it apart from the node.
@@ -57,8 +59,6 @@ void declare_own_step(ir::Graph& graph, const Tensors& reported, const ir::Nodes
 
 /// Whether one of the graph's steps asks for training mode.
 bool has_step_in_training_mode(const ir::Graph& snapshot);
-
-bool can_move_statistics(ir::Graph& lowered);
 
 /// The lowered variable that a value is a copy, a view or a cast of, also from inside a region. Null if there is none.
 const ir::Node* variable_behind(Tensor read);

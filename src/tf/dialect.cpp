@@ -8,6 +8,7 @@
 #include "tf/lower/table.h"
 #include "tf/nodes.h"
 #include "tf/training.h"
+#include "tf/training_function.h"
 
 namespace regraft::tf {
 namespace {
@@ -37,7 +38,7 @@ Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& l
     return layer.empty() ? lowerer.inline_region(node.region(), inputs) : layer;
   }
   if (const auto registered = find_registered(node)) return in_known_order(node, (*registered)(node, inputs, lowerer));
-  Tensors outputs = lowerer.training() ? lower_for_training(node, inputs, lowerer) : Tensors{};
+  Tensors outputs = lowerer.mode() ? lower_for_training(node, inputs, lowerer) : Tensors{};
   if (outputs.empty()) outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
   // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.
   if (attribute_or(node, "_gradient_op_type", std::string()) == "Identity" && inputs.size() == 1 &&
@@ -80,6 +81,8 @@ void TfDialect::rescope(ir::Node& node, const std::string& prefix) const {
     node.attrs["_class"] = groups;
   }
 }
+
+ops::TrainingTerms TfDialect::terms_of(const ir::Node& node) const { return training_terms(node); }
 
 const ModelFile& model_of(const ir::Node& node) { return static_cast<const TfDialect&>(*node.dialect).model(); }
 

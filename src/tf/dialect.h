@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "core/regularization.h"
 #include "graph/dialect.h"
 
 namespace regraft::tf {
@@ -14,7 +15,7 @@ class NodeDef;
 }
 
 /// The meaning of the nodes from one TensorFlow file.
-class TfDialect final : public Dialect {
+class TfDialect final : public Dialect, public ops::TrainingRules {
  public:
   TfDialect(std::string file, std::shared_ptr<const ModelFile> model)
       : file_(std::move(file)), model_(std::move(model)) {}
@@ -29,6 +30,10 @@ class TfDialect final : public Dialect {
   bool has_own_mode(const ir::Node& node) const override;
   void restructure(ir::Graph& snapshot) const override;
   void rescope(ir::Node& node, const std::string& prefix) const override;
+
+  ops::TrainingTerms terms_of(const ir::Node& node) const override;
+  /// A file's functions keep their masks to themselves.
+  Tensor mask_of(Tensor /*output*/) const override { return {}; }
 
  private:
   std::string file_;

@@ -74,7 +74,29 @@ class Importer {
     }
   }
 
-  void import_main(ir::Graph& graph) { import_nodes(*file_->mutable_graph_def()->mutable_node(), graph, false); }
+  void import_main(ir::Graph& graph, int first) {
+    import_nodes(*file_->mutable_graph_def()->mutable_node(), graph, false, first);
+  }
+
+  /// Null for a function that is missing or calls itself, which is only a fault if the call is run.
+  std::shared_ptr<ir::Graph> import_function(const std::string& name) {
+    const auto entry = functions_.find(name);
+    if (entry == functions_.end()) return nullptr;
+    Function& function = entry->second;
+    if (std::exchange(function.visited, true)) return function.region;
+    check_nesting(++depth_, "function calls");
+    try {
+      function.region = to_region(*function.definition);
+      attach_custom_gradients(*file_, dialect_, name, *function.region,
+                              [this](const std::string& gradient) { return import_function(gradient); });
+    } catch (const Error& error) {
+      // Only the innermost function is named, as the whole chain of calls would not fit a line.
+      if (std::exchange(function_named_, true)) throw;
+      throw error.within(text("function {}", quote(name)));
+    }
+    --depth_;
+    return function.region;
+  }
 
  private:
   struct Function {
@@ -84,9 +106,10 @@ class Importer {
     bool visited = false;
   };
 
-  void import_nodes(NodeDefs& definitions, ir::Graph& graph, bool in_function) {
+  void import_nodes(NodeDefs& definitions, ir::Graph& graph, bool in_function, int first = 0) {
     const auto for_each_node = [&](const auto& step) {
-      for (proto::NodeDef& definition : definitions) {
+      for (int i = first; i < definitions.size(); ++i) {
+        proto::NodeDef& definition = definitions[i];
         try {
           step(definition);
         } catch (const Error& error) {
@@ -197,26 +220,6 @@ class Importer {
     return regions;
   }
 
-  /// Null for a function that is missing or calls itself, which is only a fault if the call is run.
-  std::shared_ptr<ir::Graph> import_function(const std::string& name) {
-    const auto entry = functions_.find(name);
-    if (entry == functions_.end()) return nullptr;
-    Function& function = entry->second;
-    if (std::exchange(function.visited, true)) return function.region;
-    check_nesting(++depth_, "function calls");
-    try {
-      function.region = to_region(*function.definition);
-      attach_custom_gradients(*file_, dialect_, name, *function.region,
-                              [this](const std::string& gradient) { return import_function(gradient); });
-    } catch (const Error& error) {
-      // Only the innermost function is named, as the whole chain of calls would not fit a line.
-      if (std::exchange(function_named_, true)) throw;
-      throw error.within(text("function {}", quote(name)));
-    }
-    --depth_;
-    return function.region;
-  }
-
   std::shared_ptr<ir::Graph> to_region(proto::FunctionDef& function) {
     auto region = std::make_shared<ir::Graph>();
     for (const proto::OpDef::ArgDef& argument : function.signature().input_arg()) {
@@ -248,10 +251,15 @@ class Importer {
 }  // namespace
 
 void import_graph(const std::shared_ptr<proto::MetaGraphDef>& meta_graph, std::shared_ptr<const Dialect> dialect,
-                  ir::Graph& graph) {
-  Importer(meta_graph, std::move(dialect)).import_main(graph);
+                  ir::Graph& graph, int first) {
+  Importer(meta_graph, std::move(dialect)).import_main(graph, first);
   infer_dequeued_shapes(graph);
   infer_unbound_dtypes(graph);
+}
+
+FunctionImporter function_importer(const std::shared_ptr<proto::MetaGraphDef>& meta_graph,
+                                   std::shared_ptr<const Dialect> dialect) {
+  return std::bind_front(&Importer::import_function, std::make_shared<Importer>(meta_graph, std::move(dialect)));
 }
 
 Tensor resolve_tensor(ir::Graph& graph, std::string_view name) {

@@ -4,14 +4,19 @@
 #include <string_view>
 
 #include "graph/graph.h"
+#include "tf/gradients.h"
 #include "tf/schema/model.pb.h"
 
 namespace regraft::tf {
 
-/// Adds the file's nodes to an empty graph, with the functions that they use as regions. Variables have no values yet.
-/// The elements of constants move out of `meta_graph` into cells.
+/// Adds the file's nodes from `first` on to the graph, with the functions that they use as regions. Variables have no
+/// values yet. The elements of constants move out of `meta_graph` into cells.
 void import_graph(const std::shared_ptr<proto::MetaGraphDef>& meta_graph, std::shared_ptr<const Dialect> dialect,
-                  ir::Graph& graph);
+                  ir::Graph& graph, int first = 0);
+
+/// Gives the file's functions as regions that no node of a graph shares.
+FunctionImporter function_importer(const std::shared_ptr<proto::MetaGraphDef>& meta_graph,
+                                   std::shared_ptr<const Dialect> dialect);
 
 /// Adds outputs to a node of an unknown op, until it has the one that `name` asks for. `name` is `node` or `node:k`.
 /// Throws if there is no such tensor.

@@ -173,10 +173,15 @@ void infer_interface(ir::Graph& graph) {
 
 }  // namespace
 
-std::string declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
-                              ir::Graph& graph) {
+std::vector<std::string> signature_keys(const proto::MetaGraphDef& meta_graph) {
   std::vector<std::string> keys = sorted_keys(meta_graph.signature_def());
   std::erase_if(keys, [](const std::string& key) { return key.starts_with("__saved_model_"); });
+  return keys;
+}
+
+std::string declare_interface(const proto::MetaGraphDef& meta_graph, const std::optional<std::string>& signature,
+                              ir::Graph& graph) {
+  const std::vector<std::string> keys = signature_keys(meta_graph);
   std::string key = signature.value_or(keys.size() == 1 ? keys[0] : "serving_default");
   if (std::ranges::find(keys, key) == keys.end()) {
     if (!signature) {

@@ -2,11 +2,15 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "graph/graph.h"
 #include "tf/schema/model.pb.h"
 
 namespace regraft::tf {
+
+/// In order, and without those that only name the init op or a training op.
+std::vector<std::string> signature_keys(const proto::MetaGraphDef& meta_graph);
 
 /// Sets the graph's inputs and outputs: from the signature that is asked for, else from `serving_default` or the only
 /// one, and failing that from how the nodes are connected.

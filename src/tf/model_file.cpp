@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cctype>
 #include <climits>
+#include <filesystem>
 #include <set>
 
 #include "array/fail.h"
@@ -176,7 +177,8 @@ ModelFile parse_model(const std::string& path, const std::optional<std::vector<s
   const bool is_complete = parse(*message, content, encoding->is_text);
   proto::MetaGraphDef& chosen = choose(model, tags);
   if (chosen.graph_def().node().empty()) fail("the graph has no nodes");
-  ModelFile parsed{encoding->kind, file, std::make_shared<proto::MetaGraphDef>(std::move(chosen)), is_complete};
+  ModelFile parsed{encoding->kind, std::filesystem::absolute(file),
+                   std::make_shared<proto::MetaGraphDef>(std::move(chosen)), is_complete};
   for (proto::MetaGraphDef& other : *model.mutable_meta_graphs()) {
     if (&other != &chosen) parsed.other_graphs.push_back(std::move(other));
   }

@@ -4,34 +4,29 @@
 #include <unordered_set>
 
 #include "core/core.h"
-#include "core/training.h"
 #include "graph/order.h"
 #include "tf/dialect.h"
-#include "tf/lower/table.h"
+#include "tf/flow/passes.h"
 #include "tf/model_file.h"
 #include "tf/nodes.h"
+#include "tf/norms.h"
+#include "tf/record.h"
+#include "tf/training_function.h"
 
 namespace regraft::tf {
 namespace {
 
-using namespace ops;
-
-/// Keras's default. A graph for inference does not record the model's own.
-constexpr double kMomentum = 0.99;
-
-bool is_fused(const ir::Node& node) { return is_op(node, {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}); }
-
-bool is_fused_for_inference(const ir::Node& node) {
-  return is_fused(node) && node.inputs().size() == 5 && !attribute_or(node, "is_training", true);
-}
-
 bool mentions(const ir::Node& node, std::string_view word) { return node.name().find(word) != std::string::npos; }
+
+std::string last_part_of_name(const ir::Node& node) { return node.name().substr(node.name().rfind('/') + 1); }
+
+bool is_random(const ir::Node& node) { return is_tf(node) && node.op.find("Random") != std::string::npos; }
 
 /// Whether the branch has dropout, or normalises by the statistics of the batch.
 bool trains(const ir::Region& branch) {
   return std::ranges::any_of(branch.graph->nodes(), [](const ir::Node* node) {
-    return is_fused(*node) ? !is_fused_for_inference(*node)
-                           : is_op(*node, "RandomUniform") && mentions(*node, "dropout");
+    return is_fused_for_training(*node) || mentions(*node, "AssignMovingAvg") ||
+           (is_random(*node) && mentions(*node, "dropout"));
   });
 }
 
@@ -49,7 +44,7 @@ bool turns_training_on(Tensor flag) {
 bool is_mode_switch(const ir::Node& node, const Tensors& inputs) {
   if (!is_op(node, "PlaceholderWithDefault") || inputs.size() != 1) return false;
   if (inputs[0].dtype() != DType::boolean || inputs[0].rank() != 0) return false;
-  const std::string name = node.name().substr(node.name().rfind('/') + 1);
+  const std::string name = last_part_of_name(node);
   return has_word("keras_learning_phase is_training training phase_train", name) || turns_training_on(node.output());
 }
 
@@ -65,62 +60,59 @@ bool is_listed_update(const ir::Node& node) {
          });
 }
 
-Tensors lower_fused(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
-  ir::Node in_training(node.graph(), node, node.id());
-  in_training.attrs["is_training"] = true;
-  in_training.attrs["exponential_avg_factor"] = 1.0;
-  Tensors outputs = find_lowering(node.op)->lower(TfNode(in_training, inputs, lowerer));
-  move_statistic(inputs[3], outputs[1], kMomentum);
-  move_statistic(inputs[4], outputs[2], kMomentum);
-  return outputs;
+/// A rate of dropout that must be fed to have any, as its default is the one for inference.
+bool is_idle_rate(const ir::Node& node, const Tensors& inputs) {
+  if (!is_op(node, "PlaceholderWithDefault") || inputs.size() != 1 || inputs[0]->known().size() != 1) return false;
+  const std::string name = last_part_of_name(node);
+  const bool keeps = name.find("keep") != std::string::npos;
+  const bool is_rate = keeps || name == "rate" || name.find("drop") != std::string::npos;
+  return is_rate && is_float(inputs[0].dtype()) && inputs[0]->known().to_doubles()[0] == (keeps ? 1 : 0);
 }
 
-/// The operands of the lowered op that makes the tensor, or nulls if another op does.
-std::pair<Tensor, Tensor> operands(Tensor result, const OpDef& op) {
-  const ir::Node* node = result ? result->produced_by(op) : nullptr;
-  return node ? std::pair(node->inputs().front(), node->inputs().back()) : std::pair<Tensor, Tensor>();
+/// Keras 3 leaves only the generator of its random numbers.
+bool had_dropout(const proto::GraphDef& graph) {
+  const auto is_trace = [](const proto::NodeDef& node) {
+    return node.name().find("ropout") != std::string::npos || node.name().find("seed_generator") != std::string::npos;
+  };
+  return std::ranges::any_of(graph.node(), is_trace) ||
+         std::ranges::any_of(graph.library().function(), [&](const proto::FunctionDef& function) {
+           return std::ranges::any_of(function.node_def(), is_trace);
+         });
 }
 
-bool is_statistic(Tensor read) {
-  const ir::Node* variable = read ? variable_behind(read) : nullptr;
-  return variable && variable->role == ir::Role::state && read.rank() == 1;
+bool has_sequence_output(const ModelFile& file) {
+  const auto signature = file.meta_graph->signature_def().find(file.signature);
+  return signature == file.meta_graph->signature_def().end() ||
+         std::ranges::any_of(signature->second.outputs(),
+                             [](const auto& output) { return output.second.tensor_shape().dim_size() > 2; });
 }
 
-/// Keras 3 spells the layer out, as `tf.nn.batch_normalization` does: `x * slope + (offset - mean * slope)`, where
-/// `slope = rsqrt(variance + epsilon) * scale`. The scale and the offset are optional.
-Tensors lower_spelt_out(Tensor scaled, Tensor shift) {
-  const auto [x, slope] = operands(scaled, multiply_op);
-  const auto [offset, subtracted] = operands(shift, subtract_op);
-  auto [moving_mean, same_slope] = operands(offset ? subtracted : shift, multiply_op);
-  if (!offset) moving_mean = operands(moving_mean, negative_op).first;
-  const auto [factor, scale] = operands(slope, multiply_op);
-  const Tensor deviation = operands(scale ? factor : slope, divide_op).second;
-  const auto [moving_variance, epsilon] = operands(operands(deviation, sqrt_op).first, add_op);
-  if (slope != same_slope || !is_statistic(moving_mean) || !is_statistic(moving_variance)) return {};
-  if (epsilon->known().size() != 1 || x.rank() < 2) return {};
-
-  const Axes axes = axis_range(0, x.rank() - 1);
-  move_statistic(moving_mean, mean(x, axes), kMomentum);
-  move_statistic(moving_variance, var(x, axes), kMomentum);
-  Tensor y = standardize(x, axes, epsilon->known().to_doubles()[0]);
-  if (scale) y = y * scale;
-  return {offset ? y + offset : y};
+std::vector<std::string> notes_on(const Dialect& dialect, const ModelFile& file, bool is_random) {
+  const TrainingRecord record = file.training ? *file.training : TrainingRecord();
+  std::vector<std::string> notes;
+  const auto add = [&](std::string_view note) { notes.push_back(text("{} {}", dialect.file(), note)); };
+  if (!record.dropouts.empty()) {
+    add("holds these outputs only as they are in inference, so only its Dropout layers drop anything in training");
+  } else if (!record.training && !is_random && had_dropout(file.meta_graph->graph_def())) {
+    add("holds these outputs only as they are in inference, so they are trained without dropout");
+  }
+  if (!record.training && record.has_activity_regularizer)
+    add("holds these outputs without their activity regularisers, so those are left out");
+  if (record.has_mask && has_sequence_output(file))
+    add("does not hold the mask of its outputs, so padded steps count in the loss");
+  if (record.is_description_damaged)
+    add("has a damaged keras_metadata.pb, so any constraints on its weights are left out");
+  return notes;
 }
 
 }  // namespace
 
-ir::Nodes stored_statistics(const ir::Node& node) {
-  ir::Nodes leaves;
-  for (size_t i = 3; is_fused_for_inference(node) && i < 5; ++i) {
-    ir::Node& source = original_of(node.input(i))->producer();
-    if (source.cell) leaves.push_back(&source);
-  }
-  return leaves;
-}
-
 bool is_statistic_update(const ir::Node& node) {
   // Keras lists none.
-  return is_listed_update(node) || (mentions(node, "AssignMovingAvg") && assigns_variable(node));
+  const auto is_keras_update = [](const ir::Node& each) {
+    return (mentions(each, "AssignMovingAvg") || mentions(each, "AssignNewValue")) && assigns_variable(each);
+  };
+  return is_listed_update(node) || (is_choice(node) ? holds_within(node, is_keras_update) : is_keras_update(node));
 }
 
 ir::Nodes statistic_updates(const ir::Graph& graph, const ir::Graph& snapshot) {
@@ -131,8 +123,11 @@ ir::Nodes statistic_updates(const ir::Graph& graph, const ir::Graph& snapshot) {
   // The averages of weights have the same name, but a model does not read those.
   const auto is_wanted = [&](const ir::Node& update) {
     if (is_listed_update(update)) return true;
-    const ir::Node& variable = definition_of(update.input(0))->producer();
-    return variable.role == ir::Role::state && read.contains(variable.cell.get());
+    const auto is_statistic = [&](Tensor input) {
+      const ir::Node& variable = definition_of(input)->producer();
+      return variable.role == ir::Role::state && read.contains(variable.cell.get());
+    };
+    return is_choice(update) ? std::ranges::any_of(update.inputs(), is_statistic) : is_statistic(update.input(0));
   };
   const auto lies_outside = [&](const ir::Node* node) {
     return node->role == ir::Role::input || (node->role == ir::Role::weight && !read.contains(node->cell.get()));
@@ -145,13 +140,32 @@ ir::Nodes statistic_updates(const ir::Graph& graph, const ir::Graph& snapshot) {
   return updates;
 }
 
-bool spells_out_training(const ir::Node& node) { return is_choice(node) && std::ranges::any_of(node.regions, trains); }
+bool spells_out_training(const ir::Node& node) {
+  if (!is_choice(node)) return calls_saved_function(node);
+  // A layer that was written by hand assigns its statistics in one branch, and reads them in the other.
+  return changes_state(node) || std::ranges::any_of(node.regions, trains);
+}
 
 Tensors lower_for_training(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
-  if (is_mode_switch(node, inputs)) return {to_tensor(lowerer.graph(), true, DType::boolean)};
-  if (!can_move_statistics(lowerer.graph())) return {};
-  if (is_fused_for_inference(node)) return lower_fused(node, inputs, lowerer);
-  return is_op(node, {"Add", "AddV2"}) && inputs.size() == 2 ? lower_spelt_out(inputs[0], inputs[1]) : Tensors{};
+  if (is_mode_switch(node, inputs)) return {ops::to_tensor(lowerer.graph(), true, DType::boolean)};
+  if (is_idle_rate(node, inputs)) {
+    lowerer.note(text("{} does not say what {} was in training, so there is no dropout unless that is fed",
+                      node.dialect->file(), quote(node.name())));
+  }
+  const Tensors dropped = lowerer.training() ? lower_saved_dropout(node, inputs, lowerer) : Tensors();
+  return dropped.empty() ? lower_norm_for_training(node, lowerer) : dropped;
+}
+
+std::vector<std::string> training_notes(const ir::Nodes& nodes) {
+  std::vector<std::string> notes;
+  std::unordered_set<const Dialect*> seen;
+  for (const ir::Node* node : nodes) {
+    if (!is_tf(*node) || !seen.insert(node->dialect.get()).second) continue;
+    const bool draws = std::ranges::any_of(
+        nodes, [&](const ir::Node* each) { return each->dialect == node->dialect && holds_within(*each, is_random); });
+    std::ranges::copy(notes_on(*node->dialect, model_of(*node), draws), std::back_inserter(notes));
+  }
+  return notes;
 }
 
 }  // namespace regraft::tf

@@ -1,12 +1,12 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "graph/graph.h"
 
 // What a TensorFlow graph does differently in a run that is in training mode.
 namespace regraft::tf {
-
-/// The leaves that hold the node's moving mean and variance, if it is a fused batch normalisation.
-ir::Nodes stored_statistics(const ir::Node& node);
 
 /// Whether the node is there to move a running statistic.
 bool is_statistic_update(const ir::Node& node);
@@ -16,8 +16,11 @@ ir::Nodes statistic_updates(const ir::Graph& graph, const ir::Graph& snapshot);
 /// Dialect::has_own_mode.
 bool spells_out_training(const ir::Node& node);
 
-/// True, for a graph's own switch into training that was not fed. For a node that ends a batch normalisation for
-/// inference, the outputs from the statistics of the batch, which move the stored ones. Nothing for any other node.
+/// In a run in training mode: true for a graph's own switch into training that was not fed, and what a batch
+/// normalisation or a Dropout layer gives in that mode. Nothing for any other node.
 Tensors lower_for_training(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer);
+
+/// What the nodes' files lack for training, as far as one can tell without lowering. A sentence each.
+std::vector<std::string> training_notes(const ir::Nodes& nodes);
 
 }  // namespace regraft::tf

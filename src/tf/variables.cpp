@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "array/fail.h"
 #include "graph/copy.h"
@@ -84,16 +85,15 @@ class RestoreTrace {
 /// What a file says about its variables: which are trainable, and what their users call them.
 class Catalogue {
  public:
-  Catalogue(const proto::MetaGraphDef& meta_graph, const ir::Graph& graph) {
+  Catalogue(const ModelFile& file, const Objects& objects, const ir::Graph& graph) {
+    const proto::MetaGraphDef& meta_graph = *file.meta_graph;
     const auto& collections = meta_graph.collection_def();
     is_explicit_ = meta_graph.has_object_graph_def() || collections.contains("variables");
     if (const auto entry = collections.find("trainable_variables"); entry != collections.end()) {
       is_explicit_ = true;
       read_collection(entry->second, graph);
     }
-    for (const ir::Node* node : graph.nodes()) {
-      if (is_call(*node)) read_bindings(meta_graph.object_graph_def(), *node);
-    }
+    if (file.training) read_objects(objects, *file.training, graph);
   }
 
   bool is_trainable(const ir::Node& variable) const {
@@ -118,19 +118,17 @@ class Catalogue {
     }
   }
 
-  /// TensorFlow 2 tells which object each of the last arguments of a function stands for.
-  void read_bindings(const proto::SavedObjectGraph& objects, const ir::Node& call) {
-    const auto function = objects.concrete_functions().find(attribute_or(call, "f", call.op));
-    if (function == objects.concrete_functions().end()) return;
-    const auto& bound = function->second.bound_inputs();
-    if (std::ssize(call.inputs()) < bound.size()) return;
-    auto input = call.inputs().end() - bound.size();
-    for (const int id : bound) {
-      const ir::Node& variable = (*input++)->producer();
-      if (id < 0 || id >= objects.nodes_size() || !objects.nodes(id).has_variable()) continue;
-      const proto::SavedVariable& saved = objects.nodes(id).variable();
-      if (saved.trainable()) trainable_.insert(&variable);
-      if (!saved.name().empty()) names_.emplace(&variable, saved.name());
+  /// Only the variables that a signature uses count.
+  void read_objects(const Objects& objects, const TrainingRecord& record, const ir::Graph& graph) {
+    const std::vector<bool> is_trainable = objects.trainable();
+    for (const ir::Node* call : graph.nodes()) {
+      if (!is_call(*call)) continue;
+      for (const int id : objects.bound_inputs(attribute_or(*call, "f", call->op))) {
+        const ir::Node* variable = objects[id].has_variable() ? graph.find_node(objects.node_of(id)) : nullptr;
+        if (!variable) continue;
+        if (is_trainable[id] && !record.frozen.contains(variable->name())) trainable_.insert(variable);
+        if (const std::string& name = objects[id].variable().name(); !name.empty()) names_.emplace(variable, name);
+      }
     }
   }
 
@@ -222,7 +220,6 @@ void restore_variables(ModelFile& file, const std::optional<std::string>& checkp
   if (!path) return;
   Restorer restorer(file, graph, *path);
   if (checkpoint) restorer.require();
-  const Catalogue catalogue(*file.meta_graph, graph);
 
   std::unordered_map<std::string, std::shared_ptr<Cell>> shared;
   ir::Nodes unsaved;
@@ -240,12 +237,8 @@ void restore_variables(ModelFile& file, const std::optional<std::string>& checkp
     }
     declared = Type::of(value);
     node->cell = std::make_shared<Cell>(value);
-    node->role = is_float(value.dtype()) && catalogue.is_trainable(*node) ? ir::Role::weight : ir::Role::state;
+    node->role = ir::Role::state;
     shared.emplace(attribute_or(*node, "shared_name", std::string()), node->cell);
-
-    const std::string& name = catalogue.name_of(*node);
-    if (!graph.find_node(name)) graph.add_alias(name, node->output());
-    graph.add_alias(node->name(), node->output());
   }
 
   if (file.kind != FileKind::graph) restorer.keep_other_entries();
@@ -257,6 +250,36 @@ void restore_variables(ModelFile& file, const std::optional<std::string>& checkp
     if (entry == shared.end()) continue;
     node->cell = entry->second;
     node->role = ir::Role::state;
+  }
+}
+
+void restore_through_copies(ModelFile& file, const Objects& objects, const ir::Graph& graph) {
+  for (int id = 0; id < objects.count(); ++id) {
+    ir::Node* used = graph.find_node(objects.node_of(id));
+    ir::Node* copy = graph.find_node(objects.restored_node_of(id));
+    if (!used || !copy || used->cell || !copy->cell || !is_variable(*used) || !used->inputs().empty()) continue;
+    if (!compatible(used->output()->declared, copy->output()->declared)) continue;
+    used->output()->declared = copy->output()->declared;
+    used->cell = std::exchange(copy->cell, nullptr);
+    used->role = std::exchange(copy->role, ir::Role::computed);
+    file.places[used->name()] = file.places.at(copy->name());
+    file.places.erase(copy->name());
+  }
+}
+
+void name_variables(const ModelFile& file, const Objects& objects, ir::Graph& graph) {
+  const Catalogue catalogue(file, objects, graph);
+  ir::Nodes variables = graph.nodes();
+  std::erase_if(variables, [](const ir::Node* node) { return !is_variable(*node) || !node->cell; });
+  // Of two handles of one variable, the one that was saved stands for it.
+  std::ranges::stable_partition(variables, [&](const ir::Node* node) { return file.places.contains(node->name()); });
+  std::unordered_set<const Cell*> seen;
+  for (ir::Node* node : variables) {
+    if (!seen.insert(node->cell.get()).second) continue;
+    if (is_float(node->cell->read().dtype()) && catalogue.is_trainable(*node)) node->role = ir::Role::weight;
+    const std::string& name = catalogue.name_of(*node);
+    if (!graph.find_node(name)) graph.add_alias(name, node->output());
+    graph.add_alias(node->name(), node->output());
   }
 }
 

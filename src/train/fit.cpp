@@ -169,7 +169,7 @@ class Loop {
     const int64_t last = last_step(batches_, position_, options_);
     // A loop of calls need not hear it each time.
     if (team_.leads() && (options_.progress || position_.earlier_steps == 0))
-      std::ranges::for_each(training_notes(graph_, step_), note);
+      std::ranges::for_each(training_notes(graph_, step_, options_.run.training), note);
     std::optional<ProgressBar> bar;
     if (team_.leads() && options_.progress) bar.emplace(last);
     ScalarLog log;

@@ -22,7 +22,7 @@ WITHOUT_DERIVATIVE = {
     "stop_gradient",
 }
 # Lowering or the runtime carries these out, as it does the list ops; tests/transform differentiates through them.
-STRUCTURAL = {"if", "while", "fail", "deferred", "assign", "step"}
+STRUCTURAL = {"if", "while", "fail", "deferred", "assign", "step", "move"}
 
 
 class Case(NamedTuple):

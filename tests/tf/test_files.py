@@ -311,13 +311,17 @@ def test_malformed_graphs(nodes, message, tmp_path):
 def test_our_schemas_agree_with_tensorflows():
     for module in ["protobuf.control_flow", "protobuf.tensor_bundle", "util.event", "util.saved_tensor_slice"]:
         importlib.import_module(f"tensorflow.core.{module}_pb2")
+    in_keras = importlib.import_module("tf_keras.protobuf.saved_metadata_pb2").DESCRIPTOR.package
     pool = descriptor_pool.Default()
     schemas = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/tf/schema").glob("*.proto"))
     scopes, checked = ["tensorflow"], 0
     for line in schemas.splitlines():
         line = line.split("//")[0].strip()
         if opened := re.fullmatch(r"(message|enum|oneof) (\w+) \{", line):
-            scopes.append(scopes[-1] if opened[1] == "oneof" else f"{scopes[-1]}.{opened[2]}")
+            is_of_keras = opened[2] == "SavedMetadata" or scopes[-1].startswith(in_keras)
+            scopes.append(
+                scopes[-1] if opened[1] == "oneof" else f"{in_keras if is_of_keras else scopes[-1]}.{opened[2]}"
+            )
         elif line == "}":
             scopes.pop()
         elif value := re.fullmatch(r"(\w+) = (\d+);", line):

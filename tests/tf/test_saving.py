@@ -52,8 +52,7 @@ def test_every_format_is_the_same_bytes_each_time_and_runs_in_both(path, layer, 
     assert_close(run_in_tensorflow(tmp_path / "first" / path, ["y"], x=x)[0], reference(x))
     again = rg.load(tmp_path / "first" / path)
     assert (list(again.inputs), list(again.outputs)) == (["x"], ["y"])
-    # A frozen file cannot say that the bias is not to be trained.
-    assert list(again.weights) == (["dense/w", "b"] if path.startswith("model.pb") else ["dense/w"])
+    assert list(again.weights) == ["dense/w"]
     assert_close(again.run("y", {"x": x}), reference(x))
 
 

@@ -9,6 +9,10 @@
 namespace regraft::tf {
 namespace {
 
+bool needs_rewriting(const ir::Node& node) { return updated_inputs(node) > 0 || is_switch(node) || is_merge(node); }
+
+}  // namespace
+
 bool holds_within(const ir::Node& outermost, bool (*test)(const ir::Node&)) {
   std::unordered_set<const ir::Graph*> seen;
   for (std::vector<const ir::Node*> pending{&outermost}; !pending.empty();) {
@@ -21,10 +25,6 @@ bool holds_within(const ir::Node& outermost, bool (*test)(const ir::Node&)) {
   }
   return false;
 }
-
-bool needs_rewriting(const ir::Node& node) { return updated_inputs(node) > 0 || is_switch(node) || is_merge(node); }
-
-}  // namespace
 
 bool changes_state(const ir::Node& node) {
   return holds_within(node, [](const ir::Node& inner) { return updated_inputs(inner) > 0; });

@@ -9,6 +9,7 @@
 #include "graph/lookup.h"
 #include "graph/order.h"
 #include "tf/dialect.h"
+#include "tf/init_op.h"
 #include "tf/nodes.h"
 #include "tf/raise/lists.h"
 #include "tf/raise/raise.h"
@@ -129,21 +130,6 @@ bool leave_open(Draft& draft) {
     found = true;
   }
   return found;
-}
-
-/// Looks where TensorFlow's loader does, in the same order.
-ir::Node* find_init_op(const proto::MetaGraphDef& meta_graph, const ir::Graph& graph) {
-  constexpr const char* kKey = "__saved_model_init_op";
-  const auto named = [&](const std::string& name) { return graph.find_node(name.substr(0, name.find(':'))); };
-  if (const auto init = meta_graph.signature_def().find(kKey); init != meta_graph.signature_def().end()) {
-    if (init->second.outputs().contains(kKey)) return named(init->second.outputs().at(kKey).name());
-  }
-  for (const char* key : {"saved_model_main_op", "legacy_init_op"}) {
-    const auto listed = meta_graph.collection_def().find(key);
-    if (listed != meta_graph.collection_def().end() && !listed->second.node_list().value().empty())
-      return named(listed->second.node_list().value(0));
-  }
-  return nullptr;
 }
 
 /// The parts of an op, which may group others, that assign to no variable.

@@ -1,9 +1,11 @@
 #include "tf/write/graph_writer.h"
 
+#include "core/fixed_values.h"
 #include "tf/dialect.h"
 #include "tf/model_file.h"
 #include "tf/nodes.h"
 #include "tf/raise/standard.h"
+#include "tf/trainable.h"
 
 namespace regraft::tf {
 namespace {
@@ -143,6 +145,7 @@ void GraphWriter::write_leaf(const ir::Node& node) {
   Attributes attrs{{"dtype", type.dtype}};
   if (op == "Const") {
     refill_constant(definition, node.cell->read());
+    if (std::string role = word_for_role(node); !role.empty() && !is_kept) attrs[kRoleAttribute] = role;
   } else if (node.cell) {
     attrs = variable_attributes(definition.name(), type);
   } else if (type.is_list()) {
