@@ -34,12 +34,40 @@ Tensor erf_slope(Tensor x) { return 2 * std::numbers::inv_sqrtpi * exp(-square(x
 
 Tensor apply(const OpDef& op, Tensor x) { return emit(op, {to_float(x)}); }
 
+/// `x`, or NaN if it is infinite. The logarithm of what has overflowed is not flat, as 1 / x would make it seem.
+Tensor unless_overflowed(Tensor x) { return x + (x - x); }
+
+/// Whether an operand of a binary op is a 1 that leaves the other's shape as it is.
+bool is_one(const ir::Node& node, int operand) {
+  const Array& value = node.input(operand)->known();
+  return value && value.size() == 1 && value.rank() <= node.input(1 - operand).rank() && value.to_doubles()[0] == 1;
+}
+
+/// Exporters spell log-sigmoid, cross-entropy and logaddexp out, in steps that overflow or underflow where the result
+/// is an ordinary number. Null if `x` is none of those.
+Tensor stable_logarithm(Tensor x) {
+  const ir::Node& node = x->producer();
+  if (node.is(sigmoid_op)) return -softplus(-node.input(0));
+  if (node.is(softmax_op)) return log_softmax(node.input(0), node.params.as<OnAxis>().axis);
+  if (node.is(subtract_op) && is_one(node, 0) && node.input(1)->produced_by(sigmoid_op))
+    return -softplus(node.input(1)->producer().input(0));
+  if (!node.is(add_op)) return {};
+  const ir::Node* first = node.input(0)->produced_by(exp_op);
+  const ir::Node* second = node.input(1)->produced_by(exp_op);
+  if (first && is_one(node, 1)) return softplus(first->input(0));
+  if (second && is_one(node, 0)) return softplus(second->input(0));
+  if (!first || !second) return {};
+  const Tensor larger = stop_gradient(maximum(first->input(0), second->input(0)));
+  const Tensor shift = where(isfinite(larger), larger, 0);
+  return shift + apply(log_op, exp(first->input(0) - shift) + exp(second->input(0) - shift));
+}
+
 }  // namespace
 
 constinit const OpDef sqrt_op = with_inverse_slope("sqrt", [](T, T y) { return y * 2; });
 constinit const OpDef exp_op = with_slope("exp", [](T, T y) { return y; });
 constinit const OpDef expm1_op = with_slope("expm1", [](T x, T) { return exp(x); });
-constinit const OpDef log1p_op = with_inverse_slope("log1p", [](T x, T) { return x + 1; });
+constinit const OpDef log1p_op = with_inverse_slope("log1p", [](T x, T) { return unless_overflowed(x + 1); });
 constinit const OpDef sigmoid_op = with_slope("sigmoid", [](T, T y) { return y * (1 - y); });
 constinit const OpDef erf_op = with_slope("erf", [](T x, T) { return erf_slope(x); });
 constinit const OpDef erfc_op = with_slope("erfc", [](T x, T) { return -erf_slope(x); });
@@ -60,7 +88,7 @@ constinit const OpDef log_op{
     .name = "log",
     .kind = OpKind::elementwise,
     .infer = float_elementwise,
-    .vjp = [](const VjpArgs& op) -> Tensors { return {divide_gradient(op.grad(), op.input(0))}; },
+    .vjp = [](const VjpArgs& op) -> Tensors { return {divide_gradient(op.grad(), unless_overflowed(op.input(0)))}; },
     .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors { return {log(inputs[0])}; },
 };
 
@@ -75,13 +103,9 @@ constinit const OpDef arctan2_op{
 };
 
 Tensor log(Tensor x) {
-  // Exporters spell log-sigmoid out, and the probability may underflow where its logarithm is an ordinary number.
-  // A user's graph keeps both nodes, so that they can be edited.
-  if (const ir::Node& node = x->producer(); node.graph().stage() == ir::Graph::Stage::lowered) {
-    if (node.is(sigmoid_op)) return -softplus(-node.input(0));
-    if (node.is(softmax_op)) return log_softmax(node.input(0), node.params.as<OnAxis>().axis);
-  }
-  return apply(log_op, x);
+  // A user's graph keeps all its nodes, so that they can be edited.
+  const Tensor stable = x->graph().stage() == ir::Graph::Stage::lowered ? stable_logarithm(x) : Tensor();
+  return stable ? stable : apply(log_op, x);
 }
 
 Tensor sqrt(Tensor x) { return apply(sqrt_op, x); }

@@ -4,7 +4,9 @@
 
 #include "core/control_flow.h"
 #include "core/list.h"
+#include "core/matmul.h"
 #include "core/shape.h"
+#include "transform/masked_rows.h"
 
 namespace regraft {
 namespace {
@@ -27,14 +29,14 @@ Tensor source_of_copy(Tensor value) {
 
 class NodeVjp final : public VjpArgs {
  public:
-  NodeVjp(const ir::Node& node, const Mask& active, Cotangents& cotangents)
-      : VjpArgs(node.inputs(), node.params), node_(node), active_(active), cotangents_(cotangents) {}
+  NodeVjp(const ir::Node& node, const Tensors& operands, const Mask& active, Cotangents& cotangents)
+      : VjpArgs(operands, node.params), node_(node), active_(active), cotangents_(cotangents) {}
 
   Tensor output(int i) const override { return node_.output(i); }
   Tensor grad(int i) const override { return cotangents_.get(node_.output(i)); }
   bool wants(int i) const override { return active_[i] && node_.def->differentiable.contains(i); }
 
-  Tensor take_accumulated(int i) const override { return cotangents_.take_or_zeros(input(i)); }
+  Tensor take_accumulated(int i) const override { return cotangents_.take_or_zeros(node_.input(i)); }
 
  private:
   const ir::Node& node_;
@@ -80,9 +82,13 @@ Tensor Cotangents::take_or_zeros(Tensor value) {
   return gathered ? gathered : zeros_for(value);
 }
 
-void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents) {
+void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents, const TensorSet& may_be_nan) {
   if (!node.def->vjp) unsupported("the op {} has no derivative", node.op);
-  const NodeVjp args(node, active, cotangents);
+  Tensors operands = node.inputs();
+  for (size_t i = 0; node.is(ops::matmul_op) && i < operands.size(); ++i) {
+    if (may_be_nan.contains(operands[i])) operands[i] = guarded_operand(node, i, cotangents.get(node.output()));
+  }
+  const NodeVjp args(node, operands, active, cotangents);
   const Tensors grads = node.def->vjp(args);
   for (int i = 0; i < std::ssize(grads); ++i) {
     if (!grads[i] || !args.wants(i)) continue;
@@ -112,6 +118,7 @@ Path find_path(const Tensors& ys, const Tensors& xs) {
 void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs) {
   const Path path = find_path(ys, xs);
   cotangents.keep_apart(xs);
+  const TensorSet may_be_nan = behind_masked_rows(path.nodes);
   for (auto next = path.nodes.rbegin(); next != path.nodes.rend(); ++next) {
     ir::Node& node = **next;
     const Mask active = mask_of(node.inputs(), path.active);
@@ -126,7 +133,7 @@ void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs)
       } else if (node.is(ops::if_op)) {
         backpropagate_if(node, active, cotangents);
       } else {
-        apply_rule(node, active, cotangents);
+        apply_rule(node, active, cotangents, may_be_nan);
       }
     } catch (const Error& error) {
       throw error.within(node.describe());

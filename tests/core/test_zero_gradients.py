@@ -93,7 +93,7 @@ def test_a_masked_row_gets_no_gradient(ours, theirs, rng):
 def test_an_infinite_gradient_is_not_hidden():
     assert evaluate(lambda t: t.graph.gradients(ops.sqrt(t), t)[0], np.float32(0)) == INF
     # The true slope is 1, which the underflow has lost. A 0 would look right.
-    assert np.isnan(evaluate(lambda t: t.graph.gradients(ops.log(ops.exp(t)), t)[0], np.float32(-200)))
+    assert np.isnan(evaluate(lambda t: t.graph.gradients(ops.log(ops.exp(t)), t)[0], np.float32([-200, 200]))).all()
 
 
 def attend(x):
@@ -109,6 +109,9 @@ EXPORTS = {
     "distances": lambda x: torch.cdist(x, x),
     "log_sigmoid": lambda x: functional.logsigmoid(x * 200 - 200),
     "attention": attend,
+    "cross_entropy": lambda x: functional.binary_cross_entropy_with_logits(
+        x * 200, x.detach() * 0 + 0.3, reduction="none"
+    ),
 }
 
 
@@ -130,17 +133,49 @@ def test_an_export_has_pytorchs_gradient_on_zeros_also_once_saved(name, rng, tmp
     assert_close(run(saved(graph, outputs={"dx": gradient}), {"x": x})[0], t.grad.numpy(), 1e-4)
 
 
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
+def test_an_example_that_is_all_padding_can_be_left_out_of_the_loss(mask_dtype, tmp_path):
+    """The export gives NaN for it, in both layers."""
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.TransformerEncoderLayer(6, 2, 8, 0.0, "gelu") for _ in range(2))
+
+        def forward(self, x, padding):
+            for layer in self.layers:
+                x = layer(x, src_key_padding_mask=padding)
+            return x
+
+    torch.manual_seed(0)
+    model, x = Model(), torch.randn(4, 2, 6, requires_grad=True)
+    padding = torch.tensor([[False, False, True, True], [True] * 4])
+    padding = padding if mask_dtype is torch.bool else torch.where(padding, -INF, 0)
+    options = {"dynamo": False, "do_constant_folding": False, "input_names": ["x", "padding"], "output_names": ["y"]}
+    torch.onnx.export(model, (x, padding), tmp_path / "m.onnx", **options)
+    model(x, padding)[:, 0].sin().sum().backward()
+
+    graph = rg.load(tmp_path / "m.onnx")
+    expected = {"x": x.grad} | {name: weight.grad for name, weight in model.named_parameters() if weight.ndim == 2}
+    gradients = graph.gradients(ops.sin(graph["y"][:, 0]), list(expected))
+    y, *results = graph.run(["y", *gradients], {"x": x.detach().numpy(), "padding": padding.numpy()})
+    assert np.isnan(y[:, 1]).all()
+    for actual, wanted in zip(results, expected.values(), strict=True):
+        assert_close(actual, wanted.numpy(), 1e-4)
+
+
 def test_the_logarithm_of_a_probability_does_not_underflow():
     x = np.float32([-200, 0, 200])
 
     def logarithms(t):
         p = ops.sigmoid(t)
         ys = [ops.log(p), ops.log(ops.softmax(t))]
-        return [*ys, *t.graph.gradients(ys[0], t), *t.graph.gradients(ys[1][0], t)]
+        ys += [ops.log(ops.exp(t) + ops.exp(t / 2)), ops.log(1 + ops.exp(t))]
+        return [*ys, *t.graph.gradients([ys[0], *ys[2:]], t), *t.graph.gradients(ys[1][0], t)]
 
     t = torch.tensor(x, requires_grad=True)
-    ys = [functional.logsigmoid(t), t.log_softmax(0)]
-    expected = [*ys, *torch.autograd.grad(ys[0].sum(), t), *torch.autograd.grad(ys[1][0], t)]
+    ys = [functional.logsigmoid(t), t.log_softmax(0), torch.logaddexp(t, t / 2), functional.softplus(t)]
+    expected = [*ys, *torch.autograd.grad((ys[0] + ys[2] + ys[3]).sum(), t), *torch.autograd.grad(ys[1][0], t)]
     for actual, wanted in zip(evaluate(logarithms, x), expected, strict=True):
         assert_close(actual, wanted.detach().numpy())
 
