@@ -302,14 +302,16 @@ void replace_in_folder(const std::string& folder, const std::string& name, const
 
 bool is_vacant(const std::string& folder) {
   std::error_code error;
+  bool has_scratch = false;
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     if (is_scratch(entry->path().filename())) {
+      has_scratch = true;
       entry.disable_recursion_pending();
     } else if (!is_folder(entry->path()) && scratch_behind(*entry).empty()) {
       return false;
     }
   }
-  return !error;
+  return !error && (has_scratch || fs::is_empty(folder, error));
 }
 
 }  // namespace regraft

@@ -71,7 +71,7 @@ void replace_together(const std::string& path, const FillFolder& fill);
 /// As `replace_together` for the file `name` in `folder`, which appears whole if it is new.
 void replace_in_folder(const std::string& folder, const std::string& name, const FillFolder& fill);
 
-/// Whether a folder holds no file but scratch folders, and links into those.
+/// Whether a folder is empty, but for what an interrupted replacement has left.
 bool is_vacant(const std::string& folder);
 
 }  // namespace regraft

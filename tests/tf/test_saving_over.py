@@ -38,7 +38,7 @@ def test_the_other_files_of_a_folder_stay(tmp_path, monkeypatch):
         Path("saved", name).parent.mkdir(parents=True, exist_ok=True)
         Path("saved", name).write_bytes(content)
     before = contents("saved").keys()
-    graph = rg.load(tmp_path / "saved")
+    graph = rg.load("saved")
     graph.save("saved")
     assert contents("saved").keys() == before
 
