@@ -96,7 +96,7 @@ constexpr Entry<Tensor(const Operand&, const Operand&)> kLogical[] = {
 };
 
 constexpr Entry<Tensor(Tensor, const ops::Over&, bool)> kReductions[] = {
-    {"sum", ops::sum, "Booleans are counted, as int64. Every other dtype is kept."},
+    {"sum", ops::sum, "Booleans and integers of under 32 bits give int64. Every other dtype is kept."},
     {"prod", ops::prod},
     {"max", ops::max, "Equal maxima share the gradient."},
     {"min", ops::min, "Equal minima share the gradient."},

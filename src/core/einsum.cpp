@@ -114,7 +114,9 @@ Term without_repeats(Term term) {
 
 Term summed_down_to(const Term& term, const Labels& needed) {
   const Labels dropped = without(term.labels, needed);
-  return dropped.empty() ? term : Term{sum(term.tensor, axes_of(term, dropped)), among(term.labels, needed)};
+  if (dropped.empty()) return term;
+  const Tensor total = sum(term.tensor, axes_of(term, dropped));
+  return {to_tensor(graph_of(total), total, term.tensor.dtype()), among(term.labels, needed)};
 }
 
 /// With an axis for each of `labels`, of size 1 where the term lacks it.

@@ -65,8 +65,6 @@ Tensor reduce(const OpDef& op, Tensor x, const Over& over, bool keep) {
   });
 }
 
-Tensor countable(Tensor x) { return x.dtype() == DType::boolean ? cast(x, DType::int64) : x; }
-
 }  // namespace
 
 constinit const OpDef sum_op{
@@ -99,6 +97,11 @@ constinit const OpDef mean_op{
       return {cast(sum(wide, axes, keep) / count_over(x, axes), x.dtype())};
     },
 };
+
+Tensor countable(Tensor x) {
+  const bool is_small = x.dtype() == DType::boolean || (is_integer(x.dtype()) && size_of(x.dtype()) < 4);
+  return is_small ? cast(x, DType::int64) : x;
+}
 
 Tensor sum(Tensor x, const Over& over, bool keepdims) { return reduce(sum_op, countable(x), over, keepdims); }
 Tensor prod(Tensor x, const Over& over, bool keepdims) { return reduce(prod_op, countable(x), over, keepdims); }

@@ -44,4 +44,7 @@ Tensor arg_top(Tensor x, const Operand& k, int64_t axis, bool largest);
 Tensor running_sum(Tensor x, int64_t axis, bool exclusive, bool reverse);
 Tensor running_product(Tensor x, int64_t axis, bool exclusive, bool reverse);
 
+/// Booleans and integers of under 32 bits as int64, in which they are added up and multiplied out.
+Tensor countable(Tensor x);
+
 }  // namespace regraft::ops

@@ -61,7 +61,7 @@ constinit const OpDef arg_top_op{
 };
 
 Tensor running_sum(Tensor x, int64_t axis, bool exclusive, bool reverse) {
-  if (x.dtype() == DType::boolean) x = cast(x, DType::int64);
+  x = countable(x);
   return when_ranked("cumsum", {x}, x.dtype(), [=](const Tensors& in) {
     const Tensor terms = exclusive ? shift_in(in[0], axis, reverse, 0) : in[0];
     return emit(cumsum_op, {terms}, Running{wrap_axis(axis, terms.rank()), reverse});
@@ -69,7 +69,7 @@ Tensor running_sum(Tensor x, int64_t axis, bool exclusive, bool reverse) {
 }
 
 Tensor running_product(Tensor x, int64_t axis, bool exclusive, bool reverse) {
-  if (x.dtype() == DType::boolean) x = cast(x, DType::int64);
+  x = countable(x);
   return when_ranked("cumprod", {x}, x.dtype(), [=](const Tensors& in) {
     const Tensor factors = exclusive ? shift_in(in[0], axis, reverse, 1) : in[0];
     const Tensor is_first = equal(iota_along(factors, axis), reverse ? Operand(dim_of(factors, axis) - 1) : 0);

@@ -62,7 +62,7 @@ Tensor resolve_sum_to(const ir::Node& node) {
     const int from_end = axis - from.rank();
     if (from_end < -to.rank() || to.dim(from_end) != from.dim(axis)) axes.push_back(axis);
   }
-  return reshape_like(sum(node.input(0), axes, keep_dims), node.output());
+  return reshape_like(emit(sum_op, {node.input(0)}, Reduce{axes, true}), node.output());
 }
 
 Tensor drop_trivial_sum(const ir::Node& node) {

@@ -37,10 +37,15 @@ def some_axes(rank):
     return st.none() | one_axis(rank) | st.lists(one_axis(rank), unique_by=lambda axis: axis % rank).map(tuple)
 
 
+def total_dtype(x):
+    return "int64" if x.dtype.kind in "iu" and x.itemsize < 4 else x.dtype
+
+
 def reference(name, x, **how):
     """NumPy's result, computed in float64 and given the dtype that regraft promises."""
     result = REDUCTIONS[name][0](x.astype("float64") if x.dtype.kind == "f" else x, **how)
-    return result if name in ("all", "any") else np.asarray(result).astype(x.dtype)
+    dtype = total_dtype(x) if name in ("sum", "prod") else x.dtype
+    return result if name in ("all", "any") else np.asarray(result).astype(dtype)
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
@@ -105,7 +110,7 @@ def test_running_totals(name, shape, data, dynamic, rng):
     x = random_array(rng, shape, data.draw(st.sampled_from(NUMBERS[1:])), special=data.draw(st.booleans()))
     axis = data.draw(st.none() | one_axis(len(shape)))
     actual = evaluate(lambda t: getattr(rg.ops, name)(t, axis), x, dynamic=dynamic)
-    assert_close(actual, getattr(np, name)(x, axis, dtype=x.dtype))
+    assert_close(actual, getattr(np, name)(x, axis, dtype=total_dtype(x)))
 
 
 @given(shape=shapes(1, 3, max_side=20), data=st.data(), dynamic=st.booleans(), rng=generators)

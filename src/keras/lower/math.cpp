@@ -63,7 +63,7 @@ MaskFlow keeps_mask_unless_converted(const Config& config, Masks masks) {
 
 Tensor add_n(const Call& n) {
   const Tensors xs = n.xs();
-  return sum(stack({xs.begin(), xs.end()}), {0});
+  return to_tensor(n.graph(), sum(stack({xs.begin(), xs.end()}), {0}), xs[0].dtype());
 }
 
 Axes axes_of(const Call& n) { return n.integers("axis", axis_range(0, n.x().rank())); }
@@ -72,8 +72,10 @@ template <Tensor (*Reduce)(Tensor, const Over&, bool)>
 Tensor reduce(const Call& n) {
   const Tensor y = Reduce(convert(n), axes_of(n), n.flag("keepdims"));
   // Keras counts in 32 bits, and TensorFlow's mean of integers is one.
-  if (n.x().dtype() == DType::boolean && y.dtype() == DType::int64) return cast(y, DType::int32);
-  return n.is_keras2() ? to_tensor(n.graph(), y, n.x().dtype()) : y;
+  const DType dtype = n.x().dtype();
+  if (n.is_keras2() && dtype != DType::boolean) return to_tensor(n.graph(), y, dtype);
+  return y.dtype() == DType::int64 && size_of(dtype) < 4 ? cast(y, is_unsigned(dtype) ? DType::uint32 : DType::int32)
+                                                         : y;
 }
 
 Tensor deviation(Tensor x, const Over& over, bool keep) { return sqrt(var(x, over, keep)); }

@@ -38,7 +38,7 @@ Tensor arg_reduce(const OnnxNode& n) {
 template <Tensor (*Function)(Tensor, int64_t, bool, bool)>
 Tensor running(const OnnxNode& n) {
   const int64_t axis = constant_integers(to_scalar(n.input(1)), "the axis")[0];
-  return Function(n.input(0), axis, n.flag("exclusive"), n.flag("reverse"));
+  return as(Function(n.input(0), axis, n.flag("exclusive"), n.flag("reverse")), n.input(0).dtype());
 }
 
 /// Step by step, since no one shift keeps every prefix in range.

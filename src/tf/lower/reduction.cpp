@@ -11,7 +11,8 @@ using namespace ops;
 
 template <Tensor (*Reduce)(Tensor, const Over&, bool)>
 Tensor reduction(const TfNode& n) {
-  return Reduce(n.input(0), constant_integers(n.input(1), "the axes"), n.attr("keep_dims", false));
+  const Tensor y = Reduce(n.input(0), constant_integers(n.input(1), "the axes"), n.attr("keep_dims", false));
+  return to_tensor(n.graph(), y, n.input(0).dtype());
 }
 
 /// Whether nothing can tell which axes of size 1 the node's result has.
@@ -51,8 +52,9 @@ Tensor arg_reduction(const TfNode& n) {
 
 template <Tensor (*Scan)(Tensor, int64_t, bool, bool)>
 Tensor running(const TfNode& n) {
-  return Scan(n.input(0), constant_integer(n.input(1), "the axis"), n.attr("exclusive", false),
-              n.attr("reverse", false));
+  const int64_t axis = constant_integer(n.input(1), "the axis");
+  const Tensor y = Scan(n.input(0), axis, n.attr("exclusive", false), n.attr("reverse", false));
+  return to_tensor(n.graph(), y, n.input(0).dtype());
 }
 
 constexpr Lowering kReductions[] = {

@@ -131,7 +131,7 @@ def test_every_dtype(dtype, rng, tmp_path):
         tensor = next(iter(feeds))
         for name in ["sum", "prod", "cumsum", "cumprod"]:
             outputs.append(getattr(rg.ops, name)(tensor, 1))
-            expected.append(getattr(np, name)(x, 1, dtype))
+            expected.append(getattr(np, name)(x, 1, "int64" if dtype in INTEGERS and x.itemsize < 4 else dtype))
     for actual, wanted in zip(Saved(graph, feeds, outputs, tmp_path).run(), expected, strict=True):
         assert_close(actual, wanted)
 
