@@ -208,12 +208,15 @@ bool restore_weights(const Geometry& geometry, const float* sums, float* result,
   const Packing packing(geometry);
   const int64_t inputs = geometry.in.channels;
   std::atomic<bool> is_finite = true;
-  parallel_for(geometry.out.channels / kBlock, inputs * kBlock * kPoints, [&](Share blocks) {
+  constexpr int64_t kSize = KernelBlock::kSize;
+  parallel_for(divide_up(geometry.out.channels, kSize), inputs * kSize * kPoints, [&](Share blocks) {
     for (int64_t input = 0; input < inputs; ++input) {
-      for (int64_t output = blocks.begin * kBlock; output < blocks.end * kBlock; output += kBlock) {
-        const KernelBlock block = restore_kernels(sums + input * packing.padded_outputs + output, packing.point_stride);
+      for (int64_t output = blocks.begin * kSize; output < blocks.end * kSize; output += kSize) {
+        const int64_t count = std::min(kSize, geometry.out.channels - output);
+        const KernelBlock block =
+            restore_kernels(sums + input * packing.padded_outputs + output, packing.point_stride, count);
         if (!block.is_finite) is_finite = false;
-        for (int64_t lane = 0; lane < kBlock; ++lane) {
+        for (int64_t lane = 0; lane < count; ++lane) {
           const int64_t kernel = (output + lane) * inputs + input;
           for (int64_t tap = 0; tap < kTaps; ++tap) result[kernel * kTaps + tap] = block.taps[tap][lane];
           doubts[kernel] = static_cast<uint16_t>(block.doubts[lane]);

@@ -17,7 +17,8 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr hn::CappedTag<float, kBlock> kTag;
+/// Vectors of two blocks are only used with channels last.
+constexpr hn::CappedTag<float, 2 * kBlock> kTag;
 constexpr int64_t kLanes = hn::MaxLanes(kTag);
 using V = hn::Vec<decltype(kTag)>;
 
@@ -157,6 +158,8 @@ struct Place {
   int64_t row;
   int64_t column;
   int64_t channel;
+  /// Its first lanes, if the channels leave only half a vector, are those of the one before.
+  int64_t repeated;
   /// Where its first point lies.
   int64_t point;
 };
@@ -173,8 +176,11 @@ HWY_INLINE void for_each_place(const Geometry& geometry, int64_t channels, Tiles
     int64_t row = tiles.first / columns % rows;
     int64_t column = tiles.first % columns;
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
-      for (int64_t channel = first; channel < std::min(first + kLine, channels); channel += kLanes)
-        body(Place{tiles.first + tile, image, row * kSide, column * kSide, channel, tile * row_stride + channel});
+      for (int64_t next = first; next < std::min(first + kLine, channels); next += kLanes) {
+        const int64_t channel = kLanes > kBlock ? std::min(next, channels - kLanes) : next;
+        body(Place{tiles.first + tile, image, row * kSide, column * kSide, channel, next - channel,
+                   tile * row_stride + channel});
+      }
       if (++column < columns) continue;
       column = 0;
       if (++row < rows) continue;
@@ -264,7 +270,7 @@ void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TileP
   for_each_place(geometry, images.channels, tiles, from.row_stride, [&](const Place& place) HWY_ATTR {
     TilePlan& plan = plans[place.tile];
     const unsigned pixels = plan.unique;
-    if (pixels == 0 || place.channel >= plan.direct_from) return;
+    if (pixels == 0 || place.channel + place.repeated >= plan.direct_from) return;
     const int64_t corner = images.offset(place.image, place.row * images.width + place.column, place.channel);
     for (const float* array : {finish.addend, finish.gate, static_cast<const float*>(y)}) {
       if (array) look_ahead(array + corner, images, kSide);
@@ -278,7 +284,7 @@ void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TileP
     // Nothing is stored before this is known, since the result may overwrite the operands of the epilogue.
     const bool is_clear = hn::AllFalse(kSizes, tile.is_in_doubt(smallest));
     if (!tile.is_finite() || (!is_clear && !resolve(tile, pixels, place, geometry, operands))) {
-      plan.direct_from = static_cast<int32_t>(place.channel);
+      plan.direct_from = static_cast<int32_t>(place.channel + place.repeated);
       return;
     }
     const V bias = finish.bias ? hn::LoadU(kTag, finish.bias + place.channel) : hn::Zero(kTag);
@@ -286,18 +292,24 @@ void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TileP
     for (int pixel = 0; pixel < kSide * kSide; ++pixel) {
       if ((pixels >> pixel & 1) == 0) continue;
       const int64_t at = corner + (pixel / kSide * images.width + pixel % kSide) * images.pixel_stride;
-      hn::StoreU(cpu::HWY_NAMESPACE::finished(kTag, hn::Add(tile.results[pixel], bias), finish, at), kTag, y + at);
+      const V results = cpu::HWY_NAMESPACE::finished(kTag, hn::Add(tile.results[pixel], bias), finish, at);
+      if (place.repeated == 0) {
+        hn::StoreU(results, kTag, y + at);
+      } else {
+        hn::BlendedStore(results, hn::Not(hn::FirstN(kTag, kBlock)), kTag, y + at);
+      }
     }
   });
 }
 
 void pixel_out(const float* sums, int64_t first_channel, const Images images, int64_t offset, const Finish finish,
                float* y) {
-  for (int64_t channel = first_channel; channel < images.channels; channel += kLanes) {
-    const V bias = finish.bias ? hn::LoadU(kTag, finish.bias + channel) : hn::Zero(kTag);
-    const V sum = hn::Add(hn::LoadU(kTag, sums + channel), bias);
+  const hn::CappedTag<float, kBlock> d;
+  for (int64_t channel = first_channel; channel < images.channels; channel += std::min(kLanes, kBlock)) {
+    const auto bias = finish.bias ? hn::LoadU(d, finish.bias + channel) : hn::Zero(d);
+    const auto sum = hn::Add(hn::LoadU(d, sums + channel), bias);
     const int64_t at = offset + images.offset(0, 0, channel);
-    hn::StoreU(cpu::HWY_NAMESPACE::finished(kTag, sum, finish, at), kTag, y + at);
+    hn::StoreU(cpu::HWY_NAMESPACE::finished(d, sum, finish, at), d, y + at);
   }
 }
 
@@ -310,13 +322,13 @@ void kernels_in(const float* taps, int64_t tap_stride, int64_t count, float* poi
   }
 }
 
-KernelBlock kernels_out(const float* points, int64_t point_stride) {
+KernelBlock kernels_out(const float* points, int64_t point_stride, int64_t count) {
   KernelBlock block;
   block.is_finite = true;
   // The processor cannot follow so many streams.
   constexpr int64_t kAhead = 64;
   for (int64_t point = 0; point < kPoints; ++point) __builtin_prefetch(points + point * point_stride + kAhead, 0, 2);
-  for (int64_t i = 0; i < kBlock; i += kLanes) {
+  for (int64_t i = 0; i < count; i += kLanes) {
     const Restored<3, points_to_kernel> kernels(points + i, point_stride);
     Size doubts = hn::Zero(kSizes);
     for (int tap = 0; tap < kTaps; ++tap) {
@@ -369,8 +381,8 @@ void transform_kernels(const float* taps, int64_t tap_stride, int64_t count, flo
   HWY_DYNAMIC_DISPATCH(kernels_in)(taps, tap_stride, count, points, point_stride);
 }
 
-KernelBlock restore_kernels(const float* points, int64_t point_stride) {
-  return HWY_DYNAMIC_DISPATCH(kernels_out)(points, point_stride);
+KernelBlock restore_kernels(const float* points, int64_t point_stride, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(kernels_out)(points, point_stride, count);
 }
 
 }  // namespace regraft::cpu::winograd

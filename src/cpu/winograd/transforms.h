@@ -44,13 +44,15 @@ void store_pixel(const float* sums, int64_t first_channel, const Images& images,
 void transform_kernels(const float* taps, int64_t tap_stride, int64_t count, float* points, int64_t point_stride);
 
 struct KernelBlock {
-  float taps[kTaps][kBlock];
+  static constexpr int64_t kSize = 2 * kBlock;
+
+  float taps[kTaps][kSize];
   /// For each kernel, a mask of the taps that are in doubt.
-  int32_t doubts[kBlock];
+  int32_t doubts[kSize];
   bool is_finite;
 };
 
-/// The transpose of `transform_kernels`.
-KernelBlock restore_kernels(const float* points, int64_t point_stride);
+/// The transpose of `transform_kernels`. It reads `count` kernels, rounded up to whole vectors.
+KernelBlock restore_kernels(const float* points, int64_t point_stride, int64_t count);
 
 }  // namespace regraft::cpu::winograd
