@@ -92,7 +92,13 @@ def residual_block(lib, conv, x, first, bias, second, padding):
 
 @pytest.mark.parametrize(
     ("shape", "middle", "padding"),
-    [((2, 16, 16, 16), 16, 1), ((3, 24, 15, 19), 40, 0), ((1, 64, 38, 30), 72, 2), ((5, 136, 12, 11), 144, 1)],
+    [
+        ((2, 16, 16, 16), 16, 1),
+        ((3, 24, 15, 19), 40, 0),
+        ((1, 64, 38, 30), 72, 2),
+        ((5, 136, 12, 11), 144, 1),
+        ((8, 264, 7, 7), 280, 1),
+    ],
 )
 def test_winograd_convolutions_and_their_epilogues(shape, middle, padding):
     rng = np.random.default_rng(0)

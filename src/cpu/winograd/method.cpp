@@ -59,7 +59,9 @@ class Batches {
     Tiles part(Share share) const { return {tiles.first + share.begin, share.end - share.begin}; }
   };
 
-  Batches(const Geometry& geometry, bool is_gradient, size_t& scratch_end) : tile_count_(geometry.tile_count()) {
+  /// Each worker gets room for `sums` at each point.
+  Batches(const Geometry& geometry, bool is_gradient, int64_t sums, size_t& scratch_end)
+      : tile_count_(geometry.tile_count()) {
     const Packing packing(geometry);
     const int64_t weights = geometry.in.channels * geometry.out.channels;
     is_shared_ = weights > (is_gradient ? 64 * 64 : 128 * 128);
@@ -71,8 +73,7 @@ class Batches {
     const int64_t own_tiles = divide_up(tile_count_, workers_);
     const int64_t most = is_shared_ ? 256 : std::max<int64_t>(cached, is_gradient || weights > 64 * 64 ? 48 : 24);
     size_ = std::min(most, round_up(divide_up(own_tiles, divide_up(own_tiles, most)), kStripHeight));
-    worker_floats_ = round_up(
-        kPoints * (size_ * (in_stride_ + out_stride_) + 2 * kSkew + (is_gradient ? packing.point_stride : 0)), 16);
+    worker_floats_ = round_up(kPoints * (size_ * (in_stride_ + out_stride_) + 2 * kSkew + sums), 16);
     memory_ = {scratch_end, workers_ * worker_floats_};
   }
 
@@ -95,7 +96,7 @@ class Batches {
   }
 
   /// Adds up the first `count` of all workers' sums.
-  const float* total(void* scratch, int64_t count) const {
+  float* total(void* scratch, int64_t count) const {
     float* const total = batch_of(scratch, 0).sums;
     for (int64_t worker = 1; worker < workers_; ++worker)
       std::transform(total, total + count, batch_of(scratch, worker).sums, total, std::plus<>());
@@ -160,7 +161,7 @@ Kernel make_image_convolution(const Geometry& geometry, const Epilogue& epilogue
   // The three steps take turns in the rest.
   size_t ends[] = {lasting, lasting, lasting};
   const RepeatFinder find_repeats(geometry, ends[0]);
-  const Batches batches(geometry, false, ends[1]);
+  const Batches batches(geometry, false, 0, ends[1]);
   const DirectConvolution sum_the_rest(geometry, ends[2]);
   const auto run = [=, packing = Packing(geometry)](const Buffers& buffers) {
     const float* packed = buffers.in<float>(1);
@@ -178,76 +179,148 @@ Kernel make_image_convolution(const Geometry& geometry, const Epilogue& epilogue
   return {run, std::ranges::max(ends)};
 }
 
-void correlate(const Geometry& geometry, const Batches& batches, const Batch& batch, const float* x,
-               const float* grad) {
-  const Packing packing(geometry);
-  // The padding is multiplied and then ignored, but must not hold numbers that are slow to multiply.
-  if (batch.is_workers_first && geometry.out.channels < packing.padded_outputs)
-    std::fill(batch.out.data, batch.sums, 0.0F);
-  batches.share_out(batch.tiles.count, [&](Share part) {
-    transform_windows(geometry, x, batch.part(part), batch.in.from_row(part.begin));
-    transform_tiles(geometry, grad, batch.part(part), batch.out.from_row(part.begin));
-  });
-  batches.share_out(kPoints, [&](Share points) {
-    for (int64_t point = points.begin; point < points.end; ++point) {
-      float* sums = batch.sums + point * packing.point_stride;
-      multiply_panels({geometry.in.channels,
-                       packing.padded_outputs,
-                       batch.tiles.count,
-                       {batch.in.data + point * batch.in.point_stride, 1, batch.in.row_stride},
-                       {batch.out.data + point * batch.out.point_stride, batch.out.row_stride, panel_width()},
-                       sums,
-                       packing.padded_outputs,
-                       {batch.is_workers_first ? nullptr : sums, packing.padded_outputs}});
-    }
-  });
-}
+/// Sums the products of the two spectra over the tiles, and transforms the sums back.
+class WeightsGradient {
+ public:
+  explicit WeightsGradient(const Geometry& geometry)
+      : geometry_(geometry),
+        packing_(geometry),
+        // The sums of so many weights would leave the cache, and so few tiles are one batch that stays in it.
+        goes_in_blocks_(geometry.tile_count() <= 64 && geometry.weight_count() > kTaps * 256 * 256),
+        batches_(geometry, true, goes_in_blocks_ ? 0 : packing_.point_stride, ends_[0]),
+        blocks_(ends_[0], goes_in_blocks_ ? threads_for(block_count(), kWorthAThread) * kPoints * kBlockStride : 0),
+        doubts_(ends_[0], geometry.in.channels * geometry.out.channels),
+        resolve_(geometry, ends_[0]),
+        sum_all_(geometry, ends_[1]) {}
 
-/// Returns whether all is finite.
-bool restore_weights(const Geometry& geometry, const float* sums, float* result, uint16_t* doubts) {
-  const Packing packing(geometry);
-  const int64_t inputs = geometry.in.channels;
-  std::atomic<bool> is_finite = true;
-  constexpr int64_t kSize = KernelBlock::kSize;
-  parallel_for(divide_up(geometry.out.channels, kSize), inputs * kSize * kPoints, [&](Share blocks) {
-    for (int64_t input = 0; input < inputs; ++input) {
-      for (int64_t output = blocks.begin * kSize; output < blocks.end * kSize; output += kSize) {
-        const int64_t count = std::min(kSize, geometry.out.channels - output);
-        const KernelBlock block =
-            restore_kernels(sums + input * packing.padded_outputs + output, packing.point_stride, count);
-        if (!block.is_finite) is_finite = false;
+  size_t scratch_bytes() const { return std::ranges::max(ends_); }
+
+  void operator()(const Buffers& buffers) const {
+    const float* x = buffers.in<float>(0);
+    const float* grad = buffers.in<float>(1);
+    const bool is_done = !are_coarse(geometry_, x, grad) &&
+                         (goes_in_blocks_ ? in_blocks(buffers) : as_a_whole(buffers)) &&
+                         resolve_(x, grad, doubts_.in(buffers.scratch), buffers.out<float>(), buffers.scratch);
+    if (!is_done) sum_all_(x, grad, buffers.out<float>(), buffers.scratch);
+  }
+
+ private:
+  /// Some input and output channels, and where their sums lie.
+  struct Block {
+    int64_t first_input;
+    int64_t inputs;
+    int64_t first_output;
+    int64_t outputs;
+    Spectrum sums;
+  };
+
+  static constexpr int64_t kBlockInputs = 24;
+  static constexpr int64_t kBlockOutputs = 64;
+  static constexpr int64_t kBlockStride = kBlockInputs * kBlockOutputs + kSkew;
+
+  int64_t blocks_down() const { return divide_up(geometry_.in.channels, kBlockInputs); }
+  int64_t block_count() const { return blocks_down() * divide_up(geometry_.out.channels, kBlockOutputs); }
+
+  void transform(const Buffers& buffers, const Batch& batch) const {
+    // The padding is multiplied and then ignored, but must not hold numbers that are slow to multiply.
+    if (batch.is_workers_first && geometry_.out.channels < packing_.padded_outputs)
+      std::fill(batch.out.data, batch.sums, 0.0F);
+    batches_.share_out(batch.tiles.count, [&](Share part) {
+      transform_windows(geometry_, buffers.in<float>(0), batch.part(part), batch.in.from_row(part.begin));
+      transform_tiles(geometry_, buffers.in<float>(1), batch.part(part), batch.out.from_row(part.begin));
+    });
+  }
+
+  static void correlate(const Batch& batch, int64_t point, const Block& block) {
+    float* sums = block.sums.data + point * block.sums.point_stride;
+    multiply_panels(
+        {block.inputs,
+         round_up(block.outputs, panel_width()),
+         batch.tiles.count,
+         {batch.in.data + point * batch.in.point_stride + block.first_input, 1, batch.in.row_stride},
+         {batch.out.data + point * batch.out.point_stride + block.first_output, batch.out.row_stride, panel_width()},
+         sums,
+         block.sums.row_stride,
+         {batch.is_workers_first ? nullptr : sums, block.sums.row_stride}});
+  }
+
+  // These return whether all is finite.
+
+  bool restore(const Buffers& buffers, const Block& block) const {
+    bool is_finite = true;
+    for (int64_t input = 0; input < block.inputs; ++input) {
+      for (int64_t output = 0; output < block.outputs; output += KernelBlock::kSize) {
+        const int64_t count = std::min(KernelBlock::kSize, block.outputs - output);
+        const KernelBlock kernels =
+            restore_kernels(block.sums.from_row(input).data + output, block.sums.point_stride, count);
+        is_finite &= kernels.is_finite;
         for (int64_t lane = 0; lane < count; ++lane) {
-          const int64_t kernel = (output + lane) * inputs + input;
-          for (int64_t tap = 0; tap < kTaps; ++tap) result[kernel * kTaps + tap] = block.taps[tap][lane];
-          doubts[kernel] = static_cast<uint16_t>(block.doubts[lane]);
+          const int64_t kernel =
+              (block.first_output + output + lane) * geometry_.in.channels + block.first_input + input;
+          for (int64_t tap = 0; tap < kTaps; ++tap)
+            buffers.out<float>()[kernel * kTaps + tap] = kernels.taps[tap][lane];
+          doubts_.in(buffers.scratch)[kernel] = static_cast<uint16_t>(kernels.doubts[lane]);
         }
       }
     }
-  });
-  return is_finite;
-}
+    return is_finite;
+  }
+
+  bool as_a_whole(const Buffers& buffers) const {
+    const int64_t inputs = geometry_.in.channels;
+    const int64_t outputs = geometry_.out.channels;
+    const auto at = [&](float* sums) { return Spectrum{sums, packing_.padded_outputs, packing_.point_stride}; };
+    batches_.for_each(buffers.scratch, [&](const Batch& batch) {
+      transform(buffers, batch);
+      batches_.share_out(kPoints, [&](Share points) {
+        for (int64_t point = points.begin; point < points.end; ++point)
+          correlate(batch, point, {0, inputs, 0, outputs, at(batch.sums)});
+      });
+    });
+    const Spectrum total = at(batches_.total(buffers.scratch, kPoints * packing_.point_stride));
+    std::atomic<bool> is_finite = true;
+    parallel_for(inputs, outputs * kPoints, [&](Share rows) {
+      if (!restore(buffers, {rows.begin, rows.end - rows.begin, 0, outputs, total.from_row(rows.begin)}))
+        is_finite = false;
+    });
+    return is_finite;
+  }
+
+  bool in_blocks(const Buffers& buffers) const {
+    std::atomic<bool> is_finite = true;
+    batches_.for_each(buffers.scratch, [&](const Batch& batch) {
+      transform(buffers, batch);
+      batches_.share_out(block_count(), [&](Share share) {
+        const Spectrum sums{blocks_.in(buffers.scratch) + share.thread * kPoints * kBlockStride, kBlockOutputs,
+                            kBlockStride};
+        for (int64_t i = share.begin; i < share.end; ++i) {
+          const int64_t input = i % blocks_down() * kBlockInputs;
+          const int64_t output = i / blocks_down() * kBlockOutputs;
+          const Block block{input, std::min(kBlockInputs, geometry_.in.channels - input), output,
+                            std::min(kBlockOutputs, geometry_.out.channels - output), sums};
+          for (int64_t point = 0; point < kPoints; ++point) correlate(batch, point, block);
+          if (!restore(buffers, block)) is_finite = false;
+        }
+      });
+    });
+    return is_finite;
+  }
+
+  Geometry geometry_;
+  Packing packing_;
+  bool goes_in_blocks_;
+  /// Of the scratch memory: for Winograd's algorithm, and for the plain sum in its place.
+  size_t ends_[2] = {};
+  Batches batches_;
+  Piece<float> blocks_;
+  Piece<uint16_t> doubts_;
+  DoubtResolver resolve_;
+  DirectGradient sum_all_;
+};
 
 Kernel make_weights_gradient(const Geometry& geometry) {
-  size_t ends[2] = {};
-  const Batches batches(geometry, true, ends[0]);
-  const Piece<uint16_t> doubts(ends[0], geometry.in.channels * geometry.out.channels);
-  const DoubtResolver resolve(geometry, ends[0]);
-  const DirectGradient sum_all(geometry, ends[1]);
-  const auto run = [=, packing = Packing(geometry)](const Buffers& buffers) {
-    const float* x = buffers.in<float>(0);
-    const float* grad = buffers.in<float>(1);
-    float* const result = buffers.out<float>();
-    void* const scratch = buffers.scratch;
-    if (!are_coarse(geometry, x, grad)) {
-      batches.for_each(scratch, [&](const Batch& batch) { correlate(geometry, batches, batch, x, grad); });
-      const float* sums = batches.total(scratch, kPoints * packing.point_stride);
-      if (restore_weights(geometry, sums, result, doubts.in(scratch)) &&
-          resolve(x, grad, doubts.in(scratch), result, scratch))
-        return;
-    }
-    sum_all(x, grad, result, scratch);
-  };
-  return {run, std::ranges::max(ends)};
+  const WeightsGradient gradient(geometry);
+  return {gradient, gradient.scratch_bytes()};
 }
 
 /// Whether the problem has that form, and is large enough to pay for the transforms.
