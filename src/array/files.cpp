@@ -134,7 +134,7 @@ class Replacement {
     std::error_code error;
     names_ = files_below(inside("new"), error);
     if (error) fail_to_write(path_, error.value());
-    std::ranges::partition(names_, [&](const fs::path& name) { return name != path_.filename(); });
+    std::partition(names_.begin(), names_.end(), [&](const fs::path& name) { return name != path_.filename(); });
     for (const fs::path& name : names_) {
       if (is_folder(place_of(name))) fail_to_write(place_of(name), EISDIR);
       for (fs::path folder = name.parent_path(); !folder.empty(); folder = folder.parent_path()) {

@@ -35,7 +35,7 @@ Tensor erf_slope(Tensor x) { return 2 * std::numbers::inv_sqrtpi * exp(-square(x
 Tensor apply(const OpDef& op, Tensor x) { return emit(op, {to_float(x)}); }
 
 /// `x`, or NaN if it is infinite. The logarithm of what has overflowed is not flat, as 1 / x would make it seem.
-Tensor unless_overflowed(Tensor x) { return x + (x - x); }
+Tensor unless_overflowed(Tensor x) { return x + x * 0; }
 
 /// Whether an operand of a binary op is a 1 that leaves the other's shape as it is.
 bool is_one(const ir::Node& node, int operand) {

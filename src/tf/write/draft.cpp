@@ -67,7 +67,7 @@ std::shared_ptr<ir::Graph> prepare(ir::Graph& source, SaveOptions options, const
   if (!others.empty()) std::tie(options.inputs, options.outputs) = std::pair(inputs, outputs);
   ExportTarget whole = target;
   whole.keeps_unneeded = !chooses;
-  const std::shared_ptr<ir::Graph> graph = prepare_export(source, options, whole);
+  std::shared_ptr<ir::Graph> graph = prepare_export(source, options, whole);
 
   auto next_output = graph->outputs.begin() + (others.empty() ? 0 : own_outputs);
   for (Signature other : others) {
