@@ -4,9 +4,12 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from onnx.helper import make_node
 
+from support import assert_close
 from support.command import arrays_from, complaint, echo_model, fed, save_model, succeed
 
 X = np.array([[1.5, -2, 3.25], [4, 0.5, 6], [-1, 2.5, 0.75], [2, 1, -3.5]])
@@ -125,6 +128,19 @@ def test_run_feeds_inputs_from_the_columns_of_their_names():
         assert arrays_from("run", "model.onnx", *files)["y"].tolist() == [[1, 2, 3], [4, 5, 6]]
     Path("t.csv").write_text("1,2,3\n")
     assert "NAME=FILE" in complaint("run", "model.onnx", "-i", "t.csv", status=2)
+
+
+def test_a_trained_model_knows_its_columns():
+    write(["width,height,depth,kind"], "{a},{b},{c},{label}")
+    succeed(*TRAIN, "--lr", "0")
+    onnx.checker.check_model("out.onnx", full_check=True)
+    write(["Depth,kind,width,height"], "{c},{label},{a},{b}")
+    Path("out.onnx").replace("model.onnx")
+    (expected,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": X.astype(np.float32)})
+    assert_close(arrays_from("run", "model.onnx", "-i", "t.csv")["y"], expected)
+    assert_trains_on_the_examples()
+    Path("t.csv").write_text("width,height,age\n1,2,3\n")
+    assert "there is no 'depth'" in complaint("run", "model.onnx", "-i", "t.csv")
 
 
 def test_run_says_which_order_it_takes_and_takes_another():

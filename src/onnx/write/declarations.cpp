@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "array/fail.h"
+#include "onnx/columns.h"
 #include "onnx/decode.h"
 #include "onnx/write/encode.h"
 #include "onnx/write/sources.h"
@@ -59,6 +60,7 @@ void Declarations::declare(Tensor tensor, const std::string& name, proto::ValueI
   }
   if (original) info = *original;
   info.set_name(name);
+  write_column_names(tensor, info);
   if (original && holds(*original, tensor)) return;
   const Type& type = tensor->type();
   if (type.dtype == DType::unknown || (!type.shape && !type.is_list())) {
