@@ -30,12 +30,31 @@ Tensors moved_into(Tensor x) {
   return is_float(operand.dtype()) ? Tensors{operand} : Tensors();
 }
 
-/// `x` and all that its elements were moved from, each after its operands.
+/// The operands of a clip, a mask or a pooling, which gives probabilities if they are. Its constants must be, too.
+Tensors bounded_into(Tensor x) {
+  const ir::Node& node = x->producer();
+  const OpDef* const keepers[] = {&clip_op, &maximum_op, &minimum_op, &where_op, &mean_op, &max_op};
+  if (std::ranges::count(keepers, node.def) == 0) return {};
+  Tensors operands = node.inputs();
+  std::erase_if(operands, [](Tensor operand) {
+    if (!is_float(operand.dtype())) return true;
+    const auto is_probability = [](double value) { return value >= 0 && value <= 1; };
+    return operand->known() && std::ranges::all_of(operand->known().to_doubles(), is_probability);
+  });
+  return operands;
+}
+
+Tensors sources_of(Tensor x) {
+  const Tensors moved = moved_into(x);
+  return moved.empty() ? bounded_into(x) : moved;
+}
+
+/// `x` and all that its elements were taken from, each after its operands.
 Tensors tail_of(Tensor x) {
   Tensors tail = {x};
   std::unordered_set<Tensor> seen = {x};
   for (size_t i = 0; i < tail.size(); ++i) {
-    for (const Tensor operand : moved_into(tail[i])) {
+    for (const Tensor operand : sources_of(tail[i])) {
       if (seen.insert(operand).second) tail.push_back(operand);
     }
   }
@@ -61,9 +80,13 @@ Activated activation_giving(Tensor x) {
   return keep && axes.size() == 1 ? Activated{{Activation::softmax, axes[0]}, powers->input(0)} : Activated();
 }
 
-/// Where an axis of a moving node's operand ends up.
+/// Where an axis of a node's source ends up.
 std::optional<int> follow_axis(const ir::Node& node, int axis) {
   if (node.is(identity_op) || node.is(slice_op)) return axis;
+  if (node.is(mean_op) || node.is(max_op)) return std::nullopt;
+  if (node.def->kind == OpKind::elementwise)
+    return node.output().has_rank() && node.output().rank() == sources_of(node.output())[0].rank() ? std::optional(axis)
+                                                                                                   : std::nullopt;
   if (node.is(concatenate_op)) return node.params.as<OnAxis>().axis == axis ? std::nullopt : std::optional(axis);
   if (node.is(transpose_op)) return inverse_permutation(node.params.as<OnAxes>().axes)[axis];
   if (node.is(take_op)) {
@@ -90,7 +113,7 @@ Ending lowered_ending(Tensor x, Activation unseen = Activation::none) {
   std::unordered_map<Tensor, Ending> endings;
   for (const Tensor tensor : tail_of(x)) {
     const ir::Node& node = tensor->producer();
-    const Tensors operands = moved_into(tensor);
+    const Tensors operands = sources_of(tensor);
     Ending& ending = endings[tensor];
     if (operands.empty()) {
       ending = node.role == ir::Role::input ? Ending{unseen} : activation_giving(tensor).ending;
@@ -121,7 +144,7 @@ Tensor lowered_logits(Tensor x, const Ending& ending, DType dtype) {
   for (const Tensor tensor : tail_of(x)) {
     const ir::Node& node = tensor->producer();
     const Tensors moved = moved_into(tensor);
-    if (node.role == ir::Role::input || node.op == kGradientTarget) {
+    if (node.role == ir::Role::input || node.op == kGradientTarget || !bounded_into(tensor).empty()) {
       logits[tensor] = inverse(ending.activation, widened(tensor));
     } else if (moved.empty()) {
       const auto [own, operand] = activation_giving(tensor);

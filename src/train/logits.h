@@ -17,7 +17,7 @@ struct Ending {
   std::optional<int> axis = {};
 };
 
-/// What made the predictions, apart from casts and from ops that only move their elements.
+/// What made the predictions, apart from casts and from ops that only move, bound or pool their elements.
 Ending ending_of(Tensor predictions);
 
 /// What gives the predictions under `applied`, if they are probabilities, and otherwise they themselves; in float32 at

@@ -73,6 +73,20 @@ def test_behind_a_sigmoid(move, rng, tmp_path):
     assert_follows(graph, BINARY(labels, graph["p"]), z, expected)
 
 
+@pytest.mark.parametrize(
+    "keep", [lambda p: p.clamp(0.05, 0.9)[:, 0], lambda p: p.mean(1), lambda p: torch.where(p > 0.01, p, 0.01).amax(1)]
+)
+def test_probabilities_that_are_bounded_or_pooled(keep, rng, tmp_path):
+    z, labels = rng.normal(size=(4, 3, 5)).astype(np.float32), torch.tensor(rng.integers(5, size=4))
+    graph = exported(lambda z: keep(z.softmax(2)), z, tmp_path / "m.onnx")
+    expected = lambda z: F.cross_entropy(keep(z.softmax(2)).log(), labels)  # noqa: E731
+    assert_follows(graph, CROSS_ENTROPY(labels.numpy(), graph["p"]), z, expected)
+    graph, truths = exported(lambda z: keep(z.sigmoid()), z, tmp_path / "m.onnx"), F.one_hot(labels, 5).double()
+    assert_follows(
+        graph, BINARY(truths.numpy(), graph["p"]), z, lambda z: F.binary_cross_entropy(keep(z.sigmoid()), truths)
+    )
+
+
 @pytest.mark.parametrize("name", ["m.keras", "m.h5", "saved_model"])
 def test_a_keras_model_has_the_loss_that_keras_gives_it(name, rng, tmp_path):
     x = keras.Input((3, 4), name="x")
