@@ -52,12 +52,12 @@ Columns take_labels(Table& table, const Wanted& wanted, size_t count) {
   return table.take(columns);
 }
 
-Array numbers_in(const Table& table, const Columns& columns) {
+Array numbers_in(const Table& table, const Columns& columns, std::string_view hint = "; --drop leaves a column out") {
   for (const size_t column : columns) {
     if (const std::vector<std::string> words = table.words(column); !words.empty())
       fail("{} holds words such as {}; make it the --labels, or --drop it", table.describe(column), quote(words[0]));
   }
-  return table.numbers(columns, "; --drop leaves a column out");
+  return table.numbers(columns, hint);
 }
 
 }  // namespace
@@ -99,7 +99,10 @@ void add_table(std::string_view bytes, const Wanted& wanted, const DataArguments
     const size_t left = table.remaining().size() + columns.size();
     if (labels.empty()) labels = take_labels(table, wanted, (is_open && !listed) || left <= needed ? 1 : left - needed);
     if (labels.size() == 1) examples.classes = table.words(labels[0]);
-    examples.labels = examples.classes.empty() ? numbers_in(table, labels) : table.values(labels);
+    examples.labels =
+        examples.classes.empty()
+            ? numbers_in(table, labels, "; labels must be all numbers, or all words that start with no digit")
+            : table.values(labels);
   }
   if (!listed && !by_position.empty()) columns = table.take(table.remaining());
   for (const size_t column : listed ? Columns() : table.remaining())

@@ -98,6 +98,15 @@ def test_what_training_cannot_tell_is_refused(heading, words):
     assert words in complaint(*TRAIN)
 
 
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [("#N/A,#N/A,#N/A,dog", "line 2, column 1"), ("NA,NA,NA,dog", "line 2, column 1"), ("1,2,3,", "line 2, column 4")],
+)
+def test_a_first_example_with_gaps_is_no_heading(row, words):
+    write(["a,b,c,label", row], "{a},{b},{c},{label}")
+    assert words in complaint(*TRAIN)
+
+
 def test_classes_that_look_alike_are_named():
     write([], "{a},{b},{c},{label}", ["Cat.", "cat", "dog"])
     assert "'Cat.' and 'cat' are spelt differently" in succeed(*TRAIN).stderr

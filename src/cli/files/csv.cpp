@@ -75,13 +75,18 @@ Csv decode_csv(std::string_view bytes, const CsvOptions& options) {
       csv.words.emplace(column, std::move(words));
   }
   const char decimal_mark = decimal_mark_of(records);
+  std::set<size_t> gaps;
   std::vector<double> reals;
   std::vector<int64_t> integers;
   for (const Record& row : rows) {
     for (size_t column = 0; column < width; ++column) {
       const std::string_view cell = row[first_column + column];
       std::optional<double> value = parse_number(cell, decimal_mark);
-      if (!value && !csv.faults.contains(column)) {
+      // In a column of words, it is the gap that is at fault.
+      const bool is_first_gap = cell.empty() && gaps.insert(column).second;
+      if (is_first_gap) {
+        csv.faults[column] = text("line {}, column {}: the cell is empty", row.line, first_column + column + 1);
+      } else if (!value && !csv.faults.contains(column)) {
         csv.faults[column] = text("line {}, column {}: expected a plain number such as 1234{}5, got {}", row.line,
                                   first_column + column + 1, decimal_mark, quote(cell.substr(0, 40)));
       }

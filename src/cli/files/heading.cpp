@@ -13,7 +13,18 @@ namespace {
 using Rows = std::span<const Record>;
 
 bool has_number(const Record& row) { return std::ranges::any_of(row.cells, is_number); }
-bool is_all_words(const Record& row) { return !has_number(row) && std::ranges::any_of(row.cells, is_words); }
+
+/// How spreadsheets, R and databases write a value that they lack.
+bool is_missing(std::string_view cell) {
+  constexpr std::string_view kMarks[] = {"n/a", "na", "null", "?"};
+  return (cell.starts_with('#') && !is_words(cell)) || std::ranges::count(kMarks, folded(cell)) > 0;
+}
+
+/// An example whose numbers are all missing is no heading, and must be refused like any other.
+bool is_all_words(const Record& row) {
+  return !has_number(row) && std::ranges::any_of(row.cells, is_words) &&
+         2 * std::ranges::count_if(row.cells, is_missing) <= std::ssize(row.cells);
+}
 
 /// The length of the longest row of numbers that cannot be a comment.
 size_t width_of(Rows rows) {
