@@ -119,7 +119,8 @@ std::unordered_map<std::string, std::string> unstored_variables(const ir::Graph&
   for (const auto& [variable, source] : onnx::restored_parameters(graph))
     sources[names[variable]] = source ? names[source] : "";
   for (const auto& [name, variable] : variables_of(graph)) {
-    if (tf::is_op(variable->producer(), "Const")) sources[name] = "";
+    // Those of a frozen graph's batch normalisations.
+    if (tf::is_op(variable->producer(), "Const") && variable->producer().cell->read().rank() == 1) sources[name] = "";
   }
   return sources;
 }

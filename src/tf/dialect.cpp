@@ -33,6 +33,7 @@ Tensors in_known_order(const ir::Node& node, Tensors outputs) {
 
 Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
+  if (calls_saved_function(node)) return lower_saved_function(node, inputs, lowerer);
   if (is_call(node)) {
     const Tensors layer = lower_marked_layer(node, inputs);
     return layer.empty() ? lowerer.inline_region(node.region(), inputs) : layer;

@@ -175,13 +175,12 @@ ModelFile parse_model(const std::string& path, const std::optional<std::vector<s
   if (encoding->kind == FileKind::meta_graph) message = model.add_meta_graphs();
   if (encoding->kind == FileKind::graph) message = model.add_meta_graphs()->mutable_graph_def();
   const bool is_complete = parse(*message, content, encoding->is_text);
-  proto::MetaGraphDef& chosen = choose(model, tags);
+  const proto::MetaGraphDef& chosen = choose(model, tags);
   if (chosen.graph_def().node().empty()) fail("the graph has no nodes");
-  ModelFile parsed{encoding->kind, std::filesystem::absolute(file),
-                   std::make_shared<proto::MetaGraphDef>(std::move(chosen)), is_complete};
-  for (proto::MetaGraphDef& other : *model.mutable_meta_graphs()) {
-    if (&other != &chosen) parsed.other_graphs.push_back(std::move(other));
-  }
+  ModelFile parsed{encoding->kind, std::filesystem::absolute(file), std::make_shared<proto::MetaGraphDef>(),
+                   is_complete};
+  for (proto::MetaGraphDef& each : *model.mutable_meta_graphs())
+    (&each == &chosen ? *parsed.meta_graph : parsed.other_graphs.emplace_back()).Swap(&each);
   return parsed;
 }
 

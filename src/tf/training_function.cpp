@@ -194,13 +194,22 @@ bool calls_saved_function(const ir::Node& node) { return node.attrs.contains(kSa
 
 Tensors lower_saved_dropout(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
   const TrainingRecord* record = is_op(node, "Identity") ? record_of(node) : nullptr;
-  const std::string_view scope = std::string_view(node.name()).substr(0, node.name().rfind("/Identity"));
+  const std::string_view scope = std::string_view{node.name()}.substr(0, node.name().rfind("/Identity"));
   if (!record || scope == node.name()) return {};
   const auto found = record->dropouts.find(std::string(scope.substr(scope.rfind('/') + 1)));
   if (found == record->dropouts.end()) return {};
   const std::shared_ptr<ir::Graph> function = function_importer(model_of(node).meta_graph, node.dialect)(found->second);
   forget_seeds(*function);
   return lowerer.inline_region(*function, inputs);
+}
+
+Tensors lower_saved_function(const ir::Node& call, const Tensors& inputs, Lowerer& lowerer) {
+  try {
+    return lowerer.inline_region(call.region(), inputs);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::unsupported || !lowerer.mode()) throw;
+    throw error.within("its function for training cannot run, so train without training mode (--no-training-mode)");
+  }
 }
 
 }  // namespace regraft::tf

@@ -15,6 +15,7 @@ void use_saved_functions(const ir::Graph& graph, ir::Graph& snapshot, bool train
 
 /// Whether the node has become such a call.
 bool calls_saved_function(const ir::Node& node);
+Tensors lower_saved_function(const ir::Node& call, const Tensors& inputs, Lowerer& lowerer);
 
 /// For the Identity that a Dropout layer is in inference, what the layer's function for training gives. Else nothing.
 Tensors lower_saved_dropout(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer);

@@ -272,7 +272,8 @@ void name_variables(const ModelFile& file, const Objects& objects, ir::Graph& gr
   ir::Nodes variables = graph.nodes();
   std::erase_if(variables, [](const ir::Node* node) { return !is_variable(*node) || !node->cell; });
   // Of two handles of one variable, the one that was saved stands for it.
-  std::ranges::stable_partition(variables, [&](const ir::Node* node) { return file.places.contains(node->name()); });
+  std::stable_partition(variables.begin(), variables.end(),
+                        [&](const ir::Node* node) { return file.places.contains(node->name()); });
   std::unordered_set<const Cell*> seen;
   for (ir::Node* node : variables) {
     if (!seen.insert(node->cell.get()).second) continue;

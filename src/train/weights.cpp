@@ -39,22 +39,21 @@ NamedTensors float_constants(const Graph& graph) {
   return constants;
 }
 
-NamedTensors searchable_weights(const Graph& graph) {
+Tensors weights_matching(const Graph& graph, const std::string& pattern) {
   NamedTensors weights = graph.weights();
   for (const auto& [name, tensor] : graph.weights()) {
     if (name.ends_with(":0")) weights.emplace_back(name.substr(0, name.size() - 2), tensor);
   }
-  return weights;
+  const Tensors found = matches(weights, pattern);
+  return found.empty() ? matches(float_constants(graph), pattern) : found;
 }
 
 Tensors match(const Graph& graph, const std::string& pattern) {
-  const NamedTensors weights = searchable_weights(graph);
-  Tensors found = matches(weights, pattern);
-  if (found.empty()) found = matches(float_constants(graph), pattern);
+  Tensors found = weights_matching(graph, pattern);
   if (!found.empty()) return found;
   fail(Error::Kind::not_found, "no weight matches {}; {}", quote(pattern),
-       weights.empty() ? "the graph has only constants, and none of those does"
-                       : "the weights are " + quote_names(graph.weights()));
+       graph.weights().empty() ? "the graph has only constants, and none of those does"
+                               : "the weights are " + quote_names(graph.weights()));
 }
 
 Tensors select(const Graph& graph, const Selector& selector) {
@@ -84,9 +83,10 @@ Choice choose_weights(const Graph& graph, const StepOptions& options) {
   std::unordered_set<Tensor> left_out;
   for (const Selector& selector : options.freeze) {
     // What is frozen already may be frozen again.
-    const bool is_moot = is_pattern(graph, selector) && !select_state(graph, {selector}).empty() &&
-                         matches(searchable_weights(graph), std::get<std::string>(selector)).empty();
-    for (const Tensor tensor : is_moot ? Tensors() : select(graph, selector)) left_out.insert(tensor);
+    const Tensors found = is_pattern(graph, selector) && !select_state(graph, {selector}).empty()
+                              ? weights_matching(graph, std::get<std::string>(selector))
+                              : select(graph, selector);
+    left_out.insert(found.begin(), found.end());
   }
   Choice choice;
   const StoredNames names(*graph.operator->());

@@ -123,6 +123,13 @@ def test_dropout_behind_a_signature_of_the_authors_own(tmp_path):
     assert set(graph.run("y", feeds).ravel()) == {1}
 
 
+def test_a_training_function_that_cannot_run_is_refused(tmp_path):
+    tf_keras.Sequential([tf_keras.Input((2, 2, 1)), layers.RandomRotation(0.1)]).save(tmp_path)
+    graph = rg.load(tmp_path)
+    with pytest.raises(rg.Error, match="train without training mode"):
+        graph.run(list(graph.outputs.values()), dict.fromkeys(graph.inputs, X.reshape(6, 2, 2, 1)), training=True)
+
+
 def test_a_module_that_was_traced_for_both_modes(tmp_path):
     module = tf.Module()
     module.scale, module.kept = tf.Variable(2.0, name="scale"), tf.Variable(3.0, name="kept")

@@ -43,6 +43,10 @@ Tensors batch_normalization(const OnnxNode& n) {
   const Tensor batch_mean = mean(wide, axes);
   const Tensor batch_variance = var(wide, axes);
   if (n.training()) {
+    if (!n.has("momentum")) {
+      n.lowerer().note(text("{} does not hold the momentum of its batch normalisation, so that is ONNX's default, 0.9",
+                            n.source().dialect->file()));
+    }
     // PyTorch's running variance is unbiased, and ONNX's is not.
     const Tensor count = cast(count_over(wide, axes), wide.dtype());
     const bool is_unbiased = is_from_pytorch(n.source());
