@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "api/training.h"
 #include "array/fail.h"
@@ -190,6 +191,18 @@ std::string encode_header(const Json& header) {
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + encoded;
 }
 
+/// For one of the `unstored_variables` or the optimizer's state for it, the name that stood for it, or an empty one.
+std::optional<std::string> stand_in_for(const std::string& name,
+                                        const std::unordered_map<std::string, std::string>& unstored) {
+  if (const auto own = unstored.find(name); own != unstored.end()) return own->second;
+  // Such as "adam/WEIGHT/m".
+  const size_t first = name.find('/') + 1;
+  const size_t end = name.rfind('/');
+  const auto weight = first > 0 && end > first ? unstored.find(name.substr(first, end - first)) : unstored.end();
+  if (weight == unstored.end()) return std::nullopt;
+  return weight->second.empty() ? "" : name.substr(0, first) + weight->second + name.substr(end);
+}
+
 }  // namespace
 
 void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<Bookmark>& bookmark) {
@@ -243,6 +256,15 @@ void load_checkpoint(const Graph& graph, const std::string& path) {
     return entry.first.ends_with("/master") && entry.second->producer().role == ir::Role::state &&
            !reader.holds(entry.first);
   });
+  // Earlier releases kept fewer variables for some models, and so fewer of the optimizer's.
+  const auto unstored = unstored_variables(*graph.operator->());
+  std::vector<std::pair<Tensor, std::string>> copies;
+  std::erase_if(wanted, [&](const auto& entry) {
+    if (reader.holds(entry.first)) return false;
+    const std::optional<std::string> source = stand_in_for(entry.first, unstored);
+    if (source && reader.holds(*source) && graph.contains(*source)) copies.emplace_back(entry.second, *source);
+    return source.has_value();
+  });
   // What was trained in the graph that wrote the file may be a constant in this one.
   const StoredNames names(*graph.operator->());
   for (const ir::Node* node : graph->nodes()) {
@@ -255,6 +277,8 @@ void load_checkpoint(const Graph& graph, const std::string& path) {
     stored.cell->write(values[i]);
     if (stored.role == ir::Role::constant) graph->invalidate_facts();
   }
+  for (const auto& [variable, source] : copies)
+    variable->producer().cell->write(graph[source]->producer().cell->read());
 }
 
 }  // namespace regraft::train

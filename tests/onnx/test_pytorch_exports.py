@@ -122,6 +122,22 @@ def test_an_export_without_its_identities_is_separated_too(tmp_path):
     assert (len(graph.weights), len(graph.state)) == (len(list(model.parameters())), 2)
 
 
+def test_a_checkpoint_from_when_merged_tensors_were_one_still_opens(tmp_path):
+    model, x = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4)).eval(), torch.randn(3, 4)
+    torch.onnx.export(model, (x,), tmp_path / "apart.onnx", dynamo=False, input_names=["x"], output_names=["y"])
+    message = onnx.load(tmp_path / "apart.onnx")
+    # In any other file, an Identity is a tie.
+    message.producer_name = "someone"
+    onnx.save(message, tmp_path / "one.onnx")
+    one, apart = rg.load(tmp_path / "one.onnx"), rg.load(tmp_path / "apart.onnx")
+    assert len(one.weights) < len(apart.weights)
+    steps = [rg.optim.Adam(0.1).minimize((graph["y"] ** 3).mean()) for graph in (one, apart)]
+    one.run(steps[0], {"x": x.numpy()})
+    rg.train.save_checkpoint(one, tmp_path / "checkpoint")
+    rg.train.load_checkpoint(apart, tmp_path / "checkpoint")
+    assert_close(apart.run("y", {"x": x.numpy()}), one.run("y", {"x": x.numpy()}))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_tables_of_positions(dtype, rng, tmp_path):
     line = sinusoids(600, 16).numpy()
