@@ -56,28 +56,30 @@ struct Strip {
   Destination to;
 };
 
-/// One panel of a strip, or with one vector its first half, summed in registers.
+/// Half a panel of a strip, one or two, summed in registers.
 template <int Rows, int Vectors>
 HWY_INLINE void multiply_tile(const Strip& strip, const float* b, const Destination& to, int64_t column) {
   hn::Vec<decltype(kTag)> sums[Rows][Vectors];
   const auto for_each_sum = [&](const auto& body) HWY_ATTR __attribute__((always_inline)) {
-#pragma GCC unroll 12
+#pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) body(sums[i / Vectors][i % Vectors], i / Vectors, i % Vectors * kLanes);
   };
   for_each_sum([](auto& sum, int64_t, int64_t) HWY_ATTR { sum = hn::Zero(kTag); });
   const auto [first, row_stride, column_stride] = strip.a;
   const int64_t b_stride = strip.b.row_stride;
+  const int64_t panel_stride = strip.b.panel_stride;
   const float* upper = first;
   const float* lower = first + (Rows > 3 ? 3 * row_stride : 0);
 #pragma GCC unroll 2
   for (int64_t k = strip.depth; k > 0; --k, upper += column_stride, lower += column_stride, b += b_stride) {
-    const auto left = hn::LoadU(kTag, b);
-    const auto right = hn::LoadU(kTag, b + (Vectors - 1) * kLanes);
+    hn::Vec<decltype(kTag)> terms[Vectors];
+#pragma GCC unroll 4
+    for (int i = 0; i < Vectors; ++i) terms[i] = hn::LoadU(kTag, b + i / 2 * panel_stride + i % 2 * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) {
       const auto factor = hn::Set(kTag, (row < 3 ? upper : lower)[row % 3 * row_stride]);
-      sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
-      if constexpr (Vectors == 2) sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
+#pragma GCC unroll 4
+      for (int i = 0; i < Vectors; ++i) sums[row][i] = hn::MulAdd(factor, terms[i], sums[row][i]);
     }
   }
   const int64_t stride = to.stride;
@@ -113,7 +115,7 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, Fetcher& next_block, Fetche
   const float* source = nullptr;
   for (const float* each : sources) source = each ? each : source;
   const float* b = strip.b.data;
-  for (int64_t column = 0; column < strip.columns; column += kWidth, b += strip.b.panel_stride) {
+  const auto fetch = [&](int64_t column) HWY_ATTR __attribute__((always_inline)) {
     next_block.fetch_some();
     next_strip.fetch_some();
     // The tile below this one.
@@ -121,6 +123,18 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, Fetcher& next_block, Fetche
     if (source) {
       for (int64_t row = Rows; row < Rows + kStripHeight; ++row) __builtin_prefetch(source + row * to.stride + column);
     }
+  };
+  int64_t column = 0;
+  // AVX-512 has the registers for two panels.
+  if constexpr (kLanes == 16) {
+    for (; column + 2 * kWidth <= strip.columns; column += 2 * kWidth, b += 2 * strip.b.panel_stride) {
+      fetch(column);
+      fetch(column + kWidth);
+      multiply_tile<Rows, 4>(strip, b, to, column);
+    }
+  }
+  for (; column < strip.columns; column += kWidth, b += strip.b.panel_stride) {
+    fetch(column);
     if (column + kWidth > strip.columns) return multiply_rest<Rows>(strip, b, column);
     multiply_tile<Rows, 2>(strip, b, to, column);
   }
