@@ -4,6 +4,7 @@
 
 #include "api/lowered.h"
 #include "api/named.h"
+#include "core/regularization.h"
 #include "core/state.h"
 #include "core/training.h"
 #include "graph/lookup.h"
@@ -59,6 +60,10 @@ TrainingMode mode_for(const ir::Graph& graph, const ir::Nodes& steps) {
     for (const ir::Node* held : step->control_inputs()) mode.held.insert(held->cell.get());
   }
   mode.trained.erase(nullptr);
+  for (const ir::Node* node : graph.nodes()) {
+    if (const std::optional<double> momentum = ops::recorded_momentum(*node); momentum && node->cell)
+      mode.momenta[node->cell.get()] = *momentum;
+  }
   tf::describe_norms(graph, mode);
   return mode;
 }
@@ -125,6 +130,19 @@ std::unordered_map<std::string, std::string> unstored_variables(const ir::Graph&
   return sources;
 }
 
+void untie_weights(ir::Graph& graph, const std::function<bool(const std::string&)>& is_apart) {
+  for (const Tensor tied : onnx::tied_transposes(graph)) {
+    if (!is_apart(tied->name())) continue;
+    const Tensor source = tied->producer().input(0);
+    if (std::ranges::any_of(source->users(), [](const ir::Node* user) { return user->is(ops::assign_op); })) {
+      fail(
+          "it holds {} apart from {}, which the step trains as one weight; call load_checkpoint before making the step",
+          quote(tied->name()), quote(source->name()));
+    }
+    onnx::untie(tied);
+  }
+}
+
 void make_variable(ir::Node& stored, ir::Role role) {
   if (stored.role != ir::Role::constant) return;
   stored.role = role;
@@ -170,8 +188,13 @@ std::vector<std::string> training_notes(const Graph& graph, Node step, bool trai
   };
   try {
     const RunSnapshot run = snapshot_run(source, feeding.tensors, {}, {step.operator->()}, training);
-    if (!run.training) return {};
     const ir::Nodes nodes = ir::ancestors({step.operator->()});
+    for (const ir::Node* node : nodes) {
+      if (node->dialect && node->attrs.contains(ops::kLostTermsAttribute))
+        add(text("{} was converted from a model with regularisers or constraints, which are left out",
+                 node->dialect->file()));
+    }
+    if (!run.training) return notes;
     std::ranges::for_each(onnx::training_notes(nodes), add);
     std::ranges::for_each(tf::training_notes(nodes), add);
     lower(*run.graph, feeding.facts, {.training = run.training, .note = add});

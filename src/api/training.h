@@ -27,6 +27,10 @@ NamedTensors variables_of(const ir::Graph& graph);
 /// therefore lack. Each name leads to that of the variable that the file merges it with, or to an empty one.
 std::unordered_map<std::string, std::string> unstored_variables(const ir::Graph& graph);
 
+/// Gives a weight of its own to each matrix that a reader tied to another, if `is_apart(name)`. Throws if a step has
+/// been made for the two as one.
+void untie_weights(ir::Graph& graph, const std::function<bool(const std::string&)>& is_apart);
+
 /// Gives a constant this role, so that runs can assign to it. A variable keeps the role that it has.
 void make_variable(ir::Node& stored, ir::Role role);
 

@@ -16,6 +16,7 @@
 #include "cli/results.h"
 #include "cli/saving.h"
 #include "cli/terminal.h"
+#include "train/checkpoint.h"
 #include "train/parameters.h"
 #include "train/scores.h"
 
@@ -219,6 +220,7 @@ void train_model(const TrainArguments& arguments) {
   options.data_parallel = true;
   options.on_step = [](const train::Report&) { return is_interrupted == 0; };
 
+  if (options.resume && path_exists(*options.checkpoint)) train::untie_as_in_checkpoint(graph, *options.checkpoint);
   const Tensor loss = objective ? objective->loss() : plan.step ? plan.loss : train::with_ratio_exposed(plan.loss);
   const Node step = plan.step ? *plan.step : minimize(loss, arguments.optimizer, train::count_steps(data, options));
   if (leads && options.resume && !path_exists(*options.checkpoint))

@@ -79,6 +79,8 @@ bool ends_in(std::string_view name, std::initializer_list<std::string_view> endi
 struct Raw {
   bool is_image = false;
   bool is_centred = false;
+  /// What has shifted or scaled it, and is not named as a statistic.
+  std::vector<const ir::Node*> presumed = {};
 };
 
 bool normalizes(const ir::Node& leaf, Arithmetic how, const Raw& data) {
@@ -172,12 +174,19 @@ std::unordered_set<const ir::Node*> input_normalizers(const ir::Nodes& nodes,
       }
     }
     if (is_mixed) continue;
+    const Arithmetic how = arithmetic_of(*node);
+    // What feeds such a function, as the centres and widths of a radial basis do, is a layer itself.
+    if (data && (how == Arithmetic::nonlinear ||
+                 (how == Arithmetic::multiply && node->inputs().front() == node->inputs().back()))) {
+      for (const ir::Node* presumed : data->presumed) normalizers.erase(presumed);
+    }
     if (data && leaf) {
-      const Arithmetic how = arithmetic_of(*node);
       const bool commutes = how == Arithmetic::add || how == Arithmetic::multiply;
-      if (how == Arithmetic::other || (!commutes && !raw.contains(node->input(0))) || !normalizes(*leaf, how, *data))
+      if (how == Arithmetic::other || how == Arithmetic::nonlinear || (!commutes && !raw.contains(node->input(0))) ||
+          !normalizes(*leaf, how, *data))
         continue;
       normalizers.insert(leaf);
+      if (!is_named_as_statistic(leaf->output()->name())) data->presumed.push_back(leaf);
       data->is_centred = how == Arithmetic::subtract || how == Arithmetic::add;
     }
     for (const Tensor output : node->outputs()) {

@@ -20,9 +20,9 @@ bool is_sinusoidal(const Array& value);
 /// Whether a tensor of this name is a mean, a variance or a deviation.
 bool is_named_as_statistic(std::string_view name);
 
-enum class Arithmetic : uint8_t { other, add, subtract, multiply, divide };
+enum class Arithmetic : uint8_t { other, add, subtract, multiply, divide, nonlinear };
 
-/// The stored leaves that shift or scale an input before any layer has seen it. `nodes` are in order.
+/// The stored leaves that shift or scale an input on its way to the first layer. `nodes` are in order.
 std::unordered_set<const ir::Node*> input_normalizers(const ir::Nodes& nodes,
                                                       const std::function<Arithmetic(const ir::Node&)>& arithmetic_of);
 

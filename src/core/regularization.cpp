@@ -162,6 +162,33 @@ std::unordered_map<Tensor, std::function<Tensor(Tensor)>> constraints_in(const i
   return constraints;
 }
 
+std::unordered_map<const Cell*, Attributes> attributes_for_conversion(const ir::Graph& graph) {
+  std::unordered_map<const Cell*, Attributes> all;
+  for (const ir::Node* node : graph.nodes()) {
+    for (const char* name : {kMomentumAttribute, kLostTermsAttribute}) {
+      if (node->cell && node->attrs.contains(name)) all[node->cell.get()].emplace(name, node->attrs.at(name));
+    }
+    const TrainingRules* rules = rules_of(*node);
+    if (!rules) continue;
+    for (const auto& [mean, momentum] : rules->momenta_of(*node)) {
+      if (const Cell* cell = mean->producer().cell.get()) all[cell][kMomentumAttribute] = momentum;
+    }
+    const TrainingTerms terms = rules->terms_of(*node);
+    if (terms.weight_penalties.empty() && terms.activity_penalties.empty() && terms.constraints.empty()) continue;
+    for (const Tensor stored : node->cell ? node->outputs() : node->inputs()) {
+      if (stored && stored->producer().role == ir::Role::weight)
+        all[stored->producer().cell.get()][kLostTermsAttribute] = true;
+    }
+  }
+  return all;
+}
+
+std::optional<double> recorded_momentum(const ir::Node& leaf) {
+  const auto found = leaf.attrs.find(kMomentumAttribute);
+  const double* momentum = found == leaf.attrs.end() ? nullptr : std::get_if<double>(&found->second);
+  return momentum ? std::optional(*momentum) : std::nullopt;
+}
+
 Tensor mask_of(Tensor output) {
   const ir::Node& node = output->producer();
   if (node.is(identity_op) || node.is(cast_op)) return mask_of(node.input(output->index()));

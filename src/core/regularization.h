@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -48,7 +49,20 @@ class TrainingRules {
   virtual TrainingTerms terms_of(const ir::Node& node) const = 0;
   /// As the function below, for a tensor that a node of the dialect computes.
   virtual Tensor mask_of(Tensor output) const = 0;
+  /// The running means among the node and its inputs, each with its momentum as `kMomentumAttribute` has it.
+  virtual std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const = 0;
 };
+
+// A conversion leaves a model's layers behind, so it writes these beside the stored tensors.
+
+/// On a running mean. It is 1 for a norm that uses its stored statistics in training too.
+inline constexpr const char* kMomentumAttribute = "_regraft_momentum";
+/// On a weight of a layer that had a penalty or a constraint.
+inline constexpr const char* kLostTermsAttribute = "_regraft_lost_terms";
+
+/// Those attributes, for the stored tensors that need any.
+std::unordered_map<const Cell*, Attributes> attributes_for_conversion(const ir::Graph& graph);
+std::optional<double> recorded_momentum(const ir::Node& leaf);
 
 /// The sum of the penalties that the nodes before `loss` put on their results and on these weights, or null.
 Tensor penalty_of(Tensor loss, const Tensors& weights);

@@ -134,9 +134,11 @@ const ir::Node* variable_behind(Tensor read) {
 bool is_frozen_norm(const Lowerer& lowerer, const Tensors& weights, Tensor mean) {
   const TrainingMode* mode = lowerer.mode();
   if (!mode) return false;
+  const ir::Node* stored = variable_behind(mean);
+  const auto momentum = mode->momenta.find(stored ? stored->cell.get() : nullptr);
+  if (momentum != mode->momenta.end() && momentum->second == 1) return true;
   const Origin origin = origin_of(weights, *mode);
   if (origin != Origin::constants) return origin == Origin::frozen_variables;
-  const ir::Node* stored = variable_behind(mean);
   return stored ? mode->held.contains(stored->cell.get()) : origin_of({mean}, *mode) == Origin::constants;
 }
 

@@ -24,7 +24,7 @@ struct TrainingMode {
   std::unordered_set<const Cell*> updated_by_file;
   /// By the scale or the offset of a frozen batch normalisation, for files whose training form does not read these.
   std::unordered_map<const Cell*, Statistics> frozen_statistics;
-  /// By the running mean, for files that keep it apart from the node.
+  /// By the running mean, for files that keep it apart from the node. A norm is frozen where it is 1.
   std::unordered_map<const Cell*, double> momenta;
 };
 

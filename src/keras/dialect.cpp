@@ -59,6 +59,14 @@ bool KerasDialect::differentiable(const ir::Node& node, size_t input) const {
   return signature_of(node).lowering->differentiable.contains(input);
 }
 
+std::vector<std::pair<Tensor, double>> KerasDialect::momenta_of(const ir::Node& node) const {
+  const Tensor mean = is_layer(node, {"BatchNormalization"}) ? input_named(node, "moving_mean") : Tensor();
+  if (!mean) return {};
+  const Config config = config_of(node);
+  return {
+      {mean, config.flag("training", true) && config.flag("trainable", true) ? config.number("momentum", 0.99) : 1}};
+}
+
 bool is_keras(const ir::Node& node) { return node.dialect && node.dialect->name() == "keras"; }
 
 bool is_layer(const ir::Node& node, std::initializer_list<std::string_view> classes) {

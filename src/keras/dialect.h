@@ -42,6 +42,7 @@ class KerasDialect final : public Dialect, public ops::TrainingRules {
   bool differentiable(const ir::Node& node, size_t input) const override;
   ops::TrainingTerms terms_of(const ir::Node& node) const override;
   Tensor mask_of(Tensor output) const override;
+  std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const override;
 
  private:
   std::string file_;

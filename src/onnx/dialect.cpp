@@ -80,4 +80,11 @@ bool OnnxDialect::has_own_mode(const ir::Node& node) const {
   return is_standard(node, "If") && std::ranges::count_if(node.regions, trains) == 1;
 }
 
+std::vector<std::pair<Tensor, double>> OnnxDialect::momenta_of(const ir::Node& node) const {
+  if (!is_standard(node, "BatchNormalization") || node.inputs().size() < 4 || !node.input(3)) return {};
+  const double* momentum = node.attrs.contains("momentum") ? std::get_if<double>(&node.attrs.at("momentum")) : nullptr;
+  if (!momentum) return {};
+  return {{node.input(3), *momentum}};
+}
+
 }  // namespace regraft::onnx

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/regularization.h"
 #include "graph/node.h"
 
 namespace regraft::onnx {
@@ -59,7 +60,7 @@ Container recorded_container(Tensor tensor);
 /// Whether the node is this op of the standard domain.
 bool is_standard(const ir::Node& node, std::string_view op);
 
-class OnnxDialect : public Dialect {
+class OnnxDialect : public Dialect, public ops::TrainingRules {
  public:
   OnnxDialect(std::string path, std::shared_ptr<const proto::ModelProto> model)
       : path_(std::move(path)), model_(std::move(model)) {}
@@ -75,6 +76,10 @@ class OnnxDialect : public Dialect {
   bool differentiable(const ir::Node& node, size_t input) const override;
   bool passes_straight_through(const ir::Node& node, size_t input) const override;
   bool has_own_mode(const ir::Node& node) const override;
+
+  ops::TrainingTerms terms_of(const ir::Node& /*node*/) const override { return {}; }
+  Tensor mask_of(Tensor /*output*/) const override { return {}; }
+  std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const override;
 
  private:
   std::string path_;

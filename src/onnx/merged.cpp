@@ -289,12 +289,20 @@ void drop_if_zeros(ir::Node& bias) {
   bias.graph().remove(bias);
 }
 
+void store_transposed(Tensor transpose) {
+  ir::Node& node = transpose->producer();
+  const ir::Node& source = node.input(0)->producer();
+  make_stored(node, transposed(source.cell->read()), source.role);
+  edit_record(node, [](Record& own) { own.node = nullptr; });
+}
+
 void merge(ir::Node& copy, const ir::Node& original) {
   if (!record_of(copy)->node) {
     ir::replace_uses(copy.output(), original.output());
     copy.graph().remove_aliases([&](Tensor tensor) { return tensor == copy.output(); });
     return copy.graph().remove(copy);
   }
+  copy.attrs.clear();
   make_computed(copy, "Identity", original.output());
   for (ir::Node* user : ir::Nodes(copy.output()->users())) {
     const bool read_original =
@@ -317,13 +325,37 @@ std::vector<std::pair<Tensor, Tensor>> restored_parameters(const ir::Graph& grap
   std::map<const proto::TensorProto*, Tensor> originals;
   for (const ir::Node* node : graph.nodes()) {
     const Record* record = node->cell ? record_of(*node) : nullptr;
-    if (record && record->was_merged) restored.emplace_back(node->output(), originals[record->initializer]);
-    if (record && !record->was_merged) originals[record->initializer] = node->output();
+    if (!record) continue;
+    if (record->was_merged) {
+      const Tensor original = originals[record->initializer];
+      restored.emplace_back(node->output(), original);
+      if (original) restored.emplace_back(original, Tensor());
+    } else {
+      originals[record->initializer] = node->output();
+      if (node->cell->read().size() == 1 && is_from_pytorch(*node)) restored.emplace_back(node->output(), Tensor());
+    }
   }
   return restored;
 }
 
+Tensors tied_transposes(const ir::Graph& graph) {
+  Tensors tied;
+  for (const ir::Node* node : graph.nodes()) {
+    if (!record_of(*node) || record_of(*node)->node != &transpose_message()) continue;
+    const ir::Node& source = node->input(0)->producer();
+    if (source.cell && source.cell->read().rank() == 2 && node->attrs.empty()) tied.push_back(node->output());
+  }
+  return tied;
+}
+
+void untie(Tensor transpose) {
+  store_transposed(transpose);
+  transpose->graph().note_edit();
+  transpose->graph().invalidate_facts();
+}
+
 void store_as_exported(ir::Graph& prepared, bool has_step) {
+  if (!has_step) std::ranges::for_each(tied_transposes(prepared), store_transposed);
   std::map<const proto::TensorProto*, const ir::Node*> originals;
   for (ir::Node* node : prepared.nodes()) {
     const Record* record = record_of(*node);
@@ -332,19 +364,15 @@ void store_as_exported(ir::Graph& prepared, bool has_step) {
       if (!has_step && !is_output(node->output())) drop_if_zeros(*node);
       continue;
     }
-    if (record->node == &transpose_message()) {
-      const ir::Node& source = node->input(0)->producer();
-      if (has_step || !source.cell || source.cell->read().rank() != 2 || !node->attrs.empty()) continue;
-      make_stored(*node, transposed(source.cell->read()), source.role);
-    } else if (!record->was_merged) {
+    if (record->node == &transpose_message()) continue;
+    if (!record->was_merged) {
       originals[record->initializer] = node;
-      continue;
     } else if (const ir::Node* original = originals[record->initializer];
                original && !has_step && !is_output(node->output()) && original->cell->read() == node->cell->read()) {
       merge(*node, *original);
-      continue;
+    } else {
+      edit_record(*node, [](Record& own) { own.node = nullptr; });
     }
-    edit_record(*node, [](Record& own) { own.node = nullptr; });
   }
 }
 

@@ -16,6 +16,8 @@ namespace regraft::onnx {
 namespace {
 
 constexpr std::string_view kRoleKey = "regraft.role";
+constexpr std::string_view kFixedKey = "regraft.fixed_statistics";
+constexpr std::string_view kLostTermsKey = "regraft.lost_terms";
 
 /// How a stored tensor, or what is computed from stored tensors alone, meets the data. Later ones outrank earlier ones.
 enum class Use : uint8_t {
@@ -167,6 +169,9 @@ Arithmetic arithmetic_of(const ir::Node& node) {
   if (is_standard(node, "Add")) return Arithmetic::add;
   if (is_standard(node, "Sub")) return Arithmetic::subtract;
   if (is_standard(node, "Mul")) return Arithmetic::multiply;
+  if (is_any_of(node, {"Pow", "Exp", "Abs", "Sigmoid", "Tanh", "Relu", "Softplus", "Erf", "Sin", "Cos", "ReduceL2",
+                       "ReduceSumSquare"}))
+    return Arithmetic::nonlinear;
   return is_standard(node, "Div") ? Arithmetic::divide : Arithmetic::other;
 }
 
@@ -238,16 +243,26 @@ void assign_roles(const ir::Graph& graph) {
   for (const auto& [name, tensor] : graph.outputs) outputs.push_back(tensor);
   const Evidence evidence(graph, outputs);
   for (ir::Node* node : graph.nodes()) {
-    if (node->cell) node->role = evidence.role_of(*node);
+    if (!node->cell) continue;
+    node->role = evidence.role_of(*node);
+    const proto::TensorProto* tensor = record_of(*node)->node ? nullptr : record_of(*node)->initializer;
+    for (int i = 0; tensor && i < tensor->metadata_props_size(); ++i) {
+      if (tensor->metadata_props(i).key() == kFixedKey) node->attrs[ops::kMomentumAttribute] = 1.0;
+      if (tensor->metadata_props(i).key() == kLostTermsKey) node->attrs[ops::kLostTermsAttribute] = true;
+    }
   }
 }
 
 void record_role(const ir::Node& leaf, proto::TensorProto& tensor) {
-  const std::string word = word_for_role(leaf);
-  if (word.empty()) return;
-  proto::StringStringEntryProto& entry = *tensor.add_metadata_props();
-  entry.set_key(std::string(kRoleKey));
-  entry.set_value(word);
+  const auto add = [&](std::string_view key, const std::string& value) {
+    proto::StringStringEntryProto& entry = *tensor.add_metadata_props();
+    entry.set_key(std::string(key));
+    entry.set_value(value);
+  };
+  if (const std::string word = word_for_role(leaf); !word.empty()) add(kRoleKey, word);
+  // Any other momentum is an attribute of its node.
+  if (ops::recorded_momentum(leaf) == 1) add(kFixedKey, "1");
+  if (leaf.attrs.contains(ops::kLostTermsAttribute)) add(kLostTermsKey, "1");
 }
 
 }  // namespace regraft::onnx

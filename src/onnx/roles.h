@@ -12,7 +12,8 @@ class TensorProto;
 /// graph is used, and makes it a weight or state where that is plain.
 void assign_roles(const ir::Graph& graph);
 
-/// Writes down the role of a stored tensor that did not come from ONNX, for `assign_roles` to find.
+/// Writes down the role of a stored tensor that did not come from ONNX, and what else training needs of it, for
+/// `assign_roles` to find.
 void record_role(const ir::Node& leaf, proto::TensorProto& tensor);
 
 }  // namespace regraft::onnx

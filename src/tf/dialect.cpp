@@ -85,6 +85,8 @@ void TfDialect::rescope(ir::Node& node, const std::string& prefix) const {
 
 ops::TrainingTerms TfDialect::terms_of(const ir::Node& node) const { return training_terms(node); }
 
+std::vector<std::pair<Tensor, double>> TfDialect::momenta_of(const ir::Node& node) const { return saved_momenta(node); }
+
 const ModelFile& model_of(const ir::Node& node) { return static_cast<const TfDialect&>(*node.dialect).model(); }
 
 const proto::NodeDef* node_def_of(const ir::Node& node) {

@@ -34,6 +34,7 @@ class TfDialect final : public Dialect, public ops::TrainingRules {
   ops::TrainingTerms terms_of(const ir::Node& node) const override;
   /// A file's functions keep their masks to themselves.
   Tensor mask_of(Tensor /*output*/) const override { return {}; }
+  std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const override;
 
  private:
   std::string file_;

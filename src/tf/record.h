@@ -26,6 +26,7 @@ struct Trace {
   std::vector<size_t> results;
   /// The results from here on are penalties, such as those of activity regularisers.
   size_t first_loss;
+  bool has_losses;
 };
 
 struct TrainingRecord {
@@ -39,6 +40,8 @@ struct TrainingRecord {
   std::map<std::string, std::string> dropouts;
   /// By the node of the moving mean.
   std::map<std::string, double> momenta;
+
+  bool is_of_keras3 = false;
 
   // From the description of Keras 2's layers.
 

@@ -38,7 +38,7 @@ std::vector<size_t> first_positions(size_t count) {
 
 // A model without a signature.
 
-/// A function of the saved object, with the traces that are for inference.
+/// A function of the saved object, with the traces that are for inference if it has any.
 struct Method {
   std::string name;
   std::vector<Concrete> traces;
@@ -49,7 +49,8 @@ std::vector<Method> methods_of(const Objects& objects) {
   std::vector<Method> methods;
   for (const auto& child : objects[kRoot].children()) {
     std::vector<Concrete> traces = objects.traces_of(child.node_id());
-    std::erase_if(traces, [](const Concrete& trace) { return trace.training.value_or(false); });
+    const auto is_for_training = [](const Concrete& trace) { return trace.training.value_or(false); };
+    if (!std::ranges::all_of(traces, is_for_training)) std::erase_if(traces, is_for_training);
     // Keras traces a model again under the names of its inputs.
     if (is_keras && traces.size() > 1) traces.resize(1);
     if (!traces.empty()) methods.push_back({child.local_name(), traces});
@@ -193,7 +194,7 @@ class TraceFinder {
       return std::nullopt;
     }
 
-    Trace trace{*function, entry_.arguments, entry_.results, results.size()};
+    Trace trace{*function, entry_.arguments, entry_.results, results.size(), flatten(all).size() > results.size()};
     trace.arguments.resize(arguments);
     if (std::ranges::any_of(trace.results, [&](size_t result) { return result >= results.size(); }))
       return std::nullopt;
@@ -276,6 +277,7 @@ std::optional<std::string> dropout_in(const proto::FunctionDef& function) {
 void read_layer_functions(const ModelFile& file, const Objects& objects, TrainingRecord& record) {
   std::set<std::string> ambiguous;
   for (int layer = 0; layer < objects.count(); ++layer) {
+    if (record.training && objects.child(layer, "moving_mean") < 0) continue;
     const std::vector<Concrete> traces = objects.traces_of(objects.child(layer, kCallWithLosses));
     const auto trace = std::ranges::find(traces, true, &Concrete::training);
     const proto::FunctionDef* function = trace == traces.end() ? nullptr : find_function(file, trace->name);
@@ -358,7 +360,8 @@ TrainingRecord read_training_record(const ModelFile& file, const Objects& object
     record.inference = finder.find(false);
     record.penalties = find_penalties(objects);
   }
-  if (!record.training) read_layer_functions(file, objects, record);
+  read_layer_functions(file, objects, record);
+  record.is_of_keras3 = objects.child(kRoot, "_all_variables") >= 0 || objects.child(kRoot, "_build_shapes_dict") >= 0;
   try {
     read_layers(file, objects, read_layer, record);
   } catch (const Error&) {

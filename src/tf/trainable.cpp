@@ -50,6 +50,8 @@ Arithmetic arithmetic_of(const ir::Node& node) {
   if (is_op(node, {"Add", "AddV2", "BiasAdd"})) return Arithmetic::add;
   if (is_op(node, "Sub")) return Arithmetic::subtract;
   if (is_op(node, "Mul")) return Arithmetic::multiply;
+  if (is_op(node, {"Pow", "Square", "Exp", "Abs", "Sigmoid", "Tanh", "Relu", "Softplus", "Erf", "Sin", "Cos"}))
+    return Arithmetic::nonlinear;
   return is_op(node, {"RealDiv", "Div"}) ? Arithmetic::divide : Arithmetic::other;
 }
 

@@ -80,6 +80,12 @@ bool had_dropout(const proto::GraphDef& graph) {
          });
 }
 
+bool lacks_its_gradient(const ir::Node& node) {
+  const std::string rule = attribute_or(node, "_gradient_op_type", std::string());
+  // Every call and loop has the attribute, for TensorFlow's own use.
+  return is_tf(node) && node.regions.empty() && !rule.empty() && rule != "Identity";
+}
+
 bool has_sequence_output(const ModelFile& file) {
   const auto signature = file.meta_graph->signature_def().find(file.signature);
   return signature == file.meta_graph->signature_def().end() ||
@@ -98,6 +104,7 @@ std::vector<std::string> notes_on(const Dialect& dialect, const ModelFile& file,
   }
   if (!record.training && record.has_activity_regularizer)
     add("holds these outputs without their activity regularisers, so those are left out");
+  if (record.is_of_keras3) add("holds no regularisers or constraints, so any that the model had are left out");
   if (record.has_mask && has_sequence_output(file))
     add("does not hold the mask of its outputs, so padded steps count in the loss");
   if (record.is_description_damaged)
@@ -160,6 +167,9 @@ std::vector<std::string> training_notes(const ir::Nodes& nodes) {
   std::vector<std::string> notes;
   std::unordered_set<const Dialect*> seen;
   for (const ir::Node* node : nodes) {
+    if (is_tf(*node) && holds_within(*node, lacks_its_gradient))
+      notes.push_back(text("{} names a custom gradient that it does not hold, so the forward ops are differentiated",
+                           node->dialect->file()));
     if (!is_tf(*node) || !seen.insert(node->dialect.get()).second) continue;
     const bool draws = std::ranges::any_of(
         nodes, [&](const ir::Node* each) { return each->dialect == node->dialect && holds_within(*each, is_random); });

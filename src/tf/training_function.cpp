@@ -68,6 +68,15 @@ void forget_seeds(const ir::Graph& function) {
   }
 }
 
+/// Whether a function may assign to the variable that is this argument of its.
+bool may_assign(Tensor handle) {
+  return std::ranges::any_of(handle->users(), [&](const ir::Node* user) {
+    if (!is_call(*user)) return !is_op(*user, "ReadVariableOp");
+    const auto position = static_cast<size_t>(std::ranges::find(user->inputs(), handle) - user->inputs().begin());
+    return position >= user->region().parameters().size() || may_assign(user->region().parameters()[position]);
+  });
+}
+
 /// A signature's call in a snapshot.
 class ModelCall {
  public:
@@ -158,7 +167,7 @@ ops::TrainingTerms training_terms(const ir::Node& node) {
           {node.output(), [formula = found->second](Tensor x) { return ops::penalty(x, formula); }});
   }
   const TrainingRecord* record = record_of_call(node);
-  if (record && (!record->penalties.empty() || record->training)) {
+  if (record && (!record->penalties.empty() || (record->training && record->training->has_losses))) {
     terms.activity_penalties.push_back(
         {node.output(), [](Tensor output) {
            const Facts scalar{Type::of(DType::float32, {})};
@@ -166,6 +175,26 @@ ops::TrainingTerms training_terms(const ir::Node& node) {
          }});
   }
   return terms;
+}
+
+std::vector<std::pair<Tensor, double>> saved_momenta(const ir::Node& node) {
+  const TrainingRecord* record = record_of_call(node);
+  if (!record || record->momenta.empty()) return {};
+  const std::optional<Trace>& trace = record->training;
+  const std::shared_ptr<ir::Graph> function =
+      trace ? function_importer(model_of(node).meta_graph, node.dialect)(trace->function.name) : nullptr;
+  const auto is_moved = [&](const std::string& name) {
+    const std::vector<std::string>& captures = trace->function.captures;
+    const auto from_end = captures.end() - std::ranges::find(captures, name);
+    return from_end > 0 && may_assign(function->parameters().end()[-from_end]);
+  };
+  std::vector<std::pair<Tensor, double>> momenta;
+  for (size_t i = 0; i < node.inputs().size(); ++i) {
+    const auto found = record->momenta.find(node_def_of(node)->input(static_cast<int>(i)));
+    if (found != record->momenta.end())
+      momenta.emplace_back(node.input(i), !function || is_moved(found->first) ? found->second : 1);
+  }
+  return momenta;
 }
 
 void use_saved_functions(const ir::Graph& graph, ir::Graph& snapshot, bool training) {

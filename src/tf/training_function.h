@@ -9,6 +9,9 @@ namespace regraft::tf {
 /// TrainingRules::terms_of.
 ops::TrainingTerms training_terms(const ir::Node& node);
 
+/// TrainingRules::momenta_of.
+std::vector<std::pair<Tensor, double>> saved_momenta(const ir::Node& node);
+
 /// In a snapshot of `graph`, has each signature's call run the function for this mode, and give the penalties that the
 /// snapshot asks for. It must not have been restructured yet.
 void use_saved_functions(const ir::Graph& graph, ir::Graph& snapshot, bool training);

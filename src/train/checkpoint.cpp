@@ -248,7 +248,17 @@ std::optional<Bookmark> read_bookmark(const std::string& path) { return Reader(p
 
 void save_checkpoint(const Graph& graph, const std::string& path) { write_checkpoint(graph, path, std::nullopt); }
 
+void untie_as_in_checkpoint(const Graph& graph, const std::string& path) {
+  const Reader reader(path);
+  try {
+    untie_weights(*graph.operator->(), [&](const std::string& name) { return reader.holds(name); });
+  } catch (const Error& error) {
+    throw error.within(text("the checkpoint {}", path));
+  }
+}
+
 void load_checkpoint(const Graph& graph, const std::string& path) {
+  untie_as_in_checkpoint(graph, path);
   Reader reader(path);
   NamedTensors wanted = variables_of(*graph.operator->());
   // The step repairs a 16-bit weight's float32 copy that is out of date.
@@ -273,9 +283,11 @@ void load_checkpoint(const Graph& graph, const std::string& path) {
   }
   const std::vector<Array> values = reader.read(wanted);
   for (size_t i = 0; i < wanted.size(); ++i) {
-    const ir::Node& stored = wanted[i].second->producer();
+    ir::Node& stored = wanted[i].second->producer();
     stored.cell->write(values[i]);
     if (stored.role == ir::Role::constant) graph->invalidate_facts();
+    // The next checkpoint must hold it too.
+    if (is_float(values[i].dtype())) make_variable(stored, ir::Role::state);
   }
   for (const auto& [variable, source] : copies)
     variable->producer().cell->write(graph[source]->producer().cell->read());

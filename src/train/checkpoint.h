@@ -24,4 +24,8 @@ void write_checkpoint(const Graph& graph, const std::string& path, const std::op
 /// Reads only the header. Throws unless the file is a checkpoint.
 std::optional<Bookmark> read_bookmark(const std::string& path);
 
+/// Earlier releases trained a tied embedding and head apart. This unties what the checkpoint holds so, before a step is
+/// made.
+void untie_as_in_checkpoint(const Graph& graph, const std::string& path);
+
 }  // namespace regraft::train

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/regularization.h"
 #include "core/shape.h"
 #include "graph/order.h"
 #include "transform/carried_state.h"
@@ -93,6 +94,7 @@ void fold_stored_values(ir::Graph& lowered, const std::unordered_set<const Cell*
     const Tensor leaf =
         emit_stored(lowered, std::make_shared<Cell>(values[0]), rearranges ? first.role : ir::Role::constant);
     if (rearranges) leaf->label = first.output()->label;
+    if (rearranges) leaf->producer().attrs = first.attrs;
     ir::replace_uses(node->output(), leaf);
   }
   ir::remove_dead_nodes(lowered);
@@ -105,6 +107,8 @@ class Conversion {
   Conversion(ir::Graph& graph, const ExportTarget& target) : graph_(graph), target_(target) {}
 
   void run() {
+    attributes_ = ops::attributes_for_conversion(graph_);
+    add_attributes(graph_);
     sort_nodes();
     if (foreign_.empty()) return;
     const std::vector<std::pair<std::string, Tensor>> weights = graph_.weights();
@@ -190,6 +194,15 @@ class Conversion {
     return stored_names_.at(&cell);
   }
 
+  void add_attributes(const ir::Graph& graph) const {
+    for (ir::Node* node : graph.nodes()) {
+      const auto found = attributes_.find(node->cell.get());
+      // Where the layers are kept, as in an ONNX Constant, they say it themselves.
+      if (found != attributes_.end() && node->op != "Constant")
+        node->attrs.insert(found->second.begin(), found->second.end());
+    }
+  }
+
   void prepare_for_target(ir::Graph& lowered) const {
     // A file computes outputs. It neither updates variables nor asserts.
     lowered.exit().clear_control_inputs();
@@ -197,6 +210,7 @@ class Conversion {
     refuse_user_kernels(lowered);
     hoist_invariants(lowered);
     simplify(lowered);
+    add_attributes(lowered);
     if (target_.optimize) target_.optimize(lowered);
 
     std::unordered_set<const Cell*> shared;
@@ -290,6 +304,7 @@ class Conversion {
   Tensors parameters_;
   Tensors results_;
   std::unordered_map<const Cell*, std::string> stored_names_;
+  std::unordered_map<const Cell*, Attributes> attributes_;
   /// The variables whose new values follow `results_` in the lowered graph, with their names.
   std::vector<std::pair<const Cell*, std::string>> state_;
 };

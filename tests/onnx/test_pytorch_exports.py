@@ -75,10 +75,20 @@ class Buffers(nn.Module):
         return self.head((h + self.looked_up(x.argmax(-1))).tanh()) * self.target_std
 
 
+class Radial(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.at, self.reach, self.head = nn.Parameter(torch.rand(4)), nn.Parameter(torch.rand(4) + 1), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head((-((x - self.at) / self.reach).square()).exp())
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 @pytest.mark.parametrize(
-    ("kind", "shape"), [(Fresh, (6, 4)), (Copied, (2, 6, 4)), (Tied, (6, 4)), (Tied, (2, 6, 4)), (Buffers, (2, 6, 4))]
+    ("kind", "shape"),
+    [(Fresh, (6, 4)), (Copied, (2, 6, 4)), (Tied, (6, 4)), (Tied, (2, 6, 4)), (Buffers, (2, 6, 4)), (Radial, (6, 4))],
 )
 def test_training_follows_pytorch(kind, shape, dynamo, tmp_path):
     torch.manual_seed(0)
@@ -136,6 +146,29 @@ def test_a_checkpoint_from_when_merged_tensors_were_one_still_opens(tmp_path):
     rg.train.save_checkpoint(one, tmp_path / "checkpoint")
     rg.train.load_checkpoint(apart, tmp_path / "checkpoint")
     assert_close(apart.run("y", {"x": x.numpy()}), one.run("y", {"x": x.numpy()}))
+
+
+def test_a_checkpoint_from_when_a_tied_head_was_apart_opens_whole(tmp_path):
+    x = torch.randn(2, 6, 4)
+    torch.onnx.export(Tied().eval(), (x,), tmp_path / "tied.onnx", dynamo=False, input_names=["x"], output_names=["y"])
+    message = onnx.load(tmp_path / "tied.onnx")
+    message.producer_name = "someone"
+    onnx.save(message, tmp_path / "apart.onnx")
+    apart, tied, late = (rg.load(tmp_path / name) for name in ("apart.onnx", "tied.onnx", "tied.onnx"))
+    feeds = {"x": x.numpy()}
+    step = rg.optim.Adam(0.1).minimize((apart["y"] ** 2).mean())
+    apart.run(step, feeds)
+    rg.train.save_checkpoint(apart, tmp_path / "checkpoint")
+    apart.run(step, feeds)
+
+    rg.train.load_checkpoint(tied, tmp_path / "checkpoint")
+    step = rg.optim.Adam(0.1).minimize((tied["y"] ** 2).mean())
+    rg.train.load_checkpoint(tied, tmp_path / "checkpoint")
+    tied.run(step, feeds)
+    assert_close(tied.run("y", feeds), apart.run("y", feeds))
+    rg.optim.Adam(0.1).minimize(late["y"].mean())
+    with pytest.raises(rg.Error, match="before making the step"):
+        rg.train.load_checkpoint(late, tmp_path / "checkpoint")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

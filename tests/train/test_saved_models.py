@@ -140,6 +140,10 @@ def test_a_module_that_was_traced_for_both_modes(tmp_path):
     graph = rg.load(tmp_path)
     assert_close(graph.run("output_0", {"x": X}), 6 * X)
     assert_close(graph.run("output_0", {"x": X}, training=True), 6 * X + 1)
+    module.__call__ = tf.function(module.__call__.python_function)
+    module.__call__(X, True)
+    tf.saved_model.save(module, tmp_path / "only")
+    assert_close(rg.load(tmp_path / "only").run("output_0", {"x": X}), 6 * X + 1)
 
 
 @pytest.mark.parametrize("target", ["model.onnx", "model.pb", "model.meta", "saved"])
@@ -158,6 +162,41 @@ def test_what_is_trained_survives_a_conversion(target, tmp_path):
         assert sizes == sorted(weight.numpy().size for weight in model.trainable_weights)
 
 
+@pytest.mark.parametrize("target", ["model.onnx", "model.pb", "converted"])
+@pytest.mark.parametrize("source", ["model.keras", "saved"])
+def test_a_conversion_keeps_how_norms_train_and_names_what_it_lost(source, target, tmp_path):
+    x = tf_keras.Input((4,), name="x")
+    h = layers.Dense(3, "tanh")(layers.BatchNormalization()(x, training=False))
+    model = tf_keras.Model(x, layers.Dense(1, bias_regularizer="l2")(layers.BatchNormalization(momentum=0.6)(h)))
+    model.save(tmp_path / source)
+    rg.load(tmp_path / source).save(tmp_path / target)
+    graph = rg.load(tmp_path / target)
+    (y,), feeds = graph.outputs.values(), dict.fromkeys(graph.inputs, X)
+    assert_close(graph.run(y, feeds, training=True), model(X, training=True).numpy(), 1e-4)
+    assert_close(graph.run(y, feeds), model(X).numpy(), 1e-4)
+
+    np.savez(tmp_path / "data.npz", x=X, y=X[:, :1])
+    job = ["--data", "data.npz", "--loss", "mse", "--steps", "1", "-o", "out.onnx"]
+    is_same_file = (source, target) == ("saved", "converted")
+    assert ("regularisers or constraints" in succeed("train", target, *job, cwd=tmp_path).stderr) != is_same_file
+
+
+def test_a_custom_gradient_that_the_file_lacks_is_named(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(np.ones((4, 1), "f"))
+    doubled = tf.custom_gradient(lambda x: (x, lambda dy: 2 * dy))
+    serve = tf.function(lambda x: doubled(x @ module.w)).get_concrete_function(tf.TensorSpec([None, 4], name="x"))
+    np.savez(tmp_path / "data.npz", x=X, y=X[:, :1])
+    for holds_it in (False, True):
+        tf.saved_model.save(
+            module, tmp_path / "model", serve, tf.saved_model.SaveOptions(experimental_custom_gradients=holds_it)
+        )
+        result = succeed(
+            "train", "model", "--data", "data.npz", "--loss", "mse", "--steps", "1", "-o", f"{holds_it}", cwd=tmp_path
+        )
+        assert ("custom gradient" in result.stderr) != holds_it
+
+
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])
 def test_training_names_what_the_file_lacks(library, tmp_path):
     parts = [library.layers.Dropout(0.5), library.layers.BatchNormalization(), library.layers.Dense(1)]
@@ -166,4 +205,4 @@ def test_training_names_what_the_file_lacks(library, tmp_path):
     np.savez(tmp_path / "data.npz", x=X, y=X[:, :1])
     result = succeed("train", "model", "--data", "data.npz", "--loss", "mse", "--steps", "1", "-o", "out", cwd=tmp_path)
     said = result.stdout + result.stderr
-    assert ("without dropout" in said, "momentum" in said) == (library is keras, library is keras)
+    assert [word in said for word in ("without dropout", "momentum", "constraints")] == [library is keras] * 3

@@ -3,7 +3,9 @@
 
 #include "core/elementwise.h"
 #include "core/reduction.h"
+#include "core/regularization.h"
 #include "core/shape.h"
+#include "core/training.h"
 #include "onnx/raise/table.h"
 #include "transform/patterns.h"
 
@@ -56,7 +58,12 @@ Tensor scale_or_bias(const CoreNode& n) {
 
 Tensor batch_normalization(const CoreNode& n) {
   const std::optional<BatchNormalization> norm = match_batch_normalization(n.node(), 1);
-  return norm ? n.as("BatchNormalization", norm->inputs, {{"epsilon", norm->epsilon}}) : Tensor();
+  if (!norm) return {};
+  Attributes attrs{{"epsilon", norm->epsilon}};
+  const ir::Node* running = variable_behind(norm->inputs[3]);
+  if (const std::optional<double> momentum = running ? recorded_momentum(*running) : std::nullopt)
+    attrs["momentum"] = *momentum;
+  return n.as("BatchNormalization", norm->inputs, attrs);
 }
 
 Tensor rms_normalization(const CoreNode& n) {

@@ -17,10 +17,18 @@ Attributes variable_attributes(const std::string& name, const Type& type) {
   return {{"dtype", type.dtype}, {"shape", type.shape}, {"shared_name", name}};
 }
 
+Attributes with_training_attributes(Attributes attrs, const ir::Node& leaf) {
+  for (const char* name : {ops::kMomentumAttribute, ops::kLostTermsAttribute}) {
+    if (leaf.attrs.contains(name)) attrs[name] = leaf.attrs.at(name);
+  }
+  return attrs;
+}
+
 }  // namespace
 
-void add_variable_handle(NodeList& nodes, const std::string& name, const Type& type) {
-  nodes.add(name, "VarHandleOp", {}, variable_attributes(name, type));
+void add_variable_handle(NodeList& nodes, const std::string& name, const ir::Node& leaf) {
+  nodes.add(name, "VarHandleOp", {},
+            with_training_attributes(variable_attributes(name, type_to_write(leaf.output())), leaf));
 }
 
 Type type_to_write(Tensor tensor) {
@@ -153,7 +161,8 @@ void GraphWriter::write_leaf(const ir::Node& node) {
   } else {
     attrs["shape"] = type.shape;
   }
-  for (const auto& [name, value] : attrs) attribute(definition, name) = encode_attribute(value);
+  for (const auto& [name, value] : with_training_attributes(attrs, node))
+    attribute(definition, name) = encode_attribute(value);
 }
 
 }  // namespace regraft::tf

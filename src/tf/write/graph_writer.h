@@ -58,7 +58,8 @@ class GraphWriter {
 };
 
 /// Adds a resource variable under a name that has been reserved.
-void add_variable_handle(NodeList& nodes, const std::string& name, const Type& type);
+/// For a stored leaf.
+void add_variable_handle(NodeList& nodes, const std::string& name, const ir::Node& leaf);
 
 /// The type that a file declares for a tensor. Throws, with the cause, if not even its dtype is known.
 Type type_to_write(Tensor tensor);

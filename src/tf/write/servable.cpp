@@ -49,8 +49,7 @@ class Servable {
   }
 
   Model build() && {
-    for (const Variable& variable : variables_)
-      add_variable_handle(draft_.list, variable.name, type_to_write(variable.leaf->output()));
+    for (const Variable& variable : variables_) add_variable_handle(draft_.list, variable.name, *variable.leaf);
     Names functions;
     for (const Signature& signature : draft_.signatures) {
       const proto::FunctionDef& function = write_function(signature);
