@@ -47,8 +47,17 @@ void check_destination(const std::string& path) {
   if (is_folder(path)) tf::check_replaceable(path);
 }
 
-void Graph::save(const std::string& path, const SaveOptions& options) const {
-  if (path.empty()) fail("cannot save to an empty path");
+std::string model_path(const std::string& path, const std::optional<std::string>& format) {
+  const std::filesystem::path file(path);
+  const std::filesystem::path folder = file.has_parent_path() ? file.parent_path() : ".";
+  const bool is_part = file.stem() == "saved_model" && is_file(path) && is_folder(folder / "variables") &&
+                       (file.extension() == ".pb" || file.extension() == ".pbtxt");
+  return is_part && format.value_or("savedmodel") == "savedmodel" ? folder.string() : path;
+}
+
+void Graph::save(const std::string& destination, const SaveOptions& options) const {
+  if (destination.empty()) fail("cannot save to an empty path");
+  const std::string path = model_path(destination, options.format);
   const Format& format = choose_format(path, options.format);
   if (options.opset && format.name != "onnx") fail("an opset is for ONNX, but {} is to be a {}", path, format.name);
   const bool has_outputs = options.outputs ? !options.outputs->empty() : options.scope || !graph_->outputs.empty();

@@ -33,7 +33,7 @@ Error retold(const Error& error, const std::string& trial, const std::string& pa
 Graph trial_copy(const Graph& graph, const ModelArguments& source, const std::string& path,
                  const SaveOptions& options) {
   const ScratchFolder scratch(fs::temp_directory_path(), "in " + fs::temp_directory_path().string());
-  const std::string trial = stand_in_for(path, scratch);
+  const std::string trial = stand_in_for(model_path(path, options.format), scratch);
   try {
     graph.save(trial, options);
     return load_counterpart(trial, source);
@@ -126,7 +126,7 @@ void rehearse_saving(const Graph& graph, const std::string& path) {
   const fs::path parent = is_folder(path) ? fs::path(path) : fs::path(path).parent_path();
   const std::string place = parent.empty() ? "." : parent;
   const ScratchFolder scratch(place, "in " + place);
-  const std::string trial = stand_in_for(path, scratch);
+  const std::string trial = stand_in_for(model_path(path, {}), scratch);
   try {
     graph.save(trial);
   } catch (const Error& error) {

@@ -1,8 +1,10 @@
+#include <limits>
 #include <numbers>
 
 #include "core/activation.h"
 #include "core/chain_rule.h"
 #include "core/elementwise.h"
+#include "core/reduction.h"
 
 namespace regraft::ops {
 namespace {
@@ -37,6 +39,18 @@ Tensor apply(const OpDef& op, Tensor x) { return emit(op, {to_float(x)}); }
 /// `x`, or NaN if it is infinite. The logarithm of what has overflowed is not flat, as 1 / x would make it seem.
 Tensor unless_overflowed(Tensor x) { return x + x * 0; }
 
+/// Up to constant factors.
+bool is_sum_of_squares(Tensor x) {
+  const ir::Node& node = x->producer();
+  const bool multiplies = node.is(multiply_op);
+  if (multiplies && node.input(0) == node.input(1)) return true;
+  if (node.is(power_op)) return node.input(1)->known() && node.input(1)->known().to_doubles() == std::vector{2.0};
+  if (multiplies && node.input(0)->known()) return is_sum_of_squares(node.input(1));
+  const bool scales = (multiplies || node.is(divide_op)) && node.input(1)->known();
+  const bool passes_on = node.is(sum_op) || node.is(mean_op) || node.is(cast_op) || node.def->kind == OpKind::view;
+  return (scales || passes_on) && is_sum_of_squares(node.input(0));
+}
+
 /// Whether an operand of a binary op is a 1 that leaves the other's shape as it is.
 bool is_one(const ir::Node& node, int operand) {
   const Array& value = node.input(operand)->known();
@@ -64,7 +78,10 @@ Tensor stable_logarithm(Tensor x) {
 
 }  // namespace
 
-constinit const OpDef sqrt_op = with_inverse_slope("sqrt", [](T, T y) { return y * 2; });
+constinit const OpDef sqrt_op = with_inverse_slope("sqrt", [](T x, T y) {
+  // As in PyTorch, a norm or a deviation of zero is flat, to every order.
+  return is_sum_of_squares(x) ? where(equal(y, 0), std::numeric_limits<double>::infinity(), y * 2) : y * 2;
+});
 constinit const OpDef exp_op = with_slope("exp", [](T, T y) { return y; });
 constinit const OpDef expm1_op = with_slope("expm1", [](T x, T) { return exp(x); });
 constinit const OpDef log1p_op = with_inverse_slope("log1p", [](T x, T) { return unless_overflowed(x + 1); });

@@ -1,7 +1,7 @@
 #include "transform/masked_rows.h"
 
 #include <algorithm>
-#include <cmath>
+#include <limits>
 
 #include "core/core.h"
 
@@ -10,23 +10,36 @@ namespace {
 
 using namespace ops;
 
-bool holds_infinity(Tensor x) {
-  while (x->produced_by(broadcast_to_op)) x = x->producer().input(0);
-  return x->known() && std::ranges::any_of(x->known().to_doubles(), [](double value) { return std::isinf(value); });
+/// Whether `x` is a constant, or repeats one, in which a whole row is `value`.
+bool has_row_of(Tensor x, double value) {
+  while (!x->known() && (x->produced_by(broadcast_to_op) || x->producer().def->kind == OpKind::view))
+    x = x->producer().input(0);
+  if (!x->known() || x->known().size() == 0) return false;
+  const std::vector<double> elements = x->known().to_doubles();
+  const int64_t length = x.rank() == 0 ? 1 : x->known().shape().back();
+  for (auto row = elements.begin(); row != elements.end(); row += length) {
+    if (std::count(row, row + length, value) == length) return true;
+  }
+  return false;
 }
 
-/// Whether the feeds decide which scores are -inf: by choosing that constant, or as a float mask of their own.
-bool has_fed_mask(Tensor scores, const TensorSet& fed) {
+/// Whether a whole row of scores may be -inf: by a constant mask that has one, or by any mask that is fed.
+bool may_hide_a_row(Tensor scores, const TensorSet& fed) {
+  constexpr double kHidden = -std::numeric_limits<double>::infinity();
   TensorSet seen;
   for (Tensors pending{scores}; !pending.empty();) {
-    const ir::Node& node = pending.back()->producer();
+    const Tensor x = pending.back();
+    const ir::Node& node = x->producer();
     pending.pop_back();
-    if (node.role == ir::Role::input) return true;
-    if (node.is(matmul_op) || node.is(conv_op)) continue;
-    if (node.is(where_op) && fed.contains(node.input(0)) && std::ranges::any_of(node.inputs(), holds_infinity))
-      return true;
-    for (const Tensor input : node.inputs()) {
-      if (is_float(input.dtype()) && fed.contains(input) && seen.insert(input).second) pending.push_back(input);
+    if (node.role == ir::Role::input || has_row_of(x, kHidden)) return true;
+    if (node.is(matmul_op) || node.is(conv_op) || x->known()) continue;
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      const Tensor input = node.input(i);
+      if (node.is(where_op) && i > 0 && has_row_of(input, kHidden)) {
+        if (fed.contains(node.input(0)) || has_row_of(node.input(0), i == 1 ? 1 : 0)) return true;
+      } else if (is_float(input.dtype()) && seen.insert(input).second) {
+        pending.push_back(input);
+      }
     }
   }
   return false;
@@ -44,7 +57,7 @@ TensorSet behind_masked_rows(const ir::Nodes& nodes) {
     const Tensors outputs = node->outputs();
     fed.insert(outputs.begin(), outputs.end());
     if (node->is(where_op) && std::ranges::any_of(node->inputs(), is_softmax)) continue;
-    if (any(mask_of(node->inputs(), behind)) || (node->is(softmax_op) && has_fed_mask(node->input(0), fed)))
+    if (any(mask_of(node->inputs(), behind)) || (node->is(softmax_op) && may_hide_a_row(node->input(0), fed)))
       behind.insert(outputs.begin(), outputs.end());
   }
   return behind;

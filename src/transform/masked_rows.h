@@ -7,7 +7,7 @@
 // costs two passes over its operands. So only those behind such a softmax are guarded.
 namespace regraft {
 
-/// What follows from a softmax whose mask is fed, and whose NaNs the model does not replace. `nodes` are in
+/// What follows from a softmax that may have such a row, and whose NaNs the model does not replace. `nodes` are in
 /// topological order, and hold all that they read.
 TensorSet behind_masked_rows(const ir::Nodes& nodes);
 

@@ -164,6 +164,28 @@ def test_an_example_that_is_all_padding_can_be_left_out_of_the_loss(mask_dtype, 
         assert_close(actual, wanted.numpy(), 1e-4)
 
 
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_constant_mask_may_hide_a_whole_row(adds, rng):
+    visible, x = np.array([[True, False, True], [False] * 3]), rng.standard_normal((3, 3))
+
+    def attention(xp, t, mask):
+        scores = (t @ t.T)[:2]
+        scores = scores + xp.where(mask, 0 * scores[:1, :1], -INF) if adds else xp.where(mask, scores, -INF)
+        return (xp.softmax(scores, -1) @ t)[0]
+
+    actual = evaluate(lambda t: t.graph.gradients(attention(ops, t, t.graph.constant(visible)), t)[0], x)
+    t = torch.tensor(x, requires_grad=True)
+    attention(torch, t, torch.tensor(visible[[0, 0]])).sum().backward()
+    assert_close(actual, t.grad.numpy())
+
+
+def test_a_deviation_of_zeros_that_is_spelt_out_is_flat_to_second_order(rng):
+    x, direction = np.array([[0.0, 0, 0], [1, 2, 4]]), rng.standard_normal((2, 3))
+    actual = evaluate(lambda t: t.graph.hvp(ops.sqrt(ops.var(t, 1) * 1.5), t, direction)[0], x)
+    _, expected = torch.autograd.functional.hvp(lambda t: t.std(1).sum(), torch.tensor(x), torch.tensor(direction))
+    assert_close(actual, expected.numpy())
+
+
 def test_the_logarithm_of_a_probability_does_not_underflow():
     x = np.float32([-200, 0, 200])
 

@@ -23,6 +23,7 @@ def load(tmp_path, body):
         "y = Softmax<axis = 0>(x)",
         "m = ReduceMean(x) y = Sub(x, m)",
         "y = Gather(x, zero)",
+        "m = ReduceMax(x) most = Constant<value_float = 20.0>() c = Greater(m, most) h = Neg(x) y = Where(c, h, x)",
         "y = Flatten<axis = 0>(x)",
         "r = Reshape(x, rows) y = CumSum(r, zero)",
     ],
@@ -49,3 +50,9 @@ def test_examples_that_stay_apart_are_accepted(body, axis, size, tmp_path, rng):
     x = rng.standard_normal((3, 4, 3), "float32")
     expected = np.concatenate([run(path, {"x": example[None]})[0] for example in x], axis)
     np.testing.assert_allclose(graph.run("y", {"x": x}), expected, 1e-5)
+
+
+def test_a_dynamic_size_is_refused_if_the_model_runs_at_no_other(tmp_path):
+    _, graph = load(tmp_path, "t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, flat)")
+    with pytest.raises(rg.InvalidError, match="cannot reshape"):
+        graph.set_batch_size(None)

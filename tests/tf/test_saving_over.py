@@ -156,3 +156,18 @@ def test_a_save_clears_what_dead_ones_left_but_not_what_a_live_one_holds():
     scaling(2).save("model.onnx")
     os.close(descriptor)
     assert sorted(os.listdir()) == [".regraft-3-0.part", "model.onnx"]
+
+
+def test_the_file_in_a_saved_model_stands_for_its_folder():
+    save_two_signatures()
+    graph = rg.load("saved/saved_model.pb")
+    graph.assign("w", [4, 5])
+    graph.save("saved/saved_model.pb")
+    np.testing.assert_array_equal(tf.saved_model.load("saved").signatures["shift"](z=X[0])["moved"], [5, 7])
+
+
+def test_a_graph_def_keeps_outputs_that_other_nodes_read():
+    graph = scaling(2)
+    graph.outputs.update(same=graph["y"], more=graph["y"] + 1)
+    graph.save("model.pb")
+    assert sorted(rg.load("model.pb").outputs) == ["more", "same", "y"]

@@ -7,8 +7,11 @@
 #include "api/diff/observe.h"
 #include "api/diff/samples.h"
 #include "api/named.h"
-#include "graph/graph.h"
+#include "core/shape.h"
+#include "graph/copy.h"
 #include "runtime/trip_limit.h"
+#include "transform/dependence.h"
+#include "transform/lower.h"
 
 namespace regraft {
 namespace {
@@ -32,7 +35,49 @@ Array examples_of(const Array& first, const Array& second, int axis, int64_t row
   return taken_from({first, second}, axis, positions);
 }
 
+[[noreturn]] void fail_for_mixing(const std::string& output, const std::string& where) {
+  fail(
+      "the output {} would mix the examples of a batch{}; run the model on batches of its own size, or export it "
+      "again with a dynamic batch",
+      quote(output), where);
+}
+
+/// The graph of one output in core ops, or null if it cannot be lowered.
+std::shared_ptr<ir::Graph> lowered_output(const Graph& graph, Tensor output) {
+  const Tensors inputs = values_of(graph.inputs());
+  std::vector<Facts> facts;
+  for (const Tensor input : inputs) facts.push_back(facts_for(input->declared));
+  try {
+    const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(*graph.operator->(), inputs, {output}, {});
+    restructure(*snapshot);
+    return lower(*snapshot, facts).graph;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
 }  // namespace
+
+void refuse_reductions_over(const Dim& batch, const Graph& graph) {
+  const auto is_batched = [&](Tensor x) {
+    const auto has_batch = [&](const Dim& size) { return !size.is_static() && size / batch * batch == size; };
+    return x.has_rank() && std::ranges::any_of(x->type().dims(), has_batch);
+  };
+  // Sizes that only a run will tell may hold the batch too.
+  const auto is_reduced = [](Tensor x) { return is_float(x.dtype()) && x->type().is_static(); };
+  for (const auto& [name, output] : graph.outputs()) {
+    const std::shared_ptr<ir::Graph> lowered = lowered_output(graph, output);
+    if (!lowered || !lowered->results()[0]) continue;
+    const ir::Nodes nodes = ancestors_of(lowered->results());
+    TensorSet needed{lowered->results()[0]};
+    spread_backwards(nodes, needed, Edges::elements);
+    for (const ir::Node* node : nodes) {
+      if (node->def->kind == OpKind::structural || !needed.contains(node->output())) continue;
+      if (is_reduced(node->output()) && std::ranges::any_of(node->inputs(), is_batched))
+        fail_for_mixing(name, ", in " + node->describe());
+    }
+  }
+}
 
 BatchCheck::BatchCheck(Graph graph, Tensors batched, int64_t old_size)
     : graph_(std::move(graph)), batched_(std::move(batched)), old_size_(old_size), outputs_(graph_.outputs()) {
@@ -57,8 +102,8 @@ BatchCheck::BatchCheck(Graph graph, Tensors batched, int64_t old_size)
   }
 }
 
-bool BatchCheck::passes_at(int64_t size) const {
-  if (samples_.empty()) return true;
+std::optional<Error> BatchCheck::failure_at(int64_t size) const {
+  if (samples_.empty()) return std::nullopt;
   Feeds feeds = samples_[0].feeds;
   for (auto& [input, array] : feeds) {
     if (std::ranges::count(batched_, input) > 0)
@@ -68,17 +113,13 @@ bool BatchCheck::passes_at(int64_t size) const {
   try {
     const TripLimit limit(kMostTrips);
     results = observe(graph_, values_of(outputs_), feeds);
-  } catch (const Error&) {
-    return false;
+  } catch (const Error& error) {
+    return error;
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    if (keeps_examples_apart(i, results[i], size)) continue;
-    fail(
-        "the output {} would mix the examples of a batch, as the model has the size {} built into an op; run it on "
-        "batches of that size, or export it again with a dynamic batch",
-        quote(outputs_[i].first), old_size_);
+    if (!keeps_examples_apart(i, results[i], size)) fail_for_mixing(outputs_[i].first, "");
   }
-  return true;
+  return std::nullopt;
 }
 
 bool BatchCheck::keeps_examples_apart(size_t output, const Array& result, int64_t size) const {

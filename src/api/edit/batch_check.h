@@ -16,8 +16,8 @@ class BatchCheck {
   BatchCheck(Graph graph, Tensors batched, int64_t old_size);
 
   /// Runs the graph on the same examples in a batch of `size`, and throws if any has another result.
-  /// Returns false if it does not run at that size.
-  bool passes_at(int64_t size) const;
+  /// Returns why it does not run at that size, if it does not.
+  std::optional<Error> failure_at(int64_t size) const;
 
  private:
   struct Sample {
@@ -35,5 +35,9 @@ class BatchCheck {
   std::vector<Sample> samples_;
   std::vector<bool> is_random_;
 };
+
+/// Throws if an output follows from a float that is reduced over the batch, whose size is the symbol `batch`. Whether
+/// that shows in a result may depend on the data, as with a threshold on a maximum.
+void refuse_reductions_over(const Dim& batch, const Graph& graph);
 
 }  // namespace regraft

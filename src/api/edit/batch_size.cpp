@@ -111,12 +111,18 @@ void Graph::set_batch_size(const Dim& size, const Tensors& inputs) {
   edit.check(context);
   for (const PinnedReshape& reshape : reshapes) check_batch_comes_first(reshape, context);
   try {
-    // A small batch shows as much as a large one, unless the model only runs at the size that was asked for.
-    for (const Dim& trial : check ? Dims{old_size + 1, size} : Dims()) {
-      if (!trial.is_static()) continue;
+    const auto at_size = [&](const Dim& trial, const auto& test) {
       Transaction resized(*graph_);
       for (const Tensor input : batched) set_first_size(resized, input, trial);
-      if (check->passes_at(trial.size())) break;
+      return test();
+    };
+    if (check) {
+      // A small batch shows as much as a large one, unless the model only runs at the size that was asked for.
+      std::optional<Error> failure = at_size(old_size + 1, [&] { return check->failure_at(old_size.size() + 1); });
+      if (failure && size.is_static()) failure = check->failure_at(size.size());
+      if (failure) throw Error(*failure);
+      // Any larger batch has been reduced over all along, as by a loss.
+      if (const Dim symbol("a batch"); old_size == 1) at_size(symbol, [&] { refuse_reductions_over(symbol, *this); });
     }
   } catch (const Error& error) {
     throw error.within(context);

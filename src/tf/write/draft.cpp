@@ -103,7 +103,10 @@ void write_under_keys(Draft& draft) {
     if (input_name ? *input_name == key : is_own_name(key, output)) continue;
     const std::string name = draft.list.reserve(key);
     if (name != valid_name(key)) fail("{} names both an input and another output", quote(key));
-    const bool takes_name = !input_name && output->producer().is(standard_op) && output->index() == 0;
+    // A GraphDef lists no outputs, and a reader takes for them what nothing else reads.
+    const bool is_last = output->users().empty() &&
+                         std::ranges::count(draft.graph->outputs, output, &ir::NamedTensors::value_type::second) == 1;
+    const bool takes_name = is_last && !input_name && output->producer().is(standard_op) && output->index() == 0;
     if (takes_name) {
       draft.writer.name(output->producer(), name);
     } else {
