@@ -5,6 +5,7 @@
 #include "core/chain_rule.h"
 #include "core/elementwise.h"
 #include "core/reduction.h"
+#include "core/shape.h"
 
 namespace regraft::ops {
 namespace {
@@ -47,7 +48,8 @@ bool is_sum_of_squares(Tensor x) {
   if (node.is(power_op)) return node.input(1)->known() && node.input(1)->known().to_doubles() == std::vector{2.0};
   if (multiplies && node.input(0)->known()) return is_sum_of_squares(node.input(1));
   const bool scales = (multiplies || node.is(divide_op)) && node.input(1)->known();
-  const bool passes_on = node.is(sum_op) || node.is(mean_op) || node.is(cast_op) || node.def->kind == OpKind::view;
+  const bool passes_on =
+      node.is(sum_op) || node.is(mean_op) || node.is(cast_op) || node.is(identity_op) || node.def->kind == OpKind::view;
   return (scales || passes_on) && is_sum_of_squares(node.input(0));
 }
 

@@ -77,6 +77,8 @@ std::vector<int> nesting_depths(const ir::Graph& graph) {
 bool is_spare_copy(const ir::Node& node) {
   if (is_op(node, {"TensorListReserve", "EmptyTensorList"})) return true;
   if (!is_identity(node) || node.input(0)->producer().regions.size() < 2) return false;
+  // One that was given a name is meant to be read.
+  if (!node.name().substr(node.name().rfind('/') + 1).starts_with("Identity")) return false;
   const ir::Nodes copies = successors(node.input(0)->producer());
   return std::ranges::any_of(copies, [](const ir::Node* copy) { return !successors(*copy).empty(); });
 }

@@ -171,3 +171,18 @@ def test_a_graph_def_keeps_outputs_that_other_nodes_read():
     graph.outputs.update(same=graph["y"], more=graph["y"] + 1)
     graph.save("model.pb")
     assert sorted(rg.load("model.pb").outputs) == ["more", "same", "y"]
+
+
+def test_a_graph_def_keeps_the_state_that_a_loop_leaves():
+    model = tf.Module()
+    model.h = tf.Variable([1.0, 2.0], trainable=False, name="h")
+
+    @tf.function(input_signature=[tf.TensorSpec([2], name="x")])
+    def call(x):
+        _, h, y = tf.while_loop(lambda i, h, y: i < 3, lambda i, h, y: (i + 1, h + x, y + h), (0, model.h + 0, x))
+        model.h.assign(h)
+        return {"y": y * 2}
+
+    tf.saved_model.save(model, "saved", signatures=call)
+    rg.load("saved").save("model.pb")
+    assert sorted(rg.load("model.pb").outputs) == ["next/h", "y"]
