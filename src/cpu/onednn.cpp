@@ -1,7 +1,11 @@
 #include "cpu/onednn.h"
 
+#include <pthread.h>
+
 #include <algorithm>
+#include <csignal>
 #include <dnnl.hpp>
+#include <optional>
 #include <utility>
 
 #include "cpu/parallel.h"
@@ -14,6 +18,26 @@ using Description = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 
 constexpr auto kFloat = dnnl::memory::data_type::f32;
+
+/// oneDNN's GEMM points the stack pointer at a buffer on the heap, so a signal's handler would overwrite what lies
+/// below. While this lives, signals wait. OpenMP's other threads have no use for them, and go on blocking them.
+class SignalsHeld {
+ public:
+  SignalsHeld() {
+    sigset_t held;
+    sigfillset(&held);
+    for (const int fault : {SIGBUS, SIGFPE, SIGILL, SIGSEGV}) sigdelset(&held, fault);
+    pthread_sigmask(SIG_BLOCK, &held, &saved_);
+    parallel_for(granted_threads(thread_count()), kWorthAThread,
+                 [&](Share) { pthread_sigmask(SIG_BLOCK, &held, nullptr); });
+  }
+  SignalsHeld(const SignalsHeld&) = delete;
+  SignalsHeld& operator=(const SignalsHeld&) = delete;
+  ~SignalsHeld() { pthread_sigmask(SIG_SETMASK, &saved_, nullptr); }
+
+ private:
+  sigset_t saved_{};
+};
 
 const dnnl::engine& engine() {
   // Never destroyed, since a compiled function may outlive any static object.
@@ -229,7 +253,13 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
     operands.emplace_back(roles[2].argument, result);
     sequence.add(plan.implementation, operands);
     if (!is_in_place) sequence.add_reorder(result, output);
-    return sequence.kernel();
+    Kernel kernel = sequence.kernel();
+    if (is_direct(plan)) return kernel;
+    kernel.run = [sequence](const Buffers& buffers) {
+      const SignalsHeld held;
+      sequence(buffers);
+    };
+    return kernel;
   });
 }
 
@@ -282,6 +312,9 @@ void onednn::multiply(const ProductShape& shape, const float* a, const float* b,
   const int64_t round = shape.depth_of_round(kBlockDepth);
   for (int64_t level = 0; level < k; level += round) {
     if (level > 0) allow_interrupt();
+    // Vectors have kernels of their own.
+    std::optional<SignalsHeld> held;
+    if (m > 1 && n > 1) held.emplace();
     dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, std::min(round, k - level), 1,
                 shape.a(a).from(0, level).data, transpose_a ? m : k, shape.b(b).from(level, 0).data,
                 transpose_b ? k : n, start.data || level > 0 ? 1 : 0, c, n);
