@@ -37,7 +37,10 @@ class Product {
     const Shape& strides = how_.window.strides;
     const bool is_dilated = !are_all(how_.window.dilations, 1);
     if (how_.groups > 1 && !is_depthwise()) return through(&Product::by_groups);
-    if (!attrs || (is_dilated && std::get<std::string>(attrs->at("padding")) != "VALID"))
+    if (!attrs) return through(&Product::padded_first);
+    const auto& padding = std::get<std::string>(attrs->at("padding"));
+    // With oneDNN, TensorFlow aborts once it has fused a bias into a depthwise convolution with explicit padding.
+    if ((is_dilated && padding != "VALID") || (is_depthwise() && !grad_ && padding == "EXPLICIT"))
       return through(&Product::padded_first);
     if (is_dilated ? !are_all(strides, 1) : is_depthwise() && !are_all(strides, strides[0]))
       return through(&Product::strided_after);
