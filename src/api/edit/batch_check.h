@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "regraft/error.h"
 #include "regraft/graph.h"
 
 namespace regraft {
