@@ -1,9 +1,9 @@
-# The everyday commands. DEVELOPERS.md describes them.
+# The everyday commands. CONTRIBUTING.md describes them.
 
 # oneDNN's CMake package asks for OpenCL, and so needs ocl-icd-opencl-dev.
 PACKAGES = g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev \
            libprotobuf-dev protobuf-compiler libsnappy-dev libcli11-dev nlohmann-json3-dev libzip-dev libstb-dev \
-           libcsv-dev libexif-dev libicu-dev libhdf5-dev libgtest-dev zlib1g-dev libopenmpi-dev openmpi-bin graphviz
+           libcsv-dev libexif-dev libicu-dev libre2-dev libhdf5-dev libgtest-dev zlib1g-dev libopenmpi-dev openmpi-bin graphviz
 LINT_PACKAGES = clang-tidy libomp-dev
 
 SANITIZE_PACKAGES = clang libclang-rt-dev libomp-dev llvm
@@ -60,7 +60,7 @@ test-onednn3: venv
 	      -Ddnnl_DIR=$(CURDIR)/build/onednn3/lib/cmake/dnnl
 	cmake --build build/dev3 --target _core
 	LD_LIBRARY_PATH=$(CURDIR)/build/onednn3/lib PYTHONPATH=$(CURDIR)/build/dev3/python $(PYTHON) -m pytest -q \
-	      tests/core/test_products.py tests/transform/test_random_networks.py tests/runtime/test_tuned_kernels.py
+	      tests/ops/test_products.py tests/passes/test_random_networks.py tests/backends/cpu/test_tuned_kernels.py
 
 build-sanitized: deps
 	@tools/install-packages $(SANITIZE_PACKAGES)

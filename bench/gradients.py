@@ -54,7 +54,7 @@ def measure(name: str, seconds: float, compiled: bool) -> dict:
     has_images = x.ndim == 4
     if has_images:
         rivals["channels-last"] = torch_gradient(workload, seed, channels_last=True)
-    # torch.compile would unroll the loop's thousand trips.
+    # torch.compile would unroll the loop's thousand iterations.
     if compiled and name != "loop":
         rivals["compiled"] = torch_gradient(workload, seed, channels_last=has_images, compiled=True)
     check_agreement(f"{name}: the output", [forward(x)], [y])

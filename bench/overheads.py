@@ -1,4 +1,4 @@
-"""Times what surrounds the kernels: starting, recompiling, and a loop's trip."""
+"""Times what surrounds the kernels: starting, recompiling, and a loop's iteration."""
 
 import argparse
 import os
@@ -57,7 +57,7 @@ def recompile(options: argparse.Namespace) -> None:
     print(f"compiling the encoder's weight gradients for a new shape: {1000 * np.median(times):.0f} ms")
 
 
-def trips(options: argparse.Namespace) -> None:
+def iterations(options: argparse.Namespace) -> None:
     graph = rg.Graph()
     x, count = graph.input("x", (4,)), graph.input("count", (), "int64")
     _, y = rg.ops.while_loop(lambda i, h: i < count, lambda i, h: (i + 1, h - 1e-6 * h * h), [0, x])
@@ -65,4 +65,4 @@ def trips(options: argparse.Namespace) -> None:
     for name, function in functions.items():
         calls = {n: lambda n=n, function=function: function(np.ones(4, "f"), n) for n in (1000, 100_000)}
         times = ", ".join(f"{1e6 * seconds / n:.2f} us over {n}" for n, seconds in time_in_turns(calls, 0.5).items())
-        print(f"a trip of a tiny loop, {name}: {times}")
+        print(f"an iteration of a tiny loop, {name}: {times}")

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from from_tensorflow import tensorflow
 from gradients import gradients
-from overheads import recompile, start, trips
+from overheads import recompile, start, iterations
 from threads import small_ops, threads
 from workloads import WORKLOADS
 
 import regraft as rg
 
-PARTS = {part.__name__: part for part in (gradients, start, recompile, trips, threads, small_ops, tensorflow)}
+PARTS = {part.__name__: part for part in (gradients, start, recompile, iterations, threads, small_ops, tensorflow)}
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import regraft as rg
 from regraft import ops
 
 CORES = rg.get_threads()
-TRIPS = 100
+ITERATIONS = 100
 SIDES = (8, 32, 64, 96, 128, 192, 256, 384)
 
 
@@ -63,7 +63,7 @@ def threads(options: argparse.Namespace) -> None:
 
 def repeated(op: Callable, side: int) -> Callable[[], object]:
     graph, w = rg.Graph(), np.full((side, side), 1 / side, "f")
-    _, y = ops.while_loop(lambda i, h: i < TRIPS, lambda i, h: (i + 1, op(h, w)), [0, graph.input("x", w.shape)])
+    _, y = ops.while_loop(lambda i, h: i < ITERATIONS, lambda i, h: (i + 1, op(h, w)), [0, graph.input("x", w.shape)])
     return functools.partial(graph.compile(y), w)
 
 

@@ -1,7 +1,5 @@
 # How each folder of src/ is compiled.
 
-find_package(fmt REQUIRED)
-
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let every checkout share one cache, and the sloppiness admits the precompiled header.
@@ -33,19 +31,24 @@ endif()
 
 # Parsing these is half the work of compiling a typical file. clang-tidy runs without them, so it finds missing includes.
 set(REGRAFT_COMMON_HEADERS <algorithm> <cmath> <cstring> <filesystem> <functional> <map> <numeric> <optional> <set> <span>
-                           <unordered_map> <unordered_set> <utility> <array/fail.h> <regraft/ops.h>)
+                           <unordered_map> <unordered_set> <utility> <regraft/message.h> <regraft/ops.h>)
 
-# regraft_layer(<folder> [<library>...]) compiles all sources under src/<folder> into the library.
+# regraft_layer(<folder> [<library>...]) compiles the sources under src/<folder> into the library, as the target
+# regraft_<last part of the folder>. Call it for a nested layer before the one around it.
 function(regraft_layer folder)
+  cmake_path(GET folder FILENAME name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp)
-  add_library(regraft_${folder} OBJECT ${sources})
-  target_include_directories(regraft_${folder} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(regraft_${folder} PUBLIC fmt::fmt ${ARGN})
-  target_link_libraries(regraft PRIVATE regraft_${folder})
-  # The first layer compiles the header for all, but for the kernels, whose options differ.
-  if(folder MATCHES "^(array|cpu)$")
-    target_precompile_headers(regraft_${folder} PRIVATE ${REGRAFT_COMMON_HEADERS} <core/builder.h>)
-  else()
-    target_precompile_headers(regraft_${folder} REUSE_FROM regraft_array)
+  get_property(taken GLOBAL PROPERTY REGRAFT_SOURCES)
+  list(REMOVE_ITEM sources ${taken})
+  set_property(GLOBAL APPEND PROPERTY REGRAFT_SOURCES ${sources})
+  add_library(regraft_${name} OBJECT ${sources})
+  target_include_directories(regraft_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(regraft_${name} PUBLIC ${ARGN})
+  target_link_libraries(regraft PRIVATE regraft_${name})
+  # One layer compiles the header for all above it, but for the kernels, whose options differ.
+  if(name MATCHES "^(array|cpu)$")
+    target_precompile_headers(regraft_${name} PRIVATE ${REGRAFT_COMMON_HEADERS} <ops/builder.h>)
+  elseif(NOT name STREQUAL base)
+    target_precompile_headers(regraft_${name} REUSE_FROM regraft_array)
   endif()
 endfunction()

@@ -12,6 +12,7 @@ endif()
 # protobuf keeps one registry of file and message names for the whole process. So a schema's package starts with
 # `regraft.`, and its file is named after nothing that TensorFlow or onnx ship.
 function(regraft_protos folder)
+  cmake_path(GET folder FILENAME layer)
   set(generated ${PROJECT_BINARY_DIR}/generated)
   file(MAKE_DIRECTORY ${generated})
   file(GLOB_RECURSE schemas CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.proto)
@@ -24,10 +25,10 @@ function(regraft_protos folder)
       DEPENDS ${schemas}
       COMMENT "Compiling ${name}"
       VERBATIM)
-    target_sources(regraft_${folder} PRIVATE ${stem}.pb.cc ${stem}.pb.h)
+    target_sources(regraft_${layer} PRIVATE ${stem}.pb.cc ${stem}.pb.h)
     set_source_files_properties(${stem}.pb.cc PROPERTIES COMPILE_OPTIONS "-w;-fvisibility=hidden"
                                                          SKIP_PRECOMPILE_HEADERS ON)
   endforeach()
-  target_include_directories(regraft_${folder} SYSTEM PRIVATE ${generated})
-  target_link_libraries(regraft_${folder} PUBLIC protobuf::libprotobuf)
+  target_include_directories(regraft_${layer} SYSTEM PRIVATE ${generated})
+  target_link_libraries(regraft_${layer} PUBLIC protobuf::libprotobuf)
 endfunction()

@@ -6,10 +6,10 @@
 #include <array>
 #include <cmath>
 
-#include "array/fail.h"
-#include "array/files.h"
+#include "base/files.h"
 #include "cli/files/file.h"
 #include "cli/files/image.h"
+#include "regraft/message.h"
 
 namespace figure {
 namespace {

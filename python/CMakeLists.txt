@@ -5,9 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
-# src/ is for array/fail.h alone, so that messages read the same on both sides of the binding.
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(_core PRIVATE regraft fmt::fmt)
+target_link_libraries(_core PRIVATE regraft)
 target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${REGRAFT_COMMON_HEADERS})
 
 # <build>/python is ready for PYTHONPATH. The Python files are links, so editing them needs no build.

@@ -9,29 +9,38 @@ if(NOT REGRAFT_SANITIZE)
 endif()
 
 # A layer includes only those above it.
+find_package(fmt REQUIRED)
+regraft_layer(base fmt::fmt)
 regraft_layer(array)
-regraft_layer(graph)
-regraft_layer(core)
-regraft_layer(transform)
-regraft_layer(onnx)
-regraft_protos(onnx)
+regraft_layer(ir)
+regraft_layer(ops)
+regraft_layer(nn)
+regraft_layer(autodiff)
+regraft_layer(passes)
+regraft_layer(formats/onnx)
+regraft_protos(formats/onnx)
 find_package(Snappy REQUIRED)
-regraft_layer(tf Snappy::snappy)
-regraft_protos(tf)
+regraft_layer(formats/tf Snappy::snappy)
+regraft_protos(formats/tf)
 # CMake's module for HDF5 needs a C compiler, and libzip's package fails on Debian unless its tools are installed too.
 find_path(HDF5_INCLUDE_DIR hdf5.h PATH_SUFFIXES hdf5/serial REQUIRED)
 find_library(HDF5_LIBRARY NAMES hdf5_serial hdf5 REQUIRED)
 find_path(ZIP_INCLUDE_DIR zip.h REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
 find_package(nlohmann_json REQUIRED)
-regraft_layer(keras nlohmann_json::nlohmann_json ${HDF5_LIBRARY} ${ZIP_LIBRARY})
+regraft_layer(formats/keras nlohmann_json::nlohmann_json ${HDF5_LIBRARY} ${ZIP_LIBRARY})
 target_include_directories(regraft_keras SYSTEM PRIVATE ${HDF5_INCLUDE_DIR} ${ZIP_INCLUDE_DIR})
+regraft_layer(formats)
+find_path(RE2_INCLUDE_DIR re2/re2.h REQUIRED)
+find_library(RE2_LIBRARY re2 REQUIRED)
+regraft_layer(edit ${RE2_LIBRARY})
+target_include_directories(regraft_edit SYSTEM PRIVATE ${RE2_INCLUDE_DIR})
 regraft_layer(runtime)
 
 find_package(OpenMP REQUIRED)
 find_package(dnnl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
-regraft_layer(cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
+regraft_layer(backends/cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
 target_compile_options(regraft_cpu PRIVATE $<IF:$<BOOL:${REGRAFT_SANITIZE}>,-fno-sanitize=fuzzer-no-link,-O3> -fno-math-errno)
 # Each target costs build time. The kernels keep vectors in arrays, which SVE forbids, so Arm uses NEON.
 target_compile_definitions(regraft_cpu
@@ -40,14 +49,18 @@ target_compile_definitions(regraft_cpu
 regraft_layer(api)
 set_source_files_properties(api/engine.cpp PROPERTIES COMPILE_DEFINITIONS REGRAFT_VERSION="${PROJECT_VERSION}")
 
+regraft_layer(verify)
+
 find_package(ZLIB REQUIRED)
+# The MPI plug-in is a module of its own.
+set_property(GLOBAL APPEND PROPERTY REGRAFT_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/train/mpi/plugin.cpp)
 regraft_layer(train nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 # Optional. The library loads this module from its own folder, and only under mpirun.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
 if(MPI_FOUND)
-  add_library(regraft_mpi MODULE mpi/plugin.cpp)
+  add_library(regraft_mpi MODULE train/mpi/plugin.cpp)
   target_include_directories(regraft_mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(regraft_mpi PRIVATE MPI::MPI_CXX)
   set_target_properties(regraft_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib

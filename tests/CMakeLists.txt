@@ -11,7 +11,8 @@ target_compile_definitions(regraft_tests PRIVATE REGRAFT_EXAMPLES="${PROJECT_SOU
                                                  REGRAFT_FOUND_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/found")
 # The time goes into compiling these, not running them, but for the sweep.
 target_compile_options(regraft_tests PRIVATE -O0)
-set_source_files_properties(cpu/guarded.cpp cpu/sweep.cpp cpu/sweep_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(backends/cpu/guarded.cpp backends/cpu/sweep.cpp backends/cpu/sweep_test.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2)
 set_target_properties(regraft_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 gtest_discover_tests(regraft_tests DISCOVERY_MODE PRE_TEST)
 

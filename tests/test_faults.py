@@ -114,10 +114,10 @@ def test_a_loop_is_recovered_from_bare_nodes_and_differentiated_twice(rng, tmp_p
     with building() as session:
         w = v1.Variable(arrays[1], name="w", use_resource=False)
 
-        def trip(i, h):
+        def iteration(i, h):
             return i + 1, model(tf, h, w, lambda *branches: tf.cond(tf.equal(i % 2, 0), *branches))
 
-        tf.identity(tf.while_loop(lambda i, h: i < 3, trip, [0, v1.placeholder("float64", [2, 3], "x")])[1], "y")
+        tf.identity(tf.while_loop(lambda i, h: i < 3, iteration, [0, v1.placeholder("float64", [2, 3], "x")])[1], "y")
         graph_def = frozen(session, "y")
     # Nothing but the edges may tell what belongs to the loop.
     names = {node.name: node.name if node.name in "xwy" else f"n{i}" for i, node in enumerate(graph_def.node)}

@@ -1,34 +1,23 @@
-"""Which folder may include which."""
+"""Which file may include which."""
 
+import graphlib
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
-# A folder includes only itself and those on earlier lines.
-LAYERS = [
-    ["array"],
-    ["graph"],
-    ["core"],
-    ["transform"],
-    ["onnx", "tf"],
-    ["keras"],
-    ["runtime"],
-    ["cpu", "mpi"],
-    ["api"],
-    ["train"],
-    ["cli"],
-]
-# Only the API, which wires everything together, knows of a format or of a back end.
-PLUGGED_IN = {"onnx", "tf", "keras", "cpu"}
-# Keras computes with TensorFlow's ops, and so do some of its lowerings.
-BUILT_ON = {("keras", "tf")}
+# A folder includes only itself and those before it.
+LAYERS = "base array ir ops nn autodiff passes formats edit runtime backends api verify io train cli".split()
+# Each subfolder of these is a plug-in, which only its own files and the API's wiring include.
+PLUGGED_IN = ("formats", "backends")
+# These are written as a user could have written them, with the help of base/ and array/.
+ON_THE_PUBLIC_API = ("verify", "io")
 LIBRARIES = {
-    r"google/protobuf/|\.pb\.h$": {"onnx", "tf"},
-    r"^(hwy/|oneapi/|dnnl|omp\.h)": {"cpu"},
-    r"^hdf5\.h": {"keras"},
-    r"^mpi\.h": {"mpi"},
-    r"^(nanobind/|Python\.h)": set(),
+    r"google/protobuf/|\.pb\.h$": ("formats/onnx/", "formats/tf/", "formats/protobuf."),
+    r"^(hwy/|oneapi/|dnnl|omp\.h)": ("backends/cpu/",),
+    r"^hdf5\.h": ("formats/keras/",),
+    r"^mpi\.h": ("train/mpi/",),
+    r"^(nanobind/|Python\.h|regex$)": (),
 }
 
 
@@ -37,34 +26,72 @@ def includes(folder):
     assert paths
     for path in paths:
         for header in re.findall(r'^#include [<"](.+)[>"]', path.read_text(), re.MULTILINE):
-            yield path.relative_to(ROOT), header
+            yield path.relative_to(ROOT / folder).as_posix(), header
 
 
-def layer_of(header):
-    return header.split("/")[0] if "/" in header and (ROOT / "src" / header.split("/")[0]).is_dir() else None
+def layer_of(path):
+    return path.split("/")[0] if path.split("/")[0] in LAYERS and "/" in path else None
+
+
+def plugin_of(path):
+    parts = path.split("/")
+    return parts[1] if parts[0] in PLUGGED_IN and len(parts) > 2 else None
+
+
+def internal_includes():
+    return [(path, header) for path, header in includes("src") if layer_of(header)]
+
+
+def test_every_folder_is_a_layer():
+    assert {path.name for path in (ROOT / "src").iterdir() if path.is_dir()} == set(LAYERS)
 
 
 def test_a_layer_includes_only_those_below_it():
-    level = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for path, header in includes("src"):
-        user, used = path.parts[1], layer_of(header)
-        if used not in (None, user):
-            assert level[used] < level[user], f"{path} includes {header}"
-            assert used not in PLUGGED_IN or user == "api" or (user, used) in BUILT_ON, f"{path} includes {header}"
+    assert not [
+        edge for edge in internal_includes() if LAYERS.index(layer_of(edge[0])) < LAYERS.index(layer_of(edge[1]))
+    ]
+
+
+def test_only_the_wiring_includes_a_format_or_a_back_end():
+    assert not [
+        (path, header)
+        for path, header in internal_includes()
+        if plugin_of(header) not in (None, plugin_of(path)) and layer_of(path) != "api"
+    ]
+
+
+def test_tools_are_written_on_the_public_api():
+    assert not [
+        (path, header)
+        for path, header in internal_includes()
+        if layer_of(path) in ON_THE_PUBLIC_API and layer_of(header) not in ("base", "array", layer_of(path))
+    ]
+
+
+def test_the_command_and_the_bindings_include_public_headers_only():
+    assert not [edge for edge in internal_includes() if layer_of(edge[0]) == "cli" != layer_of(edge[1])]
+    assert not [edge for edge in includes("python/src") if layer_of(edge[1])]
+
+
+def test_no_files_include_each_other():
+    """A header and its source count as one file."""
+    sorter = graphlib.TopologicalSorter()
+    for edge in internal_includes():
+        user, used = (re.sub(r"(-inl)?\.(h|cpp)$", "", name) for name in edge)
+        if user != used:
+            sorter.add(user, used)
+    order = list(sorter.static_order())  # raises CycleError
+    assert len(order) > len(LAYERS)
 
 
 def test_libraries_stay_in_the_folders_that_need_them():
-    for path, header in includes("src"):
-        for pattern, folders in LIBRARIES.items():
-            assert not re.search(pattern, header) or path.parts[1] in folders, f"{path} includes {header}"
+    assert not [
+        (path, header)
+        for path, header in includes("src")
+        for pattern, folders in LIBRARIES.items()
+        if re.search(pattern, header) and not path.startswith(folders)
+    ]
 
 
 def test_public_headers_need_only_each_other_and_the_standard_library():
-    for path, header in includes("include"):
-        assert re.fullmatch(r"regraft/\w+\.h|\w+", header), f"{path} includes {header}"
-
-
-def test_the_bindings_use_the_public_interface():
-    """But for the wording of errors and the parsing of sizes, which must be the same on both sides."""
-    for path, header in includes("python/src"):
-        assert layer_of(header) is None or header in ("array/fail.h", "array/limits.h"), f"{path} includes {header}"
+    assert not [edge for edge in includes("include") if not re.fullmatch(r"regraft/\w+\.h|\w+", edge[1])]

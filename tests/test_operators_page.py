@@ -30,7 +30,9 @@ def test_a_derivative_reaches_every_input_that_the_standard_calls_differentiable
 
 def test_the_page_has_every_row_of_the_op_tables():
     """It is made by trying the ops that others define, and would miss one that nobody does."""
-    sources = "".join(path.read_text() for name in ("onnx", "tf") for path in ROOT.glob(f"src/{name}/lower/*.cpp"))
+    sources = "".join(
+        path.read_text() for name in ("onnx", "tf") for path in ROOT.glob(f"src/formats/{name}/lower/*.cpp")
+    )
     rows = set(re.findall(r'^    \{"(?:[\w.]+\.)?(\w+)",', sources, re.MULTILINE))
     assert len(rows) > 500
     assert rows - set(re.findall(r"^\| (\w+) \|", PAGE.read_text(), re.MULTILINE)) == set()

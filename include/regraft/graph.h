@@ -48,7 +48,7 @@ struct MemoryPlan {
   int64_t peak = 0;
   /// The estimated time that meeting the budget adds, as a share of the time without one.
   double extra_work = 0;
-  /// False if the two leave out sizes and trip counts that only the run will tell, such as those of a loop's tape.
+  /// False if the two leave out sizes and iteration counts that only the run will tell, such as those of a loop's tape.
   bool is_complete = true;
 };
 

@@ -261,7 +261,7 @@ Tensor resize(Tensor x, const Sizes& sizes, const ResizeOptions& options = {});
 
 Tensors cond(Tensor predicate, const std::function<Tensors()>& if_true, const std::function<Tensors()>& if_false);
 
-/// Loop variables keep their dtype and rank; their sizes may change from trip to trip.
+/// Loop variables keep their dtype and rank; their sizes may change from iteration to iteration.
 Tensors while_loop(const std::function<Tensor(const Tensors&)>& condition,
                    const std::function<Tensors(const Tensors&)>& body, const std::vector<Operand>& initial);
 

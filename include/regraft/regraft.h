@@ -6,6 +6,7 @@
 #include "regraft/error.h"
 #include "regraft/graph.h"
 #include "regraft/limits.h"
+#include "regraft/nn.h"
 #include "regraft/ops.h"
 #include "regraft/tensor.h"
 #include "regraft/train.h"

@@ -14,6 +14,13 @@ namespace regraft {
 namespace ir {
 class Node;
 class Value;
+
+/// Which graph a handle was made in; not part of the stable interface.
+struct Generation {
+  uint32_t slot = 0;
+  uint32_t count = 0;
+  bool operator==(const Generation&) const = default;
+};
 }  // namespace ir
 
 class Graph;
@@ -24,13 +31,13 @@ using Attribute =
                  std::vector<double>, std::vector<std::string>, std::vector<DType>, std::vector<PartialShape>>;
 using Attributes = std::map<std::string, Attribute, std::less<>>;
 
-/// A symbolic value in a graph. It is a plain handle, valid for as long as any copy of its Graph lives.
+/// A symbolic value in a graph. It is a plain handle; to use it after the last copy of its Graph has gone is an error.
 /// `==` asks whether two handles are the same tensor; the op is `ops::equal`.
 class Tensor {
  public:
   /// No tensor: an omitted operand, or a gradient that does not exist. False in a condition.
   Tensor() = default;
-  explicit Tensor(ir::Value* value) : value_(value) {}
+  explicit Tensor(ir::Value* value);
 
   explicit operator bool() const { return value_ != nullptr; }
   bool operator==(const Tensor&) const = default;
@@ -56,6 +63,7 @@ class Tensor {
  private:
   friend struct std::hash<Tensor>;
   ir::Value* value_ = nullptr;
+  ir::Generation generation_;
 };
 
 using Tensors = std::vector<Tensor>;
@@ -63,7 +71,7 @@ using Tensors = std::vector<Tensor>;
 /// An operation in a graph, with the op, name and attributes that its file gave it. A handle, like Tensor.
 class Node {
  public:
-  explicit Node(ir::Node* node) : node_(node) {}
+  explicit Node(ir::Node* node);
 
   bool operator==(const Node&) const = default;
 
@@ -80,10 +88,11 @@ class Node {
   Graph graph() const;
 
   /// The library's own view of the node; not part of the stable interface.
-  ir::Node* operator->() const { return node_; }
+  ir::Node* operator->() const;
 
  private:
   ir::Node* node_;
+  ir::Generation generation_;
 };
 
 std::string to_string(const Tensor& tensor);

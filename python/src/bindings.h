@@ -6,6 +6,7 @@
 namespace regraft::python {
 
 void bind_ops(nb::module_& module);
+void bind_nn(nb::module_& module);
 void bind_control_flow(nb::module_& module);
 /// Tensor and Node. Tensor's methods are functions of `ops`, which must be bound first.
 void bind_handles(nb::module_& module, const nb::module_& ops);

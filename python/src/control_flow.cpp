@@ -1,8 +1,8 @@
 // cond, while_loop and scan over nested arguments.
 #include <algorithm>
 
-#include "array/fail.h"
 #include "bindings.h"
+#include "regraft/message.h"
 #include "tree.h"
 
 namespace regraft::python {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "array/fail.h"
 #include "held.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

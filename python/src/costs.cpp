@@ -1,8 +1,8 @@
 #include "costs.h"
 
-#include "array/fail.h"
 #include "bindings.h"
 #include "regraft/limits.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 
@@ -16,7 +16,8 @@ void bind_costs(nb::module_& module) {
   public_class<MemoryPlan>(module, "MemoryPlan", "What a run will need, as far as that is known before it.")
       .def_ro("peak", &MemoryPlan::peak, "The working memory, in bytes.")
       .def_ro("extra_work", &MemoryPlan::extra_work, "The estimated share of time that meeting the budget adds.")
-      .def_ro("is_complete", &MemoryPlan::is_complete, "False if some sizes or trip counts are only known in the run.")
+      .def_ro("is_complete", &MemoryPlan::is_complete,
+              "False if some sizes or iteration counts are only known in the run.")
       .def("__repr__", [](const MemoryPlan& self) {
         return nb::str(text("<MemoryPlan of {}{}, with {:.0f}% extra work>", self.is_complete ? "" : "at least ",
                             describe_bytes(static_cast<double>(self.peak)), 100 * self.extra_work)

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "array/fail.h"
 #include "bindings.h"
 #include "gil.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

@@ -1,6 +1,6 @@
 // The derivatives of a Graph.
-#include "array/fail.h"
 #include "bindings.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

@@ -1,8 +1,8 @@
 // diff, and what it returns.
 #include "regraft/diff.h"
 
-#include "array/fail.h"
 #include "bindings.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

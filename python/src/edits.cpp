@@ -1,8 +1,8 @@
 // The edits of a Graph, and the ways to pick and to see its nodes.
 #include <algorithm>
 
-#include "array/fail.h"
 #include "bindings.h"
+#include "regraft/message.h"
 #include "tree.h"
 
 namespace regraft::python {

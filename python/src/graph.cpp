@@ -1,11 +1,11 @@
 // Graph, Graft and Function.
 #include <algorithm>
 
-#include "array/fail.h"
 #include "bindings.h"
 #include "costs.h"
 #include "gil.h"
 #include "held.h"
+#include "regraft/message.h"
 #include "tree.h"
 
 namespace regraft::python {

@@ -1,9 +1,9 @@
 // Tensor and Node.
 #include <variant>
 
-#include "array/fail.h"
 #include "bindings.h"
 #include "held.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

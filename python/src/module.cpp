@@ -1,7 +1,7 @@
 // The module, and its free functions.
-#include "array/fail.h"
 #include "bindings.h"
 #include "gil.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {
@@ -96,6 +96,7 @@ NB_MODULE(_core, module) {
 
   nb::module_ ops = module.def_submodule("ops");
   bind_ops(ops);
+  bind_nn(ops);
   bind_control_flow(ops);
   bind_handles(module, ops);
   bind_graph(module);

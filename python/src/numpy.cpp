@@ -5,8 +5,8 @@
 #include <memory>
 #include <string_view>
 
-#include "array/fail.h"
 #include "convert.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

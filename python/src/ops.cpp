@@ -3,8 +3,8 @@
 #include <limits>
 #include <numeric>
 
-#include "array/fail.h"
 #include "bindings.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

@@ -1,8 +1,8 @@
 // regraft.losses and regraft.optim.
 #include <nanobind/stl/pair.h>
 
-#include "array/fail.h"
 #include "bindings.h"
+#include "regraft/message.h"
 #include "regraft/train.h"
 
 namespace regraft::python {

@@ -3,10 +3,10 @@
 
 #include <nanobind/stl/optional.h>
 
-#include "array/fail.h"
 #include "bindings.h"
 #include "costs.h"
 #include "gil.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 namespace {

@@ -1,6 +1,6 @@
 #include "tree.h"
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::python {
 

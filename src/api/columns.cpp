@@ -1,6 +1,6 @@
 #include "api/columns.h"
 
-#include "onnx/columns.h"
+#include "formats/onnx/columns.h"
 
 namespace regraft {
 

@@ -9,13 +9,13 @@
 
 #include "api/engine.h"
 #include "api/function.h"
-#include "core/builder.h"
-#include "graph/copy.h"
-#include "graph/lookup.h"
-#include "graph/registry.h"
-#include "transform/custom_gradient.h"
-#include "transform/lower.h"
-#include "transform/user_kernel.h"
+#include "autodiff/custom_gradient.h"
+#include "autodiff/user_kernel.h"
+#include "ir/copy.h"
+#include "ir/lookup.h"
+#include "ir/registry.h"
+#include "ops/builder.h"
+#include "passes/lower.h"
 
 namespace regraft {
 namespace {

@@ -1,9 +1,9 @@
 // Adding derivatives to a graph.
-#include "array/fail.h"
-#include "graph/emit.h"
-#include "graph/lookup.h"
+#include "autodiff/gradient.h"
+#include "ir/emit.h"
+#include "ir/lookup.h"
 #include "regraft/graph.h"
-#include "transform/gradient.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

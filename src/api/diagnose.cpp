@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "array/fail.h"
-#include "array/files.h"
+#include "base/files.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {
@@ -58,11 +58,11 @@ constexpr Signature kSignatures[] = {
 };
 
 /// The two ends of a file, which overlap in a short one.
-struct Glimpse {
+struct FileEnds {
   std::string head = std::string(512, '\0');
   std::string tail;
 
-  explicit Glimpse(const std::string& path) {
+  explicit FileEnds(const std::string& path) {
     std::ifstream file(path, std::ios::binary | std::ios::ate);
     if (!file) fail(Error::Kind::file, "{}: {}", path, std::strerror(errno));
     tail.resize(std::clamp<std::streamoff>(file.tellg(), 0, 1 << 16));
@@ -74,14 +74,14 @@ struct Glimpse {
 };
 
 /// A zip archive lists its members at the end.
-const char* verdict_on_zip(const Glimpse& file) {
+const char* verdict_on_zip(const FileEnds& file) {
   if (file.has("data.pkl") || file.has("constants.pkl")) return kPyTorch;
   if (file.has("keras_version") || file.has("model.weights.h5")) return "a Keras archive that is damaged or cut short";
   if (file.has(".npy")) return "an archive of NumPy arrays, not an ONNX or TensorFlow model";
   return "a zip archive; unpack it, and load the ONNX or TensorFlow model inside";
 }
 
-const char* verdict_on(const Glimpse& file) {
+const char* verdict_on(const FileEnds& file) {
   const std::string_view head = file.head;
   if (head.empty()) return "empty";
   if (head.starts_with("PK\x03\x04")) return verdict_on_zip(file);
@@ -127,12 +127,12 @@ void refuse_known_non_models(const std::string& path) {
     return;
   }
   if (!is_regular_file(status)) fail(Error::Kind::file, "{} is not a regular file", path);
-  if (const char* verdict = verdict_on(Glimpse(path))) fail("{} is {}", path, verdict);
+  if (const char* verdict = verdict_on(FileEnds(path))) fail("{} is {}", path, verdict);
 }
 
 void refuse_unrecognized(const std::string& path) {
   if (is_folder(path)) refuse_folder(path);
-  const Glimpse file(path);
+  const FileEnds file(path);
   constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
   if (file.tail.ends_with(kTableMagic) || fs::path(path).extension().string().starts_with(".data-")) {
     fail("{} is part of a checkpoint, which holds weights but no graph; load the model, with it as 'checkpoint'", path);
@@ -153,7 +153,7 @@ Error with_missing_downloads(const Error& error, const std::string& path) {
       const std::string name = entry.filename();
       const bool is_named = message.find(name + "'") != std::string_view::npos;
       if (!is_named || !is_file(entry)) continue;
-      const char* verdict = verdict_on(Glimpse(entry));
+      const char* verdict = verdict_on(FileEnds(entry));
       if (verdict == kPointer || verdict == kWebPage)
         return {error.kind(), text("{}; {} is {}", message, quote(name), verdict)};
     }

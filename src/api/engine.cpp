@@ -6,12 +6,12 @@
 #include <charconv>
 #include <cstdlib>
 
-#include "array/fail.h"
-#include "cpu/backend.h"
-#include "cpu/parallel.h"
+#include "backends/cpu/backend.h"
+#include "backends/cpu/parallel.h"
+#include "passes/lower.h"
 #include "regraft/graph.h"
+#include "regraft/message.h"
 #include "runtime/dynamic_call.h"
-#include "transform/lower.h"
 
 namespace regraft {
 namespace {

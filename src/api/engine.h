@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/dialect.h"
+#include "ir/dialect.h"
 
 // The state that all graphs share.
 namespace regraft {

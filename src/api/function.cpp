@@ -7,11 +7,11 @@
 #include "api/engine.h"
 #include "api/named.h"
 #include "api/training.h"
-#include "array/fail.h"
-#include "cpu/backend.h"
-#include "cpu/parallel.h"
-#include "graph/lookup.h"
-#include "graph/order.h"
+#include "backends/cpu/backend.h"
+#include "backends/cpu/parallel.h"
+#include "ir/lookup.h"
+#include "ir/order.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "api/sequences.h"
 #include "array/pool.h"
-#include "graph/graph.h"
+#include "ir/graph.h"
+#include "passes/lower.h"
 #include "regraft/graph.h"
 #include "runtime/executable.h"
-#include "transform/lower.h"
 
 namespace regraft {
 

@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <set>
 
-#include "api/edit/copying.h"
-#include "array/fail.h"
-#include "graph/emit.h"
-#include "graph/lookup.h"
-#include "graph/order.h"
+#include "edit/copying.h"
+#include "ir/emit.h"
+#include "ir/lookup.h"
+#include "ir/order.h"
 #include "regraft/graph.h"
+#include "regraft/message.h"
 
 namespace regraft {
 

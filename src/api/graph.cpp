@@ -6,9 +6,9 @@
 
 #include "api/function.h"
 #include "api/training.h"
-#include "array/fail.h"
-#include "graph/emit.h"
-#include "graph/lookup.h"
+#include "ir/emit.h"
+#include "ir/lookup.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

@@ -2,13 +2,13 @@
 
 #include "api/diagnose.h"
 #include "api/named.h"
-#include "array/fail.h"
-#include "graph/graph.h"
-#include "keras/metadata.h"
-#include "keras/read.h"
-#include "onnx/read.h"
+#include "formats/keras/metadata.h"
+#include "formats/keras/read.h"
+#include "formats/onnx/read.h"
+#include "formats/tf/read.h"
+#include "ir/graph.h"
 #include "regraft/graph.h"
-#include "tf/read.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

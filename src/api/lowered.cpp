@@ -3,9 +3,9 @@
 #include <unordered_map>
 
 #include "api/training.h"
-#include "graph/copy.h"
-#include "graph/order.h"
-#include "transform/prune.h"
+#include "ir/copy.h"
+#include "ir/order.h"
+#include "passes/prune.h"
 
 namespace regraft {
 

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "array/fail.h"
 #include "regraft/graph.h"
+#include "regraft/message.h"
 
 // Lists of pairs, such as NamedTensors and Feeds, which stand in for maps because they keep their order.
 namespace regraft {

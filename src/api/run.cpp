@@ -33,10 +33,10 @@ struct FunctionCache {
 FunctionCache& cache_of(const ir::Graph& graph) { return *static_cast<FunctionCache*>(graph.cache.get()); }
 
 /// Every graph that users have made. Never destroyed, since threads may still be making them at exit.
-class Census {
+class GraphRegistry {
  public:
-  static Census& get() {
-    static auto* const only = new Census;
+  static GraphRegistry& get() {
+    static auto* const only = new GraphRegistry;
     return *only;
   }
 
@@ -64,11 +64,11 @@ class Census {
 
 Graph::Graph() : graph_(std::make_shared<ir::Graph>(&evaluator())) {
   graph_->cache = std::make_shared<FunctionCache>();
-  Census::get().add(graph_);
+  GraphRegistry::get().add(graph_);
 }
 
 void invalidate_all_graphs() {
-  for (const std::weak_ptr<ir::Graph>& each : Census::get().graphs()) {
+  for (const std::weak_ptr<ir::Graph>& each : GraphRegistry::get().graphs()) {
     if (const std::shared_ptr<ir::Graph> graph = each.lock()) {
       graph->note_edit();
       graph->invalidate_facts();

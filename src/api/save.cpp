@@ -5,12 +5,12 @@
 #include <filesystem>
 
 #include "api/training.h"
-#include "array/fail.h"
-#include "array/files.h"
-#include "graph/graph.h"
-#include "onnx/write.h"
+#include "base/files.h"
+#include "formats/onnx/write.h"
+#include "formats/tf/write.h"
+#include "ir/graph.h"
 #include "regraft/graph.h"
-#include "tf/write.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "api/function.h"
-#include "array/fail.h"
-#include "graph/lookup.h"
-#include "transform/gradient.h"
+#include "autodiff/gradient.h"
+#include "ir/lookup.h"
+#include "regraft/message.h"
 
 namespace regraft {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "onnx/dialect.h"
+#include "formats/onnx/dialect.h"
 #include "regraft/graph.h"
 #include "runtime/datum.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 #include "regraft/graph.h"
 
 // What training needs of a graph, whatever formats its nodes came from.

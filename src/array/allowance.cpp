@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "array/fail.h"
-#include "array/limits.h"
+#include "base/limits.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {
@@ -24,9 +24,9 @@ Allowance::Exemption::~Exemption() {
   if (suspended_) current = suspended_;
 }
 
-Allowance::Pretence::Pretence(bool applies) : outer_(std::exchange(is_pretending, applies)) {}
-Allowance::Pretence::~Pretence() { is_pretending = outer_; }
-bool Allowance::Pretence::applies() { return is_pretending; }
+Allowance::Unfilled::Unfilled(bool applies) : outer_(std::exchange(is_pretending, applies)) {}
+Allowance::Unfilled::~Unfilled() { is_pretending = outer_; }
+bool Allowance::Unfilled::applies() { return is_pretending; }
 
 void Allowance::charge(size_t bytes, size_t touched) {
   if (!current) return;

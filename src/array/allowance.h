@@ -28,12 +28,12 @@ class Allowance {
   };
 
   /// While one of these applies, the thread makes arrays but does not fill them, so they take next to no memory.
-  class Pretence {
+  class Unfilled {
    public:
-    explicit Pretence(bool applies);
-    Pretence(const Pretence&) = delete;
-    Pretence& operator=(const Pretence&) = delete;
-    ~Pretence();
+    explicit Unfilled(bool applies);
+    Unfilled(const Unfilled&) = delete;
+    Unfilled& operator=(const Unfilled&) = delete;
+    ~Unfilled();
 
     static bool applies();
 
@@ -41,7 +41,7 @@ class Allowance {
     bool outer_;
   };
 
-  /// The most that the new arrays have held at once, or would have held but for a Pretence.
+  /// The most that the new arrays have held at once, or would have held but for a Unfilled.
   int64_t peak() const { return peak_; }
 
   // For the allocator. Of an array's `bytes`, `touched` take real memory.

@@ -8,9 +8,9 @@
 
 #include "array/allowance.h"
 #include "array/convert.h"
-#include "array/fail.h"
-#include "array/limits.h"
 #include "array/pool.h"
+#include "base/limits.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {
@@ -30,7 +30,7 @@ void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t byt
 std::shared_ptr<void> allocate(size_t bytes) {
   // malloc, aligned by hand: aligned_alloc is several times slower for the small arrays that loops carry.
   size_t space = bytes + kAlignment;
-  const size_t touched = bytes > kPage && Allowance::Pretence::applies() ? kPage : bytes;
+  const size_t touched = bytes > kPage && Allowance::Unfilled::applies() ? kPage : bytes;
   Allowance::charge(bytes, touched);
   reserve_memory(touched);
   void* block = std::malloc(space);

@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "array/dispatch.h"
-#include "array/storage.h"
+#include "array/narrow_dtypes.h"
 
 // Every conversion goes through the widest type of its source's kind, so N dtypes cost O(N) loops and not N * N.
 namespace regraft {

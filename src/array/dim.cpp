@@ -5,7 +5,7 @@
 #include <map>
 
 #include "array/atoms.h"
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft {
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 // From a run-time dtype to a C++ type. Each function calls `body(T{})`.
 namespace regraft {

@@ -2,7 +2,7 @@
 
 #include <iterator>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

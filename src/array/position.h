@@ -1,7 +1,7 @@
 #pragma once
 
-#include "array/fail.h"
 #include "regraft/array.h"
+#include "regraft/message.h"
 
 namespace regraft {
 

@@ -15,7 +15,7 @@ add_library(regraft_files STATIC ${file_sources})
 target_include_directories(regraft_files PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(regraft_files SYSTEM PUBLIC ${STB_INCLUDE_DIR}
                            PRIVATE ${ZIP_INCLUDE_DIR} ${CSV_INCLUDE_DIR} ${EXIF_INCLUDE_DIR})
-target_link_libraries(regraft_files PUBLIC regraft::regraft fmt::fmt
+target_link_libraries(regraft_files PUBLIC regraft::regraft
                       PRIVATE ${STB_LIBRARY} ${ZIP_LIBRARY} ${CSV_LIBRARY} ${EXIF_LIBRARY} ICU::uc)
 
 file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)

@@ -2,14 +2,14 @@
 #include <chrono>
 #include <map>
 
-#include "api/diff/samples.h"
 #include "api/named.h"
-#include "array/fail.h"
-#include "array/limits.h"
+#include "base/limits.h"
 #include "cli/commands.h"
 #include "cli/feeds.h"
 #include "cli/parsing.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
+#include "verify/samples.h"
 
 namespace regraft::cli {
 namespace {

@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "api/named.h"
-#include "array/fail.h"
-#include "cli/examples.h"
+#include "cli/dataset.h"
 #include "cli/files/records.h"
 #include "cli/table.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -3,13 +3,13 @@
 #include <fstream>
 #include <sstream>
 
-#include "array/fail.h"
 #include "cli/commands.h"
 #include "cli/feeds.h"
 #include "cli/files/file.h"
 #include "cli/files/npz.h"
 #include "cli/parsing.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "api/named.h"
-#include "array/fail.h"
-#include "array/files.h"
+#include "base/files.h"
 #include "cli/files/file.h"
 #include "cli/files/image.h"
 #include "cli/files/npy.h"
@@ -13,6 +12,7 @@
 #include "cli/parsing.h"
 #include "cli/table.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -3,9 +3,8 @@
 #include <numeric>
 
 #include "api/named.h"
-#include "array/fail.h"
-#include "array/files.h"
 #include "array/position.h"
+#include "base/files.h"
 #include "cli/commands.h"
 #include "cli/feeds.h"
 #include "cli/files/image.h"
@@ -14,6 +13,7 @@
 #include "cli/results.h"
 #include "cli/saving.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 #include "regraft/ops.h"
 
 namespace regraft::cli {

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "array/fail.h"
 #include "cli/files/image.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 #include "regraft/ops.h"
 
 namespace regraft::cli {

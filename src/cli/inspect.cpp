@@ -3,9 +3,9 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "array/fail.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

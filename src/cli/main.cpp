@@ -3,11 +3,11 @@
 #include <cmath>
 #include <cstdio>
 
-#include "array/fail.h"
-#include "array/limits.h"
+#include "base/limits.h"
 #include "cli/commands.h"
 #include "cli/files/file.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -1,9 +1,9 @@
 // The options that every command takes for loading its model.
 #include <cctype>
 
-#include "array/fail.h"
 #include "cli/commands.h"
 #include "cli/parsing.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

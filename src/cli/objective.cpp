@@ -5,7 +5,7 @@
 #include "cli/files/records.h"
 #include "cli/parsing.h"
 #include "cli/terminal.h"
-#include "core/regularization.h"
+#include "nn/regularization.h"
 #include "regraft/graph.h"
 #include "train/classes.h"
 #include "train/logits.h"

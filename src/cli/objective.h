@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "cli/examples.h"
+#include "cli/dataset.h"
 
 // The losses that `regraft train` attaches to a model, by name.
 namespace regraft::cli {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "array/fail.h"
 #include "cli/commands.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 

@@ -4,14 +4,14 @@
 #include <cmath>
 #include <filesystem>
 
-#include "array/fail.h"
-#include "array/files.h"
 #include "array/position.h"
+#include "base/files.h"
 #include "cli/commands.h"
 #include "cli/files/file.h"
 #include "cli/files/npy.h"
 #include "cli/files/npz.h"
 #include "cli/terminal.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -5,10 +5,10 @@
 #include <filesystem>
 
 #include "api/save.h"
-#include "array/fail.h"
-#include "array/files.h"
+#include "base/files.h"
 #include "cli/terminal.h"
 #include "regraft/diff.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "api/columns.h"
-#include "array/fail.h"
 #include "cli/files/records.h"
 #include "cli/parsing.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "array/interrupt.h"
+#include "base/interrupt.h"
 
 namespace regraft {
 namespace {

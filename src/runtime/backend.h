@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 
 // All that the runtime knows of a back end.
 namespace regraft {

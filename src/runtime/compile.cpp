@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "array/interrupt.h"
-#include "core/control_flow.h"
-#include "core/indexing.h"
-#include "core/state.h"
-#include "graph/order.h"
+#include "base/interrupt.h"
+#include "ir/order.h"
+#include "ops/control_flow.h"
+#include "ops/indexing.h"
+#include "ops/state.h"
 #include "runtime/dynamic_call.h"
 #include "runtime/program.h"
 #include "runtime/tapes.h"

@@ -19,7 +19,7 @@ void call_kernel(const Kernel& kernel, const std::vector<Array>& inputs, std::ve
   for (Array& output : outputs) destinations.push_back(output.mutable_data());
   Array scratch;
   if (kernel.scratch_bytes > 0) scratch = Array::empty(DType::uint8, {static_cast<int64_t>(kernel.scratch_bytes)});
-  if (Allowance::Pretence::applies()) return;
+  if (Allowance::Unfilled::applies()) return;
   kernel.run({sources.data(), destinations.data(), scratch.mutable_data()});
 }
 

@@ -3,17 +3,17 @@
 #include <algorithm>
 
 #include "array/allowance.h"
-#include "core/state.h"
+#include "ops/state.h"
 #include "runtime/budget.h"
+#include "runtime/dry_run.h"
 #include "runtime/frame.h"
-#include "runtime/rehearsal.h"
 #include "runtime/update_lock.h"
 
 namespace regraft {
 namespace {
 
-/// A rehearsal may take this much under any budget, so that even one of 0 is told what would do.
-constexpr int64_t kRoomToRehearse = int64_t{64} << 20;
+/// A dry run may take this much under any budget, so that even one of 0 is told what would do.
+constexpr int64_t kRoomForDryRun = int64_t{64} << 20;
 
 template <class Test>
 int64_t count_steps(Program& program, Test test) {
@@ -119,21 +119,21 @@ void Executable::reschedule(Shares shares) {
   schedule_ = make_schedule(shares);
 }
 
-std::optional<Executable::Shares> Executable::rehearse(const std::vector<Datum>& arguments, const KeySource& draw_key) {
+std::optional<Executable::Shares> Executable::dry_run(const std::vector<Datum>& arguments, const KeySource& draw_key) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Schedule> leanest = make_schedule(Shares{0, 0});
   const Run run{.backend = backend_,
                 .reading = leanest->read_variables(),
                 .draw_key = draw_key,
                 .has_budget = true,
-                .is_rehearsal = true};
+                .is_dry_run = true};
   lock.unlock();
 
-  const int64_t written = prepare_rehearsal(*leanest->program);
+  const int64_t written = prepare_dry_run(*leanest->program);
   const std::optional<int64_t> peak = if_it_fits([&] {
     Frame frame(*leanest->program);
     for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i) = arguments[i];
-    Allowance allowance(std::max(*budget_, kRoomToRehearse), written);
+    Allowance allowance(std::max(*budget_, kRoomForDryRun), written);
     frame.execute(run);
     return allowance.peak();
   });
@@ -150,7 +150,7 @@ MemoryPlan Executable::plan(const std::vector<Datum>& arguments) {
     return schedule_->plan;
   }();
   if (!budget_ || plan.peak <= *budget_) return plan;
-  rehearse(arguments, [] { return 0; });
+  dry_run(arguments, [] { return 0; });
   refuse_budget(*budget_, plan.peak, false);
 }
 
@@ -164,7 +164,7 @@ std::vector<Datum> Executable::run(const std::vector<Datum>& arguments, const Ke
     return run_as_scheduled(arguments, same_key, timings);
   };
   if (auto results = if_it_fits(attempt)) return std::move(*results);
-  if (const std::optional<Shares> shares = rehearse(arguments, same_key)) {
+  if (const std::optional<Shares> shares = dry_run(arguments, same_key)) {
     reschedule(*shares);
     if (auto results = if_it_fits(attempt)) return std::move(*results);
   }

@@ -51,7 +51,7 @@ class Executable {
   void reschedule(Shares shares);
   std::vector<Datum> run_as_scheduled(const std::vector<Datum>& arguments, const KeySource& draw_key, Timings* timings);
   /// Refuses the budget if the leanest schedule would exceed it. Otherwise divides what that leaves, if it can tell.
-  std::optional<Shares> rehearse(const std::vector<Datum>& arguments, const KeySource& draw_key);
+  std::optional<Shares> dry_run(const std::vector<Datum>& arguments, const KeySource& draw_key);
 
   std::shared_ptr<ir::Graph> graph_;
   const Backend& backend_;

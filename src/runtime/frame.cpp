@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "array/allowance.h"
-#include "array/interrupt.h"
 #include "array/position.h"
-#include "core/control_flow.h"
+#include "base/interrupt.h"
+#include "ops/control_flow.h"
+#include "runtime/iteration_limit.h"
 #include "runtime/lists.h"
 #include "runtime/tapes.h"
-#include "runtime/trip_limit.h"
 
 namespace regraft {
 namespace {
@@ -80,7 +80,7 @@ void Frame::load_prepared(const Run& run) {
 }
 
 void Frame::execute(const Run& run) {
-  TripLimit::count_trip();
+  IterationLimit::count_iteration();
   check_interrupt();
   load_prepared(run);
   for (const Step& step : program_.steps) {
@@ -88,8 +88,8 @@ void Frame::execute(const Run& run) {
     try {
       const Allowance::Exemption result(run.has_budget && step.regions.empty() && !step.outputs.empty() &&
                                         program_.slots[step.outputs[0]].is_fetched);
-      std::optional<Allowance::Pretence> pretence;
-      if (run.is_rehearsal) pretence.emplace(step.is_idle);
+      std::optional<Allowance::Unfilled> unfilled;
+      if (run.is_dry_run) unfilled.emplace(step.is_idle);
       run.timings ? run_timed(step, run) : run_step(step, run);
     } catch (const Error& error) {
       const bool names_its_node = !step.regions.empty() || step.kind == Step::Kind::fail;
@@ -171,8 +171,8 @@ void Frame::run_dynamic(const Step& step, const Run& run) {
   for (size_t i = 0; i < outputs.size(); ++i) slots_[step.outputs[i]].array = std::move(outputs[i]);
 }
 
-void Frame::run_trip(int64_t trip, std::vector<Datum>& values, const Run& run) {
-  parameter(0).array = Array::scalar(trip);
+void Frame::run_iteration(int64_t iteration, std::vector<Datum>& values, const Run& run) {
+  parameter(0).array = Array::scalar(iteration);
   for (size_t i = 1; i < values.size(); ++i) parameter(i) = std::move(values[i]);
   execute(run);
   for (size_t i = 0; i < values.size(); ++i) values[i] = take_result(i);
@@ -183,10 +183,10 @@ void Frame::run_loop(const Step& step, const Run& run) {
   std::vector<Datum> values(step.outputs.size());
   for (size_t i = 0; i < step.inputs.size(); ++i)
     (i < values.size() ? values[i] : body.parameter(i)) = take_input(step, i);
-  int64_t trip = 0;
-  while (is_true(values[0])) body.run_trip(trip++, values, run);
+  int64_t iteration = 0;
+  while (is_true(values[0])) body.run_iteration(iteration++, values, run);
   body.clear();
-  values[0].array = Array::scalar(trip);
+  values[0].array = Array::scalar(iteration);
   for (size_t i = 0; i < values.size(); ++i) slots_[step.outputs[i]] = std::move(values[i]).owned();
 }
 
@@ -195,13 +195,14 @@ void Frame::run_taped_loop(const Step& step, const Run& run) {
   std::vector<Datum> captures;
   for (size_t i = 0; i < step.inputs.size(); ++i)
     (i < step.outputs.size() ? values : captures).push_back(take_input(step, i));
-  const auto run_trip = [&body = frame_for(step, 0), &run, captures](int64_t trip, std::vector<Datum>& variables) {
+  const auto run_iteration = [&body = frame_for(step, 0), &run, captures](int64_t iteration,
+                                                                          std::vector<Datum>& variables) {
     for (size_t i = 0; i < captures.size(); ++i) body.parameter(variables.size() + i) = captures[i];
-    body.run_trip(trip, variables, run);
+    body.run_iteration(iteration, variables, run);
     body.clear();
   };
-  const int64_t trips = run_with_checkpoints({run_trip, step.tapes, run.tape_room}, values);
-  values[0].array = Array::scalar(trips);
+  const int64_t iterations = run_with_checkpoints({run_iteration, step.tapes, run.tape_room}, values);
+  values[0].array = Array::scalar(iterations);
   for (size_t i = 0; i < values.size(); ++i) slots_[step.outputs[i]] = std::move(values[i]).owned();
 }
 

@@ -21,13 +21,13 @@ struct Run {
   /// If set, it gathers the time of every step.
   Timings* timings = nullptr;
   /// Whether idle steps only pretend.
-  bool is_rehearsal = false;
+  bool is_dry_run = false;
   /// Drawn when first needed, so that runs without random numbers do not move the sequence on.
   mutable std::optional<int64_t> key = {};
 };
 
-/// The memory in which one caller runs a Program. It is reused from run to run and from trip to trip, but not after an
-/// exception.
+/// The memory in which one caller runs a Program. It is reused from run to run and from iteration to iteration, but not
+/// after an exception.
 class Frame {
  public:
   explicit Frame(const Program& program);
@@ -54,8 +54,8 @@ class Frame {
   void run_dynamic(const Step& step, const Run& run);
   void run_loop(const Step& step, const Run& run);
   void run_taped_loop(const Step& step, const Run& run);
-  /// One trip of this frame as a loop's body. The variables go in and come out in `values`, after a flag to go on.
-  void run_trip(int64_t trip, std::vector<Datum>& values, const Run& run);
+  /// One iteration of this frame as a loop's body. The variables go in and come out in `values`, after a flag to go on.
+  void run_iteration(int64_t iteration, std::vector<Datum>& values, const Run& run);
   void run_branch(const Step& step, const Run& run);
 
   /// Moves the value out if this is its last use, so that the receiver may change it in place.

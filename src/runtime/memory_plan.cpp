@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/list.h"
+#include "ops/list.h"
 #include "runtime/arena.h"
 #include "runtime/program.h"
 
@@ -84,7 +84,7 @@ class Planner {
     };
     std::ranges::for_each(program_.results, escapes);
     for (const Step& step : program_.steps) {
-      // Trips that are made again later need what the loop captured.
+      // Iterations that are made again later need what the loop captured.
       const int lent = step.tapes.empty() ? step.node->captures : 0;
       if (step.kind == Step::Kind::loop) std::for_each(step.inputs.begin() + 1, step.inputs.end() - lent, escapes);
       if (step.node->is(ops::list_set_op)) escapes(step.inputs[2]);

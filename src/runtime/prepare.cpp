@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "array/interrupt.h"
+#include "base/interrupt.h"
 #include "runtime/dynamic_call.h"
 #include "runtime/program.h"
 

@@ -65,7 +65,7 @@ struct Step {
   std::vector<std::shared_ptr<Program>> regions = {};
   /// The variables of a loop that may be computed again from checkpoints. Only under a memory budget.
   std::vector<int> tapes = {};
-  /// In a rehearsal, the step makes its outputs but does not compute them.
+  /// In a dry run, the step makes its outputs but does not compute them.
   bool is_idle = false;
 };
 

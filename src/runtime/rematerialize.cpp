@@ -10,7 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "array/interrupt.h"
+#include "base/interrupt.h"
 
 namespace regraft {
 namespace {

@@ -4,9 +4,9 @@
 #include <bit>
 #include <map>
 
-#include "core/control_flow.h"
-#include "core/list.h"
-#include "transform/patterns.h"
+#include "ops/control_flow.h"
+#include "ops/list.h"
+#include "passes/patterns.h"
 
 namespace regraft {
 namespace {
@@ -48,31 +48,31 @@ class Replay {
   /// The length is not known in advance. So checkpoints start when the tapes outgrow the room, and thin out whenever
   /// they fill half of it.
   int64_t run_forwards(std::vector<Datum>& values) {
-    int64_t trip = 0;
+    int64_t iteration = 0;
     empty_tapes(values);
-    for (int64_t spacing = 1; *values[0].array.values<bool>().data(); ++trip) {
-      if (!fits(trip + 1 - window_start_)) {
+    for (int64_t spacing = 1; *values[0].array.values<bool>().data(); ++iteration) {
+      if (!fits(iteration + 1 - window_start_)) {
         empty_tapes(values);
-        window_start_ = trip;
+        window_start_ = iteration;
       }
-      if (trip == 0 || (window_start_ > 0 && trip % spacing == 0)) save(trip, values);
+      if (iteration == 0 || (window_start_ > 0 && iteration % spacing == 0)) save(iteration, values);
       while (checkpoint_bytes_ > loop_.room / 2 && checkpoints_.size() > 1) {
         spacing *= 2;
         for (auto entry = checkpoints_.begin(); entry != checkpoints_.end();)
           entry = entry->first % spacing == 0 ? std::next(entry) : forget(entry);
       }
-      advance(trip, values);
+      advance(iteration, values);
       // With fewer checkpoints than halving needs, the backward pass would take quadratic time.
-      const int64_t least = (std::bit_width(static_cast<uint64_t>(trip)) + 1) * state_bytes_ * 2 + entry_bytes_;
+      const int64_t least = (std::bit_width(static_cast<uint64_t>(iteration)) + 1) * state_bytes_ * 2 + entry_bytes_;
       loop_.room = std::max(loop_.room, least);
     }
     take_window(values);
-    return trip;
+    return iteration;
   }
 
-  Array entry(size_t tape, int64_t trip) {
-    if (trip < window_start_ || trip >= window_start_ + std::ssize(*window_[tape])) record_up_to(trip);
-    return (*window_[tape])[trip - window_start_];
+  Array entry(size_t tape, int64_t iteration) {
+    if (iteration < window_start_ || iteration >= window_start_ + std::ssize(*window_[tape])) record_up_to(iteration);
+    return (*window_[tape])[iteration - window_start_];
   }
 
  private:
@@ -88,15 +88,15 @@ class Replay {
     for (const int tape : loop_.tapes) window_.push_back(std::move(values[tape].list));
   }
 
-  void advance(int64_t trip, std::vector<Datum>& values) {
-    loop_.run_trip(trip, values);
+  void advance(int64_t iteration, std::vector<Datum>& values) {
+    loop_.run_iteration(iteration, values);
     int64_t bytes = 0;
     for (const int tape : loop_.tapes) bytes += static_cast<int64_t>(values[tape].list->back().bytes());
     entry_bytes_ = std::max(entry_bytes_, bytes);
   }
 
-  void save(int64_t trip, const std::vector<Datum>& values) {
-    auto& [state, bytes] = checkpoints_[trip] = {values, 0};
+  void save(int64_t iteration, const std::vector<Datum>& values) {
+    auto& [state, bytes] = checkpoints_[iteration] = {values, 0};
     for (const int tape : loop_.tapes) state[tape] = {};
     for (const Datum& value : state)
       bytes += static_cast<int64_t>(value.list ? value.list->size() * sizeof(Array) : value.array.bytes());
@@ -113,26 +113,26 @@ class Replay {
   void record_up_to(int64_t last) {
     window_.clear();
     for (auto later = checkpoints_.upper_bound(last); later != checkpoints_.end();) later = forget(later);
-    int64_t trip = checkpoints_.rbegin()->first;
+    int64_t iteration = checkpoints_.rbegin()->first;
     std::vector<Datum> values = checkpoints_.rbegin()->second.first;
-    while (trip < last && !fits(last + 1 - trip)) {
+    while (iteration < last && !fits(last + 1 - iteration)) {
       const bool can_save = checkpoint_bytes_ + state_bytes_ + entry_bytes_ <= loop_.room;
-      for (const int64_t stop = can_save ? (trip + last + 1) / 2 : trip + 1; trip < stop; ++trip) {
+      for (const int64_t stop = can_save ? (iteration + last + 1) / 2 : iteration + 1; iteration < stop; ++iteration) {
         empty_tapes(values);
-        advance(trip, values);
+        advance(iteration, values);
       }
-      if (can_save) save(trip, values);
+      if (can_save) save(iteration, values);
     }
     empty_tapes(values);
-    for (window_start_ = trip; trip <= last; ++trip) advance(trip, values);
+    for (window_start_ = iteration; iteration <= last; ++iteration) advance(iteration, values);
     take_window(values);
   }
 
   TapedLoop loop_;
-  /// The variables at the start of a trip, and their size.
+  /// The variables at the start of an iteration, and their size.
   Checkpoints checkpoints_;
   int64_t checkpoint_bytes_ = 0;
-  /// For each tape, the entries of some consecutive trips.
+  /// For each tape, the entries of some consecutive iterations.
   std::vector<std::shared_ptr<List>> window_;
   int64_t window_start_ = 0;
   // The largest seen.
@@ -153,12 +153,12 @@ std::vector<int> find_tapes(const ir::Node& loop) {
 int64_t run_with_checkpoints(TapedLoop loop, std::vector<Datum>& values) {
   const std::vector<int> tapes = loop.tapes;
   const auto replay = std::make_shared<Replay>(std::move(loop));
-  const int64_t trips = replay->run_forwards(values);
+  const int64_t iterations = replay->run_forwards(values);
   for (size_t tape = 0; tape < tapes.size(); ++tape) {
-    values[tapes[tape]].list = std::make_shared<List>(trips);
-    values[tapes[tape]].list->fill_hole = [replay, tape](int64_t trip) { return replay->entry(tape, trip); };
+    values[tapes[tape]].list = std::make_shared<List>(iterations);
+    values[tapes[tape]].list->fill_hole = [replay, tape](int64_t iteration) { return replay->entry(tape, iteration); };
   }
-  return trips;
+  return iterations;
 }
 
 }  // namespace regraft

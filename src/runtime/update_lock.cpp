@@ -5,8 +5,8 @@
 #include <condition_variable>
 #include <unordered_set>
 
-#include "array/fail.h"
-#include "array/interrupt.h"
+#include "base/interrupt.h"
+#include "regraft/message.h"
 
 namespace regraft {
 namespace {

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "graph/cell.h"
+#include "ir/cell.h"
 #include "runtime/datum.h"
 
 namespace regraft {

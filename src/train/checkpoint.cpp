@@ -11,8 +11,8 @@
 #include <unordered_map>
 
 #include "api/training.h"
-#include "array/fail.h"
-#include "array/files.h"
+#include "base/files.h"
+#include "regraft/message.h"
 #include "regraft/train.h"
 
 namespace regraft::train {

@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 #include "regraft/train.h"
 #include "train/fingerprint.h"
 

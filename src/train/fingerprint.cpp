@@ -6,9 +6,9 @@
 #include <unordered_map>
 #include <variant>
 
-#include "array/fail.h"
-#include "graph/emit.h"
-#include "graph/order.h"
+#include "ir/emit.h"
+#include "ir/order.h"
+#include "regraft/message.h"
 
 namespace regraft::train {
 namespace {

@@ -7,9 +7,9 @@
 #include <numeric>
 
 #include "api/training.h"
-#include "array/fail.h"
-#include "array/files.h"
-#include "graph/lookup.h"
+#include "base/files.h"
+#include "ir/lookup.h"
+#include "regraft/message.h"
 #include "train/checkpoint.h"
 #include "train/progress.h"
 #include "train/stepper.h"
@@ -145,35 +145,36 @@ class Loop {
         step_(step),
         scored_(scored),
         options_(options),
-        team_(options.data_parallel),
-        batches_(batches_for(data, options, team_.size())),
+        group_(options.data_parallel),
+        batches_(batches_for(data, options, group_.size())),
         sampling_(sampling_for(data, options)),
         variables_(variables_of(*graph_.operator->())),
-        stepper_(step, scored, data, options, team_) {
+        stepper_(step, scored, data, options, group_) {
     const Dataset* own = std::get_if<Dataset>(&options.validation);
     Examples examples = own ? Examples(std::max<int64_t>(own->size, 0)) : batches_.held_out();
     if (own) std::iota(examples.begin(), examples.end(), 0);
     if (own && examples.empty()) fail("the validation data has no examples");
     if (!examples.empty()) {
       const Dataset& source = own ? *own : data;
-      validator_.emplace(step, scored, source, std::move(examples), batch_size_for(source, options, 1), options, team_);
+      validator_.emplace(step, scored, source, std::move(examples), batch_size_for(source, options, 1), options,
+                         group_);
     }
     position_.earlier_steps = steps_made(variables_, optimizers_step(*step.operator->()) != nullptr);
-    if (team_.leads() && options.checkpoint) fingerprints_ = fingerprints_of(scored[0].second, data);
+    if (group_.leads() && options.checkpoint) fingerprints_ = fingerprints_of(scored[0].second, data);
   }
 
   History run() {
-    if (team_.leads() && options_.checkpoint) open_checkpoint(*options_.checkpoint);
+    if (group_.leads() && options_.checkpoint) open_checkpoint(*options_.checkpoint);
     follow_leader();
     for (const auto& [name, variable] : variables_) first_versions_.push_back(variable->producer().cell->version());
     const int64_t last = last_step(batches_, position_, options_);
     // A loop of calls need not hear it each time.
-    if (team_.leads() && (options_.progress || position_.earlier_steps == 0))
+    if (group_.leads() && (options_.progress || position_.earlier_steps == 0))
       std::ranges::for_each(training_notes(graph_, step_, options_.run.training), note);
     std::optional<ProgressBar> bar;
-    if (team_.leads() && options_.progress) bar.emplace(last);
+    if (group_.leads() && options_.progress) bar.emplace(last);
     ScalarLog log;
-    if (team_.leads() && options_.logdir) {
+    if (group_.leads() && options_.logdir) {
       log = open_scalar_log(*options_.logdir, position_.step + 1);
       try_to([&] { draw_graph(scored_, *options_.logdir); }, "TensorBoard will not show the graph");
     }
@@ -185,13 +186,13 @@ class Loop {
         if (bar) bar->show(report);
         if (log && !try_to([&] { log(report.step, scalars_of(report)); }, "the log ends here")) log = nullptr;
         if (is_checkpoint_due()) save_if_possible();
-        const bool stops = team_.any(options_.on_step && !options_.on_step(report));
+        const bool stops = group_.any(options_.on_step && !options_.on_step(report));
         history.finished = !stops || position_.step == last;
       }
     } catch (...) {
       // Such as Ctrl-C in Python, or an example that cannot be read. Only a lone process is sure to be between two
       // steps.
-      if (team_.size() == 1 && !has_diverged_ && !history.steps.empty()) save_if_possible();
+      if (group_.size() == 1 && !has_diverged_ && !history.steps.empty()) save_if_possible();
       throw;
     }
     if (history.steps.empty()) return history;
@@ -236,7 +237,7 @@ class Loop {
 
   /// Only the leader need see the checkpoint, and the others may have drawn other initial weights.
   void follow_leader() {
-    if (team_.size() == 1) return;
+    if (group_.size() == 1) return;
     Shape setup = {sampling_.examples,
                    sampling_.held_out,
                    static_cast<int64_t>(sampling_.seed),
@@ -245,15 +246,15 @@ class Loop {
                    last_step(batches_, {}, options_),
                    0};
     for (const auto& [name, variable] : variables_) setup.back() += variable->producer().cell->read().size();
-    if (team_.any(team_.from_leader(Array(setup)).to_integers() != setup))
+    if (group_.any(group_.from_leader(Array(setup)).to_integers() != setup))
       fail("the processes differ in their models, their data or their options");
     const Shape at =
-        team_.from_leader(Array(Shape{position_.step, position_.epoch, position_.offset, position_.earlier_steps}))
+        group_.from_leader(Array(Shape{position_.step, position_.epoch, position_.offset, position_.earlier_steps}))
             .to_integers();
     position_ = {at[0], at[1], at[2], at[3]};
     for (const auto& [name, variable] : variables_) {
       Cell& cell = *variable->producer().cell;
-      cell.write(team_.from_leader(cell.read()));
+      cell.write(group_.from_leader(cell.read()));
     }
   }
 
@@ -261,7 +262,7 @@ class Loop {
     const Position before = position_;
     std::vector<Array> old_values;
     for (const auto& [name, variable] : variables_) old_values.push_back(variable->producer().cell->read());
-    const int64_t key = step_key(sampling_.seed, before, team_.rank());
+    const int64_t key = step_key(sampling_.seed, before, group_.rank());
     Position after = before;
     Report report = stepper_.run(batches_.next(after), key);
     position_ = after;
@@ -296,7 +297,7 @@ class Loop {
 
   void save() {
     if (saved_step_ == position_.step) return;
-    if (options_.checkpoint && team_.leads())
+    if (options_.checkpoint && group_.leads())
       write_checkpoint(graph_, *options_.checkpoint, Bookmark{sampling_, position_, fingerprints_});
     saved_step_ = position_.step;
   }
@@ -319,7 +320,7 @@ class Loop {
   Node step_;
   NamedTensors scored_;
   const FitOptions& options_;
-  Team team_;
+  ProcessGroup group_;
   Batches batches_;
   Sampling sampling_;
   NamedTensors variables_;

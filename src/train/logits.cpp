@@ -5,14 +5,14 @@
 #include <numeric>
 #include <unordered_set>
 
-#include "core/activation.h"
-#include "core/elementwise.h"
-#include "core/indexing.h"
-#include "core/reduction.h"
-#include "core/shape.h"
-#include "core/slicing.h"
+#include "ops/activation.h"
+#include "ops/elementwise.h"
+#include "ops/indexing.h"
+#include "ops/reduction.h"
+#include "ops/shape.h"
+#include "ops/slicing.h"
+#include "passes/lower.h"
 #include "train/preview.h"
-#include "transform/lower.h"
 
 namespace regraft::losses {
 namespace {

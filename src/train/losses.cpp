@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "core/control_flow.h"
-#include "core/cross_entropy.h"
-#include "core/regularization.h"
-#include "core/shape.h"
+#include "nn/cross_entropy.h"
+#include "nn/regularization.h"
+#include "ops/control_flow.h"
+#include "ops/shape.h"
 #include "regraft/train.h"
 #include "train/classes.h"
 #include "train/logits.h"

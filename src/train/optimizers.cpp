@@ -1,7 +1,7 @@
 // The update rules.
 #include <cmath>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 #include "regraft/train.h"
 #include "train/update.h"
 

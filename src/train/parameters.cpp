@@ -5,11 +5,11 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "core/elementwise.h"
-#include "core/shape.h"
-#include "core/slicing.h"
-#include "core/state.h"
-#include "graph/order.h"
+#include "ir/order.h"
+#include "ops/elementwise.h"
+#include "ops/shape.h"
+#include "ops/slicing.h"
+#include "ops/state.h"
 #include "train/preview.h"
 #include "train/stepper.h"
 

@@ -2,8 +2,8 @@
 
 #include "api/named.h"
 #include "api/training.h"
-#include "graph/emit.h"
-#include "transform/lower.h"
+#include "ir/emit.h"
+#include "passes/lower.h"
 
 namespace regraft::train {
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 
 namespace regraft::train {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::train {
 namespace {

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "core/builder.h"
-#include "graph/lookup.h"
+#include "ir/lookup.h"
+#include "ops/builder.h"
 #include "regraft/train.h"
 
 namespace regraft::optim {

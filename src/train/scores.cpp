@@ -5,10 +5,10 @@
 #include <numeric>
 #include <unordered_set>
 
-#include "core/elementwise.h"
-#include "core/reduction.h"
-#include "core/shape.h"
-#include "graph/order.h"
+#include "ir/order.h"
+#include "ops/elementwise.h"
+#include "ops/reduction.h"
+#include "ops/shape.h"
 #include "train/preview.h"
 
 namespace regraft::train {

@@ -6,14 +6,14 @@
 
 #include "api/named.h"
 #include "api/training.h"
-#include "core/regularization.h"
-#include "core/state.h"
-#include "core/training.h"
-#include "graph/lookup.h"
-#include "graph/order.h"
+#include "autodiff/widen.h"
+#include "ir/lookup.h"
+#include "ir/order.h"
+#include "nn/regularization.h"
+#include "ops/state.h"
+#include "ops/training.h"
 #include "train/update.h"
 #include "train/weights.h"
-#include "transform/widen.h"
 
 namespace regraft::optim {
 namespace {

@@ -4,11 +4,11 @@
 #include <functional>
 
 #include "api/training.h"
-#include "core/training.h"
-#include "graph/order.h"
+#include "ir/order.h"
+#include "ops/training.h"
+#include "passes/prune.h"
 #include "train/preview.h"
 #include "train/step.h"
-#include "transform/prune.h"
 
 namespace regraft::train {
 namespace {
@@ -62,17 +62,17 @@ std::vector<Array> Loader::operator()(const Examples& examples) const {
 }
 
 Stepper::Stepper(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options,
-                 const Team& team)
-    : team_(team),
+                 const ProcessGroup& group)
+    : group_(group),
       load_(data, options.feeds),
-      scores_(scored, penalty_in(step), team.size() == 1 ? Tensors() : data.inputs) {
+      scores_(scored, penalty_in(step), group.size() == 1 ? Tensors() : data.inputs) {
   const Graph graph = step.graph();
   const ir::Node* own = optimizers_step(*step.operator->());
   if (own) ingredients_ = own->inputs();
   std::vector<Fetch> fetches = as_fetches(scores_.terms());
   Tensors inputs = load_.inputs();
   RunOptions run = options.run;
-  if (team.size() == 1) {
+  if (group.size() == 1) {
     if (own) fetches.emplace_back(ingredients_[0]);
     fetches.emplace_back(step);
   } else {
@@ -109,7 +109,7 @@ std::vector<Array> Stepper::shared_divisors(const std::vector<Array>& arguments,
   std::vector<Array> counts = (*count_)(arguments, key);
   std::vector<Array> totals;
   for (const Array& count : counts) totals.push_back(count.cast(DType::float64));
-  team_.weighted_sum(totals, share > 0 ? 1 : 0);
+  group_.weighted_sum(totals, share > 0 ? 1 : 0);
   for (size_t i = 0; i < counts.size(); ++i) counts[i] = totals[i].cast(counts[i].dtype());
   std::vector<Array> divisors = (*divide_)(counts, key);
   for (Array& divisor : divisors) divisor = Array::scalar(share > 0 ? divisor.to_doubles()[0] * share : 1);
@@ -125,8 +125,8 @@ Report Stepper::run(const Examples& batch, int64_t key) {
 }
 
 Report Stepper::run_in_team(const Examples& batch, int64_t key) {
-  const auto border = [&](int rank) { return batch.begin() + std::ssize(batch) * rank / team_.size(); };
-  const Examples own(border(team_.rank()), border(team_.rank() + 1));
+  const auto border = [&](int rank) { return batch.begin() + std::ssize(batch) * rank / group_.size(); };
+  const Examples own(border(group_.rank()), border(group_.rank() + 1));
   const double share = static_cast<double>(own.size()) / static_cast<double>(batch.size());
   std::vector<uint64_t> versions;
   for (const auto& cell : float_variables_) versions.push_back(cell->version());
@@ -136,7 +136,7 @@ Report Stepper::run_in_team(const Examples& batch, int64_t key) {
   for (const Array& divisor : shared_divisors(arguments, share, key)) arguments.push_back(divisor);
   std::vector<Array> results = pass_->call(arguments, [key] { return key; });
   std::vector<Array> terms = {scores_.contribution(results, share)};
-  team_.weighted_sum(terms, 1);
+  group_.weighted_sum(terms, 1);
   results.erase(results.begin(), results.begin() + std::ssize(scores_.terms()));
 
   // The pass may have moved batch statistics, each process by its own share.
@@ -145,7 +145,7 @@ Report Stepper::run_in_team(const Examples& batch, int64_t key) {
     if (float_variables_[i]->version() != versions[i])
       results.push_back(moved.emplace_back(&*float_variables_[i])->read());
   }
-  team_.weighted_sum(results, share);
+  group_.weighted_sum(results, share);
   for (size_t i = 0; i < moved.size(); ++i) moved[i]->write(results[ingredients_.size() + i]);
   results.resize(ingredients_.size());
   (*update_)(results);
@@ -153,10 +153,10 @@ Report Stepper::run_in_team(const Examples& batch, int64_t key) {
 }
 
 Validator::Validator(Node step, const NamedTensors& scored, const Dataset& data, Examples examples,
-                     BatchSize size_for_each, const FitOptions& options, const Team& team)
+                     BatchSize size_for_each, const FitOptions& options, const ProcessGroup& group)
     : examples_(std::move(examples)),
       size_(size_for_each),
-      team_(team),
+      group_(group),
       load_(data, options.feeds),
       scores_(scored, penalty_in(step), data.inputs),
       pass_(*step.graph().operator->(), as_fetches(scores_.terms()), load_.inputs(), for_inference(options.run)) {
@@ -169,7 +169,7 @@ Validator::Validator(Node step, const NamedTensors& scored, const Dataset& data,
 Scores Validator::run(int64_t key) {
   const int64_t size = std::ssize(examples_);
   std::vector<double> totals(scores_.terms().size());
-  for (int64_t batch = team_.rank(); batch < size_.batches_in(size); batch += team_.size()) {
+  for (int64_t batch = group_.rank(); batch < size_.batches_in(size); batch += group_.size()) {
     const auto first = examples_.begin() + batch * size_.examples;
     const int64_t count = std::min(size_.examples, examples_.end() - first);
     const std::vector<Array> results = pass_.call(load_({first, first + count}), [&] { return key ^ batch; });
@@ -177,7 +177,7 @@ Scores Validator::run(int64_t key) {
     std::ranges::transform(totals, added.values<double>(), totals.begin(), std::plus());
   }
   std::vector<Array> shared = {Array(totals)};
-  team_.weighted_sum(shared, 1);
+  group_.weighted_sum(shared, 1);
   return scores_.scores(shared[0].to_doubles());
 }
 

@@ -6,8 +6,8 @@
 #include "api/function.h"
 #include "regraft/train.h"
 #include "train/batches.h"
+#include "train/process_group.h"
 #include "train/scores.h"
-#include "train/team.h"
 
 // Running a batch, on one process or shared among several.
 namespace regraft::train {
@@ -28,7 +28,8 @@ class Loader {
 class Stepper {
  public:
   /// `scored` is the loss and the metrics.
-  Stepper(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options, const Team& team);
+  Stepper(Node step, const NamedTensors& scored, const Dataset& data, const FitOptions& options,
+          const ProcessGroup& group);
 
   /// Updates the variables from a batch, of which this process computes its share, and says how that went.
   Report run(const Examples& batch, int64_t key);
@@ -38,16 +39,16 @@ class Stepper {
   std::vector<Array> shared_divisors(const std::vector<Array>& arguments, double share, int64_t key) const;
   Report run_in_team(const Examples& batch, int64_t key);
 
-  const Team& team_;
+  const ProcessGroup& group_;
   Loader load_;
   ScoreTerms scores_;
   /// The learning rate and the gradients, if an optimizer made the step.
   Tensors ingredients_;
-  /// The scores' terms and the rate. Alone, it updates too; in a team, it gives the gradients for `update_`.
+  /// The scores' terms and the rate. Alone, it updates too; in a group, it gives the gradients for `update_`.
   std::optional<Function::Impl> pass_;
   std::optional<Function> update_;
   std::vector<std::shared_ptr<Cell>> float_variables_;
-  /// In a team, these give the counts of the loss's ratios for a share, and the divisors for such counts.
+  /// In a group, these give the counts of the loss's ratios for a share, and the divisors for such counts.
   std::optional<Function> count_;
   std::optional<Function> divide_;
 };
@@ -55,14 +56,14 @@ class Stepper {
 class Validator {
  public:
   Validator(Node step, const NamedTensors& scored, const Dataset& data, Examples examples, BatchSize size_for_each,
-            const FitOptions& options, const Team& team);
+            const FitOptions& options, const ProcessGroup& group);
 
   Scores run(int64_t key);
 
  private:
   Examples examples_;
   BatchSize size_;
-  const Team& team_;
+  const ProcessGroup& group_;
   Loader load_;
   ScoreTerms scores_;
   Function::Impl pass_;

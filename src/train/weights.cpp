@@ -6,9 +6,9 @@
 
 #include "api/named.h"
 #include "api/training.h"
-#include "array/fail.h"
-#include "graph/lookup.h"
-#include "graph/order.h"
+#include "ir/lookup.h"
+#include "ir/order.h"
+#include "regraft/message.h"
 
 namespace regraft::optim {
 namespace {

@@ -139,7 +139,7 @@ def test_bad_limits_change_nothing(limits):
 
 def endless():
     nodes = [make_node("Identity", ["go"], ["again"]), make_node("Cos", ["v"], ["next"])]
-    inputs = [scalar("trip", onnx.TensorProto.INT64), scalar("go", onnx.TensorProto.BOOL), scalar("v")]
+    inputs = [scalar("iteration", onnx.TensorProto.INT64), scalar("go", onnx.TensorProto.BOOL), scalar("v")]
     body = helper.make_graph(nodes, "body", inputs, [scalar("again", onnx.TensorProto.BOOL), scalar("next")])
     return save_model([make_node("Loop", ["", "c", "x"], ["y"], body=body)], {"x": [], "c": ([], bool)}, ["y"])
 

@@ -53,18 +53,18 @@ def test_a_function_with_a_variable_and_a_loop(rng):
     w = tf.Variable(normal(rng, 3, 3))
 
     @tf.function
-    def function(x, trips):
-        for _ in tf.range(trips):
+    def function(x, iterations):
+        for _ in tf.range(iterations):
             x = tf.tanh(x @ w)
         return {"state": x, "norm": tf.norm(x)}
 
     signature = [tf.TensorSpec((None, 3), name="start"), tf.TensorSpec((), tf.int32)]
     proto, _ = tf2onnx.convert.from_function(function, signature, 17, shape_override={"start:0": [2, 3]})
-    assert interface(proto) == (["start", "trips"], ["norm", "state"])
+    assert interface(proto) == (["start", "iterations"], ["norm", "state"])
     assert proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
     x = normal(rng, 2, 3)
     for actual, expected in zip(
-        run_onnx(proto, {"start": x, "trips": np.array(3, "int32")}), tf.nest.flatten(function(x, 3))
+        run_onnx(proto, {"start": x, "iterations": np.array(3, "int32")}), tf.nest.flatten(function(x, 3))
     ):
         assert_close(actual, expected.numpy())
 

@@ -14,9 +14,9 @@ from support.onnx_oracle import normal, onnx_model
 def test_a_tape_differentiates_a_loop_twice(rng, wrap):
     graph = rg.Graph()
     w = graph.variable("cell/w:0", normal(rng, 3, 3))
-    trips = graph.input("trips", (), "int64")
+    iterations = graph.input("iterations", (), "int64")
     x = graph.input("x", (None, 3))
-    _, y = rg.ops.while_loop(lambda i, h: i < trips, lambda i, h: (i + 1, rg.ops.tanh(h @ w)), (0, x))
+    _, y = rg.ops.while_loop(lambda i, h: i < iterations, lambda i, h: (i + 1, rg.ops.tanh(h @ w)), (0, x))
     graph.outputs.update(y=y, best=rg.ops.argmax(y, 1))
     function = regraft.tensorflow.function(graph)
     (variable,) = function.trainable_variables

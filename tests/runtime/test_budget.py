@@ -121,14 +121,14 @@ def loops(lib, repeat, x, w, outer, inner):
     return lib.sum(repeat(outer, step, x) ** 2)
 
 
-def repeat_eagerly(trips, step, h):
-    for _ in range(trips):
+def repeat_eagerly(iterations, step, h):
+    for _ in range(iterations):
         h = step(h)
     return h
 
 
-def repeat_in_graph(trips, step, h):
-    return ops.while_loop(lambda i, h: i < trips, lambda i, h: (i + 1, step(h)), [0, h])[1]
+def repeat_in_graph(iterations, step, h):
+    return ops.while_loop(lambda i, h: i < iterations, lambda i, h: (i + 1, step(h)), [0, h])[1]
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(0, 3), (1, 1), (300, 1), (2, 257), (25, 25)])
@@ -155,13 +155,15 @@ def test_loops_keep_checkpoints(outer, inner, states):
 @pytest.mark.parametrize("kind", ["counted", "until small", "stacked"])
 def test_a_loop_that_outgrows_its_budget_names_one_that_works(kind):
     g = rg.Graph()
-    x, trips = g.input("x", (4096,)), g.input("trips", (), "int64")
+    x, iterations = g.input("x", (4096,)), g.input("iterations", (), "int64")
     if kind == "counted":
-        y = repeat_in_graph(trips, ops.sin, x)
+        y = repeat_in_graph(iterations, ops.sin, x)
     elif kind == "until small":
-        y = ops.while_loop(lambda h: h[0] ** 2 * ops.cast(trips + 3, "float32") > 3, lambda h: (ops.sin(h),), [x])[0]
+        y = ops.while_loop(lambda h: h[0] ** 2 * ops.cast(iterations + 3, "float32") > 3, lambda h: (ops.sin(h),), [x])[
+            0
+        ]
     else:
-        y = ops.sum(ops.scan(lambda h, _: (ops.sin(h), ops.sin(h)), x, ops.arange(trips))[1], 0)
+        y = ops.sum(ops.scan(lambda h, _: (ops.sin(h), ops.sin(h)), x, ops.arange(iterations))[1], 0)
     (gradient,) = g.gradients(y, x)
 
     def expected(count):
@@ -171,7 +173,7 @@ def test_a_loop_that_outgrows_its_budget_names_one_that_works(kind):
             states.append(h := torch.sin(h))
         return torch.autograd.grad(sum(states) if kind == "stacked" else h, leaf)[0].item()
 
-    short, long = ({x: np.ones(4096, "f"), trips: count} for count in (2, 600))
+    short, long = ({x: np.ones(4096, "f"), iterations: count} for count in (2, 600))
     little = smallest_budget(g, gradient, short)
     np.testing.assert_allclose(g.run(gradient, short, little), expected(2), rtol=1e-5)
     needed = smallest_budget(g, gradient, long, little)
@@ -216,7 +218,7 @@ def test_a_size_that_takes_more_than_the_budget_to_learn_gives_a_lower_bound():
         g.run(ops.sum(products[products > 2]), {x: np.ones(8192)}, "8MiB")
 
 
-def test_the_process_stays_within_the_budget_over_4000_trips_of_a_mebibyte():
+def test_the_process_stays_within_the_budget_over_4000_iterations_of_a_mebibyte():
     script = """
         import re, numpy as np, regraft as rg
 

@@ -163,11 +163,11 @@ class Nest:
         body = inner()
 
         def run(h, outer):
-            # An inner loop counts to the trip number of this one, so it also makes no trips at all.
-            def trip(i, h):
+            # An inner loop counts to the iteration number of this one, so it also makes no iterations at all.
+            def iteration(i, h):
                 return i + 1, tf.ensure_shape(body(h, (*outer[:2], i)), h.shape)
 
-            return tf.while_loop(lambda i, h: i < outer[2], trip, [tf.constant(0), h])[1]
+            return tf.while_loop(lambda i, h: i < outer[2], iteration, [tf.constant(0), h])[1]
 
         return run
 
@@ -175,10 +175,12 @@ class Nest:
         body = inner()
 
         def run(h, outer):
-            def trip(size, h):
+            def iteration(size, h):
                 return [size * tf.sigmoid(tf.reduce_mean(h)), tf.ensure_shape(body(h, outer), h.shape) + size]
 
-            return tf.while_loop(lambda size, h: size > 0.3, trip, [tf.ones([], h.dtype), h], maximum_iterations=3)[1]
+            return tf.while_loop(
+                lambda size, h: size > 0.3, iteration, [tf.ones([], h.dtype), h], maximum_iterations=3
+            )[1]
 
         return run
 

@@ -145,13 +145,13 @@ def test_a_run_without_a_step_follows_the_file(rng, tmp_path):
     assert_close(module.eval()(torch.tensor(x)).detach().numpy(), model(x).numpy(), 1e-4)
 
 
-@pytest.mark.parametrize("trips", [0, 3])
+@pytest.mark.parametrize("iterations", [0, 3])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_in_a_branch_in_a_loop(trips, frozen, rng):
+def test_in_a_branch_in_a_loop(iterations, frozen, rng):
     arrays = {name: rng.uniform(0.5, 2, 3).astype("f") for name in ["scale", "bias", "mean", "var", "gain"]}
     source = """g (float[4, 3] x) => (float[4, 3] y) {
         start = Mul(x, gain)
-        y = Loop(trips, "", start) <body = b (int64 i, bool go, float[4, 3] h) => (bool go, float[4, 3] next) {
+        y = Loop(iterations, "", start) <body = b (int64 i, bool go, float[4, 3] h) => (bool go, float[4, 3] next) {
             skips = Equal(i, one)
             next = If(skips) <
                 then_branch = t () => (float[4, 3] a) { a = Sin(h) },
@@ -160,14 +160,14 @@ def test_in_a_branch_in_a_loop(trips, frozen, rng):
                 }>
         }>
     }"""
-    graph = load_onnx(source, trips=np.int64(trips), one=np.int64(1), **arrays)
+    graph = load_onnx(source, iterations=np.int64(iterations), one=np.int64(1), **arrays)
     x = rng.normal(2, 3, (4, 3)).astype("f")
     got = step_once(graph, x, freeze=["scale", "bias"] if frozen else None)
 
     tensors = {name: torch.tensor(array, requires_grad=name == "gain") for name, array in arrays.items()}
     h, mean, var = torch.tensor(x) * tensors["gain"], tensors["mean"], tensors["var"]
-    for trip in range(trips):
-        if trip == 1:
+    for iteration in range(iterations):
+        if iteration == 1:
             h = h.sin()
             continue
         centre, spread = (mean, var) if frozen else (h.mean(0), h.var(0, correction=0))

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <set>
 
-#include "array/fail.h"
-#include "array/limits.h"
+#include "base/limits.h"
 #include "cli/files/heading.h"
 #include "cli/files/records.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

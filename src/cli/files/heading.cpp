@@ -5,7 +5,7 @@
 #include <set>
 #include <span>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

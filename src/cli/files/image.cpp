@@ -9,9 +9,9 @@
 #include <cmath>
 #include <memory>
 
-#include "array/fail.h"
-#include "array/limits.h"
+#include "base/limits.h"
 #include "cli/files/exif.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

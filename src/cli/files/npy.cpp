@@ -5,7 +5,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <memory>
 
-#include "array/fail.h"
-#include "array/limits.h"
+#include "base/limits.h"
 #include "cli/files/npy.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

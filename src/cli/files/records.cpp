@@ -11,7 +11,7 @@
 #include <charconv>
 #include <climits>
 
-#include "array/fail.h"
+#include "regraft/message.h"
 
 namespace regraft::files {
 namespace {

@@ -1,0 +1,39 @@
+#include "autodiff/surrogate.h"
+
+#include <utility>
+
+namespace regraft {
+namespace {
+
+constinit const OpDef differentiate_as_op{
+    .name = "differentiate_as",
+    .infer = [](const InferArgs& op) -> Types { return {op.input(0)}; },
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      return {{}, op.grad()};
+    },
+    .decompose = [](const OpArgs& op) -> Tensors { return {op.input(0)}; },
+    .differentiable = {1},
+};
+
+}  // namespace
+
+Tensor differentiate_as(Tensor value, Tensor surrogate) {
+  return emit_for_derivative(differentiate_as_op, {value, surrogate});
+}
+
+Tensor relu6(Tensor x) { return differentiate_as(ops::clip(x, 0, 6), ops::where((x > 0) & (x < 6), x, 0)); }
+
+Tensor cast_with_surrogate(Tensor x, DType dtype) {
+  const ir::Node& source = x->producer();
+  const Tensor value = ops::cast(x, dtype);
+  if (is_float(x.dtype()) || !is_float(dtype) || !source.is(differentiate_as_op)) return value;
+  return differentiate_as(value, ops::cast(source.input(1), dtype));
+}
+
+Tensor emit_for_derivative(const OpDef& op, const Tensors& inputs, Params params) {
+  if (!is_float(inputs.back().dtype())) return inputs[0];
+  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = std::move(params)}, inputs, {inputs[0]->facts()})
+      .output();
+}
+
+}  // namespace regraft

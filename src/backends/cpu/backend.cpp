@@ -1,0 +1,174 @@
+#include "backends/cpu/backend.h"
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <unordered_map>
+
+#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/elementwise/element_loops.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "ops/elementwise.h"
+#include "passes/convolutions.h"
+#include "passes/fuse.h"
+#include "passes/loops.h"
+#include "passes/patterns.h"
+#include "passes/prune.h"
+#include "passes/simplify.h"
+
+namespace regraft::cpu {
+namespace {
+
+using namespace ops;
+
+/// Null if the op has no kernel.
+const KernelEntry* entry_for(const OpDef& op) {
+  static const auto entries = [] {
+    std::unordered_map<const OpDef*, KernelEntry> all;
+    for (const KernelTable table :
+         {movement_kernels(), indexing_kernels(), reduction_kernels(), scanning_kernels(), matmul_kernels(),
+          convolution_kernels(), pooling_kernels(), cross_entropy_kernels(), user_kernels()}) {
+      for (const KernelEntry& entry : table) all.emplace(entry.op, entry);
+    }
+    for (const OpDef* takes_any_dtype : {&cast_op, &where_op, &fused_op})
+      all[takes_any_dtype] = {takes_any_dtype, make_elementwise, true};
+    return all;
+  }();
+  static constexpr KernelEntry kArithmetic{nullptr, make_elementwise};
+  if (const auto found = entries.find(&op); found != entries.end()) return &found->second;
+  return op.kind == OpKind::elementwise ? &kArithmetic : nullptr;
+}
+
+bool is_half(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
+
+/// Computes on 16-bit floats in float32. A composite is widened whole, and so rounds only once.
+Tensors widen_halves(const ir::Node& node) {
+  const KernelEntry* entry = entry_for(*node.def);
+  const bool computes = entry ? !entry->only_moves : node.def->decompose != nullptr;
+  if (!computes || std::ranges::none_of(node.inputs(), is_half, &Tensor::dtype)) return {};
+  Tensors inputs = node.inputs();
+  for (Tensor& input : inputs) input = is_half(input.dtype()) ? cast(input, DType::float32) : input;
+  Tensors outputs = emit_many(graph_of(inputs[0]), *node.def, inputs, node.params);
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = cast(outputs[i], node.output(i).dtype());
+  return outputs;
+}
+
+Tensors legalize(const ir::Node& node) {
+  Tensors widened = widen_halves(node);
+  return !widened.empty() || entry_for(*node.def) ? widened : decompose(node);
+}
+
+Tensors fuse_comparison(const ir::Node& node) {
+  if (!node.is(where_op) || node.output().dtype() != DType::float32) return {};
+  const ir::Node& test = node.input(0)->producer();
+
+  // A mask that others read, or a small one that is broadcast, is worth making once.
+  if (node.input(0)->users().size() > 1 || !same_shape(node.input(0), node.output())) return {};
+  if (test.is(and_op)) return {where(test.input(0), where(test.input(1), node.input(1), node.input(2)), node.input(2))};
+  if ((!test.is(less_op) && !test.is(less_equal_op)) || test.input(0).dtype() != DType::float32) return {};
+  return {emit(test.is(less_op) ? select_less_op : select_less_equal_op,
+               {test.input(0), test.input(1), node.input(1), node.input(2)})};
+}
+
+Tensors fuse_neighbours(const ir::Node& node) {
+  for (const auto rewrite : {fuse_epilogue, tune_product, fuse_comparison}) {
+    if (Tensors fused = rewrite(node); !fused.empty()) return fused;
+  }
+  return {};
+}
+
+/// For telling a fault in a model from one in an optimisation.
+bool is_optimization_off() {
+  const char* setting = std::getenv("REGRAFT_OPTIMIZE");
+  return setting && std::string_view(setting) == "0";
+}
+
+/// REGRAFT_MAX_ISA is to Highway's kernels what ONEDNN_MAX_CPU_ISA is to oneDNN's.
+void limit_instruction_sets() {
+  const char* setting = std::getenv("REGRAFT_MAX_ISA");
+  const std::string_view name = setting ? setting : "";
+  if (name.empty()) return;
+  if (name != "avx2" && name != "baseline") fail("REGRAFT_MAX_ISA must be avx2 or baseline, but is {}", quote(name));
+  // Better targets have lower bits.
+  hwy::DisableTargets((name == "avx2" ? HWY_AVX2 : HWY_STATIC_TARGET) - 1);
+}
+
+/// Whether no instruction reads the input after the one that writes the output.
+bool is_done_with(const ir::Node& node, size_t input, size_t output) {
+  const auto& [shape, windows, instructions, outputs] = node.params.as<Fused>();
+  if (windows[input].shape != node.input(input)->type().static_shape()) return false;
+  const auto writer = instructions.begin() + (outputs[output] - std::ssize(node.inputs()));
+  return std::none_of(writer + 1, instructions.end(), [&](const Fused::Instruction& later) {
+    return std::ranges::count(later.operands, static_cast<int>(input)) > 0;
+  });
+}
+
+double elements_of(Tensor tensor) { return static_cast<double>(tensor->type().element_count().size()); }
+
+double flops_of(const ir::Node& node) {
+  if (node.is(tuned_conv_op)) return node.params.as<ConvolutionProblem>().flops();
+  return product_flops(node);
+}
+
+class Cpu final : public Backend {
+ public:
+  Cpu() { limit_instruction_sets(); }
+
+  void optimize(ir::Graph& graph) const override {
+    simplify(graph, legalize);
+    if (is_optimization_off()) return;
+    simplify(graph, absorb_into_convolution);
+    hoist_invariants(graph);
+    read_variables_in_regions(graph);
+    assign_layouts(graph, place_convolution);
+    simplify(graph, legalize);
+    simplify(graph, fuse_neighbours);
+    hoist_invariants(graph);
+    prune(graph);
+    fuse_elementwise(graph, is_cheap);
+  }
+
+  bool has_kernel(const KernelRequest& request) const override {
+    const KernelEntry* entry = entry_for(request.op);
+    const auto holds_halves = [](const Facts* input) { return is_half(input->type.dtype); };
+    return entry && (entry->only_moves || std::ranges::none_of(request.inputs, holds_halves));
+  }
+
+  Kernel make_kernel(const KernelRequest& request) const override {
+    if (!has_kernel(request)) unsupported("the CPU has no kernel for {} on {}", request.op.name, request.dtype());
+    return entry_for(request.op)->make(request);
+  }
+
+  bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
+    if (node.is(fused_op)) return is_done_with(node, input, output);
+    if (node.is(tuned_conv_op)) {
+      const auto& problem = node.params.as<ConvolutionProblem>();
+      return problem.method->may_overwrite_epilogue && input >= 2 && input < 2 + problem.epilogue.operand_count();
+    }
+    const KernelEntry* entry = entry_for(*node.def);
+    return node.def->kind == OpKind::elementwise || (entry && entry->in_place && input == 0 && output == 0);
+  }
+
+  Cost cost_of(const ir::Node& node) const override {
+    constexpr double kFlopsPerSecond = 1e11;
+    constexpr double kElementsPerSecond = 4e9;
+    constexpr double kCall = 1e-7;
+    double elements = 0;
+    for (const Tensors& tensors : {node.inputs(), node.outputs()}) {
+      for (const Tensor tensor : tensors) elements += elements_of(tensor);
+    }
+    const double flops = flops_of(node);
+    return {flops, flops / kFlopsPerSecond + elements / kElementsPerSecond + kCall};
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const Cpu cpu;
+  return cpu;
+}
+
+}  // namespace regraft::cpu

@@ -1,0 +1,211 @@
+#include "backends/cpu/conv/convolution.h"
+
+#include <algorithm>
+
+#include "backends/cpu/conv/onednn.h"
+#include "backends/cpu/elementwise/element_loops.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/rounding.h"
+#include "ops/elementwise.h"
+#include "passes/patterns.h"
+
+namespace regraft::cpu {
+namespace {
+
+using Direction = ConvolutionProblem::Direction;
+
+/// In order of preference. The last suits all.
+constexpr const ConvolutionMethod* kMethods[] = {&depthwise_method, &pointwise_method, &winograd_method, &im2col_method,
+                                                 &onednn_method};
+
+Shape spatial(const Shape& shape) { return {shape.begin() + 2, shape.end()}; }
+
+ConvolutionProblem problem_of(const OpDef& op, const ops::Convolution& how, const Shape& first, const Shape& second,
+                              const Shape& result) {
+  ConvolutionProblem problem{Direction::forward, first, second, result};
+  if (&op == &ops::conv_input_grad_op) problem = {Direction::input_grad, result, second, first};
+  if (&op == &ops::conv_weights_grad_op) problem = {Direction::weights_grad, first, result, second};
+  problem.window = how.window.resolved(spatial(problem.x), spatial(problem.weights));
+  problem.groups = how.groups;
+  problem.x_layout = problem.y_layout = Layout::plain(static_cast<int>(result.size()));
+  return problem;
+}
+
+bool is_tunable(const ConvolutionProblem& problem, DType dtype) {
+  return dtype == DType::float32 && problem.x.size() <= 5 && element_count(problem.x) > 0 &&
+         element_count(problem.y) > 0;
+}
+
+/// For a convolution that the layout pass has not seen, since its shapes were not known.
+Kernel make_convolution(const KernelRequest& request) {
+  const ConvolutionProblem problem = problem_of(request.op, request.params<ops::Convolution>(), request.shape(0),
+                                                request.shape(1), request.output_shape());
+  if (!is_tunable(problem, request.dtype())) return make_plain_convolution(problem, request.dtype());
+  return im2col_method.suits(problem) ? im2col_method.make_convolution(problem)
+                                      : onednn::make_untuned_convolution(problem);
+}
+
+void split_into_rounds(ConvolutionProblem& problem) {
+  const int64_t batch = problem.x[0];
+  // In the units of `parallel_for`, between that of the plain sum and that of Winograd's algorithm.
+  const int64_t image_cost = static_cast<int64_t>(problem.flops() / 32) / batch;
+  int64_t images = std::min(batch, items_per_round(image_cost));
+  while (batch % images != 0) --images;
+  problem.rounds = batch / images;
+  problem.x[0] = problem.y[0] = images;
+}
+
+Kernel in_rounds(const Kernel& kernel, const ConvolutionProblem& problem) {
+  const bool sums = problem.direction == Direction::weights_grad;
+  const bool forward = problem.direction == Direction::forward;
+  const int64_t x = element_count(problem.x);
+  const int64_t y = element_count(problem.y);
+  const int64_t result = sums ? element_count(problem.weights) : forward ? y : x;
+  // How far each operand moves in a round.
+  Shape steps{sums || forward ? x : y, sums ? y : 0};
+  if (problem.epilogue.bias) steps.push_back(0);
+  if (problem.epilogue.addend) steps.push_back(result);
+  if (problem.epilogue.gate) steps.push_back(result);
+  if (!sums && problem.method->also_reads_plain_weights) steps.push_back(0);
+  const int64_t term_floats = sums ? round_up(result, 16) : 0;
+  const auto run = [=](const Buffers& buffers) {
+    auto* const term = static_cast<float*>(buffers.scratch);
+    float* const total = buffers.out<float>();
+    for (int64_t round = 0; round < problem.rounds; ++round) {
+      allow_interrupt();
+      const void* inputs[6];
+      for (size_t i = 0; i < steps.size(); ++i) inputs[i] = buffers.in<float>(i) + round * steps[i];
+      void* const output = sums && round > 0 ? term : total + round * result;
+      kernel.run({inputs, &output, term + term_floats});
+      if (sums && round > 0) std::transform(total, total + result, term, total, std::plus<>());
+    }
+  };
+  return {run, sizeof(float) * term_floats + kernel.scratch_bytes};
+}
+
+Kernel make_tuned(const KernelRequest& request) {
+  const auto& problem = request.params<ConvolutionProblem>();
+  const Kernel kernel = problem.method->make_convolution(problem);
+  return problem.rounds == 1 ? kernel : in_rounds(kernel, problem);
+}
+
+Kernel make_packer(const KernelRequest& request) {
+  const auto& problem = request.params<ConvolutionProblem>();
+  return problem.method->make_weight_packer(problem);
+}
+
+/// `operands` are the images and the plain weights, and then those of the epilogue.
+Tensor emit_tuned(const ConvolutionProblem& problem, Tensors operands, const Shape& result) {
+  if (problem.method->also_reads_plain_weights) operands.push_back(Tensor(operands[1]));
+  if (problem.method->make_weight_packer)
+    operands[1] = emit_static(pack_weights_op, problem, {operands[1]}, {problem.method->packed_weight_count(problem)});
+  return emit_static(tuned_conv_op, problem, operands, result);
+}
+
+/// Adds `node`, which reads a convolution as its operand `side`, to the epilogue. Returns whether it could.
+bool extend_epilogue(ConvolutionProblem& problem, Tensors& operands, const ir::Node& node, size_t side) {
+  Epilogue& epilogue = problem.epilogue;
+  if (epilogue.relu || epilogue.gate) return false;
+  const auto is_whole = [&](Tensor operand) {
+    return problem.method->has_epilogue && operand.shape() == node.output().shape();
+  };
+  if (node.is(ops::relu_op)) return epilogue.relu = problem.method->has_epilogue;
+  if (node.is(select_less_equal_op)) {
+    operands.push_back(node.input(0));
+    return epilogue.gate =
+               side == 3 && is_whole(node.input(0)) && number_in(node.input(1)) == 0 && number_in(node.input(2)) == 0;
+  }
+  if (!node.is(ops::add_op) || epilogue.addend) return false;
+  const Tensor other = operands.emplace_back(node.input(1 - side));
+  if (is_whole(other)) return epilogue.addend = true;
+  Shape channels(problem.y.size(), 1);
+  channels[1] = problem.y[1];
+  const bool is_bias =
+      other->type().is_static() && other->type().static_shape() == problem.y_layout.physical_shape(channels);
+  return epilogue.bias = is_bias && !epilogue.bias && problem.direction == Direction::forward;
+}
+
+constexpr KernelEntry kKernels[] = {
+    {&ops::conv_op, make_convolution},
+    {&ops::conv_input_grad_op, make_convolution},
+    {&ops::conv_weights_grad_op, make_convolution},
+    {&tuned_conv_op, make_tuned},
+    {&pack_weights_op, make_packer},
+};
+
+}  // namespace
+
+constinit const OpDef tuned_conv_op{.name = "tuned_conv"};
+constinit const OpDef pack_weights_op{.name = "pack_weights"};
+
+Finish Epilogue::on(const Buffers& buffers) const {
+  size_t operand = 2;
+  const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
+  return {next_if(bias), next_if(addend), next_if(gate), relu};
+}
+
+void put_channels_last(ConvolutionProblem& problem) {
+  problem.x_layout = problem.y_layout = Layout::channels_last(static_cast<int>(problem.x.size()));
+}
+
+Attributes ConvolutionProblem::describe() const {
+  constexpr const char* kDirections[] = {"forward", "input_grad", "weights_grad"};
+  Attributes attributes = window.describe();
+  attributes.emplace("direction", std::string(kDirections[static_cast<int>(direction)]));
+  attributes.emplace("method", std::string(method->name));
+  attributes.emplace("weights", weights);
+  return attributes;
+}
+
+double ConvolutionProblem::flops() const {
+  return 2 * static_cast<double>(rounds * element_count(y)) *
+         static_cast<double>(element_count({weights.begin() + 1, weights.end()}));
+}
+
+bool place_convolution(const ir::Node& node, Layouts& layouts) {
+  if (!node.is(ops::conv_op) && !node.is(ops::conv_input_grad_op) && !node.is(ops::conv_weights_grad_op)) return false;
+  const Types types{node.input(0)->type(), node.input(1)->type(), node.output()->type()};
+  if (!std::ranges::all_of(types, &Type::is_static)) return false;
+  ConvolutionProblem problem = problem_of(*node.def, node.params.as<ops::Convolution>(), types[0].static_shape(),
+                                          types[1].static_shape(), types[2].static_shape());
+  if (!is_tunable(problem, node.output().dtype())) return false;
+  split_into_rounds(problem);
+  problem.method = *std::ranges::find_if(kMethods, [&](const auto* method) { return method->suits(problem); });
+  problem.x_layout = problem.y_layout = layouts.layout_of(node.input(0));
+  problem.method->choose_layouts(problem);
+
+  if (problem.direction == Direction::weights_grad) {
+    const Tensors inputs{layouts.in_layout(node.input(0), problem.x_layout),
+                         layouts.in_layout(node.input(1), problem.y_layout)};
+    layouts.place(node.output(), emit_static(tuned_conv_op, problem, inputs, problem.weights),
+                  Layout::plain(node.output().rank()));
+    return true;
+  }
+  const bool forward = problem.direction == Direction::forward;
+  const Layout& to = forward ? problem.y_layout : problem.x_layout;
+  const Tensor images = layouts.in_layout(node.input(0), forward ? problem.x_layout : problem.y_layout);
+  layouts.place(node.output(), emit_tuned(problem, {images, node.input(1)}, to.physical_shape(types[2].static_shape())),
+                to);
+  return true;
+}
+
+Tensors fuse_epilogue(const ir::Node& node) {
+  for (size_t side = 0; node.def->kind == OpKind::elementwise && side < node.inputs().size(); ++side) {
+    const ir::Node* convolution = node.input(side)->produced_by(tuned_conv_op);
+    if (!convolution || convolution->output()->users().size() > 1 ||
+        convolution->output().shape() != node.output().shape())
+      continue;
+    ConvolutionProblem problem = convolution->params.as<ConvolutionProblem>();
+    Tensors operands = convolution->inputs();
+    operands.resize(2 + problem.epilogue.operand_count());
+    if (problem.direction == Direction::weights_grad || !extend_epilogue(problem, operands, node, side)) continue;
+    if (problem.method->make_weight_packer) operands[1] = operands[1]->producer().input(0);
+    return {emit_tuned(problem, operands, node.output()->type().static_shape())};
+  }
+  return {};
+}
+
+KernelTable convolution_kernels() { return kKernels; }
+
+}  // namespace regraft::cpu

@@ -1,0 +1,69 @@
+// With channels last, a convolution whose kernel is one pixel is a matrix product.
+#include <algorithm>
+
+#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/onednn.h"
+#include "backends/cpu/matmul/blocked.h"
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/rounding.h"
+
+namespace regraft::cpu {
+namespace {
+
+using Direction = ConvolutionProblem::Direction;
+
+ProductShape product_of(const ConvolutionProblem& problem) {
+  const int64_t inputs = problem.x[1];
+  const int64_t outputs = problem.y[1];
+  const int64_t pixels = element_count(problem.x) / inputs;
+  switch (problem.direction) {
+    case Direction::forward: return {pixels, outputs, inputs, false, true};
+    case Direction::input_grad: return {pixels, inputs, outputs, false, false};
+    default: return {outputs, inputs, pixels, true, false};
+  }
+}
+
+bool suits(const ConvolutionProblem& problem) {
+  const auto all_are = [](const Shape& sizes, int64_t size) {
+    return std::ranges::count(sizes, size) == std::ssize(sizes);
+  };
+  const ops::Window& window = problem.window;
+  return problem.groups == 1 && element_count(problem.weights) == problem.x[1] * problem.y[1] &&
+         all_are(window.strides, 1) && all_are(window.before, 0) && all_are(window.after, 0) &&
+         !onednn::is_fast_at(problem);
+}
+
+Kernel make_convolution(const ConvolutionProblem& problem) {
+  const ProductShape shape = product_of(problem);
+  const bool is_of_weights = problem.direction == Direction::weights_grad;
+  const BlockedProduct product(shape, !is_of_weights, threads_for(shape.cost(), 1));
+  const auto run = [=, epilogue = problem.epilogue](const Buffers& buffers) {
+    const Finish finish = epilogue.on(buffers);
+    product({buffers.in<float>(is_of_weights ? 1 : 0), buffers.in<float>(is_of_weights ? 0 : 1), buffers.out<float>(),
+             Matrix{finish.bias}, finish},
+            buffers.scratch);
+  };
+  return {run, product.scratch_bytes()};
+}
+
+}  // namespace
+
+constinit const ConvolutionMethod pointwise_method{
+    .name = "pointwise",
+    .suits = suits,
+    .choose_layouts = put_channels_last,
+    .packed_weight_count =
+        [](const ConvolutionProblem& problem) {
+          const ProductShape shape = product_of(problem);
+          return shape.k * round_up(shape.n, panel_width());
+        },
+    .make_weight_packer = [](const ConvolutionProblem& problem) -> Kernel {
+      return {[shape = product_of(problem)](const Buffers& buffers) {
+        pack_panels(shape.b(buffers.in<float>()), shape.k, shape.n, buffers.out<float>());
+      }};
+    },
+    .make_convolution = make_convolution,
+    .has_epilogue = true,
+};
+
+}  // namespace regraft::cpu

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "backends/cpu/conv/epilogue.h"
+#include "backends/cpu/rounding.h"
+
+namespace regraft::cpu {
+struct ConvolutionProblem;
+}
+
+namespace regraft::cpu::winograd {
+
+inline constexpr int64_t kTaps = 9;
+inline constexpr int64_t kPoints = 36;
+/// The side of a tile of the result.
+inline constexpr int64_t kSide = 4;
+/// Channels are transformed in blocks of this many, which lie together in memory.
+inline constexpr int64_t kBlock = 8;
+
+/// Where a batch of images lies, in floats.
+struct Images {
+  int64_t channels;
+  int64_t height;
+  int64_t width;
+  int64_t pixel_stride;
+  int64_t block_stride;
+
+  int64_t pixels() const { return height * width; }
+  bool contains(int64_t row, int64_t column) const { return row >= 0 && row < height && column >= 0 && column < width; }
+  /// `pixel` counts row by row through one image.
+  int64_t offset(int64_t image, int64_t pixel, int64_t channel = 0) const {
+    return image * channels * pixels() + pixel * pixel_stride + channel / kBlock * block_stride + channel % kBlock;
+  }
+};
+
+/// A problem as a forward convolution: the gradient of the input is one, with the kernels turned round.
+struct Geometry {
+  explicit Geometry(const ConvolutionProblem& problem);
+
+  /// The pixel of the input that a tap reads for this one of the result, or -1 in the padding.
+  int64_t source(int64_t row, int64_t column, int64_t tap) const {
+    row += tap / 3 - top;
+    column += tap % 3 - left;
+    return in.contains(row, column) ? row * in.width + column : -1;
+  }
+
+  /// Where a weight lies among the plain ones.
+  int64_t weight(int64_t output, int64_t input, int64_t tap) const {
+    return is_turned ? (input * out.channels + output) * kTaps + kTaps - 1 - tap
+                     : (output * in.channels + input) * kTaps + tap;
+  }
+
+  int64_t weight_count() const { return in.channels * out.channels * kTaps; }
+  int64_t tile_count() const { return batch * tile_rows * tile_columns; }
+
+  bool is_turned;
+  int64_t batch;
+  Images in;
+  Images out;
+  int64_t top;
+  int64_t left;
+  /// Of one image.
+  int64_t tile_rows;
+  int64_t tile_columns;
+};
+
+struct Operands {
+  const float* x;
+  /// Plain.
+  const float* weights;
+  Finish finish;
+  float* y;
+};
+
+/// Which results of a tile come from Winograd's algorithm. The masks have a bit for each pixel, row by row.
+struct TilePlan {
+  /// The pixels inside the image whose windows occur only once in it.
+  uint16_t unique;
+  /// The first of each set of pixels with equal windows. They get the plain sum, and the others a copy of it.
+  uint16_t leaders;
+  /// From this channel on, the unique pixels get the plain sum too.
+  int32_t direct_from;
+};
+
+/// An array in a kernel's scratch memory.
+template <class T>
+class Piece {
+ public:
+  Piece() = default;
+  /// Starts at `end`, and moves that on.
+  Piece(size_t& end, int64_t count) : offset_(std::exchange(end, end + round_up(count * sizeof(T), 64))) {}
+
+  T* in(void* scratch) const { return reinterpret_cast<T*>(static_cast<std::byte*>(scratch) + offset_); }
+
+ private:
+  size_t offset_ = 0;
+};
+
+}  // namespace regraft::cpu::winograd

@@ -1,0 +1,223 @@
+#include "backends/cpu/conv/winograd/repeats.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <span>
+
+#include "backends/cpu/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/conv/winograd/repeats.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace regraft::cpu::winograd::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::CappedTag<float, kBlock> kFloats;
+constexpr hn::CappedTag<uint32_t, kBlock> kWords;
+constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+
+/// Adding zero takes the sign off a zero.
+HWY_INLINE auto bits_at(const float* at) {
+  return hn::BitCast(kWords, hn::Add(hn::LoadU(kFloats, at), hn::Zero(kFloats)));
+}
+
+/// The hash of a pixel of zeros is 0.
+void hash_pixels(const float* image, const Images images, int64_t first, int64_t end, uint32_t* hashes) {
+  constexpr int64_t kTogether = 8;
+  constexpr uint32_t kOdd[kBlock] = {0x9e3779b1, 0x85ebca6b, 0xc2b2ae35, 0x27d4eb2f,
+                                     0x165667b1, 0x7feb352d, 0x846ca68b, 0xd35a2d97};
+  const auto factors = hn::LoadU(kWords, kOdd);
+  const auto mixed = [&](auto words) HWY_ATTR { return hn::Mul(hn::Xor(words, hn::ShiftRight<15>(words)), factors); };
+  for (int64_t pixel = first; pixel < end; pixel += kTogether) {
+    const int64_t last = std::min(kTogether, end - pixel) - 1;
+    hn::Vec<decltype(kWords)> states[kTogether];
+    for (auto& state : states) state = hn::Zero(kWords);
+    for (int64_t channel = 0; channel < images.channels; channel += kLanes) {
+      const float* at = image + images.offset(0, pixel, channel);
+      for (int64_t i = 0; i < kTogether; ++i)
+        states[i] = mixed(hn::Add(states[i], bits_at(at + std::min(i, last) * images.pixel_stride)));
+    }
+    for (int64_t i = 0; i < kTogether; ++i) {
+      const uint32_t hash = hn::GetLane(hn::SumOfLanes(kWords, mixed(states[i])));
+      hashes[pixel + std::min(i, last)] = hash ^ hash >> 16;
+    }
+  }
+}
+
+/// A null `b` stands for zeros.
+bool are_equal(const float* a, const float* b, const Images& images) {
+  auto differences = hn::Zero(kWords);
+  for (int64_t channel = 0; channel < images.channels; channel += kLanes) {
+    const int64_t at = images.offset(0, 0, channel);
+    differences = hn::Or(differences, hn::Xor(bits_at(a + at), b ? bits_at(b + at) : hn::Zero(kWords)));
+  }
+  return hn::AllTrue(kWords, hn::Eq(differences, hn::Zero(kWords)));
+}
+
+}  // namespace
+}  // namespace regraft::cpu::winograd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace regraft::cpu::winograd {
+namespace {
+
+HWY_EXPORT(hash_pixels);
+HWY_EXPORT(are_equal);
+
+/// Labels. Any other is one more than the number of the first pixel that is equal.
+constexpr uint32_t kZeros = 0;
+constexpr uint32_t kUnique = UINT32_MAX;
+
+/// Of labelling one pixel.
+constexpr int64_t kPixelCost = 16 * kScalarCost;
+
+int64_t slots_for(int64_t items) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(3 * items / 2 + 1)); }
+
+class Table {
+ public:
+  Table(RepeatFinder::Slot* memory, int64_t items) : slots_(memory, slots_for(items)) {
+    std::ranges::fill(slots_, RepeatFinder::Slot{0, 0});
+  }
+
+  /// The first item that was entered and `is_equal`, which may be this one.
+  template <class IsEqual>
+  int32_t enter(int32_t item, uint32_t hash, const IsEqual& is_equal) {
+    for (size_t at = uint64_t{hash} * slots_.size() >> 32;; at = (at + 1) & (slots_.size() - 1)) {
+      RepeatFinder::Slot& slot = slots_[at];
+      if (slot.item == 0) {
+        slot = {hash, item + 1};
+        return item;
+      }
+      if (slot.hash == hash && is_equal(slot.item - 1)) return slot.item - 1;
+    }
+  }
+
+ private:
+  std::span<RepeatFinder::Slot> slots_;
+};
+
+/// Turns hashes into labels. Returns whether any is not `kUnique`.
+bool label_pixels(const float* image, const Images& images, uint32_t* labels, RepeatFinder::Sieve* sieves,
+                  RepeatFinder::Slot* slots) {
+  // The branches of a table cannot be predicted. A sieve has none, and spares it most pixels.
+  const int64_t pixels = images.pixels();
+  const auto sieve_of = [=](uint32_t hash) { return sieves + (uint64_t{hash} * pixels >> 32); };
+  const auto bit_of = [](uint32_t hash) { return 1U << hash % 32; };
+  std::fill_n(sieves, pixels, RepeatFinder::Sieve{0, 0});
+  sieve_of(0)->once = bit_of(0);
+  int64_t seen_before = 0;
+  for (const uint32_t hash : std::span(labels, pixels)) {
+    RepeatFinder::Sieve* sieve = sieve_of(hash);
+    const uint32_t seen = sieve->once & bit_of(hash);
+    *sieve = {sieve->once | bit_of(hash), sieve->twice | seen};
+    seen_before += seen != 0 ? 1 : 0;
+  }
+
+  Table table(slots, std::min(2 * seen_before, pixels));
+  const auto equal = HWY_DYNAMIC_DISPATCH(are_equal);
+  bool has_repeats = false;
+  for (int32_t pixel = 0; pixel < pixels; ++pixel) {
+    const uint32_t hash = std::exchange(labels[pixel], kUnique);
+    if ((sieve_of(hash)->twice & bit_of(hash)) == 0) continue;
+    const float* own = image + pixel * images.pixel_stride;
+    const auto is_equal = [&](int32_t other) { return equal(own, image + other * images.pixel_stride, images); };
+    if (hash == 0 && equal(own, nullptr, images)) {
+      labels[pixel] = kZeros;
+    } else if (const int32_t first = table.enter(pixel, hash, is_equal); first != pixel) {
+      labels[pixel] = labels[first] = first + 1;
+    }
+    has_repeats |= labels[pixel] != kUnique;
+  }
+  return has_repeats;
+}
+
+void link_windows(const Geometry& geometry, const uint32_t* labels, TilePlan* plans, int32_t* next,
+                  RepeatFinder::Slot* slots) {
+  Table table(slots, geometry.out.pixels());
+  const auto width = static_cast<int32_t>(geometry.out.width);
+  const auto label_at = [&](int32_t row, int32_t column, int64_t tap) {
+    const int64_t source = geometry.source(row, column, tap);
+    return source < 0 ? kZeros : labels[source];
+  };
+  const auto mark = [&](int32_t row, int32_t column, bool is_leader) {
+    TilePlan& plan = plans[row / kSide * geometry.tile_columns + column / kSide];
+    const int bit = 1 << (row % kSide * kSide + column % kSide);
+    plan.unique &= ~bit;
+    plan.leaders |= is_leader ? bit : 0;
+  };
+  for (int32_t row = 0, pixel = 0; row < geometry.out.height; ++row) {
+    for (int32_t column = 0; column < width; ++column, ++pixel) {
+      if (label_at(row, column, kTaps / 2) == kUnique) continue;
+      std::array<uint32_t, kTaps> window;
+      uint32_t hash = 0;
+      int64_t taps = 0;
+      for (; taps < kTaps && (window[taps] = label_at(row, column, taps)) != kUnique; ++taps)
+        hash = (std::rotl(hash, 15) + window[taps]) * 0x9e3779b1;
+      if (taps < kTaps) continue;
+      next[pixel] = -1;
+      const int32_t leader = table.enter(pixel, hash, [&](int32_t other) {
+        bool is_equal = true;
+        for (int64_t tap = 0; tap < kTaps; ++tap)
+          is_equal &= label_at(other / width, other % width, tap) == window[tap];
+        return is_equal;
+      });
+      if (leader == pixel) continue;
+      if (next[leader] < 0) mark(leader / width, leader % width, true);
+      mark(row, column, false);
+      next[pixel] = std::exchange(next[leader], pixel);
+    }
+  }
+}
+
+void plan_whole_tiles(const Geometry& geometry, TilePlan* plans) {
+  for (int64_t row = 0; row < geometry.out.height; row += kSide) {
+    const int rows = 0x1111 >> kSide * std::max<int64_t>(row + kSide - geometry.out.height, 0);
+    for (int64_t column = 0; column < geometry.out.width; column += kSide) {
+      const int columns = 0xf >> std::max<int64_t>(column + kSide - geometry.out.width, 0);
+      *plans++ = {static_cast<uint16_t>(rows * columns), 0, static_cast<int32_t>(geometry.out.channels)};
+    }
+  }
+}
+
+}  // namespace
+
+RepeatFinder::RepeatFinder(const Geometry& geometry, size_t& scratch_end)
+    : geometry_(geometry),
+      threads_(threads_for(geometry.batch, geometry.in.pixels() * kPixelCost)),
+      slots_(slots_for(std::max(geometry.in.pixels(), geometry.out.pixels()))),
+      labels_(scratch_end, geometry.batch * geometry.in.pixels()),
+      sieves_(scratch_end, threads_ * geometry.in.pixels()),
+      tables_(scratch_end, threads_ * slots_) {}
+
+void RepeatFinder::operator()(const float* x, TilePlan* plans, int32_t* next, void* scratch) const {
+  const Images& in = geometry_.in;
+  const int64_t pixels = in.pixels();
+  uint32_t* const labels = labels_.in(scratch);
+  parallel_for(geometry_.batch * pixels, 2 * in.channels, [&](Share share) {
+    for (int64_t image = share.begin / pixels; image * pixels < share.end; ++image) {
+      HWY_DYNAMIC_DISPATCH(hash_pixels)
+      (x + in.offset(image, 0), in, std::max<int64_t>(share.begin - image * pixels, 0),
+       std::min(share.end - image * pixels, pixels), labels + image * pixels);
+    }
+  });
+  parallel_for(geometry_.batch, pixels * kPixelCost, [&](Share share) {
+    Sieve* const sieves = sieves_.in(scratch) + share.thread * pixels;
+    Slot* const slots = tables_.in(scratch) + share.thread * slots_;
+    for (int64_t image = share.begin; image < share.end; ++image) {
+      TilePlan* const own = plans + image * geometry_.tile_rows * geometry_.tile_columns;
+      plan_whole_tiles(geometry_, own);
+      if (label_pixels(x + in.offset(image, 0), in, labels + image * pixels, sieves, slots))
+        link_windows(geometry_, labels + image * pixels, own, next + image * geometry_.out.pixels(), slots);
+    }
+  });
+}
+
+}  // namespace regraft::cpu::winograd
+#endif

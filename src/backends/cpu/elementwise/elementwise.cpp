@@ -1,0 +1,322 @@
+// Runs a chain of elementwise ops tile by tile, so that its intermediate values never leave the first-level cache.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "array/convert.h"
+#include "array/dispatch.h"
+#include "backends/cpu/elementwise/element_loops.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/movement/strided.h"
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/rounding.h"
+#include "ops/elementwise.h"
+#include "passes/fuse.h"
+
+namespace regraft::cpu {
+namespace {
+
+constexpr int64_t kTile = 512;
+constexpr size_t kMostOperands = 4;
+constexpr size_t kMostValues = 2 * kLargestFusion * (kMostOperands + 1);
+
+/// Writes `rows` rows of `columns` elements, from an operand whose strides are given in elements.
+using Expand = void (*)(void* tile, const void* source, int64_t rows, int64_t row_stride, int64_t columns,
+                        int64_t column_stride);
+
+template <class T>
+void expand(void* tile, const void* source, int64_t rows, int64_t row_stride, int64_t columns, int64_t column_stride) {
+  auto* to = static_cast<T*>(tile);
+  const auto* from = static_cast<const T*>(source);
+  if (row_stride != 0 && column_stride != 0) {
+    for (int64_t row = 0; row < rows; ++row) std::copy_n(from + row * row_stride, columns, to + row * columns);
+  } else if (row_stride != 0) {
+    for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * columns, columns, T{from[row]});
+  } else if (column_stride == 0) {
+    std::fill_n(to, rows * columns, T{*from});
+  } else {
+    std::copy_n(from, columns, to);
+    const int64_t total = rows * columns;
+    for (int64_t done = columns; done < total; done *= 2) std::copy_n(to, std::min(done, total - done), to + done);
+  }
+}
+
+Expand expander(DType dtype) {
+  return dispatch_width(dtype, []<class T>(T) -> Expand { return expand<T>; });
+}
+
+/// Roughly, in the units of `parallel_for`.
+int64_t cost_per_element(const Fused::Instruction& instruction) {
+  const OpDef& op = *instruction.op;
+  if (instruction.is_per_row || is_cheap(op) || &op == &ops::cast_op) return 1;
+  return instruction.dtype == DType::float32 && vector_loop(op) ? 6 : 4 * kScalarCost;
+}
+
+class Elementwise {
+ public:
+  Elementwise(const Fused& fused, const KernelRequest& request) {
+    const bool has_rows = std::ranges::any_of(fused.instructions, &Fused::Instruction::is_per_row);
+    collapse_axes(fused, request, has_rows);
+    const int64_t columns = shape_.end()[-1];
+    const int64_t rows = shape_.end()[-2];
+    // Equal tiles, of whole vectors.
+    column_tiles_ = has_rows ? 1 : divide_up(columns, kTile);
+    tile_columns_ = column_tiles_ == 1 ? columns : round_up(divide_up(columns, column_tiles_), 16);
+    column_tiles_ = divide_up(columns, tile_columns_);
+    tile_rows_ = std::clamp<int64_t>((has_rows ? 2 : 1) * kTile / tile_columns_, 1, rows);
+    row_tiles_ = divide_up(rows, tile_rows_);
+    tiles_ = element_count({shape_.begin(), shape_.end() - 2}) * row_tiles_ * column_tiles_;
+    plan_inputs(request);
+    plan_steps(fused, request);
+    plan_buffers();
+    for (const Fused::Instruction& instruction : fused.instructions)
+      cost_ += tile_rows_ * tile_columns_ * cost_per_element(instruction);
+  }
+
+  size_t scratch_bytes() const { return thread_bytes_ * threads_for(tiles_, cost_); }
+
+  void operator()(const Buffers& buffers) const {
+    parallel_for(tiles_, cost_, [&](Share share) { run(buffers, share); });
+  }
+
+ private:
+  struct Input {
+    /// In elements, and 0 along an axis that is broadcast.
+    Shape strides = {};
+    int64_t offset = 0;
+    int64_t width = 0;
+    /// Null if the tiles can be read where they are.
+    Expand expand = nullptr;
+    size_t buffer = 0;
+  };
+
+  /// It has a loop, a reduction or an expansion, or else is a cast with no loop of its own.
+  struct Step {
+    DType from;
+    DType to;
+    std::vector<int> operands;
+    bool is_per_row = false;
+    ElementLoop loop = nullptr;
+    RowLoop reduce = nullptr;
+    /// Spreads one element for each row over the tile.
+    Expand expand = nullptr;
+    int64_t width = static_cast<int64_t>(size_of(to));
+    /// The output that it writes, or -1 if it writes to its buffer.
+    int output = -1;
+    size_t buffer = 0;
+  };
+
+  /// Each input is two values: its tile, and its element for each row. The results of the steps follow.
+  int first_result() const { return 2 * static_cast<int>(inputs_.size()); }
+
+  /// Joins neighbouring axes that every input walks as one, and leaves at least two.
+  void collapse_axes(const Fused& fused, const KernelRequest& request, bool keeps_last) {
+    const size_t rank = fused.shape.size();
+    std::vector<Shape> strides;
+    for (const auto& [window, offset] : fused.windows) {
+      const size_t i = inputs_.size();
+      Shape& own = strides.emplace_back(Placement::dense(request.shape(i)).strides);
+      for (size_t axis = 0; axis < window.size(); ++axis) own[axis] *= window[axis] != 1 ? 1 : 0;
+      own.insert(own.begin(), rank - own.size(), 0);
+      inputs_.push_back({{}, offset, static_cast<int64_t>(size_of(request.dtype(i)))});
+    }
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const int64_t size = fused.shape[axis];
+      if (size == 1) continue;
+      bool joins = !shape_.empty() && !(keeps_last && axis + 1 == rank);
+      for (size_t i = 0; joins && i < inputs_.size(); ++i) joins = inputs_[i].strides.back() == strides[i][axis] * size;
+      if (!joins) shape_.push_back(1);
+      shape_.back() *= size;
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        inputs_[i].strides.resize(shape_.size());
+        inputs_[i].strides.back() = strides[i][axis];
+      }
+    }
+    while (shape_.size() < 2) {
+      for (Input& input : inputs_) input.strides.insert(input.strides.begin(), 1);
+      shape_.insert(shape_.begin(), 1);
+    }
+  }
+
+  size_t add_buffer(int64_t width) {
+    return std::exchange(thread_bytes_, thread_bytes_ + round_up(tile_rows_ * tile_columns_ * width, 64));
+  }
+
+  void plan_inputs(const KernelRequest& request) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      Input& input = inputs_[i];
+      if (input.strides.end()[-1] != 0 && (tile_rows_ == 1 || input.strides.end()[-2] == shape_.back())) continue;
+      input.expand = expander(request.dtype(i));
+      input.buffer = add_buffer(input.width);
+    }
+  }
+
+  static ElementLoop find_loop(const OpDef& op, DType from, DType to) {
+    if (&op == &ops::cast_op) return vector_cast(from, to);
+    const ElementLoop vectorized = from == DType::float32 ? vector_loop(op) : nullptr;
+    return vectorized ? vectorized : scalar_loop(op, from);
+  }
+
+  void plan_steps(const Fused& fused, const KernelRequest& request) {
+    // For each of the node's values, the values here that hold it as a tile and by row, or -1.
+    struct Forms {
+      DType dtype;
+      int tile;
+      int by_row;
+    };
+    std::vector<Forms> forms;
+    for (int i = 0; i < std::ssize(inputs_); ++i) {
+      // The tile of an input that is the same in all rows serves as both.
+      forms.push_back({request.dtype(i), 2 * i, 2 * i + (inputs_[i].strides.end()[-2] != 0 ? 1 : 0)});
+    }
+    const auto add = [&](Step step) {
+      steps_.push_back(std::move(step));
+      return first_result() + static_cast<int>(steps_.size()) - 1;
+    };
+    for (const auto& [op, dtype, operands, is_per_row] : fused.instructions) {
+      Step step{.from = forms[operands.back()].dtype, .to = dtype, .is_per_row = is_per_row, .reduce = row_loop(*op)};
+      if (!step.reduce) step.loop = find_loop(*op, step.from, dtype);
+      for (const int operand : operands) {
+        auto& [type, tile, by_row] = forms[operand];
+        const bool needs_tile = step.reduce || !is_per_row;
+        if (needs_tile && tile < 0)
+          tile = add({.from = type, .to = type, .operands = {by_row}, .expand = expander(type)});
+        step.operands.push_back(needs_tile ? tile : by_row);
+      }
+      const auto output = std::ranges::find(fused.outputs, std::ssize(forms));
+      if (output != fused.outputs.end()) step.output = static_cast<int>(output - fused.outputs.begin());
+      const int value = add(std::move(step));
+      forms.push_back({dtype, is_per_row ? -1 : value, is_per_row ? value : -1});
+    }
+  }
+
+  /// A step takes over the buffer of a value that is no longer read, often its own operand's.
+  void plan_buffers() {
+    std::vector<const Step*> last_reader(first_result() + steps_.size());
+    for (const Step& step : steps_) {
+      for (const int operand : step.operands) last_reader[operand] = &step;
+    }
+    std::vector<const Step*> finished;
+    for (Step& step : steps_) {
+      for (const int operand : step.operands) {
+        if (operand < first_result() || last_reader[operand] != &step) continue;
+        const Step* source = &steps_[operand - first_result()];
+        if (source->output < 0 && std::ranges::count(finished, source) == 0) finished.push_back(source);
+      }
+      if (step.output >= 0) continue;
+      const auto spare = std::ranges::find_if(
+          finished, [&](const Step* other) { return other->to == step.to && other->is_per_row == step.is_per_row; });
+      step.buffer = spare == finished.end() ? add_buffer(step.width) : (*spare)->buffer;
+      if (spare != finished.end()) finished.erase(spare);
+    }
+  }
+
+  /// Where a matrix of the last two axes starts in an input.
+  const std::byte* matrix_start(const Buffers& buffers, size_t input, int64_t matrix) const {
+    int64_t offset = inputs_[input].offset;
+    for (int64_t axis = std::ssize(shape_) - 3; axis >= 0; matrix /= shape_[axis--]) {
+      offset += matrix % shape_[axis] * inputs_[input].strides[axis];
+    }
+    return buffers.in<std::byte>(input) + offset * inputs_[input].width;
+  }
+
+  void run(const Buffers& buffers, Share share) const {
+    std::byte* const scratch = static_cast<std::byte*>(buffers.scratch) + share.thread * thread_bytes_;
+    const int64_t all_rows = shape_.end()[-2];
+    const int64_t all_columns = shape_.end()[-1];
+    const void* values[kMostValues];
+    const std::byte* starts[kMostValues];
+    // What each input's buffer holds. A scalar or a bias is expanded once, and then serves many tiles.
+    const std::byte* expanded[kMostValues];
+    int64_t expanded_count[kMostValues];
+    std::fill_n(expanded, inputs_.size(), nullptr);
+
+    int64_t matrix = share.begin / column_tiles_ / row_tiles_;
+    int64_t row = share.begin / column_tiles_ % row_tiles_ * tile_rows_;
+    int64_t column = share.begin % column_tiles_ * tile_columns_;
+    for (int64_t tile = share.begin; tile < share.end; ++tile) {
+      const int64_t rows = std::min(tile_rows_, all_rows - row);
+      const int64_t columns = std::min(tile_columns_, all_columns - column);
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        const Input& input = inputs_[i];
+        const int64_t row_stride = input.strides.end()[-2];
+        const int64_t column_stride = input.strides.end()[-1];
+        if (tile == share.begin || (row == 0 && column == 0)) starts[i] = matrix_start(buffers, i, matrix);
+        const std::byte* source = starts[i] + (row * row_stride + column * column_stride) * input.width;
+        values[2 * i] = input.expand ? scratch + input.buffer : source;
+        values[2 * i + 1] = source;
+        if (!input.expand || (expanded[i] == source && expanded_count[i] >= rows * columns)) continue;
+        input.expand(scratch + input.buffer, source, rows, row_stride, columns, column_stride);
+        expanded[i] = source;
+        expanded_count[i] = rows * columns;
+      }
+      run_steps(buffers, scratch, values, {matrix * all_rows + row, rows, column, columns});
+
+      if ((column += columns) < all_columns) continue;
+      column = 0;
+      if ((row += rows) < all_rows) continue;
+      row = 0;
+      ++matrix;
+    }
+  }
+
+  struct Tile {
+    int64_t row;
+    int64_t rows;
+    int64_t column;
+    int64_t columns;
+  };
+
+  void run_steps(const Buffers& buffers, std::byte* scratch, const void** values, const Tile& tile) const {
+    int next = first_result();
+    for (const Step& step : steps_) {
+      const void* operands[kMostOperands] = {};
+      for (size_t k = 0; k < step.operands.size(); ++k) operands[k] = values[step.operands[k]];
+      const int64_t offset = step.is_per_row ? tile.row : tile.row * shape_.back() + tile.column;
+      const int64_t count = step.is_per_row ? tile.rows : tile.rows * tile.columns;
+      void* result =
+          step.output < 0 ? scratch + step.buffer : buffers.out<std::byte>(step.output) + offset * step.width;
+      if (step.loop) {
+        step.loop(result, operands, count);
+      } else if (step.reduce) {
+        step.reduce(static_cast<float*>(result), static_cast<const float*>(operands[0]), tile.rows, tile.columns);
+      } else if (step.expand) {
+        step.expand(result, operands[0], tile.rows, 1, tile.columns, 0);
+      } else {
+        convert(operands[0], step.from, result, step.to, count);
+      }
+      values[next++] = result;
+    }
+  }
+
+  Shape shape_;
+  std::vector<Input> inputs_;
+  std::vector<Step> steps_;
+  int64_t tile_rows_;
+  int64_t tile_columns_;
+  int64_t row_tiles_;
+  int64_t column_tiles_;
+  int64_t tiles_;
+  int64_t cost_ = 0;
+  size_t thread_bytes_ = 0;
+};
+
+Fused alone(const KernelRequest& request) {
+  Fused::Instruction instruction{&request.op, request.outputs[0].dtype, {}};
+  std::vector<Fused::Window> windows;
+  for (int i = 0; i < std::ssize(request.inputs); ++i) {
+    instruction.operands.push_back(i);
+    windows.push_back({request.shape(i)});
+  }
+  return {request.output_shape(), windows, {instruction}, {static_cast<int>(request.inputs.size())}};
+}
+
+}  // namespace
+
+Kernel make_elementwise(const KernelRequest& request) {
+  Elementwise kernel(&request.op == &fused_op ? request.params<Fused>() : alone(request), request);
+  const size_t scratch_bytes = kernel.scratch_bytes();
+  return {std::move(kernel), scratch_bytes};
+}
+
+}  // namespace regraft::cpu

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "ir/emit.h"
+#include "runtime/backend.h"
+
+// The tables of CPU kernels, one for each family. backend.cpp joins them.
+namespace regraft::cpu {
+
+struct KernelEntry {
+  const OpDef* op;
+  Kernel (*make)(const KernelRequest&);
+  /// Whether it never computes on its floats, and so takes 16-bit ones. Other kernels get those as float32.
+  bool only_moves = false;
+  /// Whether output 0 may be given the memory of operand 0.
+  bool in_place = false;
+};
+
+using KernelTable = std::span<const KernelEntry>;
+
+KernelTable movement_kernels();
+KernelTable indexing_kernels();
+KernelTable reduction_kernels();
+KernelTable scanning_kernels();
+KernelTable matmul_kernels();
+KernelTable convolution_kernels();
+KernelTable pooling_kernels();
+KernelTable cross_entropy_kernels();
+KernelTable user_kernels();
+
+/// For any elementwise op, and for `fused_op`.
+Kernel make_elementwise(const KernelRequest& request);
+
+/// Adds one of the back end's own ops. They have no type rule, and give float32 of a static shape.
+inline Tensor emit_static(const OpDef& op, const Params& params, const Tensors& inputs, const Shape& shape) {
+  const Type type = Type::of(DType::float32, shape);
+  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = params}, inputs, {{type}}).output();
+}
+
+}  // namespace regraft::cpu

@@ -1,0 +1,219 @@
+// Kernels that read or write at computed positions. They check every index first, so a bad one changes nothing.
+#include "ops/indexing.h"
+
+#include "array/position.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/movement/strided.h"
+#include "backends/cpu/reduction/combine.h"
+#include "backends/cpu/reduction/reduction.h"
+
+namespace regraft::cpu {
+namespace {
+
+// What a scattered access costs, next to a simple operation on one element.
+constexpr int64_t kAccessCost = 4 * kScalarCost;
+
+/// Operand 1, checked against the size of the axis.
+const int64_t* checked_indices(const Buffers& buffers, int64_t count, int64_t size) {
+  const auto* indices = buffers.in<int64_t>(1);
+  for (int64_t i = 0; i < count; ++i) checked_index(indices[i], size);
+  return indices;
+}
+
+int64_t wrap(int64_t index, int64_t size) { return index < 0 ? index + size : index; }
+
+/// The rows that `take` and `put` address: `count` of them in each of the outer matrices.
+struct Rows {
+  AxisView view;
+  int64_t count;
+
+  Rows(const KernelRequest& request, int axis)
+      : view(AxisView::of(request.shape(), axis)), count(element_count(request.shape(1))) {}
+};
+
+/// The elements that `take_along_axis` and `put_along_axis` address.
+struct Elements {
+  /// From the indices to the array, whose stride along the axis is left out.
+  std::vector<Stride> axes;
+  AxisView array;
+  AxisView indices;
+  int64_t count;
+
+  Elements(const KernelRequest& request, int axis)
+      : array(AxisView::of(request.shape(), axis)),
+        indices(AxisView::of(request.shape(1), axis)),
+        count(element_count(request.shape(1))) {
+    Placement to = Placement::dense(request.shape());
+    to.strides[axis] = 0;
+    axes = collapse(request.shape(1), Placement::dense(request.shape(1)), to);
+  }
+
+  /// Calls `body(position among the indices, position in the array)`.
+  template <class Body>
+  void visit(const int64_t* chosen, int64_t begin, int64_t end, const Body& body) const {
+    walk(axes, begin, end, [&](int64_t i, int64_t offset, const Position&) {
+      body(i, offset + wrap(chosen[i], array.size) * array.inner);
+    });
+  }
+};
+
+template <class T>
+void take_rows(const Rows& rows, const int64_t* indices, const T* x, T* out) {
+  parallel_for(rows.view.outer * rows.count, rows.view.inner + kAccessCost, [&](Share share) {
+    const auto [outer, size, inner] = rows.view;
+    const int64_t count = rows.count;
+    for (int64_t matrix = share.begin / count; matrix * count < share.end; ++matrix) {
+      const T* from = x + matrix * size * inner;
+      T* to = out + matrix * count * inner;
+      const int64_t first = std::max<int64_t>(share.begin - matrix * count, 0);
+      const int64_t end = std::min(share.end - matrix * count, count);
+      if (inner == 1) {
+        for (int64_t i = first; i < end; ++i) to[i] = from[wrap(indices[i], size)];
+      } else {
+        for (int64_t i = first; i < end; ++i) copy_run(from + wrap(indices[i], size) * inner, to + i * inner, inner);
+      }
+    }
+  });
+}
+
+Kernel make_take(const KernelRequest& request) {
+  const Rows rows(request, request.params<ops::OnAxis>().axis);
+  return dispatch_width(request.dtype(), [&]<class T>(T) -> Kernel {
+    return {[rows](const Buffers& buffers) {
+      take_rows(rows, checked_indices(buffers, rows.count, rows.view.size), buffers.in<T>(), buffers.out<T>());
+    }};
+  });
+}
+
+Kernel make_take_along_axis(const KernelRequest& request) {
+  const Elements elements(request, request.params<ops::OnAxis>().axis);
+  return dispatch_width(request.dtype(), [&]<class T>(T) -> Kernel {
+    return {[elements](const Buffers& buffers) {
+      const int64_t* indices = checked_indices(buffers, elements.count, elements.array.size);
+      parallel_for(elements.count, kAccessCost, [&, x = buffers.in<T>(), out = buffers.out<T>()](Share share) {
+        elements.visit(indices, share.begin, share.end, [&](int64_t i, int64_t place) { out[i] = x[place]; });
+      });
+    }};
+  });
+}
+
+struct Replace {
+  template <class T>
+  static T apply(T, T update) {
+    return update;
+  }
+};
+
+template <class Body>
+auto dispatch_put(const KernelRequest& request, const Body& body) {
+  const DType dtype = request.dtype();
+  switch (request.params<ops::Put>().combine) {
+    case ops::Combine::add: return dispatch_combine<Add>(dtype, body);
+    case ops::Combine::multiply: return dispatch_combine<Multiply>(dtype, body);
+    case ops::Combine::maximum: return dispatch_combine<Maximum>(dtype, body);
+    case ops::Combine::minimum: return dispatch_combine<Minimum>(dtype, body);
+    default: return dispatch_width(dtype, [&](auto element) { return body(Replace{}, element); });
+  }
+}
+
+/// Writes the updates to some columns of one matrix, in the order of the indices.
+template <class Op, class T>
+void put_strip(const Rows& rows, const int64_t* indices, const void* updates, void* out, int64_t width) {
+  const auto [outer, size, inner] = rows.view;
+  const int64_t count = rows.count;
+  const T* __restrict from = static_cast<const T*>(updates);
+  if (inner == 1) {
+    for (int64_t i = 0; i < count; ++i) {
+      T& place = static_cast<T*>(out)[wrap(indices[i], size)];
+      place = Op::apply(place, from[i]);
+    }
+    return;
+  }
+  for (int64_t i = 0; i < count; ++i, from += inner) {
+    T* __restrict to = static_cast<T*>(out) + wrap(indices[i], size) * inner;
+    for (int64_t j = 0; j < width; ++j) to[j] = Op::apply(to[j], from[j]);
+  }
+}
+
+Kernel make_put(const KernelRequest& request) {
+  const Rows rows(request, request.params<ops::Put>().axis);
+  const StridedCopy copy_base(request.dtype(), request.shape());
+  const auto write = dispatch_put(request, []<class Op, class T>(Op, T) { return &put_strip<Op, T>; });
+  const auto element_bytes = static_cast<int64_t>(size_of(request.dtype()));
+  return {[=](const Buffers& buffers) {
+    const int64_t* indices = checked_indices(buffers, rows.count, rows.view.size);
+    if (buffers.inputs[0] != buffers.outputs[0]) copy_base(buffers.inputs[0], buffers.outputs[0]);
+    const int64_t inner = rows.view.inner;
+    for_each_strip({rows.view.outer, rows.count, inner}, [&](int64_t outer, int64_t first, int64_t width) {
+      write(rows, indices, buffers.in<std::byte>(2) + (outer * rows.count * inner + first) * element_bytes,
+            buffers.out<std::byte>() + (outer * rows.view.size * inner + first) * element_bytes, width);
+    });
+  }};
+}
+
+template <class Op, class T>
+void put_elements(const Elements& elements, const Buffers& buffers, int64_t begin, int64_t end) {
+  const T* updates = buffers.in<T>(2);
+  T* out = buffers.out<T>();
+  elements.visit(buffers.in<int64_t>(1), begin, end,
+                 [&](int64_t i, int64_t place) { out[place] = Op::apply(out[place], updates[i]); });
+}
+
+Kernel make_put_along_axis(const KernelRequest& request) {
+  const Elements elements(request, request.params<ops::Put>().axis);
+  const StridedCopy copy_base(request.dtype(), request.shape());
+  const auto write = dispatch_put(request, []<class Op, class T>(Op, T) { return &put_elements<Op, T>; });
+  return {[=](const Buffers& buffers) {
+    checked_indices(buffers, elements.count, elements.array.size);
+    if (buffers.inputs[0] != buffers.outputs[0]) copy_base(buffers.inputs[0], buffers.outputs[0]);
+    // Only updates to different outer matrices are certain not to meet.
+    const int64_t each = elements.indices.size * elements.indices.inner;
+    parallel_for(elements.indices.outer, each * kAccessCost,
+                 [&](Share share) { write(elements, buffers, share.begin * each, share.end * each); });
+  }};
+}
+
+Kernel make_ravel_index(const KernelRequest& request) {
+  return {[count = element_count(request.output_shape()), rank = request.shape().back()](const Buffers& buffers) {
+    const auto* coordinate = buffers.in<int64_t>(0);
+    const auto* sizes = buffers.in<int64_t>(1);
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t offset = 0;
+      for (int64_t k = 0; k < rank; ++k, ++coordinate) {
+        offset = offset * sizes[k] + checked_index(*coordinate, sizes[k]);
+      }
+      buffers.out<int64_t>()[i] = offset;
+    }
+  }};
+}
+
+Kernel make_argwhere(const KernelRequest& request) {
+  const Shape shape = request.shape();
+  return {[shape, size = element_count(shape), count = request.output_shape()[0]](const Buffers& buffers) {
+    const auto* mask = buffers.in<uint8_t>();
+    const int64_t found = size - std::count(mask, mask + size, 0);
+    if (found != count) fail("expected {} true elements, got {}", count, found);
+    auto* row = buffers.out<int64_t>();
+    for (int64_t i = 0; i < size; ++i) {
+      if (mask[i] == 0) continue;
+      int64_t rest = i;
+      for (size_t k = shape.size(); k-- > 0; rest /= shape[k]) row[k] = rest % shape[k];
+      row += shape.size();
+    }
+  }};
+}
+
+constexpr KernelEntry kKernels[] = {
+    {.op = &ops::take_op, .make = make_take, .only_moves = true},
+    {.op = &ops::take_along_axis_op, .make = make_take_along_axis, .only_moves = true},
+    {.op = &ops::put_op, .make = make_put, .in_place = true},
+    {.op = &ops::put_along_axis_op, .make = make_put_along_axis, .in_place = true},
+    {.op = &ops::ravel_index_op, .make = make_ravel_index},
+    {.op = &ops::argwhere_op, .make = make_argwhere},
+};
+
+}  // namespace
+
+KernelTable indexing_kernels() { return kKernels; }
+
+}  // namespace regraft::cpu

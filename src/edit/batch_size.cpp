@@ -1,0 +1,134 @@
+// Changing the first size of a model's inputs, and of the reshapes into which an exporter has written it.
+#include <algorithm>
+
+#include "edit/batch_check.h"
+#include "edit/transaction.h"
+#include "formats/onnx/dialect.h"
+#include "formats/tf/nodes.h"
+#include "ir/lookup.h"
+#include "ops/shape.h"
+#include "regraft/graph.h"
+#include "regraft/message.h"
+
+namespace regraft {
+namespace {
+
+bool has_first_axis(const Type& type) { return type.shape && !type.shape->empty() && !type.is_list(); }
+
+/// The inputs that start with the same size as the first one that has any.
+Tensors batched_inputs(const ir::Graph& graph) {
+  Tensors inputs;
+  for (const auto& [name, input] : graph.inputs) {
+    if (!has_first_axis(input->declared)) continue;
+    const Dim& own = input->declared.dim(0);
+    const Dim& first = inputs.empty() ? own : inputs[0]->declared.dim(0);
+    if (own == first || (!own.is_static() && !first.is_static())) inputs.push_back(input);
+  }
+  if (inputs.empty()) fail("no input is known to have a first axis; declare their shapes (input_shapes, when loading)");
+  return inputs;
+}
+
+void set_first_size(Transaction& edit, Tensor input, const Dim& size) {
+  ir::Node& node = input->producer();
+  if (node.role != ir::Role::input) fail("{} is not an input, so it has no batch size of its own", input);
+  if (!has_first_axis(input->declared)) fail("the input {} is not known to have a first axis", input);
+  Type type = input->declared;
+  type.shape.value()[0] = size;
+  if (tf::is_tf(node)) {
+    Attributes attrs = node.attrs;
+    attrs["shape"] = type.shape;
+    edit.set(node.attrs, std::move(attrs));
+  }
+  edit.set(input->declared, std::move(type));
+}
+
+/// A reshape of each sample, whose constant shape starts with the old batch size.
+struct PinnedReshape {
+  ir::Node* node;
+  Shape from;
+  Shape to;
+};
+
+std::vector<PinnedReshape> find_pinned_reshapes(const Tensors& inputs) {
+  const Dim& batch = inputs[0]->declared.dim(0);
+  std::unordered_set<const ir::Node*> downstream;
+  const std::vector<Node> nodes = forward_walk({inputs.begin(), inputs.end()});
+  for (const Node node : nodes) downstream.insert(node.operator->());
+
+  std::vector<PinnedReshape> found;
+  for (const Node handle : nodes) {
+    ir::Node& node = *handle.operator->();
+    const bool is_reshape =
+        node.is(ops::reshape_op) || onnx::is_standard(node, "Reshape") || tf::is_op(node, "Reshape");
+    if (!is_reshape || node.inputs().size() != 2 || !node.input(0) || !node.input(1)) continue;
+    const Type& from = node.input(0)->type();
+    const Type& to = node.output()->type();
+    const Array& shape = node.input(1)->known();
+    if (!shape || downstream.contains(&node.input(1)->producer())) continue;
+    if (!from.is_static() || !to.is_static() || !has_first_axis(from) || !has_first_axis(to)) continue;
+    if (from.dim(0) == batch && shape.to_integers()[0] == batch && from.element_count() != 0)
+      found.push_back({&node, from.static_shape(), to.static_shape()});
+  }
+  return found;
+}
+
+/// The old size could have been another axis's by chance.
+void check_batch_comes_first(const PinnedReshape& reshape, const std::string& context) {
+  const Type& from = reshape.node->input(0)->type();
+  const Dims sample(reshape.from.begin() + 1, reshape.from.end());
+  if (!has_first_axis(from) || Dims(from.dims().begin() + 1, from.dims().end()) != sample)
+    fail("{}: {} has a constant shape, and would get {}; give it another with set_input", context,
+         reshape.node->describe(), from);
+}
+
+}  // namespace
+
+void Graph::set_batch_size(const Dim& size, const Tensors& inputs) {
+  const std::string context = text("cannot set the batch size to {}", size);
+  if (size.is_static() && size.size() < 0) fail("{}; a dynamic size is a name, or unknown (None)", context);
+  for (const Tensor input : inputs) ir::check_member(*graph_, input);
+  const Tensors batched = inputs.empty() ? batched_inputs(*graph_) : inputs;
+  const std::vector<PinnedReshape> reshapes =
+      has_first_axis(batched[0]->declared) ? find_pinned_reshapes(batched) : std::vector<PinnedReshape>();
+
+  check_editable(*graph_);
+  std::optional<BatchCheck> check;
+  const Dim old_size = has_first_axis(batched[0]->declared) ? batched[0]->declared.dim(0) : Dim::unknown();
+  if (old_size.is_static() && old_size != 0 && size != old_size && size != 0)
+    check.emplace(*this, batched, old_size.size());
+
+  Transaction edit(*graph_);
+  for (const Tensor input : batched) set_first_size(edit, input, size);
+  ir::Nodes old_shapes;
+  for (const PinnedReshape& reshape : reshapes) {
+    const Tensor old = reshape.node->input(1);
+    Shape sizes = reshape.to;
+    sizes[0] = -1;
+    const std::string name = graph_->unique_name(reshape.node->name() + "/batched_shape");
+    edit.set_input(*reshape.node, 1, constant(Array(sizes).cast(old.dtype()), name));
+    old_shapes.push_back(&old->producer());
+  }
+  edit.check(context);
+  for (const PinnedReshape& reshape : reshapes) check_batch_comes_first(reshape, context);
+  try {
+    const auto at_size = [&](const Dim& trial, const auto& test) {
+      Transaction resized(*graph_);
+      for (const Tensor input : batched) set_first_size(resized, input, trial);
+      return test();
+    };
+    if (check) {
+      // A small batch shows as much as a large one, unless the model only runs at the size that was asked for.
+      std::optional<Error> failure = at_size(old_size + 1, [&] { return check->failure_at(old_size.size() + 1); });
+      if (failure && size.is_static()) failure = check->failure_at(size.size());
+      if (failure) throw Error(*failure);
+      // Any larger batch has been reduced over all along, as by a loss.
+      if (const Dim symbol("a batch"); old_size == 1) at_size(symbol, [&] { refuse_reductions_over(symbol, *this); });
+    }
+  } catch (const Error& error) {
+    throw error.within(context);
+  }
+  edit.commit(context);
+  remove_unused(*graph_, old_shapes);
+}
+
+}  // namespace regraft

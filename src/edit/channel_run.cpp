@@ -1,0 +1,166 @@
+#include "edit/channel_run.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "autodiff/gradient.h"
+#include "edit/transaction.h"
+#include "formats/keras/dialect.h"
+#include "formats/onnx/dialect.h"
+#include "formats/tf/nodes.h"
+#include "ops/elementwise.h"
+#include "regraft/graph.h"
+
+namespace regraft {
+
+using tf::attribute_or;
+
+bool is_among(const ir::Node& node, std::initializer_list<std::string_view> ops) {
+  return tf::is_op(node, ops) ||
+         std::ranges::any_of(ops, [&](std::string_view op) { return onnx::is_standard(node, op); });
+}
+
+int channel_axis_by_format(const ir::Node& node, Tensor x) {
+  return attribute_or(node, "data_format", std::string()).starts_with("NC") ? 1 : x.rank() - 1;
+}
+
+ir::Node* sole_reader(Tensor tensor) {
+  if (tensor->users().size() != 1 || is_declared_output(tensor)) return nullptr;
+  ir::Node* node = tensor->users()[0];
+  if (node->output_count() == 0 || !node->control_inputs().empty() || !node->control_users().empty()) return nullptr;
+  for (const Tensor output : node->outputs()) {
+    if (output->index() > 0 && is_used(output)) return nullptr;
+  }
+  return node->output().dtype() == tensor.dtype() && !node->output()->failure ? node : nullptr;
+}
+
+ir::Nodes fixed_sources(Tensor tensor) {
+  ir::Nodes sources;
+  for (ir::Nodes pending{&tensor->producer()}; !pending.empty();) {
+    ir::Node& node = *pending.back();
+    pending.pop_back();
+    if (std::ranges::count(sources, &node) > 0) continue;
+    const bool is_plain = node.def ? node.def->kind != OpKind::structural
+                                   : is_among(node, {"Add", "AddV2", "Cast", "Div", "ExpandDims", "Identity", "Mul",
+                                                     "Neg", "Pow", "ReadVariableOp", "RealDiv", "Reciprocal", "Reshape",
+                                                     "Rsqrt", "Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"});
+    constexpr size_t kMostSources = 64;
+    if (!(node.cell || is_plain) || !node.control_inputs().empty() || sources.size() == kMostSources) return {};
+    if (std::ranges::any_of(node.outputs(), is_differentiated_against)) return {};
+    sources.push_back(&node);
+    for (const Tensor input : node.inputs()) {
+      if (input) pending.push_back(&input->producer());
+    }
+  }
+  return sources;
+}
+
+Array fixed_value(Tensor tensor) {
+  const std::shared_ptr<Cell>& cell = tensor->producer().cell;
+  return cell ? cell->read() : tensor.graph().compile({tensor}, {})({})[0];
+}
+
+std::optional<ChannelRun> ChannelRun::after(Tensor start, int axis, Tensor bias) {
+  if (!is_float(start.dtype()) || !sole_reader(start) || !start->type().dim(axis).is_static()) return {};
+  ChannelRun run(axis, start->type().dim(axis).size());
+  // The bias of a Gemm may be a matrix, and run along the rows.
+  const bool is_matrix = bias && bias.has_rank() && bias.rank() > 1;
+  if (bias && !run.shift_by(is_matrix ? run.broadcast_vector_of(bias, start) : run.vector_of(bias), 1)) return {};
+  for (Tensor x = start; sole_reader(x) && run.take(*sole_reader(x), x); x = run.result())
+    run.nodes_.push_back(sole_reader(x));
+  const bool is_finite = std::ranges::all_of(run.scale_, [](double value) { return std::isfinite(value); });
+  return run.scales_channels_ && is_finite ? std::optional(std::move(run)) : std::nullopt;
+}
+
+Array ChannelRun::aligned(const Values& values) const {
+  Shape shape(result().rank() - axis_, 1);
+  shape[0] = channels_;
+  return {values, shape};
+}
+
+/// A value for each channel, if the operand is fixed and has one element, or one for each along its only long axis.
+std::optional<ChannelRun::Values> ChannelRun::vector_of(Tensor operand) const {
+  if (!operand || !operand->type().is_static() || !is_float(operand.dtype())) return {};
+  const Shape shape = operand->type().static_shape();
+  const int64_t count = element_count(shape);
+  if (count == 0 || (count > 1 && (count != channels_ || std::ranges::max(shape) != count))) return {};
+  if (fixed_sources(operand).empty()) return {};
+  Values values = fixed_value(operand).to_doubles();
+  values.resize(channels_, values[0]);
+  return values;
+}
+
+/// As `vector_of`, for an operand that is broadcast against `x`.
+std::optional<ChannelRun::Values> ChannelRun::broadcast_vector_of(Tensor operand, Tensor x) const {
+  if (!operand || !operand->type().is_static() || operand.rank() > x.rank()) return {};
+  const int axis = axis_ - (x.rank() - operand.rank());
+  const Dim along_channels = axis < 0 ? 1 : operand->type().dim(axis);
+  return along_channels == operand->type().element_count() ? vector_of(operand) : std::nullopt;
+}
+
+bool ChannelRun::shift_by(const std::optional<Values>& values, double sign) {
+  for (int64_t c = 0; values && c < channels_; ++c) shift_[c] += sign * (*values)[c];
+  return values.has_value();
+}
+
+bool ChannelRun::scale_by(const std::optional<Values>& values, double power) {
+  for (int64_t c = 0; values && c < channels_; ++c) {
+    const double factor = std::pow((*values)[c], power);
+    scale_[c] *= factor;
+    shift_[c] *= factor;
+  }
+  return values.has_value();
+}
+
+bool ChannelRun::take(const ir::Node& node, Tensor x) {
+  if (node.input(0) != x) return take_arithmetic(node, x);
+  if (onnx::is_standard(node, "BatchNormalization")) {
+    const bool infers = node.output_count() == 1 && attribute_or(node, "training_mode", int64_t{0}) == 0;
+    return infers && attribute_or(node, "spatial", int64_t{1}) == 1 && axis_ == 1 &&
+           take_batch_norm(node.inputs(), attribute_or(node, "epsilon", 1e-5));
+  }
+  if (keras::is_layer(node, {"BatchNormalization"})) {
+    const keras::Config config = keras::config_of(node);
+    Tensors operands{x};
+    for (const char* name : {"gamma", "beta", "moving_mean", "moving_variance"})
+      operands.push_back(keras::input_named(node, name));
+    return !config.flag("training") && ops::normalize_axes(config.integers("axis"), x.rank()) == ops::Axes{axis_} &&
+           take_batch_norm(operands, config.number("epsilon"));
+  }
+  const bool agrees = channel_axis_by_format(node, x) == axis_;
+  if (tf::is_op(node, {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}))
+    return agrees && !attribute_or(node, "is_training", true) &&
+           take_batch_norm(node.inputs(), attribute_or(node, "epsilon", 1e-4));
+  if (tf::is_op(node, "BiasAdd") && node.inputs().size() == 2) return agrees && shift_by(vector_of(node.input(1)), 1);
+  return take_arithmetic(node, x);
+}
+
+/// The operands are x, scale, offset, mean and variance. The scale and the offset may be null.
+bool ChannelRun::take_batch_norm(const Tensors& operands, double epsilon) {
+  if (operands.size() != 5) return false;
+  const auto scale = operands[1] ? vector_of(operands[1]) : Values(channels_, 1);
+  const auto offset = operands[2] ? vector_of(operands[2]) : Values(channels_, 0);
+  const auto mean = vector_of(operands[3]);
+  auto variance = vector_of(operands[4]);
+  if (!scale || !offset || !mean || !variance) return false;
+  for (double& value : *variance) value += epsilon;
+  scales_channels_ = true;
+  return shift_by(mean, -1) && scale_by(variance, -0.5) && scale_by(scale, 1) && shift_by(offset, 1);
+}
+
+bool ChannelRun::take_arithmetic(const ir::Node& node, Tensor x) {
+  // Early ONNX aligns operands by an attribute.
+  if (node.inputs().size() != 2 || node.attrs.contains("axis")) return false;
+  const bool is_first = node.input(0) == x;
+  const Tensor other = node.input(is_first ? 1 : 0);
+  if (node.is(ops::add_op) || is_among(node, {"Add", "AddV2"})) return shift_by(broadcast_vector_of(other, x), 1);
+  if (node.is(ops::subtract_op) || is_among(node, {"Sub"}))
+    return is_first && shift_by(broadcast_vector_of(other, x), -1);
+  const bool divides = is_first && (node.is(ops::divide_op) || is_among(node, {"Div", "RealDiv"}));
+  if (!divides && !node.is(ops::multiply_op) && !is_among(node, {"Mul"})) return false;
+  if (!scale_by(broadcast_vector_of(other, x), divides ? -1 : 1)) return false;
+  scales_channels_ |= other->type().element_count() == channels_;
+  return true;
+}
+
+}  // namespace regraft

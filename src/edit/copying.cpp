@@ -1,0 +1,110 @@
+#include "edit/copying.h"
+
+#include <algorithm>
+
+#include "autodiff/gradient.h"
+#include "edit/transaction.h"
+#include "formats/tf/nodes.h"
+#include "ir/lookup.h"
+#include "ir/order.h"
+#include "regraft/graph.h"
+#include "regraft/message.h"
+#include "regraft/ops.h"
+
+namespace regraft {
+namespace {
+
+/// TensorFlow 1's loops and arrays are held together by more than data flow, so a part of one cannot be copied.
+bool is_entangled(const ir::Node* node) {
+  return tf::is_enter(*node) || tf::is_exit(*node) || tf::is_next_iteration(*node) ||
+         (tf::is_tf(*node) && (node->op.starts_with("TensorArray") || node->op.starts_with("Stack")));
+}
+
+bool is_shareable(const ir::Node* node) {
+  return tf::is_variable(*node) || (node->role != ir::Role::computed && node->control_inputs().empty());
+}
+
+/// The nodes on the paths from the replaced tensors to the targets, in the graph's order.
+ir::Nodes nodes_between(const std::unordered_set<Tensor>& replaced, const Tensors& targets) {
+  ir::Nodes roots;
+  for (const Tensor target : targets) {
+    if (!replaced.contains(target)) roots.push_back(&target->producer());
+  }
+  const ir::Nodes upstream = ir::ancestors(roots, replaced);
+  const WalkOptions bounds{.within = std::vector<Node>(upstream.begin(), upstream.end()), .control_edges = true};
+  ir::Nodes nodes;
+  for (const Node node : forward_walk({replaced.begin(), replaced.end()}, bounds)) nodes.push_back(node.operator->());
+  if (std::ranges::none_of(nodes, is_entangled)) return nodes;
+
+  nodes = ir::ancestors(nodes, replaced);
+  std::erase_if(nodes, is_shareable);
+  std::ranges::sort(nodes, {}, &ir::Node::id);
+  return nodes;
+}
+
+}  // namespace
+
+std::string prefix_of(const std::string& scope) { return scope.empty() || scope.ends_with('/') ? scope : scope + '/'; }
+
+ir::Nodes transplant_scoped(const ir::Nodes& nodes, ir::Graph& target, ir::TensorMap& mapping,
+                            const std::string& prefix) {
+  const bool repeats = std::ranges::any_of(
+      nodes, [&](const ir::Node* node) { return node->dialect && target.find_node(prefix + node->name()); });
+  const std::string attribute_prefix = repeats ? text("{}graft_{}/", prefix, target.id_limit()) : prefix;
+  ir::Nodes copies = ir::transplant(nodes, target, mapping, prefix);
+  for (ir::Node* copy : copies) {
+    if (copy->dialect && !attribute_prefix.empty()) copy->dialect->rescope(*copy, attribute_prefix);
+  }
+  return copies;
+}
+
+Tensor kept_apart(Tensor original, Tensor stand_in) {
+  return is_differentiated_against(original) ? ops::identity(stand_in) : stand_in;
+}
+
+Tensors Graph::copy_with(const Tensors& targets, const std::vector<std::pair<Tensor, Tensor>>& replacements,
+                         const std::string& scope) {
+  Transaction edit(*graph_);
+  for (const Tensor target : targets) ir::check_member(*graph_, target);
+  std::unordered_set<Tensor> replaced;
+  for (const auto& [old, replacement] : replacements) {
+    ir::check_member(*graph_, old);
+    check_stand_in(*graph_, old, replacement);
+    if (!replaced.insert(old).second) fail("{} is replaced twice", old);
+  }
+  const ir::Nodes nodes = nodes_between(replaced, targets);
+  if (nodes.empty() && std::ranges::none_of(targets, [&](Tensor target) { return replaced.contains(target); }))
+    fail("none of the targets is computed from a tensor that is replaced");
+
+  // The copies start out reading what the originals read, so that the change is checked like any other.
+  const std::unordered_set<const ir::Node*> copied(nodes.begin(), nodes.end());
+  ir::TensorMap mapping;
+  for (const Tensor old : replaced) mapping[old] = old;
+  for (const ir::Node* node : nodes) {
+    for (const Tensor input : node->inputs()) {
+      if (input && !copied.contains(&input->producer())) mapping[input] = input;
+    }
+  }
+  ir::TensorMap stand_ins;
+  for (const auto& [old, replacement] : replacements) stand_ins[old] = kept_apart(old, replacement);
+  const ir::Nodes copies = transplant_scoped(nodes, *graph_, mapping, prefix_of(scope));
+  graph_->invalidate_facts();
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (ir::Node* before : nodes[i]->control_inputs()) {
+      if (!copied.contains(before)) copies[i]->add_control_input(*before);
+    }
+  }
+  for (ir::Node* copy : copies) {
+    for (size_t i = 0; i < copy->inputs().size(); ++i) {
+      if (replaced.contains(copy->input(i))) edit.set_input(*copy, i, stand_ins.at(copy->input(i)));
+    }
+  }
+  edit.commit("cannot copy with these replacements");
+
+  for (const auto& [old, replacement] : replacements) mapping[old] = replacement;
+  Tensors results;
+  for (const Tensor target : targets) results.push_back(mapping.contains(target) ? mapping.at(target) : target);
+  return results;
+}
+
+}  // namespace regraft

@@ -1,0 +1,240 @@
+#include "edit/transaction.h"
+
+#include <algorithm>
+
+#include "autodiff/gradient.h"
+#include "formats/tf/nodes.h"
+#include "ir/lookup.h"
+#include "ir/order.h"
+#include "ops/shape.h"
+#include "ops/state.h"
+#include "regraft/message.h"
+
+namespace regraft {
+namespace {
+
+bool say_the_same(const Facts& a, const Facts& b) {
+  return alike(a.type, b.type) && !a.known && !b.known && !a.elements && !b.elements;
+}
+
+/// Symbols are made anew by each inference, so only the static sizes can be compared.
+bool have_same_static_sizes(const Type& a, const Type& b) {
+  if (!a.shape || !b.shape) return a.shape.has_value() == b.shape.has_value();
+  return std::ranges::equal(*a.shape, *b.shape,
+                            [](const Dim& x, const Dim& y) { return x == y || (!x.is_static() && !y.is_static()); });
+}
+
+bool is_fault(const std::shared_ptr<const Error>& failure) {
+  return failure && failure->kind() != Error::Kind::needs_constant;
+}
+
+bool stores_into(const ir::Node& node, size_t input) {
+  return node.is(ops::assign_op) ? input == 0 : input < tf::updated_inputs(node);
+}
+
+/// The builders turn negative axes and mixed dtypes into nodes that suit only the operands at hand.
+bool is_built_for_its_operands(const ir::Node& node) {
+  return node.def && node.def->kind != OpKind::elementwise && !node.is(gradient_op) && !node.is(ops::identity_op) &&
+         !node.is(ops::stop_gradient_op);
+}
+
+}  // namespace
+
+Transaction::Transaction(ir::Graph& graph) : graph_(graph), first_new_(graph.id_limit()), outputs_(graph.outputs) {
+  check_editable(graph);
+}
+
+Transaction::~Transaction() {
+  if (committed_) return;
+  for (auto step = undo_.rbegin(); step != undo_.rend(); ++step) (*step)();
+  graph_.outputs = std::move(outputs_);
+  remove_new_nodes();
+  if (before_) graph_.invalidate_facts();
+}
+
+void Transaction::remove_new_nodes() {
+  ir::Nodes added = graph_.nodes(first_new_);
+  // A user's function may have finished an edit of its own, which keeps what it needs.
+  ir::Nodes roots;
+  for (ir::Node* node : added) {
+    for (const Tensor output : node->outputs()) {
+      const auto is_old = [&](const ir::Node* user) { return !is_new(*user); };
+      if (std::ranges::any_of(output->users(), is_old)) roots.push_back(node);
+    }
+  }
+  const ir::Nodes needed = ir::ancestors(roots);
+  const std::unordered_set<const ir::Node*> kept(needed.begin(), needed.end());
+  std::erase_if(added, [&](const ir::Node* node) { return kept.contains(node); });
+  if (!added.empty()) remove_nodes(graph_, added);
+}
+
+void Transaction::set_input(ir::Node& node, size_t input, Tensor value) {
+  const Tensor old = node.input(input);
+  if (!old || !say_the_same(old->facts(), value->facts())) remember_types();
+  old_inputs_.try_emplace(&node, node.inputs());
+  node.set_input(input, value);
+  undo_.emplace_back([&node, input, old] { node.set_input(input, old); });
+}
+
+void Transaction::reroute(Tensor old, Tensor replacement, const std::function<bool(const ir::Node&, size_t)>& moves) {
+  for (const Node reader : old.consumers()) {
+    ir::Node& node = *reader.operator->();
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      if (node.input(i) == old && !stores_into(node, i) && (!moves || moves(node, i))) set_input(node, i, replacement);
+    }
+  }
+  for (auto& [name, output] : graph_.outputs) output = output == old ? replacement : output;
+}
+
+void Transaction::remember_types() {
+  if (before_) return;
+  Before& before = before_.emplace();
+  for (const ir::Node* node : graph_.nodes()) {
+    for (const Tensor output : node->outputs()) {
+      before.types.emplace(output, output->type());
+      if (!is_fault(output->failure)) continue;
+      before.failed.insert(output);
+      before.failures.insert(output->failure->what());
+    }
+  }
+}
+
+/// A file's word on a shape stands in where inference fails, and is written back. It no longer holds once the shape
+/// has changed, or an operand of a node that cannot be inferred. Returns whether the types must be inferred again.
+bool Transaction::drop_stale_declarations(const Before& before) {
+  const auto has_changed = [&](Tensor tensor) {
+    const auto old = before.types.find(tensor);
+    return old != before.types.end() && !have_same_static_sizes(old->second, tensor->type());
+  };
+  bool affects_types = false;
+  for (ir::Node* node : graph_.nodes()) {
+    if (!node->dialect) continue;
+    const bool reads_change = std::ranges::any_of(node->inputs(), has_changed);
+    for (const Tensor output : node->outputs()) {
+      const bool is_guess = output->failure && reads_change;
+      if (!is_guess && !has_changed(output)) continue;
+      if (node->attrs.contains("_output_shapes")) {
+        Attributes attrs = node->attrs;
+        attrs.erase("_output_shapes");
+        set(node->attrs, std::move(attrs));
+      }
+      Type vague = output->declared;
+      if (!vague.shape || node->role != ir::Role::computed) continue;
+      std::ranges::fill(*vague.shape, Dim::unknown());
+      if (!is_guess) vague.shape.reset();
+      if (alike(vague, output->declared)) continue;
+      set(output->declared, std::move(vague));
+      affects_types |= is_guess;
+    }
+  }
+  return affects_types;
+}
+
+void Transaction::check_operands(const Before& before, const ir::Node& node) const {
+  for (const Tensor output : node.outputs()) {
+    const std::shared_ptr<const Error>& failure = output->failure;
+    if (is_fault(failure) && !before.failed.contains(output) && !before.failures.contains(failure->what()))
+      throw Error(*failure);
+  }
+  if (!is_built_for_its_operands(node)) return;
+  const auto rewired = old_inputs_.find(&node);
+  const Tensors& old_inputs = rewired == old_inputs_.end() ? node.inputs() : rewired->second;
+  for (size_t i = 0; i < old_inputs.size(); ++i) {
+    const auto old = before.types.find(old_inputs[i]);
+    if (old == before.types.end()) continue;
+    const Type& was = old->second;
+    const Type& is = node.input(i)->type();
+    if (!compatible({was.dtype}, {is.dtype}) || (was.shape && is.shape && was.rank() != is.rank()))
+      fail("{} was built for {}, and would get {}", node.describe(), was, is);
+  }
+}
+
+void Transaction::check(const std::string& context) {
+  if (!before_) return;
+  do {
+    graph_.invalidate_facts();
+    graph_.refresh_facts();
+  } while (drop_stale_declarations(*before_));
+  try {
+    for (const ir::Node* node : ir::ancestors(graph_.nodes())) check_operands(*before_, *node);
+  } catch (const Error& error) {
+    throw error.within(context);
+  }
+}
+
+void Transaction::commit(const std::string& context) {
+  check(context);
+  graph_.note_edit();
+  committed_ = true;
+}
+
+void check_editable(const ir::Graph& graph) {
+  if (graph.cursor.region) fail("a graph cannot be edited from inside a loop's body, a branch or a gradient's rule");
+}
+
+std::string check_stand_in(const ir::Graph& graph, Tensor old, Tensor replacement) {
+  ir::check_member(graph, replacement);
+  std::string context = text("cannot replace {} by {}", old, replacement);
+  if (!compatible({old.dtype()}, {replacement.dtype()})) fail(Error::Kind::dtype, "{}: their dtypes differ", context);
+  if (old.has_rank() && replacement.has_rank() && old.rank() != replacement.rank())
+    fail("{}: their ranks differ", context);
+  return context;
+}
+
+std::unordered_set<const ir::Node*> upstream_of(Tensor tensor, Tensor cut) {
+  struct Visit {
+    const ir::Node* node;
+    /// How many loops the walk has gone into from their ends. All the iterations of those come before.
+    int loops;
+  };
+  std::unordered_set<const ir::Node*> found;
+  for (std::vector<Visit> pending{{&tensor->producer(), 0}}; !pending.empty();) {
+    const auto [node, loops] = pending.back();
+    pending.pop_back();
+    if ((tf::is_next_iteration(*node) && loops == 0) || !found.insert(node).second) continue;
+    const int next = tf::is_exit(*node) ? loops + 1 : std::max(0, loops - static_cast<int>(tf::is_enter(*node)));
+    for (const Tensor input : node->inputs()) {
+      if (input && input != cut) pending.push_back({&input->producer(), next});
+    }
+    for (const ir::Node* before : node->control_inputs()) pending.push_back({before, next});
+  }
+  return found;
+}
+
+bool is_declared_output(Tensor tensor) {
+  return std::ranges::count(tensor->graph().outputs, tensor, &ir::NamedTensors::value_type::second) > 0;
+}
+
+bool is_used(Tensor tensor) { return !tensor->users().empty() || is_declared_output(tensor); }
+
+void remove_nodes(ir::Graph& graph, const ir::Nodes& nodes) {
+  // From the back, where each tensor's list of readers is cheapest to shorten.
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) graph.remove(**node);
+  for (ir::Node* node : nodes) {
+    while (!node->control_users().empty()) node->control_users().back()->erase_control_input(*node);
+  }
+  const auto is_removed = [](Tensor tensor) { return tensor->producer().removed(); };
+  std::erase_if(graph.inputs, [&](const auto& input) { return is_removed(input.second); });
+  graph.remove_aliases(is_removed);
+  graph.note_edit();
+}
+
+void remove_unused(ir::Graph& graph, const ir::Nodes& candidates) {
+  const std::unordered_set<const ir::Node*> members(candidates.begin(), candidates.end());
+  const auto is_outsider = [&](const ir::Node* node) { return !members.contains(node); };
+  ir::Nodes used;
+  for (ir::Node* node : candidates) {
+    if (std::ranges::any_of(tf::successors(*node), is_outsider) ||
+        std::ranges::any_of(node->outputs(), is_declared_output)) {
+      used.push_back(node);
+    }
+  }
+  used = ir::ancestors(used);
+  std::unordered_set<const ir::Node*> settled(used.begin(), used.end());
+  ir::Nodes unused;
+  std::ranges::copy_if(candidates, std::back_inserter(unused),
+                       [&](const ir::Node* node) { return settled.insert(node).second; });
+  remove_nodes(graph, unused);
+}
+
+}  // namespace regraft

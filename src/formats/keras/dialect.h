@@ -1,0 +1,63 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/keras/config.h"
+#include "ir/node.h"
+#include "nn/regularization.h"
+
+namespace regraft::keras {
+
+struct Lowering;
+
+/// What a node keeps as its `extra`.
+struct Signature {
+  const Lowering* lowering;
+  /// A call of keras.ops or of TensorFlow, which converts no dtypes.
+  bool is_function;
+  /// What each input is: "x" for those of the first argument, then weights, other arguments and masks, by name.
+  std::vector<std::string> slots;
+  /// Those of them that are arguments of the call, and not weights or masks.
+  std::vector<std::string> arguments = {};
+  /// The outputs are the results of the call, then any inner results, and then the mask if it makes one.
+  size_t result_count = 1;
+  /// As Lowering::inner_results.
+  std::vector<std::string> inner_results = {};
+  bool makes_mask = false;
+  /// How many of the first results have a mask.
+  size_t masked_count = 0;
+};
+
+class KerasDialect final : public Dialect, public ops::TrainingRules {
+ public:
+  KerasDialect(std::string file, Version version) : file_(std::move(file)), version_(version) {}
+
+  std::string_view name() const override { return "keras"; }
+  const std::string& file() const override { return file_; }
+  Version version() const { return version_; }
+
+  Tensors lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const override;
+  std::optional<std::string> obstacle(const ir::Node& node) const override;
+  bool differentiable(const ir::Node& node, size_t input) const override;
+  ops::TrainingTerms terms_of(const ir::Node& node) const override;
+  Tensor mask_of(Tensor output) const override;
+  std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const override;
+
+ private:
+  std::string file_;
+  Version version_;
+};
+
+bool is_keras(const ir::Node& node);
+/// Whether the node is a call of one of these layers.
+bool is_layer(const ir::Node& node, std::initializer_list<std::string_view> classes);
+
+// For the nodes of this dialect that are not inputs.
+
+const Signature& signature_of(const ir::Node& node);
+Config config_of(const ir::Node& node);
+/// The first input in this slot, or null.
+Tensor input_named(const ir::Node& node, std::string_view slot);
+
+}  // namespace regraft::keras

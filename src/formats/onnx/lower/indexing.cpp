@@ -1,0 +1,106 @@
+// Ops that read or write at computed positions.
+#include "formats/onnx/lower/table.h"
+#include "formats/operand_shapes.h"
+#include "nn/all.h"
+
+namespace regraft::onnx {
+namespace {
+
+using namespace ops;
+
+/// `write(base, updates, combine)` puts the updates in their places.
+Tensor scatter(const OnnxNode& n, const std::function<Tensor(Tensor, Tensor, Combine)>& write) {
+  const Tensor base = n.input(0);
+  const Tensor updates = n.input(2);
+  const auto combine = n.choice<std::optional<Combine>>("reduction", {{"none", Combine::replace},
+                                                                      {"add", Combine::add},
+                                                                      {"mul", Combine::multiply},
+                                                                      {"max", Combine::maximum},
+                                                                      {"min", Combine::minimum},
+                                                                      {"mean", std::nullopt}});
+  if (combine) return write(base, updates, *combine);
+  const DType wide = promote(base.dtype(), is_float(base.dtype()) ? DType::float32 : DType::int64);
+  const Tensor totals = write(as(base, wide), as(updates, wide), Combine::add);
+  const Tensor counts = write(ones_like(totals), ones_like(as(updates, wide)), Combine::add);
+  return as(is_float(wide) ? totals / counts : floor_divide(totals, counts), base.dtype());
+}
+
+Tensor scatter_elements(const OnnxNode& n) {
+  return scatter(n, [&](Tensor base, Tensor updates, Combine combine) {
+    return put_along_axis(base, n.input(1), updates, n.attr("axis", 0), combine);
+  });
+}
+
+Tensor lower_scatter_nd(const OnnxNode& n) {
+  return scatter(
+      n, [&](Tensor base, Tensor updates, Combine combine) { return scatter_nd(base, n.input(1), updates, combine); });
+}
+
+/// Writes a run of rows into a key-value cache, at a position for each sample.
+Tensor tensor_scatter(const OnnxNode& n) {
+  const Tensor cache = n.input(0);
+  const Tensor update = n.input(1);
+  const int64_t axis = n.attr("axis", -2);
+  Tensor positions = iota_along(update, axis);
+  if (const Tensor starts = n.optional_input(2)) positions = positions + align_with_axis(starts, 0, update.rank());
+  if (n.choice<bool>("mode", {{"linear", false}, {"circular", true}})) positions = positions % dim_of(cache, axis);
+  return put_along_axis(cache, broadcast_to(positions, shape_of(update)), update, axis, Combine::replace);
+}
+
+Tensor lower_one_hot(const OnnxNode& n) {
+  const Tensor depth = as(to_scalar(n.input(1)), DType::int64);
+  const int64_t axis = n.attr("axis", -1);
+  const Tensor indices = expand_dims(as(n.input(0), DType::int64), {axis});
+  const Tensor hot =
+      equal(where(indices < 0, indices + depth, indices), align_with_axis(iota(depth), axis, indices.rank()));
+  return where(hot, take(n.input(2), 1), take(n.input(2), 0));
+}
+
+Tensor compress(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor kept = squeeze(argwhere(n.input(1)), {1});
+  return n.has("axis") ? take(x, kept, n.attr<int64_t>("axis")) : take(merge_axes(x, 0, x.rank()), kept);
+}
+
+Tensor trilu(const OnnxNode& n) {
+  const Operand diagonal = n.optional_input(1) ? Operand(to_scalar(n.input(1))) : 0;
+  return n.flag("upper", true) ? triu(n.input(0), diagonal) : tril(n.input(0), diagonal);
+}
+
+Tensor reverse_sequence(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const int64_t time_axis = n.attr("time_axis", 0);
+  const int64_t batch_axis = n.attr("batch_axis", 1);
+  check_shapes(batch_axis == 0 ? "b~,b" : "_b~,b", {x, n.input(1)});
+  const Tensor lengths = align_with_axis(n.input(1), batch_axis, x.rank());
+  const Tensor time = iota_along(x, time_axis);
+  return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis);
+}
+
+constexpr Lowering kIndexing[] = {
+    {"Gather", 1, [](const OnnxNode& n) { return take(n.input(0), n.input(1), n.attr("axis", 0)); }, {0}},
+    {"GatherElements",
+     11,
+     [](const OnnxNode& n) { return gather_elements(n.input(0), n.input(1), n.attr("axis", 0)); },
+     {0}},
+    {"GatherND", 11, [](const OnnxNode& n) { return gather_nd(n.input(0), n.input(1), n.attr("batch_dims", 0)); }, {0}},
+    {"Scatter", 9, scatter_elements, {0, 2}},
+    {"ScatterElements", 11, scatter_elements, {0, 2}},
+    {"ScatterND", 11, lower_scatter_nd, {0, 2}},
+    {"TensorScatter", 24, tensor_scatter, {0, 1}},
+    {"OneHot", 9, lower_one_hot, {2}},
+    {"Compress", 9, compress, {0}},
+    {"NonZero", 9,
+     [](const OnnxNode& n) {
+       return transpose(argwhere(n.input(0)), {1, 0});
+     },
+     Operands::none()},
+    {"Trilu", 14, trilu, {0}},
+    {"ReverseSequence", 10, reverse_sequence, {0}},
+};
+
+}  // namespace
+
+Lowerings indexing_lowerings() { return kIndexing; }
+
+}  // namespace regraft::onnx

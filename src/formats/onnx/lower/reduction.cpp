@@ -1,0 +1,116 @@
+// Reductions, running totals and rankings.
+#include <limits>
+
+#include "formats/onnx/lower/table.h"
+#include "nn/all.h"
+
+namespace regraft::onnx {
+namespace {
+
+using namespace ops;
+
+using Reduction = Tensor (*)(Tensor, const Over&, bool);
+
+template <Reduction Function>
+Tensor reduce(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor given = n.attr_or_input("axes", 1);
+  const Axes axes = given ? constant_integers(given, "the axes") : Axes{};
+  const bool over_all = !n.flag("noop_with_empty_axes") && axes.empty();
+  return as(Function(x, over_all ? Over() : Over(axes), n.flag("keepdims", true)), x.dtype());
+}
+
+/// Integers go through float64 on their way to an integer result, and 16-bit floats through float32.
+Tensor real(Tensor x) { return is_float(x.dtype()) ? widened(x) : cast(x, DType::float64); }
+
+Tensor real_mean(Tensor x, const Over& over, bool keep) { return mean(real(x), over, keep); }
+Tensor l1_norm(Tensor x, const Over& over, bool keep) { return sum(abs(x), over, keep); }
+Tensor l2_norm(Tensor x, const Over& over, bool keep) { return norm(real(x), over, keep); }
+Tensor sum_square(Tensor x, const Over& over, bool keep) { return sum(square(x), over, keep); }
+Tensor log_sum(Tensor x, const Over& over, bool keep) { return log(sum(real(x), over, keep)); }
+Tensor log_sum_exp(Tensor x, const Over& over, bool keep) { return logsumexp(real(x), over, keep); }
+
+template <bool Largest>
+Tensor arg_reduce(const OnnxNode& n) {
+  return arg_extreme(n.input(0), n.attr("axis", 0), Largest, n.flag("select_last_index"), n.flag("keepdims", true));
+}
+
+template <Tensor (*Function)(Tensor, int64_t, bool, bool)>
+Tensor running(const OnnxNode& n) {
+  const int64_t axis = constant_integers(to_scalar(n.input(1)), "the axis")[0];
+  return as(Function(n.input(0), axis, n.flag("exclusive"), n.flag("reverse")), n.input(0).dtype());
+}
+
+/// Step by step, since no one shift keeps every prefix in range.
+Tensor log_cum_sum_exp(const OnnxNode& n) {
+  const int64_t axis = n.attr("axis", 0);
+  const Tensor rows = moveaxis(widened(n.input(0)), axis, 0);
+  const Tensor nothing =
+      full(n.graph(), dims_between(rows, 1, rows.rank()), -std::numeric_limits<double>::infinity(), rows.dtype());
+  const auto step = [](const Tensors& state, const Tensors& row) -> Scanned {
+    const Tensor total = logsumexp(stack({state[0], row[0]}), {0});
+    return {{total}, {total}};
+  };
+  return as(moveaxis(scan(step, {nothing}, {rows}).outputs[0], 0, axis), n.input(0).dtype());
+}
+
+Tensors lower_top_k(const OnnxNode& n) {
+  const Tensor x = n.input(0);
+  const int64_t axis = n.attr("axis", -1);
+  n.ignore("sorted");  // Any order will do if it is 0.
+  const Operand k = n.opset() < 10 ? Operand(n.attr<int64_t>("k")) : to_scalar(n.input(1));
+  const Tensor indices = arg_top(x, k, axis, n.flag("largest", true));
+  return {gather_elements(x, indices, axis), indices};
+}
+
+/// The stable order of a matrix's rows, as in a dictionary.
+Tensor order_of_rows(Tensor rows) {
+  const Tensor columns = dim_of(rows, 1);
+  return repeat(columns, {iota(dim_of(rows, 0))}, [&](Tensor iteration, const Tensors& order) -> Tensors {
+    return {take(order[0], argsort(take(take(rows, columns - 1 - iteration, 1), order[0])))};
+  })[0];
+}
+
+Tensors unique(const OnnxNode& n) {
+  const int64_t axis = n.attr("axis", 0);
+  const Tensor x = n.has("axis") ? n.input(0) : merge_axes(n.input(0), 0, n.input(0).rank());
+  const Tensor rows = flatten_2d(moveaxis(x, axis, 0), 1);
+  const Tensor order = order_of_rows(rows);
+  const Tensor sorted = take(rows, order);
+  const Tensor positions = iota(dim_of(rows, 0));
+  const Tensor starts_group = equal(positions, 0) | any(not_equal(sorted, roll(sorted, 1, 0)), {1});
+
+  Tensor firsts = take(order, squeeze(argwhere(starts_group), {1}));
+  Tensor groups = put(positions, order, cumsum(starts_group, 0) - 1, 0, Combine::replace);
+  if (!n.flag("sorted", true)) {
+    groups = take(argsort(argsort(firsts)), groups);
+    firsts = sort(firsts);
+  }
+  return {take(x, firsts, axis), firsts, groups, put(zeros_like(firsts), groups, ones_like(groups), 0, Combine::add)};
+}
+
+constexpr Lowering kReductions[] = {
+    {"ReduceSum", 1, reduce<sum>, {0}},
+    {"ReduceProd", 1, reduce<prod>, {0}},
+    {"ReduceMax", 1, reduce<max>, {0}},
+    {"ReduceMin", 1, reduce<min>, {0}},
+    {"ReduceMean", 1, reduce<real_mean>, {0}},
+    {"ReduceL1", 1, reduce<l1_norm>, {0}},
+    {"ReduceL2", 1, reduce<l2_norm>, {0}},
+    {"ReduceSumSquare", 1, reduce<sum_square>, {0}},
+    {"ReduceLogSum", 1, reduce<log_sum>, {0}},
+    {"ReduceLogSumExp", 1, reduce<log_sum_exp>, {0}},
+    {"ArgMax", 1, arg_reduce<true>, Operands::none()},
+    {"ArgMin", 1, arg_reduce<false>, Operands::none()},
+    {"CumSum", 11, running<running_sum>, {0}},
+    {"CumProd", 26, running<running_product>, {0}},
+    {"LogCumSumExp", 29, log_cum_sum_exp},
+    {"TopK", 1, lower_top_k, {0}},
+    {"Unique", 11, unique},
+};
+
+}  // namespace
+
+Lowerings reduction_lowerings() { return kReductions; }
+
+}  // namespace regraft::onnx

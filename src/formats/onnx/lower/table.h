@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "formats/onnx/lower/node.h"
+#include "ir/lower_function.h"
+
+namespace regraft::onnx {
+
+/// All that regraft knows about one form of an op.
+struct Lowering {
+  /// Outside the standard domain, `domain.Op`.
+  std::string_view op;
+  /// The row holds from this opset until that of the op's next row.
+  int since;
+  LowerFunction<OnnxNode> lower;
+  /// The inputs that a gradient can flow to, provided that they are floats.
+  Operands differentiable = Operands::all();
+  /// The inputs where a stored tensor is a trained weight.
+  Operands parameters = Operands::none();
+};
+
+using Lowerings = std::span<const Lowering>;
+
+/// Null for a call, and for an op that regraft cannot run.
+const Lowering* find_lowering(const ir::Node& node);
+
+// The families, each in the file of its name. table.cpp joins them.
+
+Lowerings activation_lowerings();
+Lowerings attention_lowerings();
+Lowerings control_flow_lowerings();
+Lowerings convolution_lowerings();
+Lowerings detection_lowerings();
+Lowerings elementwise_lowerings();
+Lowerings fused_lowerings();
+Lowerings generator_lowerings();
+Lowerings indexing_lowerings();
+Lowerings linear_algebra_lowerings();
+Lowerings loss_lowerings();
+Lowerings normalization_lowerings();
+Lowerings optimizer_lowerings();
+Lowerings packing_lowerings();
+Lowerings quantization_lowerings();
+Lowerings recurrent_lowerings();
+Lowerings reduction_lowerings();
+Lowerings resampling_lowerings();
+Lowerings sequence_lowerings();
+Lowerings shape_lowerings();
+Lowerings signal_lowerings();
+
+}  // namespace regraft::onnx

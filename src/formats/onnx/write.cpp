@@ -1,0 +1,108 @@
+#include "formats/onnx/write.h"
+
+#include <algorithm>
+
+#include "autodiff/gradient.h"
+#include "formats/export.h"
+#include "formats/onnx/merged.h"
+#include "formats/onnx/raise/node.h"
+#include "formats/onnx/raise/raise.h"
+#include "formats/onnx/write/graph.h"
+#include "formats/onnx/write/sources.h"
+#include "formats/onnx/write/training.h"
+#include "formats/selection.h"
+#include "ir/order.h"
+
+namespace regraft::onnx {
+namespace {
+
+constexpr int kOldestOpset = 9;
+constexpr int kDefaultOpset = 18;
+/// The newest that onnxruntime accepts.
+constexpr int kNewestOpset = 28;
+
+/// A model from ONNX keeps its opset, also with a few ops added, but not with a backward pass or another format's
+/// model.
+int default_opset(const ir::Graph& graph, int own) {
+  ir::Nodes roots;
+  for (const auto& [name, output] : graph.outputs) roots.push_back(&output->producer());
+  bool is_as_read = true;
+  bool is_mostly_as_read = own >= kOldestOpset;
+  for (const ir::Node* node : ir::ancestors(roots)) {
+    const Record* record = record_of(*node);
+    if (node->role != ir::Role::computed || (record && (!record->domain.empty() || record->opset == own))) continue;
+    is_as_read = false;
+    if (node->is(gradient_op) || (node->dialect && !record)) is_mostly_as_read = false;
+  }
+  return own > 0 && (is_as_read || is_mostly_as_read) ? own : std::max(own, kDefaultOpset);
+}
+
+/// Lowering takes an optional for a list, and the file would then give a sequence in its place.
+void check_optional_outputs(const ir::Graph& selected, const proto::GraphProto& written) {
+  for (const auto& [key, output] : selected.outputs) {
+    if (!is_optional(recorded_container(output))) continue;
+    const auto declared = std::ranges::find(written.output(), key, &proto::ValueInfoProto::name);
+    if (declared != written.output().end() && declared->type().has_optional_type()) continue;
+    unsupported("{}: an optional output can only come from nodes that are saved as they were loaded; leave {} out",
+                output->producer().describe(), quote(key));
+  }
+}
+
+PendingModel build_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset, bool has_step) {
+  const ExportTarget target{
+      .keeps = [&](const ir::Node& node) { return sources.keeps(node, opset); },
+      .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, opset); },
+      .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, opset); },
+      .needs_ranks = true,
+  };
+  const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, target);
+  store_as_exported(*prepared, has_step);
+  PendingModel pending = sources.start_model(*prepared, opset);
+  write_graph(*prepared, !options.inputs, pending);
+  return pending;
+}
+
+PendingModel build_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& options) {
+  const std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
+  const Sources sources(*selected);
+  int opset = options.opset.value_or(default_opset(*selected, sources.opset()));
+  if ((opset < kOldestOpset || opset > kNewestOpset) && (opset != sources.opset() || opset == 0)) {
+    fail("the opset must be from {} to {}, but is {}", kOldestOpset, kNewestOpset, opset);
+  }
+  // One obstacle may hide another, so the opset to recommend is the first that really works.
+  std::optional<std::string> obstacle;
+  while (true) {
+    try {
+      PendingModel pending = build_at(graph, options, sources, opset, step != nullptr);
+      check_optional_outputs(*selected, pending.model->graph());
+      if (step) {
+        add_training_info(pending, build_at(*step, {}, sources, opset, true), graph, options);
+      } else {
+        pending.model->clear_training_info();
+      }
+      if (obstacle) unsupported("{}; the lowest opset that can hold this graph is {}", *obstacle, opset);
+      return pending;
+    } catch (const OpsetTooOld& limit) {
+      if (options.opset && !obstacle) obstacle = limit.subject;
+      opset = options.opset ? limit.needed : std::max(limit.needed, kDefaultOpset);
+    }
+  }
+}
+
+}  // namespace
+
+void write(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
+  write_with_step(graph, nullptr, path, options);
+}
+
+void write_with_step(ir::Graph& graph, ir::Graph* step, const std::string& path, const SaveOptions& options) {
+  PendingModel pending;
+  try {
+    pending = build_model(graph, step, options);
+  } catch (const Error& error) {
+    throw error.within(text("cannot save {}", path));
+  }
+  store(pending, path);
+}
+
+}  // namespace regraft::onnx

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "formats/onnx/write/storage.h"
+#include "ir/graph.h"
+
+namespace regraft::onnx {
+
+/// Fills the pending's empty graph from one that `prepare_export` gave. With `keeps_defaults`, an initializer that was
+/// also an input stays one.
+void write_graph(const ir::Graph& prepared, bool keeps_defaults, PendingModel& pending);
+
+}  // namespace regraft::onnx

@@ -1,0 +1,147 @@
+#include "formats/onnx/write/storage.h"
+
+#include <google/protobuf/io/coded_stream.h>
+
+#include <filesystem>
+#include <unordered_map>
+
+#include "array/narrow_dtypes.h"
+#include "base/files.h"
+#include "formats/onnx/decode.h"
+#include "formats/onnx/dtypes.h"
+#include "regraft/message.h"
+
+namespace regraft::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Protobuf's limit.
+constexpr size_t kLargestFile = INT32_MAX - 1;
+/// Shape inference reads small tensors, and cannot follow them into another file.
+constexpr size_t kSmallestExternal = 1024;
+/// Lets a runtime map each tensor by itself.
+constexpr size_t kAlignment = 4096;
+
+std::string_view bytes_of(const Array& array) { return {static_cast<const char*>(array.data()), array.bytes()}; }
+
+/// Elements of less than a byte become a stream of bits, lowest first.
+Array packed(const Array& value) {
+  const size_t width = bit_width(value.dtype());
+  if (width >= 8) return value;
+  Array result = Array::zeros(DType::uint8, {static_cast<int64_t>((value.size() * width + 7) / 8)});
+  const std::span<uint8_t> bytes = result.mutable_values<uint8_t>();
+  for (size_t bit = 0; bit < value.size() * width; ++bit) {
+    bytes[bit / 8] |= (bytes_of(value)[bit / width] >> (bit % width) & 1) << (bit % 8);
+  }
+  return result;
+}
+
+/// What precedes a field of `length` bytes on the wire.
+std::string field_header(int number, size_t length) {
+  using Stream = google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kLengthDelimited = 2;
+  uint8_t buffer[16];
+  uint8_t* end = Stream::WriteVarint64ToArray(length, Stream::WriteTagToArray(number << 3 | kLengthDelimited, buffer));
+  return {buffer, end};
+}
+
+/// Protobuf serialises everything but the elements of the initializers, which go from their arrays to the file.
+void write_model(PendingModel& pending, const std::string& path) {
+  std::unordered_map<proto::TensorProto*, Array> values(pending.values.begin(), pending.values.end());
+  google::protobuf::RepeatedPtrField<proto::TensorProto> initializers;
+  std::unique_ptr<proto::GraphProto> graph(pending.model->release_graph());
+  graph->mutable_initializer()->Swap(&initializers);
+
+  std::vector<std::pair<std::string, Array>> pieces;
+  for (proto::TensorProto& tensor : initializers) {
+    const auto entry = values.extract(&tensor);
+    const Array value = entry ? entry.mapped() : Array();
+    std::string head = tensor.SerializeAsString();
+    if (value) head += field_header(proto::TensorProto::kRawDataFieldNumber, value.bytes());
+    pieces.emplace_back(field_header(proto::GraphProto::kInitializerFieldNumber, head.size() + value.bytes()) + head,
+                        value);
+  }
+  for (const auto& [tensor, value] : values) tensor->set_raw_data(std::string(bytes_of(value)));
+  const std::string outside = pending.model->SerializeAsString();
+  size_t size = graph->ByteSizeLong();
+  for (const auto& [head, value] : pieces) size += head.size() + value.bytes();
+  const std::string header = field_header(proto::ModelProto::kGraphFieldNumber, size);
+  if (outside.size() + header.size() + size > kLargestFile) {
+    fail("cannot save {}: even without its weights, the model exceeds the 2 GiB that an ONNX file can hold", path);
+  }
+
+  replace_file(path, [&](FileWriter& file) {
+    file.write(outside + header);
+    file.write(graph->SerializeAsString());
+    for (const auto& [head, value] : pieces) {
+      file.write(head);
+      file.write(bytes_of(value));
+    }
+  });
+}
+
+/// The large tensors of a model, in a file of their own.
+class ExternalData {
+ public:
+  explicit ExternalData(PendingModel& pending) {
+    std::erase_if(pending.values, [&](const auto& entry) {
+      if (entry.second.bytes() >= kSmallestExternal) values_.push_back(entry);
+      return entry.second.bytes() >= kSmallestExternal;
+    });
+  }
+
+  /// Also points the tensors to their places.
+  void write(const fs::path& path) const {
+    replace_file(path, [&](FileWriter& file) {
+      for (const auto& [tensor, value] : values_) {
+        file.write(std::string(aligned(file.size()) - file.size(), '\0'));
+        tensor->set_data_location(proto::TensorProto::EXTERNAL);
+        tensor->clear_external_data();
+        for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
+                                           {"offset", std::to_string(file.size())},
+                                           {"length", std::to_string(value.bytes())}}) {
+          proto::StringStringEntryProto& entry = *tensor->add_external_data();
+          entry.set_key(key);
+          entry.set_value(content);
+        }
+        file.write(bytes_of(value));
+      }
+    });
+  }
+
+ private:
+  static size_t aligned(size_t offset) { return (offset + kAlignment - 1) / kAlignment * kAlignment; }
+
+  std::vector<std::pair<proto::TensorProto*, Array>> values_;
+};
+
+void write_with_external_data(PendingModel& pending, const fs::path& path) {
+  const ExternalData data(pending);
+  replace_together(path, [&](const fs::path& folder) {
+    data.write(folder / path.filename() += ".data");
+    write_model(pending, folder / path.filename());
+  });
+}
+
+}  // namespace
+
+void PendingModel::fill(proto::TensorProto& tensor, const Array& value) {
+  drop_data(tensor);
+  tensor.clear_external_data();
+  if (tensor.data_location() == proto::TensorProto::EXTERNAL) tensor.clear_data_location();
+  tensor.set_data_type(code_of(value.dtype()));
+  tensor.mutable_dims()->Assign(value.shape().begin(), value.shape().end());
+  values.emplace_back(&tensor, packed(value));
+}
+
+void store(PendingModel& pending, const std::string& path) {
+  // Each tensor also lengthens the headers of the messages around it.
+  constexpr size_t kMostOverhead = 64;
+  size_t size = pending.model->ByteSizeLong();
+  for (const auto& [tensor, value] : pending.values) size += value.bytes() + kMostOverhead;
+  if (size > kLargestFile) return write_with_external_data(pending, path);
+  write_model(pending, path);
+}
+
+}  // namespace regraft::onnx

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "formats/onnx/schema.pb.h"
+#include "regraft/array.h"
+
+namespace regraft::onnx {
+
+/// A model whose tensors do not hold their elements yet, so that those are never copied.
+struct PendingModel {
+  std::unique_ptr<proto::ModelProto> model = std::make_unique<proto::ModelProto>();
+  /// Each tensor lies somewhere in `model`.
+  std::vector<std::pair<proto::TensorProto*, Array>> values;
+
+  /// Sets the type of the tensor, and notes its elements.
+  void fill(proto::TensorProto& tensor, const Array& value);
+};
+
+/// Writes one file, or if that would exceed 2 GiB, also `path`.data. At every moment `path` is a whole model, with the
+/// data that belongs to it. Uses the pending up.
+void store(PendingModel& pending, const std::string& path);
+
+}  // namespace regraft::onnx

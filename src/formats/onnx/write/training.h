@@ -1,0 +1,18 @@
+#pragma once
+
+#include "formats/onnx/write/storage.h"
+#include "ir/graph.h"
+#include "regraft/graph.h"
+
+// Writing what training adds to a model.
+namespace regraft::onnx {
+
+/// Moves `algorithm`, a pending of the step that `stateless_step` gave for `graph`, into the `training_info` of
+/// `pending`, which `graph` and `options` gave.
+void add_training_info(PendingModel& pending, PendingModel algorithm, const ir::Graph& graph,
+                       const SaveOptions& options);
+
+/// Makes the copy of a node's message say what `release_training_mode` did to the node.
+void drop_training_outputs(const ir::Node& node, proto::NodeProto& message);
+
+}  // namespace regraft::onnx

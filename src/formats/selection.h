@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "ir/graph.h"
+#include "regraft/graph.h"
+
+namespace regraft {
+
+/// Starts the name of an input that stands for a tensor from outside a saved scope, as in TensorFlow.
+inline constexpr std::string_view kUnboundInputPrefix = "$unbound_inputs_";
+
+/// A copy of the part of the graph that the options' scope, inputs and outputs ask for, with that interface.
+std::shared_ptr<ir::Graph> select_for_saving(const ir::Graph& graph, const SaveOptions& options,
+                                             bool keeps_unneeded = false);
+
+}  // namespace regraft

@@ -1,0 +1,96 @@
+#include "formats/tf/dialect.h"
+
+#include "formats/tf/flow/passes.h"
+#include "formats/tf/import.h"
+#include "formats/tf/lower/derivatives.h"
+#include "formats/tf/lower/keras_layers.h"
+#include "formats/tf/lower/table.h"
+#include "formats/tf/nodes.h"
+#include "formats/tf/training.h"
+#include "formats/tf/training_function.h"
+#include "ir/registry.h"
+
+namespace regraft::tf {
+namespace {
+
+/// Why the functions that a node names are not all there as its regions.
+std::optional<std::string> missing_function(const ir::Node& node) {
+  size_t named = 0;
+  for (const char* name : {"f", "body", "cond", "then_branch", "else_branch"}) named += node.attrs.count(name);
+  named += attribute_or(node, "branches", std::vector<std::string>()).size();
+  if (node.regions.size() >= named) return std::nullopt;
+  return "a function that it uses is missing from the file, or calls itself";
+}
+
+Tensors in_known_order(const ir::Node& node, Tensors outputs) {
+  if (outputs.size() > 1 && node.attrs.contains(kOutputsByName)) {
+    unsupported("a function reads its outputs by name, and the file does not say their order; load the SavedModel");
+  }
+  return outputs;
+}
+
+}  // namespace
+
+Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
+  if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
+  if (calls_saved_function(node)) return lower_saved_function(node, inputs, lowerer);
+  if (is_call(node)) {
+    const Tensors layer = lower_marked_layer(node, inputs);
+    return layer.empty() ? lowerer.inline_region(node.region(), inputs) : layer;
+  }
+  if (const auto registered = find_registered(node)) return in_known_order(node, (*registered)(node, inputs, lowerer));
+  Tensors outputs = lowerer.mode() ? lower_for_training(node, inputs, lowerer) : Tensors{};
+  if (outputs.empty()) outputs = find_lowering(node.op)->lower(TfNode(node, inputs, lowerer));
+  // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.
+  if (attribute_or(node, "_gradient_op_type", std::string()) == "Identity" && inputs.size() == 1 &&
+      outputs.size() == 1) {
+    outputs[0] = differentiate_as(outputs[0], ops::cast(inputs[0], outputs[0].dtype()));
+  }
+  return outputs;
+}
+
+std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {
+  if (node.role != ir::Role::computed || is_call(node) || find_registered(node)) return std::nullopt;
+  if (is_variable(node)) return "this variable has no value; load the model with the option 'checkpoint'";
+  if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace or register it";
+  return missing_function(node);
+}
+
+bool TfDialect::differentiable(const ir::Node& node, size_t input) const {
+  const Lowering* row = find_lowering(node.op);
+  return row == nullptr || row->differentiable.contains(input) || find_registered(node);
+}
+
+bool TfDialect::has_own_mode(const ir::Node& node) const { return spells_out_training(node); }
+
+void TfDialect::restructure(ir::Graph& snapshot) const {
+  fold_control_flow(snapshot);
+  thread_state(snapshot);
+}
+
+void TfDialect::rescope(ir::Node& node, const std::string& prefix) const {
+  for (const char* name : {"frame_name", "shared_name"}) {
+    const std::string old = attribute_or(node, name, std::string());
+    if (!old.empty()) node.attrs[name] = prefix + old;
+  }
+  constexpr std::string_view kColocation = "loc:@";
+  if (const auto* old = find_attribute<std::vector<std::string>>(node, "_class")) {
+    std::vector<std::string> groups = *old;
+    for (std::string& group : groups) {
+      if (group.starts_with(kColocation)) group.insert(kColocation.size(), prefix);
+    }
+    node.attrs["_class"] = groups;
+  }
+}
+
+ops::TrainingTerms TfDialect::terms_of(const ir::Node& node) const { return training_terms(node); }
+
+std::vector<std::pair<Tensor, double>> TfDialect::momenta_of(const ir::Node& node) const { return saved_momenta(node); }
+
+const ModelFile& model_of(const ir::Node& node) { return static_cast<const TfDialect&>(*node.dialect).model(); }
+
+const proto::NodeDef* node_def_of(const ir::Node& node) {
+  return is_tf(node) ? static_cast<const proto::NodeDef*>(node.extra.get()) : nullptr;
+}
+
+}  // namespace regraft::tf

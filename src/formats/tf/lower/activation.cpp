@@ -1,0 +1,98 @@
+// Activations, biases and losses.
+#include "formats/tf/lower/common.h"
+#include "formats/tf/lower/derivatives.h"
+#include "nn/cross_entropy.h"
+
+namespace regraft::tf {
+namespace {
+
+using namespace ops;
+
+constexpr double kSeluScale = 1.0507009873554805;
+constexpr double kSeluAlpha = 1.6732632423543772;
+
+/// The exponential is kept from large inputs, where it would make the gradient NaN.
+Tensor scaled_elu(Tensor x, double alpha) { return where(x < 0, alpha * expm1(minimum(x, 0)), x); }
+Tensor elu(Tensor x) { return scaled_elu(x, 1); }
+Tensor selu(Tensor x) { return kSeluScale * scaled_elu(x, kSeluAlpha); }
+Tensor softsign(Tensor x) { return x / (1 + abs(x)); }
+
+/// `values`, scaled down wherever `x` is not positive.
+Tensor leak(const TfNode& n, Tensor values, Tensor x) { return where(x > 0, values, values * n.attr("alpha", 0.2)); }
+Tensor leaky_relu(const TfNode& n) { return leak(n, n.input(0), n.input(0)); }
+Tensor leaky_relu_grad(const TfNode& n) { return leak(n, n.input(0), n.input(1)); }
+
+Tensor relu_grad(Tensor grad, Tensor x) { return where(x > 0, grad, 0); }
+Tensor relu6_grad(Tensor grad, Tensor x) { return where((x > 0) & (x < 6), grad, 0); }
+Tensor elu_grad(Tensor grad, Tensor y) { return where(y < 0, grad * (y + 1), grad); }
+Tensor selu_grad(Tensor grad, Tensor y) { return grad * where(y < 0, y + kSeluScale * kSeluAlpha, kSeluScale); }
+Tensor softplus_grad(Tensor grad, Tensor x) { return grad * sigmoid(x); }
+Tensor softsign_grad(Tensor grad, Tensor x) { return grad / square(1 + abs(x)); }
+
+Tensor last_axis_softmax(Tensor x) { return softmax(x); }
+Tensor last_axis_log_softmax(Tensor x) { return log_softmax(x); }
+
+Tensor bias_add(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor bias = with_rank(n.input(1), 1, "the bias");
+  const bool channels_first = has_channels_first(n);
+  if (x.has_rank()) {
+    merge_dims(x->type().dim(channels_first ? 1 : -1), bias->type().dim(0), "the numbers of channels and of biases");
+  }
+  return x + (channels_first ? align_with_axis(bias, 1, x.rank()) : bias);
+}
+
+Tensor bias_add_grad(const TfNode& n) {
+  const Tensor grad = n.input(0);
+  Axes others = axis_range(0, grad.rank());
+  others.erase(others.begin() + wrap_axis(has_channels_first(n) ? 1 : -1, grad.rank()));
+  return sum(grad, others);
+}
+
+Tensor l2_loss(Tensor x) { return sum(square(x)) * 0.5; }
+
+/// TensorFlow takes each row of labels to add up to 1, so its gradient is softmax - labels even for other rows.
+Tensors dense_cross_entropy(const TfNode& n) {
+  const Tensor labels = n.input(1);
+  const Tensor logits = with_rank(broadcast_to(n.input(0), shape_of(n.input(0) + labels)), 2, "the logits");
+  const Tensor loss = cross_entropy(logits, broadcast_to(labels, shape_of(logits)));
+  const Tensor missing_mass = stop_gradient(1 - sum(broadcast_to(labels, shape_of(logits)), {1}));
+  return {differentiate_as(loss, loss + missing_mass * logsumexp(logits, {1})), softmax(logits) - labels};
+}
+
+Tensors sparse_cross_entropy(const TfNode& n) {
+  const Tensor logits = with_rank(n.input(0), 2, "the logits");
+  const Tensor labels = checked_indices(with_rank(n.input(1), 1, "the labels"));
+  return {cross_entropy(logits, labels), softmax(logits) - one_hot(labels, dim_of(logits, 1), logits.dtype())};
+}
+
+constexpr Lowering kActivations[] = {
+    {"Relu", unary<relu>},
+    {"Relu6", unary<relu6>},
+    {"LeakyRelu", leaky_relu},
+    {"Elu", unary<elu>},
+    {"Selu", unary<selu>},
+    {"Softplus", unary<softplus>},
+    {"Softsign", unary<softsign>},
+    {"ReluGrad", binary<relu_grad>},
+    {"Relu6Grad", binary<relu6_grad>},
+    {"LeakyReluGrad", leaky_relu_grad},
+    {"EluGrad", binary<elu_grad>},
+    {"SeluGrad", binary<selu_grad>},
+    {"SoftplusGrad", binary<softplus_grad>},
+    {"SoftsignGrad", binary<softsign_grad>},
+    {"Softmax", unary<last_axis_softmax>},
+    {"LogSoftmax", unary<last_axis_log_softmax>},
+    {"BiasAdd", bias_add},
+    {"BiasAddV1", bias_add},
+    {"BiasAddGrad", bias_add_grad},
+    {"L2Loss", unary<l2_loss>},
+    {"SoftmaxCrossEntropyWithLogits", dense_cross_entropy, Operands::all(), "loss backprop"},
+    {"SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy, {0}, "loss backprop"},
+};
+
+}  // namespace
+
+Lowerings activation_lowerings() { return kActivations; }
+
+}  // namespace regraft::tf

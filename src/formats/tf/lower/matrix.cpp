@@ -1,0 +1,200 @@
+// Matrix products, bands and diagonals.
+#include <algorithm>
+
+#include "formats/operand_shapes.h"
+#include "formats/tf/lower/common.h"
+
+namespace regraft::tf {
+namespace {
+
+using namespace ops;
+
+Tensor product_in(DType dtype, const TfNode& n, Matmul how) {
+  return matrix_product(to_tensor(n.graph(), n.input(0), dtype), to_tensor(n.graph(), n.input(1), dtype), how);
+}
+
+Tensor mat_mul(const TfNode& n) {
+  const DType dtype = n.op() == "SparseMatMul" ? DType::float32 : n.input(0).dtype();
+  return with_rank(product_in(dtype, n, {n.attr("transpose_a", false), n.attr("transpose_b", false)}), 2, "a matrix");
+}
+
+Tensor batch_mat_mul(const TfNode& n) {
+  return product_in(n.dtype("Tout", n.input(0).dtype()), n, {n.attr("adj_x", false), n.attr("adj_y", false)});
+}
+
+/// Only the ellipsis broadcasts.
+Tensor contract(const TfNode& n) {
+  const auto equation = n.attr<std::string>("equation");
+  std::string patterns = equation.substr(0, equation.find('-'));
+  for (size_t dots = 0; (dots = patterns.find("...")) != std::string::npos;) patterns.replace(dots, 3, "~");
+  const Tensor result = einsum(equation, to_operands(n.inputs()));
+  check_shapes(patterns, n.inputs());
+  return result;
+}
+
+/// The first three inputs are the coordinates, the values and the shape of a sparse matrix.
+Tensor sparse_dense_mat_mul(const TfNode& n) {
+  const int row_axis = n.attr("adjoint_a", false) ? 1 : 0;
+  const Tensor coordinates = checked_indices(with_rank(n.input(0), 2, "the coordinates"));
+  const Tensor dense = n.attr("adjoint_b", false) ? transpose(n.input(3), {1, 0}) : n.input(3);
+  const Tensor terms = expand_dims(n.input(1), {1}) * take(dense, take(coordinates, 1 - row_axis, 1));
+  const Tensor zeros = full(n.graph(), {take(n.input(2), row_axis), dim_of(dense, 1)}, 0, terms.dtype());
+  return put(zeros, take(coordinates, row_axis, 1), terms, 0, Combine::add);
+}
+
+Tensor cross(Tensor a, Tensor b) {
+  merge_dims(a->type().dim(-1), 3, "the length of a vector and 3");
+  return roll(a, -1, -1) * roll(b, 1, -1) - roll(a, 1, -1) * roll(b, -1, -1);
+}
+
+/// A negative count keeps the whole triangle.
+Tensor band_part(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor below = scalar_index(n.input(1));
+  const Tensor above = scalar_index(n.input(2));
+  const Tensor diagonal = iota_along(x, -1) - iota_along(x, -2);
+  return where(((below < 0) | (-diagonal <= below)) & ((above < 0) | (diagonal <= above)), x, zeros_like(x));
+}
+
+/// A run of diagonals, which TensorFlow packs as the rows of a matrix, highest first. A lone one is a vector.
+class Band {
+ public:
+  /// The first versions of the ops have no input `k`, and mean the main diagonal.
+  Band(const TfNode& n, int k_input) {
+    if (n.inputs().size() > static_cast<size_t>(k_input)) {
+      const Shape k = constant_integers(n.input(k_input), "the diagonals");
+      if (k.empty() || k.size() > 2 || k.front() > k.back()) fail("expected a diagonal or a range of them, got {}", k);
+      lowest_ = k.front();
+      highest_ = k.back();
+    }
+    const std::string align = n.attr("align", n.op().ends_with("V3") ? "RIGHT_LEFT" : "LEFT_LEFT");
+    if (align != "LEFT_LEFT" && align != "LEFT_RIGHT" && align != "RIGHT_LEFT" && align != "RIGHT_RIGHT") {
+      unsupported("the alignment {} is not supported", quote(align));
+    }
+    upper_to_right_ = align.starts_with("RIGHT");
+    lower_to_right_ = align.ends_with("RIGHT");
+  }
+
+  bool is_single() const { return lowest_ == highest_; }
+
+  /// The fewest rows and columns for which the longest diagonal has this length.
+  Tensor least_rows(Tensor length) const { return length - std::min<int64_t>(highest_, 0); }
+  Tensor least_columns(Tensor length) const { return length + std::max<int64_t>(lowest_, 0); }
+
+  Tensor read(Tensor matrices, const Operand& padding) const {
+    const Tensor rows = dim_of(matrices, -2);
+    const Tensor columns = dim_of(matrices, -1);
+    const Tensor count = to_indices(graph_of(rows), highest_ - lowest_ + 1);
+    const Tensor diagonal = expand_dims(highest_ - iota(count), {1});
+    const Tensor place = iota(longest(rows, columns)) - indent(diagonal, rows, columns);
+    const Tensor inside = (place >= 0) & (place < length(diagonal, rows, columns));
+    const Tensor offsets = (place + maximum(-diagonal, 0)) * columns + place + maximum(diagonal, 0);
+    const Tensor packed = pick(matrices, offsets, inside, padding);
+    return is_single() ? squeeze(packed, {-2}) : packed;
+  }
+
+  Tensor write(Tensor matrices, Tensor packed) const {
+    if (is_single()) packed = expand_dims(packed, {-2});
+    const Tensor rows = dim_of(matrices, -2);
+    const Tensor columns = dim_of(matrices, -1);
+    const Tensor width = longest(rows, columns);
+    require(packed, equal(dim_of(packed, -2), highest_ - lowest_ + 1) & equal(dim_of(packed, -1), width),
+            text("the diagonals {} do not fit the matrices {}", packed->type(), matrices->type()));
+    const Tensor row = expand_dims(iota(rows), {1});
+    const Tensor diagonal = iota(columns) - row;
+    const Tensor offsets =
+        (highest_ - diagonal) * width + minimum(row, iota(columns)) + indent(diagonal, rows, columns);
+    return pick(packed, offsets, (diagonal >= lowest_) & (diagonal <= highest_), matrices);
+  }
+
+ private:
+  static Tensor length(Tensor diagonal, Tensor rows, Tensor columns) {
+    return minimum(rows + minimum(diagonal, 0), columns - maximum(diagonal, 0));
+  }
+
+  static Tensor pick(Tensor matrices, Tensor offsets, Tensor valid, const Operand& otherwise) {
+    const Tensor flat = merge_axes(matrices, matrices.rank() - 2, matrices.rank());
+    return where(valid, take(flat, where(valid, offsets, 0), -1), otherwise);
+  }
+
+  Tensor longest(Tensor rows, Tensor columns) const {
+    return minimum(rows + std::min<int64_t>(highest_, 0), columns - std::max<int64_t>(lowest_, 0));
+  }
+
+  /// How much padding comes before a diagonal in its packed row.
+  Tensor indent(Tensor diagonal, Tensor rows, Tensor columns) const {
+    const Tensor to_right = ((diagonal >= 0) & upper_to_right_) | ((diagonal <= 0) & lower_to_right_);
+    return where(to_right, longest(rows, columns) - length(diagonal, rows, columns), 0);
+  }
+
+  int64_t lowest_ = 0;
+  int64_t highest_ = 0;
+  bool upper_to_right_;
+  bool lower_to_right_;
+};
+
+Tensor matrix_diag_part(const TfNode& n) {
+  return Band(n, 1).read(n.input(0), n.inputs().size() > 2 ? n.input(2) : to_tensor(n.graph(), 0, n.input(0).dtype()));
+}
+
+Tensor matrix_set_diag(const TfNode& n) { return Band(n, 2).write(n.input(0), n.input(1)); }
+
+/// A size of -1 is as small as it can be; if both are, the matrices are square.
+Tensor matrix_diag(const TfNode& n) {
+  const Band band(n, 1);
+  const Tensor packed = n.input(0);
+  const bool sized = n.inputs().size() > 1;
+  const auto asked = [&](int input) { return sized ? scalar_index(n.input(input)) : to_indices(n.graph(), -1); };
+  const Tensor least_rows = band.least_rows(dim_of(packed, -1));
+  const Tensor least_columns = band.least_columns(dim_of(packed, -1));
+  const auto chosen = [&](int input, int other, Tensor least) {
+    return where(asked(input) < 0, where(asked(other) < 0, maximum(least_rows, least_columns), least), asked(input));
+  };
+  const Tensor batch = dims_between(packed, 0, packed.rank() - (band.is_single() ? 1 : 2));
+  return band.write(full(n.graph(), {batch, chosen(2, 3, least_rows), chosen(3, 2, least_columns)},
+                         sized ? Operand(n.input(4)) : 0, packed.dtype()),
+                    packed);
+}
+
+/// Unlike the ops above, these two pair every axis with a second one.
+Tensor diag(Tensor x) {
+  const Tensor flat = flatten(x);
+  const Tensor matrix = where(one_hot(iota_along(flat, 0), dim_of(flat, 0), DType::boolean), flat, 0);
+  return reshape(matrix, {shape_of(x), shape_of(x)});
+}
+
+Tensor diag_part(Tensor x) {
+  const Tensor shape = dims_between(x, 0, x.rank() / 2);
+  if (x.rank() % 2 != 0) fail("expected an even rank, got {}", x->type());
+  require(x, all(equal(shape, dims_between(x, x.rank() / 2, x.rank()))), "the two halves of the shape differ");
+  return reshape(take(flatten(x), iota(prod(shape)) * (prod(shape) + 1)), shape);
+}
+
+constexpr Lowering kMatrices[] = {
+    {"MatMul", mat_mul},
+    {"SparseMatMul", mat_mul},
+    {"BatchMatMul", batch_mat_mul},
+    {"BatchMatMulV2", batch_mat_mul},
+    {"BatchMatMulV3", batch_mat_mul},
+    {"Einsum", contract},
+    {"SparseTensorDenseMatMul", sparse_dense_mat_mul},
+    {"Cross", binary<cross>},
+    {"MatrixBandPart", band_part},
+    {"MatrixDiag", matrix_diag},
+    {"MatrixDiagV2", matrix_diag},
+    {"MatrixDiagV3", matrix_diag},
+    {"MatrixDiagPart", matrix_diag_part},
+    {"MatrixDiagPartV2", matrix_diag_part},
+    {"MatrixDiagPartV3", matrix_diag_part},
+    {"MatrixSetDiag", matrix_set_diag},
+    {"MatrixSetDiagV2", matrix_set_diag},
+    {"MatrixSetDiagV3", matrix_set_diag},
+    {"Diag", unary<diag>},
+    {"DiagPart", unary<diag_part>},
+};
+
+}  // namespace
+
+Lowerings matrix_lowerings() { return kMatrices; }
+
+}  // namespace regraft::tf

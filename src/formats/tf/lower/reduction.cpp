@@ -1,0 +1,79 @@
+// Reductions and running totals.
+#include <algorithm>
+
+#include "formats/tf/lower/common.h"
+#include "ir/graph.h"
+
+namespace regraft::tf {
+namespace {
+
+using namespace ops;
+
+template <Tensor (*Reduce)(Tensor, const Over&, bool)>
+Tensor reduction(const TfNode& n) {
+  const Tensor y = Reduce(n.input(0), constant_integers(n.input(1), "the axes"), n.attr("keep_dims", false));
+  return to_tensor(n.graph(), y, n.input(0).dtype());
+}
+
+/// Whether nothing can tell which axes of size 1 the node's result has.
+bool is_only_reshaped(const ir::Node& node) {
+  const Tensor result = node.output();
+  return !result->users().empty() && std::ranges::all_of(result->users(), [&](const ir::Node* user) {
+    return user->dialect == node.dialect && user->op == "Reshape" && user->inputs().back() != result;
+  });
+}
+
+/// A backward pass undoes broadcasting by a Sum and a Reshape, over axes that depend on the shapes at run time.
+Tensor total(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor axes = n.input(1);
+  if (axes->known() || !(n.attr("keep_dims", false) || is_only_reshaped(n.source()))) return reduction<sum>(n);
+  const Tensor sizes = shape_of(x);
+  const Tensor chosen = flatten(axes);
+  return sum_to(x, put(sizes, chosen, full(n.graph(), shape_of(chosen), 1, DType::int64), 0, Combine::replace));
+}
+
+/// The mean of integers is rounded towards zero.
+Tensor average(Tensor x, const Over& over, bool keep) {
+  if (is_float(x.dtype())) return mean(x, over, keep);
+  const Tensor wide = sum(cast(x, DType::int64), over, keep);
+  return cast(truncate_divide(wide, maximum(count_over(x, over.axes.value_or(Axes{})), 1)), x.dtype());
+}
+
+Tensor euclidean_norm(Tensor x, const Over& over, bool keep) {
+  return to_tensor(graph_of(x), norm(x, over, keep), x.dtype());
+}
+
+template <Tensor (*Search)(Tensor, int64_t, bool)>
+Tensor arg_reduction(const TfNode& n) {
+  const Tensor found = Search(n.input(0), constant_integer(n.input(1), "the axis"), false);
+  return as_index_type(n, found, "output_type", DType::int64);
+}
+
+template <Tensor (*Scan)(Tensor, int64_t, bool, bool)>
+Tensor running(const TfNode& n) {
+  const int64_t axis = constant_integer(n.input(1), "the axis");
+  const Tensor y = Scan(n.input(0), axis, n.attr("exclusive", false), n.attr("reverse", false));
+  return to_tensor(n.graph(), y, n.input(0).dtype());
+}
+
+constexpr Lowering kReductions[] = {
+    {"Sum", total},
+    {"Mean", reduction<average>},
+    {"Prod", reduction<prod>},
+    {"Max", reduction<max>},
+    {"Min", reduction<min>},
+    {"All", reduction<all>},
+    {"Any", reduction<any>},
+    {"EuclideanNorm", reduction<euclidean_norm>},
+    {"ArgMax", arg_reduction<argmax>},
+    {"ArgMin", arg_reduction<argmin>},
+    {"Cumsum", running<running_sum>},
+    {"Cumprod", running<running_product>},
+};
+
+}  // namespace
+
+Lowerings reduction_lowerings() { return kReductions; }
+
+}  // namespace regraft::tf

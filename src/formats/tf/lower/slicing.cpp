@@ -1,0 +1,155 @@
+// Cutting, joining and reversing.
+#include "formats/tf/lower/common.h"
+#include "formats/tf/lower/derivatives.h"
+
+namespace regraft::tf {
+namespace {
+
+using namespace ops;
+
+Tensor slice_block(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor begin = to_vector(n.graph(), n.input(1));
+  const Tensor asked = to_vector(n.graph(), n.input(2));
+  merge_dims(begin->type().dim(0), asked->type().dim(0), "the lengths of `begin` and `size`");
+  const Tensor size = where(equal(asked, -1), shape_of(x) - begin, asked);
+  require(x, all((begin >= 0) & (size >= 0) & (begin + size <= shape_of(x))), "the slice reaches outside its input");
+  const Tensor block = slice(x, begin, begin + size, axis_range(0, x.rank()));
+  // A block that moves, as in a loop, still has a known size.
+  return block->type().is_static() ? block : reshape(block, size);
+}
+
+/// Applies the subscripts in inputs 1 to 3 to `x`. A bit of a mask stands for a subscript, not for an axis.
+Tensor strided_slice_of(const TfNode& n, Tensor x) {
+  const Shape strides = constant_integers(n.input(3), "the strides");
+  for (const Tensor bounds : {n.input(1), n.input(2)}) {
+    merge_dims(with_rank(bounds, 1, "the bounds")->type().dim(0), strides.size(), "the numbers of bounds and strides");
+  }
+  std::vector<Subscript> subscripts;
+  for (int64_t i = 0; i < std::ssize(strides); ++i) {
+    const auto masked = [&](const char* mask) { return i < 32 && (n.attr(mask, 0) >> i & 1) != 0; };
+    const auto bound = [&](int input, const char* mask) {
+      return masked(mask) ? std::nullopt : std::optional<Operand>(take(n.input(input), i));
+    };
+    if (masked("ellipsis_mask")) {
+      subscripts.emplace_back(Ellipsis{});
+    } else if (masked("new_axis_mask")) {
+      subscripts.emplace_back(NewAxis{});
+    } else if (masked("shrink_axis_mask")) {
+      subscripts.emplace_back(Operand(take(n.input(1), i)));
+    } else {
+      subscripts.emplace_back(Slice{bound(1, "begin_mask"), bound(2, "end_mask"), strides[i]});
+    }
+  }
+  return index(x, subscripts);
+}
+
+Tensor strided_slice(const TfNode& n) { return strided_slice_of(n, n.input(0)); }
+
+Tensor strided_slice_grad(const TfNode& n) {
+  return pull_back_linear(n.input(0), n.input(4), [&](Tensor x) { return strided_slice_of(n, x); });
+}
+
+Tensor strided_slice_update(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor offsets = strided_slice_of(n, reshape(iota(prod(shape_of(x))), shape_of(x)));
+  const Tensor updates = broadcast_to(n.input(4), shape_of(offsets));
+  return reshape(put(flatten(x), offsets, updates, 0, Combine::replace), shape_of(x));
+}
+
+Tensor join(const Tensors& parts, Tensor axis) {
+  // Graphs from before TensorFlow 1.0 join scalars as if they were vectors.
+  std::vector<Operand> operands = to_operands(parts);
+  for (Operand& part : operands) part = extend_to_rank(part.tensor(), 1);
+  return concatenate(operands, constant_integer(axis, "the axis"));
+}
+
+Tensor concat(const TfNode& n) { return join(n.inputs_from(1), n.input(0)); }
+Tensor concat_v2(const TfNode& n) { return join(n.inputs_from(0, 1), n.input(-1)); }
+Tensor parallel_concat(const TfNode& n) { return concatenate(to_operands(n.inputs())); }
+Tensor pack(const TfNode& n) { return stack(to_operands(n.inputs()), n.attr("axis", 0)); }
+
+/// Where each of several shapes starts once they are joined.
+Tensors concat_offset(const TfNode& n) {
+  const Tensor rank = dim_of(n.input(1), 0);
+  const Tensor on_axis = equal(iota(rank), scalar_index(n.input(0)) % rank);
+  Tensors offsets{zeros_like(n.input(1))};
+  for (const Tensor shape : n.inputs_from(1, 1)) offsets.push_back(offsets.back() + where(on_axis, shape, 0));
+  return offsets;
+}
+
+Tensors unpack(const TfNode& n) {
+  const auto count = n.attr<int64_t>("num");
+  const int64_t axis = n.attr("axis", 0);
+  const Tensor x = n.input(0);
+  require(x, equal(dim_of(x, axis), count), text("axis {} of {} does not have the size {}", axis, x->type(), count));
+  Tensors parts;
+  for (int64_t i = 0; i < count; ++i) parts.push_back(take(x, i, axis));
+  return parts;
+}
+
+Tensors split_evenly(const TfNode& n) {
+  return split(n.input(1), n.attr<int64_t>("num_split"), constant_integer(n.input(0), "the axis"));
+}
+
+/// One length may be -1, for all that the others leave.
+Tensors split_v(const TfNode& n) {
+  const int64_t axis = constant_integer(n.input(2), "the axis");
+  const Tensor lengths = to_vector(n.graph(), n.input(1));
+  merge_dims(lengths->type().dim(0), n.attr<int64_t>("num_split"), "the numbers of lengths and of parts");
+  const Tensor rest = dim_of(n.input(0), axis) - (sum(lengths) + 1);
+  return split_sizes(n.input(0), where(equal(lengths, -1), rest, lengths), axis);
+}
+
+Tensor reverse_v2(Tensor x, Tensor axes) { return flip(x, constant_integers(axes, "the axes")); }
+
+Tensor reverse(Tensor x, Tensor flags) {
+  merge_dims(flags->type().element_count(), x.rank(), "the numbers of flags and of axes");
+  return reverse_v2(x, argwhere(flags));
+}
+
+Tensor reverse_sequence(const TfNode& n) {
+  const int rank = n.input(0).rank();
+  Axes order{wrap_axis(n.attr("batch_dim", 0), rank), wrap_axis(n.attr<int64_t>("seq_dim"), rank)};
+  for (int axis = 0; axis < rank; ++axis) {
+    if (axis != order[0] && axis != order[1]) order.push_back(axis);
+  }
+  const Tensor x = transpose(n.input(0), order);
+  const Tensor lengths = reshape(checked_indices(n.input(1)), {dim_of(x, 0), 1});
+  const Tensor time = iota(dim_of(x, 1));
+  const Tensor sources = where(time < lengths, lengths - 1 - time, time);
+  return transpose(gather_nd(x, expand_dims(sources, {2}), 1), inverse_permutation(order));
+}
+
+Tensor roll_axes(const TfNode& n) {
+  const Axes axes = constant_integers(n.input(2), "the axes");
+  const Tensor shifts = reshape(n.input(1), {axes.size()});
+  Tensor x = n.input(0);
+  for (size_t i = 0; i < axes.size(); ++i) x = roll(x, take(shifts, i), axes[i]);
+  return x;
+}
+
+constexpr Lowering kSlicing[] = {
+    {"Slice", slice_block},
+    {"StridedSlice", strided_slice},
+    {"StridedSliceGrad", strided_slice_grad},
+    {"TensorStridedSliceUpdate", strided_slice_update},
+    {"Concat", concat},
+    {"ConcatV2", concat_v2},
+    {"ParallelConcat", parallel_concat},
+    {"ConcatOffset", concat_offset, Operands::none(), "offset*N"},
+    {"Pack", pack},
+    {"Unpack", unpack, Operands::all(), "output*num"},
+    {"Split", split_evenly, Operands::all(), "output*num_split"},
+    {"SplitV", split_v, Operands::all(), "output*num_split"},
+    {"Reverse", binary<reverse>},
+    {"ReverseV2", binary<reverse_v2>},
+    {"ReverseSequence", reverse_sequence},
+    {"Roll", roll_axes},
+};
+
+}  // namespace
+
+Lowerings slicing_lowerings() { return kSlicing; }
+
+}  // namespace regraft::tf

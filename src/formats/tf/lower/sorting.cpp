@@ -1,0 +1,124 @@
+// Ranking, searching and sets.
+#include "formats/tf/lower/common.h"
+#include "formats/tf/lower/derivatives.h"
+
+namespace regraft::tf {
+namespace {
+
+using namespace ops;
+
+/// The results are sorted whatever the attribute `sorted` says, which leaves the order open.
+Tensors largest(const TfNode& n) {
+  const Operand k = n.op() == "TopK" ? Operand(n.attr<int64_t>("k")) : scalar_index(n.input(1));
+  const auto [values, indices] = top_k(n.input(0), k);
+  return {values, as_index_type(n, indices, "index_type")};
+}
+
+/// Equal elements share the gradient.
+Tensor nth_element(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor position = checked_indices(scalar_index(n.input(1)));
+  const Tensor best = arg_top(x, position + 1, -1, n.attr("reverse", false));
+  const Tensor value = gather_elements(x, expand_dims(take(best, position, -1), {-1}), -1);
+  const Tensor ties = equal(x, value);
+  return differentiate_as(squeeze(value, {-1}), sum(where(ties, x, 0), {-1}) / sum(ties, {-1}));
+}
+
+/// False for a target that is out of range, and for a row that is not finite.
+Tensor in_top_k(const TfNode& n) {
+  const Tensor predictions = with_rank(n.input(0), 2, "the predictions");
+  const Tensor targets = reshape(to_indices(n.graph(), n.input(1)), {dim_of(predictions, 0), 1});
+  const Operand k = n.op() == "InTopK" ? Operand(n.attr<int64_t>("k")) : scalar_index(n.input(2));
+  const Tensor in_range = clip(targets, 0, dim_of(predictions, 1) - 1);
+  const Tensor better = sum(predictions > gather_elements(predictions, in_range, 1), {1});
+  return (better < k) & all(isfinite(predictions) & equal(targets, in_range), {1});
+}
+
+template <bool AfterTies>
+Tensor search_sorted(const TfNode& n) {
+  return as_index_type(n, insertion_points(with_rank(n.input(0), 2, "the sorted input"), n.input(1), AfterTies),
+                       "out_type");
+}
+
+Tensor bucketize(const TfNode& n) {
+  const Tensor boundaries = constant(n.graph(), Array(n.attr<std::vector<double>>("boundaries")));
+  // Counted this way round, NaN lands in the last bucket.
+  return cast(sum(~(expand_dims(n.input(0), {-1}) < cast(boundaries, DType::float32)), {-1}), DType::int32);
+}
+
+/// Whether each element of sorted rows differs from the one before it.
+Tensor starts_run(Tensor sorted) {
+  return not_equal(sorted, shift_in(sorted, -1, false, 0)) | equal(iota_along(sorted, -1), 0);
+}
+
+/// The distinct elements in the order of their first appearance, which of them each element is, and their counts.
+Tensors unique_with_counts(const TfNode& n) {
+  const Tensor x = n.input(0);
+  if (x.rank() != 1) unsupported("only the distinct elements of a vector are supported, got {}", x->type());
+  if (n.inputs().size() > 1) normalize_axes(constant_integers(n.input(1), "the axis"), 1);
+  const Tensor order = argsort(x);
+  const Tensor starts = starts_run(take(x, order));
+  // The sort is stable, so a run starts with the first appearance of its value.
+  const Tensor firsts = take(compress(order, starts), cumsum(starts, 0) - 1);
+  const Tensor first_appearance = put(zeros_like(order), order, firsts, 0, Combine::replace);
+  const Tensor is_first = equal(first_appearance, iota(dim_of(x, 0)));
+  const Tensor distinct = compress(x, is_first);
+  const Tensor ids = take(cumsum(is_first, 0) - 1, first_appearance);
+  const Tensor counts = occurrences(ids, dim_of(distinct, 0));
+  return {distinct, as_index_type(n, ids, "out_idx"), as_index_type(n, counts, "out_idx")};
+}
+
+Tensors unique(const TfNode& n) {
+  Tensors outputs = unique_with_counts(n);
+  outputs.pop_back();
+  return outputs;
+}
+
+/// Whether each element of `x` occurs in the same row of `set`.
+Tensor is_member(Tensor x, Tensor set) { return any(equal(expand_dims(x, {-1}), expand_dims(set, {-2})), {-1}); }
+
+Tensors list_diff(const TfNode& n) {
+  const Tensor x = with_rank(n.input(0), 1, "the list");
+  const Tensor kept = squeeze(argwhere(~is_member(x, n.input(1))), {1});
+  return {take(x, kept), as_index_type(n, kept, "out_idx")};
+}
+
+Tensor is_in_result(const std::string& operation, Tensor in_first, Tensor in_second) {
+  if (operation == "a-b") return in_first & ~in_second;
+  if (operation == "b-a") return in_second & ~in_first;
+  if (operation == "intersection") return in_first & in_second;
+  if (operation == "union") return in_first | in_second;
+  unsupported("the set operation {} is not supported", quote(operation));
+}
+
+/// Each row is a set, and the result is a sparse tensor. TensorFlow's losses check their weights with this.
+Tensors set_operation(const TfNode& n) {
+  const Tensor candidates = sort(concatenate({n.input(0), n.input(1)}, -1));
+  const Tensor kept =
+      starts_run(candidates) & is_in_result(n.attr<std::string>("set_operation"), is_member(candidates, n.input(0)),
+                                            is_member(candidates, n.input(1)));
+  return pack_rows_sparsely(candidates, kept);
+}
+
+constexpr Lowering kSorting[] = {
+    {"TopK", largest, Operands::all(), "values indices"},
+    {"TopKV2", largest, Operands::all(), "values indices"},
+    {"NthElement", nth_element},
+    {"InTopK", in_top_k},
+    {"InTopKV2", in_top_k},
+    {"LowerBound", search_sorted<false>},
+    {"UpperBound", search_sorted<true>},
+    {"Bucketize", bucketize},
+    {"Unique", unique, Operands::all(), "y idx"},
+    {"UniqueV2", unique, Operands::all(), "y idx"},
+    {"UniqueWithCounts", unique_with_counts, Operands::all(), "y idx count"},
+    {"UniqueWithCountsV2", unique_with_counts, Operands::all(), "y idx count"},
+    {"ListDiff", list_diff, {0}, "out idx"},
+    {"DenseToDenseSetOperation", set_operation, Operands::none(), "result_indices result_values result_shape"},
+};
+
+}  // namespace
+
+Lowerings sorting_lowerings() { return kSorting; }
+
+}  // namespace regraft::tf

@@ -1,0 +1,187 @@
+#include "formats/tf/model_file.h"
+
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <climits>
+#include <filesystem>
+#include <set>
+
+#include "base/files.h"
+#include "formats/tf/bytes.h"
+#include "formats/tf/wire.h"
+#include "regraft/message.h"
+
+namespace regraft::tf {
+namespace {
+
+/// Enough to get past the list of ops that precedes a MetaGraphDef's graph.
+constexpr uint64_t kSniffedBytes = 4 << 20;
+constexpr int kDeepestText = 100;
+
+struct Encoding {
+  FileKind kind;
+  bool is_text;
+};
+
+bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+
+/// The first length-delimited field with this number, as far as it is there. Writers put fields in any order.
+std::string_view find_field(std::string_view bytes, uint64_t number) {
+  constexpr uint64_t kVarint = 0;
+  constexpr uint64_t kDelimited = 2;
+  while (const std::optional<uint64_t> tag = take_varint(bytes)) {
+    const std::optional<uint64_t> value = take_varint(bytes);
+    if (!value || (*tag % 8 != kVarint && *tag % 8 != kDelimited)) break;
+    if (*tag % 8 == kVarint) continue;
+    if (*tag / 8 == number) return bytes.substr(0, *value);
+    if (!take_bytes(bytes, *value)) break;
+  }
+  return {};
+}
+
+bool starts_graph(std::string_view bytes) {
+  const std::string_view op = find_field(find_field(bytes, 1), 2);
+  return !op.empty() && std::ranges::all_of(op, [](char c) { return is_word_character(c) || c == '>' || c == '.'; });
+}
+
+bool starts_meta_graph(std::string_view bytes) { return starts_graph(find_field(bytes, 2)); }
+bool starts_saved_model(std::string_view bytes) { return starts_meta_graph(find_field(bytes, 2)); }
+
+/// The name of the field that a text file starts with, or nothing.
+std::string_view first_text_field(std::string_view bytes) {
+  const auto skip_to = [&](size_t position) { bytes.remove_prefix(std::min(position, bytes.size())); };
+  const auto skip_blanks = [&] {
+    for (skip_to(bytes.find_first_not_of(" \t\r\n")); bytes.starts_with('#');) {
+      skip_to(bytes.find('\n'));
+      skip_to(bytes.find_first_not_of(" \t\r\n"));
+    }
+  };
+  skip_blanks();
+  const std::string_view word = bytes.substr(0, std::ranges::find_if_not(bytes, is_word_character) - bytes.begin());
+  skip_to(word.size());
+  skip_blanks();
+  return bytes.find_first_of("{<:") == 0 ? word : std::string_view();
+}
+
+std::optional<Encoding> sniff(std::string_view bytes) {
+  if (starts_graph(bytes)) return Encoding{FileKind::graph, false};
+  if (starts_meta_graph(bytes)) return Encoding{FileKind::meta_graph, false};
+  if (starts_saved_model(bytes)) return Encoding{FileKind::saved_model, false};
+  const std::string_view field = first_text_field(bytes);
+  if (field == "node" || field == "library" || field == "versions") return Encoding{FileKind::graph, true};
+  if (field == "meta_info_def" || field == "graph_def") return Encoding{FileKind::meta_graph, true};
+  if (field == "saved_model_schema_version" || field == "meta_graphs") return Encoding{FileKind::saved_model, true};
+  return std::nullopt;
+}
+
+/// The path itself, or the model inside a SavedModel's folder.
+std::optional<std::string> find_model_file(const std::string& path) {
+  const std::string folder = path.ends_with('/') ? path : path + "/";
+  for (const std::string& candidate : {path, folder + "saved_model.pb", folder + "saved_model.pbtxt"}) {
+    if (is_file(candidate)) return candidate;
+  }
+  return std::nullopt;
+}
+
+/// Editors on Windows put a byte-order mark before a text file.
+std::string read_content(const std::string& file, uint64_t limit = UINT64_MAX) {
+  constexpr std::string_view kMark = "\xef\xbb\xbf";
+  std::string content = read_file(file, limit);
+  if (content.starts_with(kMark)) content.erase(0, kMark.size());
+  return content;
+}
+
+class TextProblems : public google::protobuf::io::ErrorCollector {
+ public:
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordWarning(int /*line*/, int /*column*/, absl::string_view /*reason*/) override { skipped_fields = true; }
+  void RecordError(int line, int /*column*/, absl::string_view reason) override {
+#else
+  void AddWarning(int /*line*/, int /*column*/, const std::string& /*reason*/) override { skipped_fields = true; }
+  void AddError(int line, int /*column*/, const std::string& reason) override {
+#endif
+    if (first_error.empty()) first_error = text("line {}: {}", line + 1, quote({reason.data(), reason.size()}));
+  }
+
+  std::string first_error;
+  bool skipped_fields = false;
+};
+
+/// Returns whether every field was kept.
+bool parse(google::protobuf::Message& message, const std::string& content, bool is_text) {
+  const std::string name(message.GetDescriptor()->name());
+  if (!is_text) {
+    if (!parse_quietly(message, content)) fail("this {} is damaged or cut short, as by a truncated download", name);
+    return true;
+  }
+  TextProblems problems;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&problems);
+  parser.AllowUnknownField(true);
+  parser.SetRecursionLimit(kDeepestText);
+  if (!parser.ParseFromString(content, &message))
+    fail("this {} in text form is damaged: {}", name, problems.first_error);
+  // Only the binary parser checks that names are UTF-8, which every message and binding relies on.
+  if (!parse_quietly(message, message.SerializeAsString())) fail("this {} has a name that is not UTF-8", name);
+  return !problems.skipped_fields;
+}
+
+std::set<std::string> tags_of(const proto::MetaGraphDef& meta_graph) {
+  return {meta_graph.meta_info_def().tags().begin(), meta_graph.meta_info_def().tags().end()};
+}
+
+std::string describe_tags(const std::set<std::string>& tags) {
+  return "[" + (tags.empty() ? "" : quote_all({tags.begin(), tags.end()})) + "]";
+}
+
+proto::MetaGraphDef& choose(proto::SavedModel& model, const std::optional<std::vector<std::string>>& tags) {
+  if (model.meta_graphs().empty()) fail("this SavedModel holds no graph");
+  if (!tags && model.meta_graphs_size() == 1) return *model.mutable_meta_graphs(0);
+  const std::set<std::string> wanted = tags ? std::set(tags->begin(), tags->end()) : std::set<std::string>{"serve"};
+  std::string present;
+  for (proto::MetaGraphDef& meta_graph : *model.mutable_meta_graphs()) {
+    if (tags_of(meta_graph) == wanted) return meta_graph;
+    present += (present.empty() ? "" : ", ") + describe_tags(tags_of(meta_graph));
+  }
+  fail(Error::Kind::not_found, "no graph has the tags {}; the tag sets are {}", describe_tags(wanted), present);
+}
+
+}  // namespace
+
+bool parse_quietly(google::protobuf::MessageLite& message, std::string_view bytes) {
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+  const google::protobuf::LogSilencer silence;
+#endif
+  return bytes.size() <= INT_MAX && message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+}
+
+bool looks_like_model(const std::string& path) {
+  const std::optional<std::string> file = find_model_file(path);
+  return file && (*file != path || sniff(read_content(*file, kSniffedBytes)));
+}
+
+ModelFile parse_model(const std::string& path, const std::optional<std::vector<std::string>>& tags) {
+  const std::string file = find_model_file(path).value_or(path);
+  if (file_size(file) > INT_MAX) unsupported("a graph cannot be larger than 2 GiB");
+  const std::string content = read_content(file);
+  const std::optional<Encoding> encoding = sniff(content);
+  if (!encoding) fail("{} is not a GraphDef, a MetaGraphDef or a SavedModel", quote(file));
+
+  proto::SavedModel model;
+  google::protobuf::Message* message = &model;
+  if (encoding->kind == FileKind::meta_graph) message = model.add_meta_graphs();
+  if (encoding->kind == FileKind::graph) message = model.add_meta_graphs()->mutable_graph_def();
+  const bool is_complete = parse(*message, content, encoding->is_text);
+  const proto::MetaGraphDef& chosen = choose(model, tags);
+  if (chosen.graph_def().node().empty()) fail("the graph has no nodes");
+  ModelFile parsed{encoding->kind, std::filesystem::absolute(file), std::make_shared<proto::MetaGraphDef>(),
+                   is_complete};
+  for (proto::MetaGraphDef& each : *model.mutable_meta_graphs())
+    (&each == &chosen ? *parsed.meta_graph : parsed.other_graphs.emplace_back()).Swap(&each);
+  return parsed;
+}
+
+}  // namespace regraft::tf

@@ -1,0 +1,147 @@
+#include "formats/tf/write.h"
+
+#include <fnmatch.h>
+#include <google/protobuf/text_format.h>
+#include <strings.h>
+
+#include <filesystem>
+
+#include "base/files.h"
+#include "formats/tf/bytes.h"
+#include "formats/tf/events.h"
+#include "formats/tf/write/encode.h"
+#include "formats/tf/write/signatures.h"
+#include "regraft/message.h"
+
+namespace regraft::tf {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <class Build>
+Model build_for(const std::string& path, Build build) {
+  try {
+    return build();
+  } catch (const Error& error) {
+    throw error.within(text("cannot save {}", path));
+  }
+}
+
+std::string to_text(const proto::GraphDef& graph) {
+  google::protobuf::TextFormat::Printer printer;
+  // TensorFlow cannot read a field by its number. Those that our schemas lack only describe the others.
+  printer.SetHideUnknownFields(true);
+  std::string content;
+  printer.PrintToString(graph, &content);
+  return content;
+}
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  if (fs::create_directories(folder, error); error)
+    fail(Error::Kind::file, "cannot write {}: {}", folder.string(), error.message());
+}
+
+/// What else a SavedModel's folder holds, and whether the original's still describes this model.
+std::vector<std::pair<const char*, bool>> descriptions(const Model& model) {
+  return {{"keras_metadata.pb", model.has_original_objects}, {"fingerprint.pb", model.has_original_weights}};
+}
+
+void copy_companions(const Model& model, const fs::path& from, const fs::path& to) {
+  auto companions = descriptions(model);
+  companions.insert(companions.end(), {{"assets", true}, {"assets.extra", true}});
+  for (const auto& [name, holds] : companions) {
+    std::error_code error;
+    if (holds && path_exists(from / name)) fs::copy(from / name, to / name, fs::copy_options::recursive, error);
+    if (error) fail(Error::Kind::file, "cannot copy {}: {}", (from / name).string(), error.message());
+  }
+}
+
+/// Removes the parts of the old SavedModel that would misdescribe the new one.
+void remove_outdated(const Model& model, const fs::path& folder) {
+  std::vector<fs::path> outdated{folder / "saved_model.pbtxt"};
+  for (const auto& [name, holds] : descriptions(model)) {
+    if (!holds || !is_file(fs::path(model.original_folder.value_or("")) / name)) outdated.push_back(folder / name);
+  }
+  std::error_code error;
+  for (const fs::directory_entry& file : fs::directory_iterator(folder / "variables", error)) {
+    const std::string name = file.path().filename();
+    if (fnmatch("variables.data-*-of-*[0-9]", name.c_str(), 0) == 0 && !name.ends_with("-of-00001"))
+      outdated.push_back(file);
+  }
+  for (const fs::path& file : outdated) fs::remove(file, error);
+}
+
+/// A caller who chooses the interface wants no other, unless the model is to take its source's place.
+std::vector<Signature> signatures_to_keep(const ir::Graph& graph, const SaveOptions& options, const std::string& file) {
+  const ModelFile* source = source_file(graph);
+  const bool chooses = options.inputs || options.outputs;
+  if (!source || options.scope || (chooses && !is_same_file(source->path, file))) return {};
+  return other_signatures(graph);
+}
+
+}  // namespace
+
+void check_replaceable(const std::string& folder) {
+  if (!path_exists(folder) || (is_folder(folder) && is_vacant(folder))) return;
+  if (is_file(folder + "/saved_model.pb") || is_file(folder + "/saved_model.pbtxt")) return;
+  fail(Error::Kind::file, "cannot save {}: it exists and is not a SavedModel, so it is not replaced", folder);
+}
+
+void write_graph_def(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
+  std::optional<Model> model = as_loaded(graph, FileKind::graph, options);
+  if (!model) model = build_for(path, [&] { return frozen_graph(graph, options); });
+  const proto::GraphDef& graph_def = model->meta_graph.graph_def();
+  const bool is_text = strcasecmp(fs::path(path).extension().c_str(), ".pbtxt") == 0;
+  replace_file(path, is_text ? to_text(graph_def) : serialize(graph_def));
+}
+
+void write_meta_graph(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
+  std::optional<Model> model = as_loaded(graph, FileKind::meta_graph, options);
+  const std::string prefix = path.ends_with(".meta") ? path.substr(0, path.rfind('.')) : path;
+  const std::vector<Signature> others = signatures_to_keep(graph, options, prefix + ".meta");
+  if (!model) model = build_for(path, [&] { return graph_with_saver(graph, options, Unbound::left_open, others); });
+  check_nothing_lost(graph, *model, prefix + ".meta");
+  replace_together(prefix + ".meta", [&](const fs::path& folder) {
+    const std::string draft = folder / fs::path(prefix).filename();
+    replace_file(draft + ".meta", serialize(model->meta_graph));
+    if (!model->checkpoint.empty()) model->checkpoint.write(draft);
+  });
+}
+
+void write_saved_model(ir::Graph& graph, const std::string& folder, const SaveOptions& options) {
+  check_replaceable(folder);
+  std::optional<Model> model = as_loaded(graph, FileKind::saved_model, options);
+  const std::string binary = folder + "/saved_model.pb";
+  const std::string old_file = is_file(binary) ? binary : binary + "txt";
+  const std::vector<Signature> others = signatures_to_keep(graph, options, old_file);
+  if (!model) model = build_for(folder, [&] { return servable(graph, options, others); });
+  check_nothing_lost(graph, *model, old_file);
+
+  proto::SavedModel saved;
+  saved.set_saved_model_schema_version(1);
+  *saved.add_meta_graphs() = std::move(model->meta_graph);
+  for (proto::MetaGraphDef& other : model->other_graphs) *saved.add_meta_graphs() = std::move(other);
+  const std::optional<std::string>& original = model->original_folder;
+  replace_in_folder(folder, "saved_model.pb", [&](const fs::path& draft) {
+    replace_file(draft / "saved_model.pb", serialize(saved));
+    make_folder(draft / "variables");
+    if (!model->checkpoint.empty()) model->checkpoint.write(draft / "variables" / "variables");
+    if (original && !is_same_file(*original, folder)) copy_companions(*model, *original, draft);
+  });
+  remove_outdated(*model, folder);
+}
+
+void write_event_file(ir::Graph& graph, const std::string& folder, const SaveOptions& options) {
+  const Model model = build_for(folder, [&] { return graph_for_viewing(graph, options); });
+  proto::Event version;
+  version.set_file_version("brain.Event:2");
+  proto::Event event;
+  event.set_graph_def(serialize(model.meta_graph.graph_def()));
+  make_folder(folder);
+  // TensorBoard reads a folder's files in the order of their names, which go on with the time. This one comes first.
+  replace_file(fs::path(folder) / "events.out.tfevents.0000000000.graph",
+               event_record(serialize(version)) + event_record(serialize(event)));
+}
+
+}  // namespace regraft::tf

@@ -1,0 +1,230 @@
+#include "ops/indexing.h"
+
+#include "array/position.h"
+#include "ops/shape.h"
+
+namespace regraft::ops {
+namespace {
+
+Type taken_type(const Type& x, const Type& indices, int axis) {
+  Dims dims = x.dims();
+  dims.insert(dims.erase(dims.begin() + wrap_axis(axis, x.rank())), indices.dims().begin(), indices.dims().end());
+  return {x.dtype, dims};
+}
+
+Type taken_along_type(const Type& x, const Type& indices, int axis) {
+  if (x.rank() != indices.rank()) fail("expected indices with the rank of {}, got {}", x, indices);
+  axis = wrap_axis(axis, x.rank());
+  for (int k = 0; k < x.rank(); ++k) {
+    const Dim room = x.dim(k) - indices.dim(k);
+    if (k != axis && room.is_static() && room.size() < 0)
+      fail("the indices {} are larger than {} on axis {}", indices, x, k);
+  }
+  return {x.dtype, indices.shape};
+}
+
+std::optional<Dims> taken_elements(const InferArgs& op) {
+  const std::optional<Dims> all = op.facts(0).symbolic_elements();
+  if (!all || !op.facts(1).known) return std::nullopt;
+  Dims taken;
+  for (const int64_t index : op.facts(1).known.to_integers())
+    taken.push_back((*all)[checked_index(index, std::ssize(*all))]);
+  return taken;
+}
+
+template <Type (*Taken)(const Type&, const Type&, int)>
+Types infer_put(const InferArgs& op) {
+  const Type expected = Taken(op.input(0), op.input(1), op.params<Put>().axis);
+  if (!compatible(expected, op.input(2))) fail("expected updates of type {}, got {}", expected, op.input(2));
+  return {op.input(0)};
+}
+
+/// The derivative of either kind of put, given the ops that read and write the same places.
+Tensors put_vjp(const VjpArgs& op, const OpDef& reader, const OpDef& writer) {
+  const Put params = op.params<Put>();
+  const Tensor base = op.input(0);
+  const Tensor indices = op.input(1);
+  const Tensor updates = op.input(2);
+  const Tensor g = op.grad();
+  const auto read = [&](Tensor x) { return emit(reader, {x, indices}, OnAxis{params.axis}); };
+  const auto write = [&](Tensor x, Tensor values, Combine combine) {
+    return emit(writer, {x, indices, values}, Put{params.axis, combine});
+  };
+
+  switch (params.combine) {
+    case Combine::add: return {g, {}, read(g)};
+    case Combine::replace: {
+      Tensor arrived = read(g);
+      if (indices->type().element_count() != 1) {
+        // An update that a later one overwrote has no effect.
+        const Tensor serial = reshape(iota(prod(shape_of(updates))), shape_of(updates));
+        const Tensor winners = write(full(graph_of(g), shape_of(base), 0, DType::int64), serial, Combine::replace);
+        arrived = where(equal(read(winners), serial), arrived, 0);
+      }
+      return {write(g, zeros_like(updates), Combine::replace), {}, arrived};
+    }
+    case Combine::multiply: {
+      // The product of the other factors, without dividing by a zero.
+      const Tensor is_zero = cast(equal(updates, 0), updates.dtype());
+      const Tensor nonzero = where(equal(updates, 0), 1, updates);
+      const Tensor other_zeros = read(write(zeros_like(base), is_zero, Combine::add)) - is_zero;
+      const Tensor others = read(g * write(base, nonzero, Combine::multiply)) / nonzero;
+      return {write(g, updates, Combine::multiply), {}, where(other_zeros > 0, 0, others)};
+    }
+    default: {
+      // All that equal the extreme share the gradient.
+      const Tensor base_wins = equal(base, op.output());
+      const Tensor update_wins = equal(updates, read(op.output()));
+      const Tensor share = g / write(cast(base_wins, g.dtype()), cast(update_wins, g.dtype()), Combine::add);
+      return {where(base_wins, share, 0), {}, where(update_wins, read(share), 0)};
+    }
+  }
+}
+
+/// How many axes each row of coordinates addresses.
+int64_t coordinate_count(Tensor coordinates, int64_t available) {
+  const int64_t count = coordinates->type().dim(-1).size();
+  if (count > available) fail("{} has {} coordinates for only {} axes", coordinates, count, available);
+  return count;
+}
+
+Tensor triangle(Tensor x, const Operand& diagonal, bool upper) {
+  const Tensors inputs{x, to_indices(graph_of(x), diagonal), to_tensor(graph_of(x), 0, x.dtype())};
+  return when_ranked(upper ? "triu" : "tril", inputs, x.dtype(), [upper](const Tensors& in) {
+    const Tensor offset = iota_along(in[0], -1) - iota_along(in[0], -2);
+    return where(upper ? offset >= in[1] : offset <= in[1], in[0], in[2]);
+  });
+}
+
+Tensor gather_broadcasting(Tensor x, Tensor positions, int64_t axis) {
+  if (positions.rank() != x.rank()) fail("expected indices with the rank of {}, got {}", x, positions);
+  const Tensor on_axis = equal(constant(graph_of(x), Array(axis_range(0, x.rank()))), wrap_axis(axis, x.rank()));
+  const Tensor common = where(equal(shape_of(x), 1), shape_of(positions), shape_of(x));
+  return gather_elements(broadcast_to(x, where(on_axis, shape_of(x), common)),
+                         broadcast_to(positions, where(on_axis, shape_of(positions), common)), axis);
+}
+
+}  // namespace
+
+Attributes Put::describe() const {
+  constexpr const char* kNames[] = {"replace", "add", "multiply", "maximum", "minimum"};
+  return {{"axis", int64_t{axis}}, {"combine", std::string(kNames[static_cast<int>(combine)])}};
+}
+
+constinit const OpDef take_op{
+    .name = "take",
+    .infer = [](const InferArgs& op) -> Types {
+      return {taken_type(op.input(0), op.input(1), op.params<OnAxis>().axis)};
+    },
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      return {put(op.take_accumulated(0), op.input(1), op.grad(), op.params<OnAxis>().axis, Combine::add)};
+    },
+    .elements = taken_elements,
+};
+
+constinit const OpDef take_along_axis_op{
+    .name = "take_along_axis",
+    .infer = [](const InferArgs& op) -> Types {
+      return {taken_along_type(op.input(0), op.input(1), op.params<OnAxis>().axis)};
+    },
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      return {put_along_axis(op.take_accumulated(0), op.input(1), op.grad(), op.params<OnAxis>().axis, Combine::add)};
+    },
+};
+
+constinit const OpDef put_op{
+    .name = "put",
+    .infer = infer_put<taken_type>,
+    .vjp = [](const VjpArgs& op) { return put_vjp(op, take_op, put_op); },
+};
+
+constinit const OpDef put_along_axis_op{
+    .name = "put_along_axis",
+    .infer = infer_put<taken_along_type>,
+    .vjp = [](const VjpArgs& op) { return put_vjp(op, take_along_axis_op, put_along_axis_op); },
+};
+
+constinit const OpDef ravel_index_op{
+    .name = "ravel_index",
+    .infer = [](const InferArgs& op) -> Types {
+      Dims dims = op.input(0).dims();
+      merge_dims(op.input(0).dim(-1), op.input(1).element_count(), "the numbers of coordinates and of axes");
+      dims.pop_back();
+      return {{DType::int64, dims}};
+    },
+};
+
+// Taking the count as an operand means that no op's output size depends on anything but shape operands.
+constinit const OpDef argwhere_op{
+    .name = "argwhere",
+    .infer = [](const InferArgs& op) -> Types {
+      return {{DType::int64, Dims{op.sizes(1)[0], op.input(0).rank()}}};
+    },
+    .shape_operands = {1},
+};
+
+Tensor take(Tensor x, const Operand& indices, int64_t axis) {
+  return when_ranked("take", {x, to_indices(graph_of(x), indices)}, x.dtype(),
+                     [axis](const Tensors& in) { return emit(take_op, in, OnAxis{wrap_axis(axis, in[0].rank())}); });
+}
+
+Tensor gather_elements(Tensor x, Tensor indices, int64_t axis) {
+  return when_ranked("take_along_axis", {x, to_indices(graph_of(x), indices)}, x.dtype(), [axis](const Tensors& in) {
+    return emit(take_along_axis_op, in, OnAxis{wrap_axis(axis, in[0].rank())});
+  });
+}
+
+Tensor take_along_axis(Tensor x, const Operand& indices, int64_t axis) {
+  return when_ranked("take_along_axis", {x, to_indices(graph_of(x), indices)}, x.dtype(),
+                     [axis](const Tensors& in) { return gather_broadcasting(in[0], in[1], axis); });
+}
+
+Tensor put(Tensor base, const Operand& indices, Tensor updates, int64_t axis, Combine combine) {
+  return emit(put_op, {base, to_indices(graph_of(base), indices), updates}, Put{wrap_axis(axis, base.rank()), combine});
+}
+
+Tensor put_along_axis(Tensor base, Tensor indices, Tensor updates, int64_t axis, Combine combine) {
+  return emit(put_along_axis_op, {base, to_indices(graph_of(base), indices), updates},
+              Put{wrap_axis(axis, base.rank()), combine});
+}
+
+Tensor ravel_index(Tensor coordinates, Tensor sizes) {
+  return emit(ravel_index_op, {to_indices(graph_of(sizes), coordinates), sizes});
+}
+
+Tensor gather_nd(Tensor x, Tensor coordinates, int64_t batch_dims) {
+  if (batch_dims < 0 || batch_dims >= coordinates.rank()) fail("{} cannot have {} batch axes", coordinates, batch_dims);
+  const int64_t end = batch_dims + coordinate_count(coordinates, x.rank() - batch_dims);
+  for (int axis = 0; axis < batch_dims; ++axis)
+    merge_dims(x->type().dim(axis), coordinates->type().dim(axis), "the batch sizes");
+  Tensor offsets = ravel_index(coordinates, dims_between(x, batch_dims, end));
+  if (batch_dims > 0) {
+    const Tensor batch = reshape(iota(count_over(x, axis_range(0, batch_dims))), dims_between(x, 0, batch_dims));
+    const Tensor first = batch * count_over(x, axis_range(batch_dims, end));
+    offsets = offsets + expand_dims(first, axis_range(batch_dims, offsets.rank()));
+  }
+  return take(merge_axes(x, 0, end), offsets);
+}
+
+Tensor scatter_nd(Tensor base, Tensor coordinates, Tensor updates, Combine combine) {
+  const int64_t end = coordinate_count(coordinates, base.rank());
+  const Tensor offsets = ravel_index(coordinates, dims_between(base, 0, end));
+  return reshape(put(merge_axes(base, 0, end), offsets, updates, 0, combine), shape_of(base));
+}
+
+Tensor argwhere(Tensor x) {
+  const Tensor mask = to_tensor(graph_of(x), x, DType::boolean);
+  return when_ranked("argwhere", {mask}, DType::int64, [](const Tensors& in) {
+    return emit(argwhere_op, {in[0], sum(in[0])});
+  });
+}
+
+Tensor one_hot(Tensor indices, const Operand& depth, DType dtype) {
+  ir::Graph& graph = graph_of(indices);
+  return cast(equal(expand_dims(to_indices(graph, indices), {-1}), iota(to_indices(graph, depth))), dtype);
+}
+
+Tensor tril(Tensor x, const Operand& diagonal) { return triangle(x, diagonal, false); }
+Tensor triu(Tensor x, const Operand& diagonal) { return triangle(x, diagonal, true); }
+
+}  // namespace regraft::ops

@@ -1,0 +1,155 @@
+#include "passes/convolutions.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "array/grid.h"
+#include "ops/chain_rule.h"
+#include "ops/convolution.h"
+#include "ops/elementwise.h"
+#include "ops/shape.h"
+#include "ops/slicing.h"
+#include "passes/patterns.h"
+
+namespace regraft {
+namespace {
+
+using namespace ops;
+
+/// A tensor as the transposition of another, which is itself if none made it.
+struct Transposed {
+  explicit Transposed(Tensor x) : source(x), order(axis_range(0, x.rank())) {
+    if (const ir::Node* node = x->produced_by(transpose_op)) {
+      source = node->input(0);
+      order = node->params.as<OnAxes>().axes;
+    }
+  }
+
+  Tensor source;
+  Axes order;
+};
+
+bool has_one_reader(Tensor x) { return x->users().size() == 1; }
+
+/// `convolution` with `sign` times the margins of `padding` added to its own. Axis i of its images is `axes[i]` there.
+std::optional<Convolution> widened(const ir::Node& convolution, Tensor images, Tensor weights, const ir::Node& padding,
+                                   const Axes& axes, int sign) {
+  if (!padding.input(1)->known() || !padding.input(2)->known() || number_in(padding.input(3)) != 0) return {};
+  if (!images->type().is_static() || !weights->type().is_static()) return {};
+  const auto spatial = [](Tensor x) {
+    const Shape shape = x->type().static_shape();
+    return Shape(shape.begin() + 2, shape.end());
+  };
+  Convolution how = convolution.params.as<Convolution>();
+  how.window = how.window.resolved(spatial(images), spatial(weights));
+  for (const int side : {1, 2}) {
+    const Shape margins = padding.input(side)->known().to_integers();
+    if (margins[axes[0]] != 0 || margins[axes[1]] != 0) return {};
+    Shape& own = side == 1 ? how.window.before : how.window.after;
+    for (size_t axis = 0; axis < own.size(); ++axis) {
+      const int64_t margin = sign * margins[axes[axis + 2]];
+      own[axis] += margin;
+      // Tuned kernels expect every window to meet the image.
+      if (margin < 0 || own[axis] >= spatial(weights)[axis]) return {};
+    }
+  }
+  return how;
+}
+
+Tensors pad_inside(const ir::Node& node) {
+  const Transposed images(node.input(0));
+  const ir::Node* padding = images.source->produced_by(pad_op);
+  if (!padding) return {};
+  const Tensor weights = node.is(conv_op) ? node.input(1) : node.output();
+  const std::optional<Convolution> how = widened(node, node.input(0), weights, *padding, images.order, 1);
+  if (!how) return {};
+  Tensors inputs = node.inputs();
+  inputs[0] = transpose(padding->input(0), images.order);
+  return {emit(*node.def, inputs, *how)};
+}
+
+Tensors crop_inside(const ir::Node& cropping) {
+  const Transposed whole(cropping.input(0));
+  const ir::Node* node = whole.source->produced_by(conv_input_grad_op);
+  if (!node || !has_one_reader(whole.source) || !has_one_reader(cropping.input(0))) return {};
+  const Axes axes = inverse_permutation(whole.order);
+  const std::optional<Convolution> how = widened(*node, whole.source, node->input(1), cropping, axes, -1);
+  if (!how) return {};
+  Shape shape;
+  for (const int64_t axis : axes) shape.push_back(cropping.output()->type().dim(axis).size());
+  return {transpose(conv_input_grad(node->input(0), node->input(1), shape, *how), whole.order)};
+}
+
+/// Whether a few ops make it from constants and variables, so that it is prepared ahead of the run.
+bool is_stored(Tensor x, int depth = 8) {
+  const ir::Node& node = x->producer();
+  if (node.is(constant_op) || node.is(variable_op)) return true;
+  return depth > 0 && node.def->kind != OpKind::structural && node.inputs().size() <= 2 &&
+         std::ranges::all_of(node.inputs(), [&](Tensor input) { return is_stored(input, depth - 1); });
+}
+
+/// Whether stored weights may be on a coarse grid, as those of an edge filter or a binary network are. Their sums can
+/// be exact, with zeros and ties that a scale inside them would round away.
+bool may_be_coarse(Tensor weights) {
+  const ir::Node& node = weights->producer();
+  if (node.is(sign_op) || node.is(round_op) || node.is(floor_op) || node.is(ceil_op)) return true;
+  const Array stored = node.cell ? node.cell->read() : weights->known();
+  if (!stored) {
+    return std::ranges::any_of(node.inputs(), [&](Tensor input) {
+      return input->type().element_count() == weights->type().element_count() && may_be_coarse(input);
+    });
+  }
+  const Array numbers = stored.cast(DType::float32);
+  CoarseGrid grid;
+  return std::ranges::all_of(numbers.values<float>(), [&](float number) { return grid.admit(number); });
+}
+
+/// The weights with each output channel scaled, if `scale` has a number for each channel of `images`, along `axis`.
+Tensor scaled_weights(Tensor weights, Tensor scale, Tensor images, int64_t axis) {
+  const int64_t from_end = axis - images.rank();
+  if (scale.rank() > images.rank() || scale.rank() < -from_end || !is_vector(scale) || !weights->type().is_static())
+    return {};
+  Shape column(weights.rank(), 1);
+  column[0] = weights->type().dim(0).size();
+  if (scale->type().dim(from_end) != column[0] || scale->type().element_count() != column[0]) return {};
+  return is_stored(scale) && is_stored(weights) && !may_be_coarse(weights) ? weights * reshape(scale, column)
+                                                                           : Tensor();
+}
+
+Tensors scale_result_inside(const ir::Node& product) {
+  for (const int side : {0, 1}) {
+    const Tensor images = product.input(side);
+    const Transposed result(images);
+    const ir::Node* node = result.source->produced_by(conv_op);
+    if (!node || !has_one_reader(images) || !has_one_reader(result.source)) continue;
+    const int64_t axis = inverse_permutation(result.order)[1];
+    if (const Tensor weights = scaled_weights(node->input(1), product.input(1 - side), images, axis))
+      return {transpose(emit(conv_op, {node->input(0), weights}, node->params), result.order)};
+  }
+  return {};
+}
+
+Tensors scale_gradient_inside(const ir::Node& node) {
+  const Transposed gradient(node.input(0));
+  const ir::Node* product = gradient.source->produced_by(multiply_op);
+  if (!product) product = gradient.source->produced_by(strong_multiply_op);
+  if (!product || !has_one_reader(node.input(0)) || !has_one_reader(gradient.source)) return {};
+  for (const int side : {0, 1}) {
+    const Tensor images = product->input(side);
+    if (!same_shape(images, product->output())) continue;
+    if (const Tensor weights = scaled_weights(node.input(1), product->input(1 - side), images, gradient.order[1]))
+      return {emit(conv_input_grad_op, {transpose(images, gradient.order), weights, node.input(2)}, node.params)};
+  }
+  return {};
+}
+
+}  // namespace
+
+Tensors absorb_into_convolution(const ir::Node& node) {
+  if (node.is(conv_op) || node.is(conv_weights_grad_op)) return pad_inside(node);
+  if (node.is(conv_input_grad_op)) return scale_gradient_inside(node);
+  if (node.is(multiply_op)) return scale_result_inside(node);
+  return node.is(pad_op) ? crop_inside(node) : Tensors{};
+}
+
+}  // namespace regraft

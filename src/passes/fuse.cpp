@@ -1,0 +1,228 @@
+#include "passes/fuse.h"
+
+#include <algorithm>
+#include <deque>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "base/interrupt.h"
+#include "ir/order.h"
+#include "ops/reduction.h"
+#include "ops/slicing.h"
+#include "passes/patterns.h"
+
+namespace regraft {
+namespace {
+
+constexpr size_t kLongestRecomputation = 8;
+
+bool is_fusable(const ir::Node& node) {
+  const auto is_static = [](Tensor tensor) { return tensor->type().is_static(); };
+  return node.def && node.def->kind == OpKind::elementwise && is_static(node.output()) &&
+         std::ranges::all_of(node.inputs(), is_static);
+}
+
+bool reduces_rows(const ir::Node& node) {
+  // Shorter rows do not fill the vectors, and longer ones do not fit the cache.
+  constexpr int64_t kShortest = 16;
+  constexpr int64_t kLongest = 8192;
+  if (!node.is(ops::sum_op) && !node.is(ops::max_op)) return false;
+  const Type& x = node.input(0)->type();
+  return x.dtype == DType::float32 && x.is_static() &&
+         node.params.as<ops::Reduce>() == ops::Reduce{{x.rank() - 1}, true} && x.dim(-1).size() >= kShortest &&
+         x.dim(-1).size() <= kLongest;
+}
+
+/// Whether a value has to be in memory whatever is fused, because some other kind of op writes or reads it.
+bool is_stored_anyway(Tensor value) {
+  const auto can_share_its_loop = [&](const ir::Node* user) {
+    return is_fusable(*user) && same_shape(user->output(), value);
+  };
+  return !is_fusable(value->producer()) || !std::ranges::all_of(value->users(), can_share_its_loop);
+}
+
+struct Group {
+  Shape shape;
+  bool has_reduction = false;
+  ir::Nodes members = {};
+  bool open = true;
+
+  /// Whether its members can share a loop with those of `other`, which compute an operand of theirs.
+  bool can_follow(const Group& other) const {
+    const bool is_per_row = other.has_reduction && !has_reduction && shape.size() == other.shape.size() &&
+                            shape.back() == 1 && std::equal(shape.begin(), shape.end() - 1, other.shape.begin());
+    return (shape == other.shape || is_per_row) && members.size() + other.members.size() < kLargestFusion;
+  }
+};
+
+/// Groups nodes as they come in the schedule. A group runs where its last member stood, so it can grow until a node
+/// outside it reads one of its values. That rule alone rules out cycles.
+class Grouping {
+ public:
+  explicit Grouping(IsCheap is_cheap) : is_cheap_(is_cheap) {}
+
+  void visit(ir::Node& node) {
+    if (is_fusable(node)) {
+      for (size_t i = 0; i < node.inputs().size(); ++i) {
+        const Tensor input = node.input(i);
+        if (is_in_closed_group(input) && same_shape(input, node.output()) && is_worth_recomputing(input)) {
+          node.set_input(i, recompute(input, node));
+        }
+      }
+    }
+    join_or_close(node);
+  }
+
+  const std::deque<Group>& groups() const { return groups_; }
+
+ private:
+  Group* group_of(Tensor value) const {
+    const auto found = group_of_.find(value);
+    return found == group_of_.end() ? nullptr : found->second;
+  }
+
+  bool is_in_closed_group(Tensor value) const { return group_of(value) && !group_of(value)->open; }
+
+  void join_or_close(ir::Node& node) {
+    Group* own = nullptr;
+    if (is_fusable(node)) own = &groups_.emplace_back(Group{node.output()->type().static_shape()});
+    if (reduces_rows(node)) own = &groups_.emplace_back(Group{node.input(0)->type().static_shape(), true});
+    for (const Tensor input : node.inputs()) {
+      Group* other = group_of(input);
+      if (!other || other == own) continue;
+      other->open &= own && own->can_follow(*other);
+      if (!other->open) continue;
+      own->shape = other->shape;
+      own->has_reduction |= other->has_reduction;
+      for (ir::Node* member : std::exchange(other->members, {})) add(*member, *own);
+    }
+    if (own) add(node, *own);
+  }
+
+  void add(ir::Node& node, Group& group) {
+    group.members.push_back(&node);
+    group_of_[node.output()] = &group;
+  }
+
+  /// True if a few cheap ops give the value from one stored tensor of its size. A backward pass then reads that tensor
+  /// alone, and not each step of an activation function.
+  bool is_worth_recomputing(Tensor value) const {
+    std::unordered_set<Tensor> steps;
+    std::unordered_set<Tensor> sources;
+    for (Tensors pending{value}; !pending.empty();) {
+      const Tensor next = pending.back();
+      pending.pop_back();
+      if (!same_shape(next, value)) continue;
+      if (is_stored_anyway(next) || !is_cheap_(*next->producer().def)) {
+        sources.insert(next);
+      } else if (steps.insert(next).second) {
+        std::ranges::copy(next->producer().inputs(), std::back_inserter(pending));
+      }
+      if (sources.size() > 1 || steps.size() > kLongestRecomputation) return false;
+    }
+    return !steps.empty();
+  }
+
+  Tensor recompute(Tensor value, const ir::Node& reader) {
+    if (!same_shape(value, reader.output()) || is_stored_anyway(value) || !is_cheap_(*value->producer().def))
+      return value;
+    if (const Tensor copy = latest_copy_[value]; copy && !is_in_closed_group(copy)) return copy;
+    const ir::Node& original = value->producer();
+    Tensors inputs;
+    for (const Tensor input : original.inputs()) inputs.push_back(recompute(input, reader));
+    const CursorScope beside(reader);
+    ir::Node& copy = emit_typed(reader.graph(), original, inputs, {value->facts()});
+    join_or_close(copy);
+    return latest_copy_[value] = copy.output();
+  }
+
+  IsCheap is_cheap_;
+  std::deque<Group> groups_;
+  std::unordered_map<Tensor, Group*> group_of_;
+  std::unordered_map<Tensor, Tensor> latest_copy_;
+};
+
+/// The tensor to read for an input, and where in it. That is what the input is sliced from, if the slice has long rows
+/// and is not so small that keeping its source would waste memory.
+std::pair<Tensor, Fused::Window> window_for(Tensor input) {
+  constexpr int64_t kShortestRow = 32;
+  constexpr int64_t kSmallestShare = 8;
+  Fused::Window window{input->type().static_shape()};
+  const ir::Node* slice = input->produced_by(ops::slice_op);
+  if (!slice || !slice->input(0)->type().is_static() || !slice->input(1)->known()) return {input, window};
+  const Shape whole = slice->input(0)->type().static_shape();
+  const auto& [axes, steps] = slice->params.as<ops::Slicing>();
+  if (steps != Shape(steps.size(), 1) || window.shape.back() < kShortestRow ||
+      element_count(window.shape) * kSmallestShare < element_count(whole) ||
+      !std::ranges::all_of(input->users(), [](const ir::Node* user) { return is_fusable(*user); }))
+    return {input, window};
+  const Shape starts = slice->input(1)->known().to_integers();
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const int64_t start = ops::resolve_slice(whole[axes[i]], starts[i], ops::kPastEnd, 1).start.size();
+    window.offset += start * element_count({whole.begin() + axes[i] + 1, whole.end()});
+  }
+  return {slice->input(0), window};
+}
+
+void replace_by_fused_node(ir::Nodes members, const Shape& shape) {
+  std::erase_if(members, [](const ir::Node* member) { return member->removed(); });
+
+  const std::unordered_set<const ir::Node*> inside(members.begin(), members.end());
+  std::unordered_map<Tensor, int> number_of;
+  Tensors inputs;
+  for (const ir::Node* member : members) {
+    for (const Tensor input : member->inputs()) {
+      if (!inside.contains(&input->producer()) && number_of.emplace(input, inputs.size()).second)
+        inputs.push_back(input);
+    }
+  }
+
+  Fused fused{shape};
+  const Tensors read = inputs;
+  for (Tensor& input : inputs) std::tie(input, fused.windows.emplace_back()) = window_for(input);
+  if (members.size() < 2 && inputs == read) return;
+  Tensors escaping;
+  for (const ir::Node* member : members) {
+    const Tensor output = member->output();
+    Fused::Instruction& instruction = fused.instructions.emplace_back(
+        Fused::Instruction{member->def, output.dtype(), {}, output->type().static_shape() != shape});
+    for (const Tensor input : member->inputs()) instruction.operands.push_back(number_of.at(input));
+    number_of.emplace(output, number_of.size());
+    if (std::ranges::all_of(output->users(), [&](const ir::Node* user) { return inside.contains(user); })) continue;
+    fused.outputs.push_back(number_of.at(output));
+    escaping.push_back(output);
+  }
+
+  std::vector<Facts> facts;
+  for (const Tensor output : escaping) facts.push_back({output->type()});
+  const CursorScope beside(*members.back());
+  const ir::Node& node = emit_typed(members.back()->graph(), {.def = &fused_op, .params = fused}, inputs, facts);
+  for (size_t i = 0; i < escaping.size(); ++i) ir::replace_uses(escaping[i], node.output(i));
+}
+
+}  // namespace
+
+// Only made with static types, which are set directly, so it needs no type rule.
+constinit const OpDef fused_op{.name = "fused"};
+
+Attributes Fused::describe() const {
+  std::vector<std::string> names;
+  for (const Instruction& instruction : instructions) names.emplace_back(instruction.op->name);
+  return {{"ops", names}};
+}
+
+void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap) {
+  Grouping grouping(is_cheap);
+  for (ir::Node* node : ir::live_nodes(graph)) {
+    for (const ir::Region& region : node->regions) fuse_elementwise(*region.graph, is_cheap);
+    check_interrupt();
+    grouping.visit(*node);
+  }
+  ir::remove_dead_nodes(graph);
+  for (const Group& group : grouping.groups()) replace_by_fused_node(group.members, group.shape);
+  ir::remove_dead_nodes(graph);
+}
+
+}  // namespace regraft

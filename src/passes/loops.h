@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/graph.h"
+
+// Moves work across the borders of the regions of a lowered graph. Simplify afterwards.
+namespace regraft {
+
+/// Computes before a loop what every iteration would compute alike, provided that it cannot fail.
+void hoist_invariants(ir::Graph& graph);
+
+/// A variable has one value for the whole run, so a region can read it itself, and then prepare it ahead of the run.
+void read_variables_in_regions(ir::Graph& graph);
+
+}  // namespace regraft

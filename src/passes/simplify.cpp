@@ -1,0 +1,106 @@
+#include "passes/simplify.h"
+
+#include <algorithm>
+#include <string_view>
+#include <unordered_map>
+
+#include "autodiff/custom_gradient.h"
+#include "base/interrupt.h"
+#include "ir/order.h"
+#include "ops/shape.h"
+#include "passes/prune.h"
+
+namespace regraft {
+namespace {
+
+/// Larger constants are only merged if they share their memory.
+constexpr size_t kLargestComparedConstant = 4096;
+
+size_t hash_of(const ir::Node& node) {
+  if (node.is(constant_op)) {
+    const Array& value = node.output()->known();
+    if (value.bytes() > kLargestComparedConstant) return std::hash<const void*>{}(value.data());
+    return std::hash<std::string_view>{}({static_cast<const char*>(value.data()), value.bytes()});
+  }
+  size_t hash = std::hash<const void*>{}(node.def) ^ std::hash<const void*>{}(node.cell.get());
+  for (const Tensor input : node.inputs()) hash = hash * 1000003 + std::hash<Tensor>{}(input);
+  return hash;
+}
+
+bool computes_the_same(const ir::Node& a, const ir::Node& b) {
+  if (a.def != b.def) return false;
+  if (a.is(constant_op)) return a.output()->known() == b.output()->known();
+  return a.cell == b.cell && a.inputs() == b.inputs() && a.params == b.params && a.op == b.op && a.attrs == b.attrs;
+}
+
+class Simplifier {
+ public:
+  Simplifier(ir::Graph& graph, const Rewrite& target) : graph_(graph), target_(target) {}
+
+  void run() {
+    const ir::Nodes nodes = ir::live_nodes(graph_);
+    seen_.reserve(nodes.size());
+    for (ir::Node* node : nodes) visit(*node);
+  }
+
+ private:
+  void visit(ir::Node& node) {
+    check_interrupt();
+    const size_t first_new = graph_.id_limit();
+    const Tensors replacements = rewrite(node);
+    if (!replacements.empty()) {
+      for (size_t i = 0; i < node.output_count(); ++i) ir::replace_uses(node.output(i), replacements[i]);
+      // At once, since rules count the readers of a value.
+      if (node.role != ir::Role::input && node.control_users().empty()) graph_.remove(node);
+      for (ir::Node* added : graph_.nodes(first_new)) visit(*added);
+    } else if (!node.regions.empty()) {
+      for (const ir::Region& region : node.regions) Simplifier(*region.graph, target_).run();
+    } else if (node.role != ir::Role::input && node.control_users().empty()) {
+      merge_with_twin(node);
+    }
+  }
+
+  Tensors rewrite(const ir::Node& node) const {
+    if (node.is(ops::identity_op) || node.is(ops::stop_gradient_op)) return node.inputs();
+    if (node.is(custom_gradient_op)) return values_of_override(node);
+    const CursorScope beside(node);
+    if (node.output_count() == 1 && node.output()->known() && !node.is(constant_op)) {
+      return {constant(graph_.root(), node.output()->known())};
+    }
+    try {
+      if (Tensors replacements = target_ ? target_(node) : Tensors{}; !replacements.empty()) return replacements;
+      if (const Tensor replacement = apply_algebraic_rules(node)) return {replacement};
+    } catch (const Error& error) {
+      throw error.within(node.describe());
+    }
+    return {};
+  }
+
+  void merge_with_twin(ir::Node& node) {
+    const size_t hash = hash_of(node);
+    for (auto [entry, end] = seen_.equal_range(hash); entry != end; ++entry) {
+      if (!computes_the_same(*entry->second, node)) continue;
+      for (size_t i = 0; i < node.output_count(); ++i) ir::replace_uses(node.output(i), entry->second->output(i));
+      return;
+    }
+    seen_.emplace(hash, &node);
+  }
+
+  ir::Graph& graph_;
+  const Rewrite& target_;
+  std::unordered_multimap<size_t, ir::Node*> seen_;
+};
+
+}  // namespace
+
+Tensors decompose(const ir::Node& node) {
+  return node.def->decompose ? node.def->decompose(OpArgs(node.inputs(), node.params)) : Tensors{};
+}
+
+void simplify(ir::Graph& graph, const Rewrite& target) {
+  prune(graph);
+  Simplifier(graph, target).run();
+  prune(graph);
+}
+
+}  // namespace regraft

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "ir/graph.h"
+
+// Local rewrites of a lowered graph, once it has been differentiated: they erase the identity of values.
+namespace regraft {
+
+/// Builds what replaces the outputs of a node, or declines by returning nothing.
+using Rewrite = std::function<Tensors(const ir::Node&)>;
+
+/// Folds constants, applies the algebraic rules, merges equal nodes and prunes, in all regions.
+/// `target` is tried first on each node, those that rewrites make included.
+void simplify(ir::Graph& graph, const Rewrite& target = {});
+
+/// The rewrite that replaces every composite by its decomposition.
+Tensors decompose(const ir::Node& node);
+
+/// What the first algebraic rule that applies puts in the node's place, or null.
+Tensor apply_algebraic_rules(const ir::Node& node);
+
+}  // namespace regraft

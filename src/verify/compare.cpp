@@ -1,0 +1,111 @@
+#include "verify/compare.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "array/position.h"
+#include "regraft/ops.h"
+#include "verify/names.h"
+
+namespace regraft::diffing {
+namespace {
+
+struct Tolerance {
+  double relative;
+  double absolute;
+};
+
+/// Room for another order of summation, through a deep network.
+Tolerance tolerance_for(DType dtype) {
+  switch (dtype) {
+    // Files hold their attributes in float32, whatever the dtype.
+    case DType::float64: return {1e-6, 1e-9};
+    case DType::float32: return {1e-4, 1e-6};
+    case DType::float16: return {1e-2, 1e-3};
+    case DType::bfloat16: return {5e-2, 1e-2};
+    default: return {0, 0};
+  }
+}
+
+Array transposed(const Array& array, const Shape& axes) {
+  if (std::ranges::is_sorted(axes)) return array;
+  Graph graph;
+  const Tensor input = graph.input("array", Dims(array.shape().begin(), array.shape().end()), array.dtype());
+  return graph.run(ops::transpose(input, axes), {{input, array}});
+}
+
+/// From the axis order that the name `from` states to that of `to`.
+Shape axes_between(const std::string& from, const std::string& to, int rank) {
+  const Shape stored = axes_in(from, rank);
+  Shape axes = axes_in(to, rank);
+  for (int64_t& axis : axes) axis = std::ranges::find(stored, axis) - stored.begin();
+  return axes;
+}
+
+double distance(double a, double b) {
+  if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
+  return std::isnan(a - b) ? INFINITY : std::abs(a - b);
+}
+
+std::vector<double> distances(const Array& a, const Array& b) {
+  std::vector<double> result = a.to_doubles();
+  std::ranges::transform(result, b.to_doubles(), result.begin(), distance);
+  if (is_integer(a.dtype()) && is_integer(b.dtype())) {
+    // Neighbours above 2^53 are the same double.
+    const std::vector<int64_t> left = a.to_integers();
+    const std::vector<int64_t> right = b.to_integers();
+    for (size_t i = 0; i < result.size(); ++i) result[i] = std::max(result[i], left[i] == right[i] ? 0.0 : 1.0);
+  }
+  return result;
+}
+
+Comparison measured(Comparison pair, const DiffOptions& options) {
+  double magnitude = 0;
+  for (const double element : pair.value.to_doubles()) {
+    if (std::isfinite(element)) magnitude = std::max(magnitude, std::abs(element));
+  }
+  const Tolerance first = tolerance_for(pair.value.dtype());
+  const Tolerance second = tolerance_for(pair.other_value.dtype());
+  pair.tolerance = options.atol.value_or(std::max(first.absolute, second.absolute)) +
+                   options.rtol.value_or(std::max(first.relative, second.relative)) * magnitude;
+  pair.position = {};
+  pair.error = pair.value.shape() == pair.other_value.shape() ? 0 : INFINITY;
+  if (pair.error > 0 || pair.value.size() == 0) return pair;
+
+  const std::vector<double> errors = distances(pair.value, pair.other_value);
+  const auto largest = std::ranges::max_element(errors);
+  pair.error = *largest;
+  pair.position = position_of(largest - errors.begin(), pair.value.shape());
+  return pair;
+}
+
+/// The transposes that move the channels to the front and to the back.
+std::vector<Shape> channel_moves(int rank) {
+  if (rank < 3) return {};
+  std::vector<Shape> moves(2, Shape(rank));
+  for (Shape& axes : moves) std::iota(axes.begin(), axes.end(), 0);
+  std::rotate(moves[0].begin() + 1, moves[0].end() - 1, moves[0].end());
+  std::rotate(moves[1].begin() + 1, moves[1].begin() + 2, moves[1].end());
+  return moves;
+}
+
+}  // namespace
+
+Comparison compare(Comparison pair, const DiffOptions& options, bool any_layout) {
+  const int rank = pair.other_value.rank();
+  pair.other_value = transposed(pair.other_value, axes_between(pair.other_name, pair.name, rank));
+  Comparison best = measured(pair, options);
+  if (!any_layout || !best.differs()) return best;
+  const Array stored = pair.other_value;
+  for (const Shape& axes : channel_moves(rank)) {
+    pair.other_value = transposed(stored, axes);
+    const Comparison moved = measured(pair, options);
+    const bool gains_the_shape =
+        moved.other_value.shape() == pair.value.shape() && stored.shape() != pair.value.shape();
+    if (!moved.differs() || (gains_the_shape && moved.error <= best.error)) best = moved;
+  }
+  return best;
+}
+
+}  // namespace regraft::diffing
