@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nn/resize.h"
 #include "ops/all.h"
 
 namespace regraft {
