@@ -2,6 +2,7 @@
 
 #include "convert.h"
 #include "held.h"
+#include "typed.h"
 
 namespace regraft::python {
 

@@ -82,7 +82,7 @@ KernelFunction to_kernel(nb::handle source, bool gives_many) {
   };
 }
 
-nb::object kernel(nb::handle function, nb::handle inputs, nb::handle like, nb::handle gradient) {
+nb::object kernel(As<"Callable[..., Any]"> function, As<"Tensor | Sequence[Tensor]"> inputs, As<"Tensor | Sequence[Tensor]"> like, As<"GradientRule"> gradient) {
   const bool gives_many = is_collection(like);
   KernelFunction compute = to_kernel(function, gives_many);
   if (!gradient.is_none() && !PyCallable_Check(gradient.ptr())) reject(gradient, "a function or None as the gradient");
@@ -112,10 +112,11 @@ GradientRule to_gradient_rule(nb::handle rule, std::vector<nb::object>& held) {
 }
 
 void bind_custom(nb::module_& module, nb::module_& ops) {
-  const auto for_onnx = [](const std::string& domain, const std::string& op, nb::handle lowering) {
+  using Lowering = As<"None | Callable[..., Any]">;
+  const auto for_onnx = [](const std::string& domain, const std::string& op, Lowering lowering) {
     register_onnx_op(domain, op, to_lowering(lowering));
   };
-  const auto for_tf = [](const std::string& op, nb::handle lowering) { register_tf_op(op, to_lowering(lowering)); };
+  const auto for_tf = [](const std::string& op, Lowering lowering) { register_tf_op(op, to_lowering(lowering)); };
   module.def("register_onnx_op", for_onnx, "domain"_a, "op"_a, "lowering"_a.none(),
              "Makes an op of ONNX files mean `lowering(*inputs, **attrs)`. None takes that back.");
   module.def("register_tf_op", for_tf, "op"_a, "lowering"_a.none(),

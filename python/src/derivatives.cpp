@@ -7,6 +7,8 @@ namespace {
 
 using namespace nb::literals;
 using Self = Held<Graph>&;
+/// An absent one is None. `Any` spares those who know that there is a path from proving it.
+using Gradients = Returns<"list[Tensor | Any]">;
 
 /// A tensor, an array or None for each of `values`, which the user gave as `keys`.
 Tensors to_seeds(Graph& graph, nb::handle source, nb::handle keys, const Tensors& values) {
@@ -21,23 +23,23 @@ Tensors to_seeds(Graph& graph, nb::handle source, nb::handle keys, const Tensors
   return seeds;
 }
 
-Tensors gradients(Self graph, nb::handle ys, nb::handle xs, nb::handle grad_ys) {
+Gradients gradients(Self graph, Keys ys, Keys xs, As<"Seeds"> grad_ys) {
   const std::vector<nb::object> y_objects = one_or_many(ys);
   const Tensors outputs = to_tensors(graph, y_objects);
   const Tensors seeds = grad_ys.is_none() ? Tensors(outputs.size()) : to_seeds(graph, grad_ys, ys, outputs);
   if (seeds.empty() && !outputs.empty()) fail("there are {} ys, but 0 grad_ys", outputs.size());
-  return graph.gradients(outputs, to_tensors(graph, one_or_many(xs)), seeds);
+  return to_python(graph.gradients(outputs, to_tensors(graph, one_or_many(xs)), seeds));
 }
 
 template <Tensors (Graph::*Method)(const Tensors&, const Tensors&, const Tensors&)>
-Tensors along(Self graph, nb::handle ys, nb::handle xs, nb::handle directions) {
+Gradients along(Self graph, Keys ys, Keys xs, As<"Seeds"> directions) {
   const std::vector<nb::object> y_objects = one_or_many(ys);
   const std::vector<nb::object> x_objects = one_or_many(xs);
   const Tensors inputs = to_tensors(graph, x_objects);
-  return (graph.*Method)(to_tensors(graph, y_objects), inputs, to_seeds(graph, directions, xs, inputs));
+  return to_python((graph.*Method)(to_tensors(graph, y_objects), inputs, to_seeds(graph, directions, xs, inputs)));
 }
 
-Tensor jacobian(Self graph, nb::handle y, nb::handle x, const std::string& mode) {
+Tensor jacobian(Self graph, Key y, Key x, const std::string& mode) {
   if (mode != "reverse" && mode != "forward") fail("expected 'reverse' or 'forward', got {}", quote(mode));
   return graph.jacobian(to_tensor(graph, y), to_tensor(graph, x),
                         mode == "reverse" ? JacobianMode::reverse : JacobianMode::forward);

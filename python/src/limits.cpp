@@ -16,7 +16,7 @@ void handle_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-nb::dict current_limits() {
+Returns<"dict[str, int]"> current_limits() {
   const Limits limits = get_limits();
   nb::dict result;
   result["memory"] = limits.memory;
@@ -25,7 +25,7 @@ nb::dict current_limits() {
   return result;
 }
 
-void change_limits(nb::handle memory, nb::handle nesting, nb::handle nodes) {
+void change_limits(ByteCount memory, Int nesting, Int nodes) {
   const Limits old = get_limits();
   set_limits({.memory = to_bytes(memory).value_or(old.memory),
               .nesting = unless_none<int64_t>(nesting).value_or(old.nesting),
