@@ -18,6 +18,12 @@ foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/regraft/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
 
+# The type stubs. A plain Python cannot import a sanitized build.
+if(NOT REGRAFT_SANITIZE)
+  set_property(TARGET _core APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/stubs.py)
+  add_custom_command(TARGET _core POST_BUILD COMMAND Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/stubs.py ${package})
+endif()
+
 if(SKBUILD)
   # The library lives in the package. The command is in the environment's bin/, and tries each place where an installer
   # may have put the package: a virtual environment, Debian's and Fedora's prefixes, and `pip install --target`.
@@ -27,5 +33,6 @@ if(SKBUILD)
   set_property(TARGET regraft_cli APPEND PROPERTY INSTALL_RPATH ${places})
   set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS _core regraft LIBRARY DESTINATION regraft)
+  install(DIRECTORY ${package} DESTINATION . FILES_MATCHING PATTERN *.pyi PATTERN compat EXCLUDE PATTERN __pycache__ EXCLUDE)
   install(TARGETS regraft_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 endif()

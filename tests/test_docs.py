@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+import regraft as rg
+
 ROOT = Path(__file__).parents[1]
 # An example, and what it prints if a text block follows it directly.
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+OP_PAGES = [ROOT / "docs" / name for name in ("python.md", "layers.md", "signals.md")]
 
 
 def name_of(page):
@@ -39,6 +42,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_python_manual_lists_every_op():
-    stub = (ROOT / "python/regraft/ops.pyi").read_text()
-    listed = re.findall(r"`(\w+)[`(]", (ROOT / "docs/python.md").read_text())
+    stub = Path(rg.__file__).with_name("ops.pyi").read_text()
+    listed = re.findall(r"`(\w+)[`(]", "".join(page.read_text() for page in OP_PAGES if page.exists()))
     assert set(re.findall(r"^def (\w+)", stub, re.MULTILINE)) - set(listed) == set()

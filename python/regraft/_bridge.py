@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from regraft._core import Graph, Tensor, backward_walk
 from regraft._errors import DTypeError, InvalidError
+from regraft._typing import Keys
 
 T = TypeVar("T")
 Seed = int | Callable[[], int]
-Keys = Tensor | str | Sequence[Tensor | str] | Mapping[str, Tensor]
 
 
 def is_float(tensor: Tensor) -> bool:

@@ -1,14 +1,14 @@
 """The names that the bindings' signatures use, and so the generated stubs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence  # noqa: F401
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from types import EllipsisType
-from typing import Any, Literal, NoReturn, TypeAlias, overload  # noqa: F401
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray  # noqa: F401
+from numpy.typing import ArrayLike, NDArray
 
-from regraft._core import Graft, Graph, Node, Tensor  # noqa: F401
+from regraft._core import Node, Tensor
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any] | str

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from regraft._bridge import Bridge, Keys, Program, is_float
+from regraft._bridge import Bridge, Program, is_float
 from regraft._core import Graph, Tensor
 from regraft._tf import operation_name, static_shape
+from regraft._typing import Keys
 
 __all__ = ["Function", "function"]
 

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from regraft._bridge import Bridge, Keys, Program, Seed
+from regraft._bridge import Bridge, Program, Seed
 from regraft._core import Graph, Tensor
 from regraft._errors import UnsupportedError
+from regraft._typing import Keys
 
 __all__ = ["Module"]
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdlib>
+
 #include "convert.h"
 #include "held.h"
 #include "typed.h"
@@ -46,7 +48,8 @@ inline auto optional(const char* name) { return nb::arg(name).none() = nb::none(
 template <class T>
 nb::class_<T> public_class(nb::module_& module, const char* name, const char* doc) {
   nb::class_<T> type(module, name, doc, nb::is_weak_referenceable());
-  type.attr("__module__") = "regraft";
+  // The stubs must declare it where it is bound.
+  if (!std::getenv("NB_STUBGEN")) type.attr("__module__") = "regraft";
   return type;
 }
 

@@ -82,7 +82,8 @@ KernelFunction to_kernel(nb::handle source, bool gives_many) {
   };
 }
 
-nb::object kernel(As<"Callable[..., Any]"> function, As<"Tensor | Sequence[Tensor]"> inputs, As<"Tensor | Sequence[Tensor]"> like, As<"GradientRule"> gradient) {
+nb::object kernel(As<"Callable[..., Any]"> function, As<"Tensor | Sequence[Tensor]"> inputs,
+                  As<"Tensor | Sequence[Tensor]"> like, As<"GradientRule"> gradient) {
   const bool gives_many = is_collection(like);
   KernelFunction compute = to_kernel(function, gives_many);
   if (!gradient.is_none() && !PyCallable_Check(gradient.ptr())) reject(gradient, "a function or None as the gradient");

@@ -17,7 +17,8 @@ struct WithGraph : T {
 using HeldComparison = WithGraph<Comparison>;
 using HeldDiff = WithGraph<Diff>;
 
-HeldDiff compare(const Graph& a, As<"Graph | Mapping[str, ArrayLike]"> b, FeedDict feeds, Float rtol, Float atol, bool outputs_only) {
+HeldDiff compare(const Graph& a, As<"Graph | Mapping[str, ArrayLike]"> b, FeedDict feeds, Float rtol, Float atol,
+                 bool outputs_only) {
   DiffOptions options{
       .rtol = unless_none<double>(rtol), .atol = unless_none<double>(atol), .outputs_only = outputs_only};
   for (const auto& [key, value] : items_of(feeds, "feeds"))
@@ -40,7 +41,8 @@ void bind_comparison(nb::module_& module) {
       .def_prop_ro("value", [](Self self) { return self.value; })
       .def_prop_ro("other_value", [](Self self) { return self.other_value; })
       .def_prop_ro("error", [](Self self) { return self.error; })
-      .def_prop_ro("position", [](Self self) -> Returns<"tuple[int, ...]"> { return nb::tuple(to_python(self.position)); })
+      .def_prop_ro(
+          "position", [](Self self) -> Returns<"tuple[int, ...]"> { return nb::tuple(to_python(self.position)); })
       .def_prop_ro("tolerance", [](Self self) { return self.tolerance; })
       .def_prop_ro("is_random", [](Self self) { return self.is_random; })
       .def_prop_ro("differs", [](Self self) { return self.differs(); })
@@ -69,7 +71,8 @@ void bind_result(nb::module_& module) {
       .def_prop_ro("tensors", list_of(&Diff::tensors), "In the order in which they are computed, outputs included.")
       .def_prop_ro("outputs", list_of(&Diff::outputs))
       .def_prop_ro("weights", list_of(&Diff::weights))
-      .def_prop_ro("unmatched", [](Self self) -> Returns<"list[str]"> { return to_python(self.unmatched); })
+      .def_prop_ro(
+          "unmatched", [](Self self) -> Returns<"list[str]"> { return to_python(self.unmatched); })
       .def_prop_ro("feeds", feeds, "What the first model was run on.")
       .def("__bool__", [](Self self) { return self.first() != nullptr; })
       .def("__repr__", [](Self self) { return to_printable(to_string(self)); });

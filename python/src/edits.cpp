@@ -45,13 +45,13 @@ Attribute to_attribute(nb::handle value) {
   return is_float(array.dtype()) ? Attribute(array.to_doubles()[0]) : array.to_integers()[0];
 }
 
-std::vector<Node> select(Self graph, nb::handle op, const std::string& scope, const std::string& pattern) {
+std::vector<Node> select(Self graph, Strs op, const std::string& scope, const std::string& pattern) {
   SelectOptions options{.scope = scope, .pattern = pattern};
   if (!op.is_none()) options.ops = list_of<std::string>(one_or_many(op));
   return graph.select(options);
 }
 
-std::string to_dot(Self graph, nb::handle depth, nb::handle highlight) {
+std::string to_dot(Self graph, Int depth, As<"NodeKey | Iterable[NodeKey]"> highlight) {
   const std::vector<nb::object> chosen = one_or_many(highlight);
   DotOptions options{.highlight = to_nodes(graph, chosen)};
   if (!depth.is_none()) options.depth = static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(depth), -1, 1 << 20));
@@ -84,19 +84,19 @@ class StandIns {
   std::vector<Node> constants_;
 };
 
-void replace(Self graph, nb::handle old, nb::handle replacement) {
+void replace(Self graph, Key old, As<"Operand"> replacement) {
   const Tensor replaced = to_tensor(graph, old);
   StandIns stand_in(graph);
   stand_in.during([&] { graph.replace(replaced, stand_in(replacement, replaced)); });
 }
 
-Tensor insert(Self graph, nb::handle after, const nb::callable& function) {
+Tensor insert(Self graph, Key after, const nb::callable& function) {
   // The result could be all that keeps another graph alive until the library has refused it.
   nb::object held;
   return graph.insert(to_tensor(graph, after), [&](Tensor x) { return from_python<Tensor>(held = function(x)); });
 }
 
-void rename(Self graph, nb::handle subject, const std::string& name) {
+void rename(Self graph, As<"Key | Node"> subject, const std::string& name) {
   Fetch found = to_fetch(graph, subject);
   // A node's name also finds its first output.
   if (const Tensor* tensor = std::get_if<Tensor>(&found); tensor && nb::isinstance<nb::str>(subject)) {
@@ -106,14 +106,14 @@ void rename(Self graph, nb::handle subject, const std::string& name) {
   std::visit([&](auto handle) { graph.rename(handle, name); }, found);
 }
 
-int64_t prune(Self graph, nb::handle keep) {
+int64_t prune(Self graph, As<"Fetches"> keep) {
   const std::vector<nb::object> items = one_or_many(keep);
   std::vector<Fetch> kept;
   for (const nb::object& item : items) kept.push_back(to_fetch(graph, item));
   return graph.prune(kept);
 }
 
-void set_batch_size(Self graph, nb::handle size, nb::handle inputs) {
+void set_batch_size(Self graph, As<"None | int | str"> size, Keys inputs) {
   const Dim first = from_python<PartialShape>(nb::make_tuple(size)).value()[0];
   graph.set_batch_size(first, inputs.is_none() ? Tensors() : to_tensors(graph, one_or_many(inputs)));
 }
@@ -123,7 +123,7 @@ int64_t fold_batch_norms(Self graph, const std::string& into) {
   return graph.fold_batch_norms(into == "next" ? FoldInto::next : FoldInto::previous);
 }
 
-void override_gradient(Self graph, nb::handle node, nb::handle rule) {
+void override_gradient(Self graph, NodeKey node, As<"Literal['stop', 'straight_through'] | GradientRule"> rule) {
   if (nb::isinstance<nb::str>(rule)) {
     const auto word = from_python<std::string>(rule);
     if (word != "stop" && word != "straight_through")
@@ -136,7 +136,8 @@ void override_gradient(Self graph, nb::handle node, nb::handle rule) {
   graph.override_gradient(to_node(graph, node), to_gradient_rule(rule, held));
 }
 
-nb::object copy_with(Self graph, nb::handle targets, nb::handle replacements, const std::string& scope) {
+nb::object copy_with(Self graph, As<"Fetches"> targets, As<"Mapping[Any, Operand]"> replacements,
+                     const std::string& scope) {
   const Tree tree(targets);
   const std::vector<nb::object> leaves = tree.flatten(targets, "the targets changed while they were read");
   StandIns stand_in(graph);
@@ -153,17 +154,19 @@ nb::object copy_with(Self graph, nb::handle targets, nb::handle replacements, co
 }  // namespace
 
 void bind_edits(nb::class_<Held<Graph>>& type) {
-  const auto set_input = [](Self graph, nb::handle node, int64_t index, nb::handle value) {
+  const auto set_input = [](Self graph, NodeKey node, int64_t index, Key value) {
     graph.set_input(to_node(graph, node), index, to_tensor(graph, value));
   };
-  const auto set_attr = [](Self graph, nb::handle node, const std::string& name, nb::handle value) {
+  const auto set_attr = [](Self graph, NodeKey node, const std::string& name, As<"ArrayLike | DTypeLike"> value) {
     graph.set_attr(to_node(graph, node), name, to_attribute(value));
   };
-  const auto remove_attr = [](Self graph, nb::handle node, const std::string& name) {
+  const auto remove_attr = [](Self graph, NodeKey node, const std::string& name) {
     graph.remove_attr(to_node(graph, node), name);
   };
-  const auto remove = [](Self graph, nb::handle nodes) { graph.remove(to_nodes(graph, one_or_many(nodes))); };
-  const auto bypass = [](Self graph, nb::handle node, int64_t input) { graph.bypass(to_node(graph, node), input); };
+  const auto remove = [](Self graph, As<"NodeKey | Iterable[NodeKey]"> nodes) {
+    graph.remove(to_nodes(graph, one_or_many(nodes)));
+  };
+  const auto bypass = [](Self graph, NodeKey node, int64_t input) { graph.bypass(to_node(graph, node), input); };
   const auto draw = [](nb::handle self) { return nb::module_::import_("regraft._notebook").attr("svg_of")(self); };
 
   type.def("select", select, optional("op"), "scope"_a = "", "pattern"_a = "",

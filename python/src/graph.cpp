@@ -102,7 +102,7 @@ RunOptions to_run_options(const Graph& graph, nb::handle budget, bool training, 
   return {training, to_bytes(budget), keep.is_none() ? Tensors() : to_tensors(graph, one_or_many(keep))};
 }
 
-nb::object run(Self graph, nb::handle fetches, nb::handle feeds, nb::handle budget, bool training, nb::handle keep) {
+nb::object run(Self graph, As<"Fetches"> fetches, FeedDict feeds, ByteCount budget, bool training, Keys keep) {
   const Tree tree(fetches);
   const std::vector<Fetch> wanted = to_fetches(graph, tree, fetches);
   Tensors inputs;
@@ -136,13 +136,13 @@ struct Compiled {
     return arguments;
   }
 
-  nb::object call(const nb::args& values, nb::handle seed) const {
+  nb::object call(const nb::args& values, As<"int | Callable[[], int]"> seed) const {
     return to_arguments(values).call(function, fetches, seed);
   }
 
   MemoryPlan plan(const nb::args& values) const { return to_arguments(values).ask(function, &Function::plan); }
 
-  nb::list profile(const nb::args& values) const {
+  Returns<"list[OpProfile]"> profile(const nb::args& values) const {
     nb::list entries;
     for (const OpProfile& entry : to_arguments(values).ask(function, &Function::profile))
       entries.append(nb::cast(entry, nb::rv_policy::copy));
@@ -150,7 +150,7 @@ struct Compiled {
   }
 };
 
-Compiled compile(Self graph, nb::handle fetches, nb::handle inputs, nb::handle budget, bool training, nb::handle keep) {
+Compiled compile(Self graph, As<"Fetches"> fetches, Keys inputs, ByteCount budget, bool training, Keys keep) {
   const Tree tree(fetches);
   const std::vector<nb::object> keys = one_or_many(inputs.is_none() ? to_python(graph.inputs()) : nb::borrow(inputs));
   Tensors fed;
@@ -165,7 +165,8 @@ Array to_value(nb::handle value, nb::handle dtype) {
   return dtype.is_none() ? to_stored(value) : from_python<Array>(value).cast(from_python<DType>(dtype));
 }
 
-Graft graft(Self graph, const Graph& model, nb::handle inputs, const std::string& scope, nb::handle share_weights) {
+Graft graft(Self graph, const Graph& model, As<"Mapping[Any, Operand]"> inputs, const std::string& scope,
+            As<"Graft"> share_weights) {
   GraftOptions options{.scope = scope};
   if (!share_weights.is_none()) {
     if (!nb::isinstance<Graft>(share_weights)) reject(share_weights, "an earlier Graft for share_weights");
@@ -200,7 +201,7 @@ bool contains(Self graph, nb::handle key) {
   return nb::isinstance<nb::str>(key) && graph.contains(from_python<std::string>(key));
 }
 
-nb::list obstacles(Self graph) {
+Returns<"list[tuple[Node, str]]"> obstacles(Self graph) {
   nb::list pairs;
   for (const Obstacle& obstacle : graph.obstacles()) {
     pairs.append(nb::make_tuple(obstacle.node, to_printable(obstacle.reason)));
@@ -209,7 +210,9 @@ nb::list obstacles(Self graph) {
 }
 
 void bind_lookup(nb::class_<Held<Graph>>& type) {
-  const auto outputs = [](nb::handle self) { return nb::module_::import_("regraft._outputs").attr("Outputs")(self); };
+  const auto outputs = [](nb::handle self) -> Returns<"MutableMapping[str, Tensor]"> {
+    return nb::module_::import_("regraft._outputs").attr("Outputs")(self);
+  };
   const auto represent = [](Self graph) {
     return to_printable(text("<Graph of {} nodes; inputs {}; outputs {}>", graph.nodes().size(),
                              names_of(graph.inputs()), names_of(graph.outputs())));
@@ -235,16 +238,15 @@ void bind_building(nb::class_<Held<Graph>>& type) {
   const auto input = [](Self graph, const std::string& name, const PartialShape& shape, DType dtype) {
     return graph.input(name, shape, dtype);
   };
-  const auto constant = [](Self graph, nb::handle value, nb::handle dtype, const std::string& name) {
+  const auto constant = [](Self graph, As<"ArrayLike"> value, As<"DTypeLike"> dtype, const std::string& name) {
     return graph.constant(to_value(value, dtype), name);
   };
-  const auto variable = [](Self graph, const std::string& name, nb::handle value, nb::handle dtype, bool trainable) {
-    return graph.variable(name, to_value(value, dtype), trainable);
-  };
-  const auto assign = [](Self graph, nb::handle tensor, nb::handle value) {
+  const auto variable = [](Self graph, const std::string& name, As<"ArrayLike"> value, As<"DTypeLike"> dtype,
+                           bool trainable) { return graph.variable(name, to_value(value, dtype), trainable); };
+  const auto assign = [](Self graph, Key tensor, As<"ArrayLike"> value) {
     graph.assign(to_tensor(graph, tensor), from_python<Array>(value));
   };
-  const auto extract = [](Self graph, nb::handle inputs, nb::handle outputs) {
+  const auto extract = [](Self graph, Keys inputs, Keys outputs) {
     return graph.extract(to_tensors(graph, one_or_many(inputs)), to_tensors(graph, one_or_many(outputs)));
   };
   type.def("input", input, "name"_a, "shape"_a.none(), "dtype"_a = "float32",
@@ -264,11 +266,13 @@ void bind_building(nb::class_<Held<Graph>>& type) {
 }
 
 void bind_steps(nb::class_<Held<Graph>>& type) {
-  const auto get = [](Self graph) { return graph.training_step() ? to_python(*graph.training_step()) : nb::none(); };
-  const auto set = [](Self graph, nb::handle step, nb::handle reported) {
+  const auto get = [](Self graph) -> Returns<"Node | None"> {
+    return graph.training_step() ? to_python(*graph.training_step()) : nb::none();
+  };
+  const auto set = [](Self graph, As<"None | Node"> step, Keys reported) {
     graph.set_training_step(unless_none<Node>(step), to_tensors(graph, one_or_many(reported)));
   };
-  const auto extract = [](Self graph, Node step, nb::handle outputs) {
+  const auto extract = [](Self graph, Node step, As<"Mapping[str, Key]"> outputs) {
     return graph.extract_step(step, to_named_tensors(graph, outputs, "outputs"));
   };
   type.def_prop_ro("training_step", get, "The step that an ONNX file holds in its training_info, or None.")
@@ -280,7 +284,7 @@ void bind_steps(nb::class_<Held<Graph>>& type) {
 
 void bind_graft(nb::module_& module) {
   using Placed = const Graft&;
-  const auto get_item = [](Placed placed, nb::handle key) {
+  const auto get_item = [](Placed placed, Key key) {
     return is_tensor(key) ? placed[from_python<Tensor>(key)] : placed[from_python<std::string>(key)];
   };
   const auto has = [](Placed placed, nb::handle key) {
@@ -289,7 +293,8 @@ void bind_graft(nb::module_& module) {
   auto type = public_class<Graft>(module, "Graft", "Maps a grafted model's names to tensors; iterates its outputs.");
   type.def("__getitem__", get_item, "key"_a)
       .def("__contains__", has, "key"_a.none())
-      .def("__iter__", [](Placed placed) { return nb::iter(to_python(placed.outputs())); })
+      .def(
+          "__iter__", [](Placed placed) -> Returns<"Iterator[str]"> { return nb::iter(to_python(placed.outputs())); })
       .def("__len__", [](Placed placed) { return placed.outputs().size(); })
       .def("__repr__", [](Placed placed) { return to_printable(text("<Graft of {}>", names_of(placed.outputs()))); })
       .def_prop_ro("inputs", &Graft::inputs)

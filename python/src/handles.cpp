@@ -19,14 +19,14 @@ ops::Subscript to_subscript(nb::handle source) {
                     unless_none<int64_t>(source.attr("step")).value_or(1)};
 }
 
-Tensor get_item(Self x, nb::handle key) {
+Tensor get_item(Self x, As<"Subscript | tuple[Subscript, ...]"> key) {
   if (!nb::isinstance<nb::tuple>(key)) return ops::index(x, {to_subscript(key)});
   std::vector<ops::Subscript> subscripts;
   for (const nb::handle item : key) subscripts.push_back(to_subscript(item));
   return ops::index(x, subscripts);
 }
 
-nb::object iterate(Self x) {
+Returns<"Iterator[Tensor]"> iterate(Self x) {
   const Dims dims = x.shape().value_or(Dims{});
   if (dims.empty() || !dims[0].is_static()) {
     fail(Error::Kind::dtype, "cannot iterate over {}, which has no first axis of known length", Tensor(x));
@@ -51,7 +51,8 @@ nb::object is_same(nb::handle self, nb::handle other) {
 
 /// Makes a function of `ops` a method. If `spread`, `x.method(a, b)` means `function(x, (a, b))`.
 void bind_method(nb::class_<Held<Tensor>>& type, const char* name, nb::handle function, bool spread = false) {
-  const auto call = [function, spread](nb::handle self, const nb::args& arguments, const nb::kwargs& keywords) {
+  const auto call = [ function, spread ](nb::handle self, const nb::args& arguments,
+                                         const nb::kwargs& keywords) -> Returns<"Tensor"> {
     if (spread && arguments.size() > 1) return function(self, arguments, **keywords);
     return function(self, *arguments, **keywords);
   };
@@ -106,7 +107,7 @@ void bind_operators(nb::class_<Held<Tensor>>& type) {
 
 void bind_tensor(nb::module_& module, const nb::module_& ops) {
   auto type = public_class<Held<Tensor>>(module, "Tensor", "A symbolic value in a graph. `==` is identity.");
-  const auto rank = [](Self x) { return x.has_rank() ? to_python(x.rank()) : nb::none(); };
+  const auto rank = [](Self x) -> Returns<"int | None"> { return x.has_rank() ? to_python(x.rank()) : nb::none(); };
   const auto represent = [](Self x) { return to_printable(text("<Tensor {}>", Tensor(x))); };
   type.def_prop_ro("name", &Tensor::name)
       .def_prop_ro("shape", &Tensor::shape, "A size, a name or None for each axis; None if the rank is unknown.")
@@ -116,7 +117,8 @@ void bind_tensor(nb::module_& module, const nb::module_& ops) {
       .def_prop_ro("node", &Tensor::node, "The node that produces this tensor.")
       .def_prop_ro("consumers", &Tensor::consumers, "The nodes that read this tensor.")
       .def_prop_ro("value", &Tensor::value, "A copy of the current contents of a weight or a constant.")
-      .def_prop_ro("T", [](nb::handle self) { return self.attr("transpose")(); })
+      .def_prop_ro(
+          "T", [](nb::handle self) -> Returns<"Tensor"> { return self.attr("transpose")(); })
       .def("__repr__", represent);
   bind_operators(type);
   bind_method(type, "astype", ops.attr("cast"));
@@ -139,7 +141,8 @@ void bind_node(nb::module_& module) {
       .def_prop_ro("inputs", &Node::inputs, "An omitted optional input is None.")
       .def_prop_ro("outputs", &Node::outputs)
       .def_prop_ro("control_inputs", &Node::control_inputs, "Nodes that must run first.")
-      .def_prop_ro("attrs", [](const Held<Node>& node) { return to_python(node.attrs()); })
+      .def_prop_ro(
+          "attrs", [](const Held<Node>& node) -> Returns<"dict[str, Any]"> { return to_python(node.attrs()); })
       .def_prop_ro("graph", &Node::graph)
       .def("__repr__", represent);
 }

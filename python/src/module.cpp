@@ -8,8 +8,7 @@ namespace {
 
 using namespace nb::literals;
 
-Graph load_model(nb::handle path, nb::handle checkpoint, nb::handle signature, nb::handle tags,
-                 nb::handle input_shapes) {
+Graph load_model(Path path, Path checkpoint, Str signature, Strs tags, As<"Mapping[str, Shape]"> input_shapes) {
   LoadOptions options{.signature = unless_none<std::string>(signature)};
   if (!checkpoint.is_none()) options.checkpoint = to_path(checkpoint);
   if (!tags.is_none()) {
@@ -55,7 +54,7 @@ class CollectorPause {
 };
 
 void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) walk, const char* doc) {
-  const auto call = [walk](nb::handle seeds, nb::handle within, nb::handle stop_at, bool inclusive,
+  const auto call = [walk](As<"Places"> seeds, As<"Iterable[Node]"> within, As<"Places"> stop_at, bool inclusive,
                            bool control_edges) {
     // What a generator yields may be all that keeps its graph alive, so it is held until the end.
     const std::vector<nb::object> starts = one_or_many(seeds);
@@ -68,7 +67,7 @@ void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) wa
       for (const nb::object& node : allowed) options.within->push_back(from_python<Node>(node));
     }
     const CollectorPause pause;
-    return to_python(walk(to_places(starts), options));
+    return Returns<"list[Node]">(to_python(walk(to_places(starts), options)));
   };
   module.def(name, call, "seeds"_a.none(), optional("within"), "stop_at"_a.none() = nb::tuple(), "inclusive"_a = true,
              "control_edges"_a = false, doc);

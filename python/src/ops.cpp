@@ -146,7 +146,7 @@ Operand truth(const Operand& x) {
   return x.tensor().dtype() == DType::boolean ? x.tensor() : ops::cast(x.tensor(), DType::boolean);
 }
 
-Tensor clip(const Operand& x, nb::handle min, nb::handle max) {
+Tensor clip(const Operand& x, As<"Operand"> min, As<"Operand"> max) {
   const std::optional<Operand> low = unless_none<Operand>(min);
   const std::optional<Operand> high = unless_none<Operand>(max);
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -188,7 +188,7 @@ void bind_reductions(nb::module_& module) {
              "The square root of `var`. Its gradient at zero is zero.");
   for (const auto& entry : kAlongLastAxis) module.def(entry.name, entry.function, "x"_a, "axis"_a = -1, entry.doc);
   for (const auto& entry : {Entry<decltype(ops::argmax)>{"argmax", ops::argmax}, {"argmin", ops::argmin}}) {
-    const auto call = [function = entry.function](Tensor x, nb::handle axis, bool keepdims) {
+    const auto call = [function = entry.function](Tensor x, Int axis, bool keepdims) {
       if (!axis.is_none()) return function(x, from_python<int64_t>(axis), keepdims);
       const Tensor position = function(ravel(x), 0, false);
       return keepdims ? ops::expand_dims(position, every_axis(x)) : position;
@@ -196,9 +196,7 @@ void bind_reductions(nb::module_& module) {
     module.def(entry.name, call, "x"_a, optional("axis"), "keepdims"_a = false);
   }
   for (const auto& entry : {Entry<decltype(ops::cumsum)>{"cumsum", ops::cumsum}, {"cumprod", ops::cumprod}}) {
-    const auto call = [function = entry.function](Tensor x, nb::handle axis) {
-      return std::apply(function, along(x, axis));
-    };
+    const auto call = [function = entry.function](Tensor x, Int axis) { return std::apply(function, along(x, axis)); };
     module.def(entry.name, call, "x"_a, optional("axis"));
   }
   const auto top_k = [](Tensor x, const Operand& k, int64_t axis) {
@@ -208,20 +206,20 @@ void bind_reductions(nb::module_& module) {
   module.def("top_k", top_k, "x"_a, "k"_a, "axis"_a = -1, "The values and indices of the k largest, largest first.");
 }
 
-Tensor transpose(Tensor x, nb::handle axes) {
+Tensor transpose(Tensor x, Ints axes) {
   if (!axes.is_none()) return ops::transpose(x, from_python<Axes>(axes));
   const Axes order = every_axis(x);
   return ops::transpose(x, {order.rbegin(), order.rend()});
 }
 
-Tensor squeeze(Tensor x, nb::handle axis) {
+Tensor squeeze(Tensor x, Ints axis) {
   if (!axis.is_none()) return ops::squeeze(x, from_python<Axes>(axis));
   Axes axes = every_axis(x);
   std::erase_if(axes, [dims = x.shape().value()](int64_t candidate) { return dims[candidate] != 1; });
   return ops::squeeze(x, axes);
 }
 
-Tensors split(Tensor x, nb::handle sections, int64_t axis) {
+Tensors split(Tensor x, As<"Sizes"> sections, int64_t axis) {
   if (!is_collection(sections) && nb::cast<int>(nb::getattr(sections, "ndim", nb::int_(0))) == 0) {
     return ops::split(x, from_python<int64_t>(sections), axis);
   }
@@ -241,7 +239,7 @@ Tensors split(Tensor x, nb::handle sections, int64_t axis) {
   return parts;
 }
 
-Tensor pad(Tensor x, nb::handle pad_width, const std::string& mode, const Operand& value) {
+Tensor pad(Tensor x, As<"Sizes | Sequence[Sizes]"> pad_width, const std::string& mode, const Operand& value) {
   // NumPy broadcasts pad_width to a (before, after) pair for each axis.
   const auto members = [](nb::handle source) {
     return one_or_many(nb::hasattr(source, "tolist") ? source.attr("tolist")() : nb::borrow(source));
@@ -262,14 +260,14 @@ Tensor pad(Tensor x, nb::handle pad_width, const std::string& mode, const Operan
 }
 
 void bind_shapes(nb::module_& module) {
-  const auto flip = [](Tensor x, nb::handle axis) {
+  const auto flip = [](Tensor x, Ints axis) {
     return ops::flip(x, axis.is_none() ? every_axis(x) : from_python<Axes>(axis));
   };
-  const auto roll = [](Tensor x, const Operand& shift, nb::handle axis) {
+  const auto roll = [](Tensor x, const Operand& shift, Int axis) {
     if (!axis.is_none()) return ops::roll(x, shift, from_python<int64_t>(axis));
     return ops::reshape(ops::roll(ravel(x), shift, 0), ops::shape_of(x));
   };
-  const auto arange = [](const Operand& start, nb::handle stop, const Operand& step) {
+  const auto arange = [](const Operand& start, As<"Operand"> stop, const Operand& step) {
     return stop.is_none() ? ops::arange(0, start, step) : ops::arange(start, from_python<Operand>(stop), step);
   };
   module.def("dim_of", ops::dim_of, "x"_a, "axis"_a, "One size at run time, as an int64 scalar.")
@@ -293,7 +291,7 @@ void bind_shapes(nb::module_& module) {
 }
 
 void bind_indexing(nb::module_& module) {
-  const auto take = [](Tensor x, const Operand& indices, nb::handle axis) {
+  const auto take = [](Tensor x, const Operand& indices, Int axis) {
     const auto [source, chosen] = along(x, axis);
     return ops::take(source, indices, chosen);
   };
@@ -314,8 +312,7 @@ Shape per_axis(nb::handle source, const Operand& x) {
   return Shape(std::max(rank - 2, 1), numbers[0]);
 }
 
-Tensor resize(Tensor x, const Sizes& sizes, const std::string& method, nb::handle axes, bool align_corners,
-              bool antialias) {
+Tensor resize(Tensor x, const Sizes& sizes, const std::string& method, Ints axes, bool align_corners, bool antialias) {
   const auto kind = choose<ops::Interpolation>(method, {"nearest", "linear", "cubic"}, "method");
   return ops::resize(x, sizes, {kind, unless_none<Axes>(axes), align_corners, antialias});
 }
@@ -324,8 +321,8 @@ void bind_products(nb::module_& module) {
   const auto einsum = [](const std::string& equation, const nb::args& operands) {
     return ops::einsum(equation, from_python<std::vector<Operand>>(operands));
   };
-  const auto conv = [](const Operand& x, const Operand& weights, nb::handle strides, nb::handle padding,
-                       nb::handle dilations, int64_t groups) {
+  const auto conv = [](const Operand& x, const Operand& weights, Ints strides, Ints padding, Ints dilations,
+                       int64_t groups) {
     const Operand& ranked = x.tensor() && x.tensor().has_rank() ? x : weights;
     const ops::Sliding sliding{per_axis(strides, ranked), per_axis(padding, ranked), per_axis(dilations, ranked)};
     return ops::conv(x, weights, sliding, groups);
@@ -336,8 +333,7 @@ void bind_products(nb::module_& module) {
       .def("resize", resize, "x"_a, "sizes"_a, "method"_a = "linear", optional("axes"), "align_corners"_a = false,
            "antialias"_a = false, "As PyTorch's `interpolate`, over `axes`: by default the last ones.");
   for (const auto& entry : {Entry<decltype(ops::max_pool)>{"max_pool", ops::max_pool}, {"avg_pool", ops::avg_pool}}) {
-    const auto call = [function = entry.function](Tensor x, nb::handle kernel, nb::handle strides, nb::handle padding,
-                                                  nb::handle dilations) {
+    const auto call = [function = entry.function](Tensor x, Ints kernel, Ints strides, Ints padding, Ints dilations) {
       return function(x, per_axis(kernel, x), {per_axis(strides, x), per_axis(padding, x), per_axis(dilations, x)});
     };
     module.def(entry.name, call, "x"_a, "kernel"_a, optional("strides"), optional("padding"), optional("dilations"),

@@ -10,6 +10,7 @@ namespace {
 
 using namespace nb::literals;
 using namespace optim;
+using LearningRate = As<"LearningRate">;
 
 losses::Reduction to_reduction(const std::string& name) {
   if (name == "mean") return losses::Reduction::mean;
@@ -44,8 +45,8 @@ StepOptions to_options(bool training, nb::handle clip_value, nb::handle clip_nor
           .accumulate = accumulate};
 }
 
-Node minimize(const Optimizer& optimizer, Tensor loss, nb::handle weights, bool training, nb::handle freeze,
-              nb::handle clip_value, nb::handle clip_norm, int64_t accumulate) {
+Node minimize(const Optimizer& optimizer, Tensor loss, Keys weights, bool training, Keys freeze, Float clip_value,
+              Float clip_norm, int64_t accumulate) {
   // What a generator yields may be all that keeps its graph alive.
   const std::vector<nb::object> chosen = one_or_many(weights);
   const std::vector<nb::object> frozen = one_or_many(freeze);
@@ -55,8 +56,8 @@ Node minimize(const Optimizer& optimizer, Tensor loss, nb::handle weights, bool 
   return optimizer.minimize(loss, options);
 }
 
-Node apply(const Optimizer& optimizer, nb::handle gradients, nb::handle weights, bool training, nb::handle clip_value,
-           nb::handle clip_norm, int64_t accumulate) {
+Node apply(const Optimizer& optimizer, As<"Tensor | Iterable[Tensor | None]"> gradients, Keys weights, bool training,
+           Float clip_value, Float clip_norm, int64_t accumulate) {
   const auto to_tensors = [](const std::vector<nb::object>& items, bool allows_none) {
     Tensors tensors;
     for (const nb::object& item : items)
@@ -70,18 +71,18 @@ Node apply(const Optimizer& optimizer, nb::handle gradients, nb::handle weights,
 void bind_schedules(nb::module_& module) {
   nb::class_<Rate>(module, "Rate", "A learning rate, as a function of how many updates have been made.")
       .def("__call__", &Rate::operator(), "updates"_a);
-  const auto stepwise = [](nb::handle lr, int64_t every, double factor) {
+  const auto stepwise = [](LearningRate lr, int64_t every, double factor) {
     return step_decay(to_rate(lr), every, factor);
   };
-  const auto exponential = [](nb::handle lr, double factor) { return exponential_decay(to_rate(lr), factor); };
-  const auto warming = [](nb::handle lr, int64_t steps) { return warm_up(to_rate(lr), steps); };
+  const auto exponential = [](LearningRate lr, double factor) { return exponential_decay(to_rate(lr), factor); };
+  const auto warming = [](LearningRate lr, int64_t steps) { return warm_up(to_rate(lr), steps); };
   module
       .def("step_decay", stepwise, "lr"_a, "every"_a, "factor"_a = 0.1,
            "Multiplies by `factor` after each `every` updates.")
       .def("exponential_decay", exponential, "lr"_a, "factor"_a, "Multiplies by `factor` after each update.")
       .def("warm_up", warming, "lr"_a, "steps"_a, "Rises to where `lr` starts, and only then starts it.");
   for (const auto& entry : {std::pair("linear_decay", &linear_decay), std::pair("cosine_decay", &cosine_decay)}) {
-    const auto call = [decay = entry.second](nb::handle lr, int64_t steps, double final_factor) {
+    const auto call = [decay = entry.second](LearningRate lr, int64_t steps, double final_factor) {
       return decay(to_rate(lr), steps, final_factor);
     };
     module.def(entry.first, call, "lr"_a, "steps"_a, "final_factor"_a = 0.0,
@@ -92,7 +93,7 @@ void bind_schedules(nb::module_& module) {
 template <class T>
 void bind_adam(nb::module_& module, const char* name, double default_decay, const char* doc) {
   const AdamOptions usual;
-  const auto create = [](T* self, nb::handle lr, std::pair<double, double> betas, double eps, double weight_decay,
+  const auto create = [](T* self, LearningRate lr, std::pair<double, double> betas, double eps, double weight_decay,
                          bool amsgrad) {
     new (self) T(to_rate(lr), {betas.first, betas.second, eps, weight_decay, amsgrad});
   };
@@ -121,8 +122,8 @@ void bind_losses(nb::module_& module) {
   module.def("huber", huber, "labels"_a, "predictions"_a, "delta"_a = 1.0, nb::kw_only(), "reduction"_a = "mean",
              "Half the squared error up to `delta`, and linear beyond.");
 
-  const auto softmax = [](const ops::Operand& labels, Tensor logits, nb::handle axis, nb::handle ignore_index,
-                          double label_smoothing, const std::string& reduction) {
+  const auto softmax = [](const ops::Operand& labels, Tensor logits, Int axis, Int ignore_index, double label_smoothing,
+                          const std::string& reduction) {
     return losses::softmax_cross_entropy(
         labels, logits,
         {unless_none<int64_t>(axis), unless_none<int64_t>(ignore_index), label_smoothing, to_reduction(reduction)});
@@ -141,14 +142,15 @@ void bind_optim(nb::module_& module) {
       .def("apply", apply, "gradients"_a, "weights"_a, "training"_a = false, nb::kw_only(), optional("clip_value"),
            optional("clip_norm"), "accumulate"_a = 1, "A step for gradients of your own. None is skipped.");
 
-  const auto sgd = [](SGD* self, nb::handle lr, double momentum, double dampening, double weight_decay, bool nesterov) {
+  const auto sgd = [](SGD* self, LearningRate lr, double momentum, double dampening, double weight_decay,
+                      bool nesterov) {
     new (self) SGD(to_rate(lr), {momentum, dampening, weight_decay, nesterov});
   };
   nb::class_<SGD, Optimizer>(module, "SGD", "As torch.optim.SGD.")
       .def("__init__", sgd, "lr"_a, "momentum"_a = 0.0, nb::kw_only(), "dampening"_a = 0.0, "weight_decay"_a = 0.0,
            "nesterov"_a = false);
 
-  const auto adagrad = [](Adagrad* self, nb::handle lr, double lr_decay, double weight_decay, double initial,
+  const auto adagrad = [](Adagrad* self, LearningRate lr, double lr_decay, double weight_decay, double initial,
                           double eps) {
     new (self) Adagrad(to_rate(lr), {lr_decay, weight_decay, initial, eps});
   };
@@ -156,8 +158,8 @@ void bind_optim(nb::module_& module) {
       .def("__init__", adagrad, "lr"_a = 0.01, nb::kw_only(), "lr_decay"_a = 0.0, "weight_decay"_a = 0.0,
            "initial_accumulator_value"_a = 0.0, "eps"_a = AdagradOptions().eps);
 
-  const auto rmsprop = [](RMSProp* self, nb::handle lr, double alpha, double eps, double weight_decay, double momentum,
-                          bool centered) {
+  const auto rmsprop = [](RMSProp* self, LearningRate lr, double alpha, double eps, double weight_decay,
+                          double momentum, bool centered) {
     new (self) RMSProp(to_rate(lr), {alpha, eps, weight_decay, momentum, centered});
   };
   nb::class_<RMSProp, Optimizer>(module, "RMSProp", "As torch.optim.RMSprop.")

@@ -59,11 +59,11 @@ std::optional<std::string> to_optional_path(nb::handle source) {
   return source.is_none() ? std::nullopt : std::optional(to_path(source));
 }
 
-History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle steps, nb::handle epochs,
-                        nb::handle batch_size, bool shuffle, uint64_t seed, nb::handle validation,
-                        nb::handle validate_every, nb::handle metrics, nb::handle feeds, bool training,
-                        nb::handle memory_budget, nb::handle checkpoint, nb::handle checkpoint_every, bool resume,
-                        nb::handle logdir, bool progress, bool data_parallel, nb::handle on_step) {
+History fit_from_python(Node step, Key loss, As<"Feeds | Dataset"> data, Int steps, Int epochs, Int batch_size,
+                        bool shuffle, uint64_t seed, As<"float | Feeds | Dataset"> validation, Int validate_every,
+                        As<"Mapping[str, Key]"> metrics, FeedDict feeds, bool training, ByteCount memory_budget,
+                        Path checkpoint, Int checkpoint_every, bool resume, Path logdir, bool progress,
+                        bool data_parallel, As<"Callable[[Report], bool | None]"> on_step) {
   const Graph graph = step.graph();
   Converter convert(graph);
   FitOptions options{.steps = unless_none<int64_t>(steps),
@@ -96,7 +96,7 @@ History fit_from_python(Node step, nb::handle loss, nb::handle data, nb::handle 
   return fit(step, objective, examples, options);
 }
 
-nb::dict to_dict(const Scores& scores) {
+Returns<"dict[str, float]"> to_dict(const Scores& scores) {
   nb::dict dict;
   for (const auto& [name, value] : scores) dict[to_python(name)] = value;
   return dict;
@@ -112,7 +112,7 @@ void bind_results(nb::module_& module) {
       .def("__repr__", [](const Report& self) {
         return text("<Report of step {}: loss {:.6g}>", self.step, self.training[0].second);
       });
-  const auto steps = [](const History& self) {
+  const auto steps = [](const History& self) -> Returns<"list[Report]"> {
     nb::list reports;
     for (const Report& report : self.steps) reports.append(Report(report));
     return reports;
@@ -126,16 +126,15 @@ void bind_results(nb::module_& module) {
 
 void bind_train(nb::module_& module) {
   bind_results(module);
-  const auto create = [](LazyDataset* self, nb::handle inputs, int64_t size, const nb::callable& load,
-                         nb::handle fingerprint) {
+  const auto create = [](LazyDataset* self, Keys inputs, int64_t size, const nb::callable& load, Str fingerprint) {
     new (self) LazyDataset{one_or_many(inputs), size, load, unless_none<std::string>(fingerprint)};
   };
   nb::class_<LazyDataset>(module, "Dataset",
                           "`load(indices)` gives an array for each input, with a row for each index.")
       .def("__init__", create, "inputs"_a, "size"_a, "load"_a, nb::kw_only(), optional("fingerprint"));
 
-  const auto save = [](const Graph& graph, nb::handle path) { save_checkpoint(graph, to_path(path)); };
-  const auto load = [](const Graph& graph, nb::handle path) { load_checkpoint(graph, to_path(path)); };
+  const auto save = [](const Graph& graph, Path path) { save_checkpoint(graph, to_path(path)); };
+  const auto load = [](const Graph& graph, Path path) { load_checkpoint(graph, to_path(path)); };
   module
       .def("fit", fit_from_python, "step"_a.none(), "loss"_a, "data"_a, nb::kw_only(), optional("steps"),
            optional("epochs"), optional("batch_size"), "shuffle"_a = true, "seed"_a = 0, optional("validation"),

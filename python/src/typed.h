@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-// Annotations for the stubs, where a binding converts an object itself. They may use what regraft/_typing.py names.
+// Annotations for the stubs, where a binding converts an object itself. regraft/_typing.py has the aliases.
 namespace regraft::python {
 
 template <size_t N>
