@@ -41,7 +41,8 @@ find_package(OpenMP REQUIRED)
 find_package(dnnl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 regraft_layer(backends/cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
-target_compile_options(regraft_cpu PRIVATE $<IF:$<BOOL:${REGRAFT_SANITIZE}>,-fno-sanitize=fuzzer-no-link,-O3> -fno-math-errno)
+target_compile_options(regraft_cpu PRIVATE $<IF:$<BOOL:${REGRAFT_SANITIZE}>,-fno-sanitize=fuzzer-no-link,-O3> -fno-math-errno
+                                           $<$<CXX_COMPILER_ID:GNU>:-fcx-limited-range>)
 # Each target costs build time. The kernels keep vectors in arrays, which SVE forbids, so Arm uses NEON.
 target_compile_definitions(regraft_cpu
                            PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")

@@ -191,7 +191,7 @@ std::vector<std::string> training_notes(const Graph& graph, Node step, bool trai
     const ir::Nodes nodes = ir::ancestors({step.operator->()});
     for (const ir::Node* node : nodes) {
       if (node->dialect && node->attrs.contains(ops::kLostTermsAttribute))
-        add(text("{} was converted from a model with regularisers or constraints, which are left out",
+        add(text("{} was converted from a model with regularisers, constraints or gradient rules, which are left out",
                  node->dialect->file()));
     }
     if (!run.training) return notes;

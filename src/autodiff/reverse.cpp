@@ -2,10 +2,9 @@
 
 #include <algorithm>
 
-#include "autodiff/masked_rows.h"
+#include "autodiff/non_finite.h"
 #include "ops/control_flow.h"
 #include "ops/list.h"
-#include "ops/matmul.h"
 #include "ops/shape.h"
 
 namespace regraft {
@@ -82,11 +81,11 @@ Tensor Cotangents::take_or_zeros(Tensor value) {
   return gathered ? gathered : zeros_for(value);
 }
 
-void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents, const TensorSet& may_be_nan) {
+void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents, const TensorSet& non_finite) {
   if (!node.def->vjp) unsupported("the op {} has no derivative", node.op);
   Tensors operands = node.inputs();
-  for (size_t i = 0; node.is(ops::matmul_op) && i < operands.size(); ++i) {
-    if (may_be_nan.contains(operands[i])) operands[i] = guarded_operand(node, i, cotangents.get(node.output()));
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (non_finite.contains(operands[i])) operands[i] = guarded_operand(node, i, cotangents.get(node.output()));
   }
   const NodeVjp args(node, operands, active, cotangents);
   const Tensors grads = node.def->vjp(args);
@@ -118,7 +117,7 @@ Path find_path(const Tensors& ys, const Tensors& xs) {
 void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs) {
   const Path path = find_path(ys, xs);
   cotangents.keep_apart(xs);
-  const TensorSet may_be_nan = behind_masked_rows(path.nodes);
+  const TensorSet non_finite = find_non_finite(path.nodes);
   for (auto next = path.nodes.rbegin(); next != path.nodes.rend(); ++next) {
     ir::Node& node = **next;
     const Mask active = mask_of(node.inputs(), path.active);
@@ -133,7 +132,7 @@ void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs)
       } else if (node.is(ops::if_op)) {
         backpropagate_if(node, active, cotangents);
       } else {
-        apply_rule(node, active, cotangents, may_be_nan);
+        apply_rule(node, active, cotangents, non_finite);
       }
     } catch (const Error& error) {
       throw error.within(node.describe());

@@ -38,7 +38,7 @@ struct Path {
 Path find_path(const Tensors& ys, const Tensors& xs);
 
 /// Carries the cotangents of one node without regions to those of its inputs that `active` flags.
-void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents, const TensorSet& may_be_nan = {});
+void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents, const TensorSet& non_finite = {});
 
 /// Carries the cotangents of `ys` back to `xs`, all of which lie in the region at the cursor.
 void backpropagate(Cotangents& cotangents, const Tensors& ys, const Tensors& xs);

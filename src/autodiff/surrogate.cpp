@@ -1,11 +1,15 @@
 #include "autodiff/surrogate.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "autodiff/custom_gradient.h"
+#include "ops/shape.h"
 
 namespace regraft {
 namespace {
 
-constinit const OpDef differentiate_as_op{
+constexpr OpDef differentiate_as_op{
     .name = "differentiate_as",
     .infer = [](const InferArgs& op) -> Types { return {op.input(0)}; },
     .vjp = [](const VjpArgs& op) -> Tensors {
@@ -15,10 +19,32 @@ constinit const OpDef differentiate_as_op{
     .differentiable = {1},
 };
 
+constexpr OpDef straight_through_op = [] {
+  OpDef op = differentiate_as_op;
+  op.name = "straight_through";
+  return op;
+}();
+
 }  // namespace
 
 Tensor differentiate_as(Tensor value, Tensor surrogate) {
   return emit_for_derivative(differentiate_as_op, {value, surrogate});
+}
+
+Tensor straight_through(Tensor value, Tensor surrogate) {
+  return emit_for_derivative(straight_through_op, {value, surrogate});
+}
+
+bool has_gradient_rule(const ir::Node& node) { return node.is(custom_gradient_op) || node.is(straight_through_op); }
+
+bool stops_a_gradient(const ir::Node& node) {
+  if (!node.is(ops::stop_gradient_op)) return false;
+  const Tensor y = node.output();
+  // A custom gradient holds its values behind one of its own.
+  const auto is_overridden = [&](const ir::Node* user) {
+    return user->is(custom_gradient_op) && std::ranges::count(values_of_override(*user), y) > 0;
+  };
+  return is_float(y.dtype()) && !y->known() && !y->type().is_list() && !std::ranges::all_of(y->users(), is_overridden);
 }
 
 Tensor relu6(Tensor x) { return differentiate_as(ops::clip(x, 0, 6), ops::where((x > 0) & (x < 6), x, 0)); }

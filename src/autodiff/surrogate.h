@@ -9,6 +9,14 @@ namespace regraft {
 /// A float must have the surrogate's dtype. An integer only keeps the surrogate, for `cast_with_surrogate`.
 Tensor differentiate_as(Tensor value, Tensor surrogate);
 
+/// The same for a value that has no slope of its own, such as a rounded one. Saving keeps this where it can.
+Tensor straight_through(Tensor value, Tensor surrogate);
+
+/// Whether a lowered node has a custom or a straight-through gradient.
+bool has_gradient_rule(const ir::Node& node);
+/// Whether it is a `stop_gradient` that one might otherwise pass.
+bool stops_a_gradient(const ir::Node& node);
+
 /// A clip to [0, 6], where neither bound passes a gradient.
 Tensor relu6(Tensor x);
 

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "autodiff/gradient.h"
+#include "autodiff/surrogate.h"
 #include "autodiff/user_kernel.h"
 #include "formats/carried_state.h"
 #include "formats/selection.h"
@@ -100,6 +101,20 @@ void fold_stored_values(ir::Graph& lowered, const std::unordered_set<const Cell*
   ir::remove_dead_nodes(lowered);
 }
 
+/// Returns whether the format holds every derivative that is not that of the forward ops.
+bool keep_derivatives(ir::Graph& lowered, const Rewrite& keep) {
+  bool holds_all = true;
+  for (ir::Node* node : ir::live_nodes(lowered)) {
+    for (const ir::Region& region : node->regions) holds_all &= keep_derivatives(*region.graph, keep);
+    if (!has_gradient_rule(*node) && !stops_a_gradient(*node)) continue;
+    const CursorScope beside(*node);
+    const Tensors kept = keep ? keep(*node) : Tensors{};
+    for (size_t i = 0; i < kept.size(); ++i) ir::replace_uses(node->output(i), kept[i]);
+    holds_all &= !kept.empty();
+  }
+  return holds_all;
+}
+
 /// Replaces the nodes that a format cannot keep by core nodes, in place. They are lowered together, as one function of
 /// whatever they read from the others.
 class Conversion {
@@ -159,7 +174,13 @@ class Conversion {
     for (const auto& [name, output] : graph_.outputs) {
       if (foreign_.contains(&output->producer())) note(results_, output);
     }
-    for (const ir::Node* node : graph_.nodes()) {
+    for (ir::Node* node : graph_.nodes()) {
+      // Waiting for a call or a loop that is kept, and that changes nothing, would draw it into the lowered part.
+      for (ir::Node* before : ir::Nodes(node->control_inputs())) {
+        if (foreign_.contains(node) && !foreign_.contains(before) && !before->regions.empty() &&
+            !target_.assigns(*before))
+          node->erase_control_input(*before);
+      }
       for (const Tensor input : node->inputs()) {
         if (!input || input->producer().cell) continue;
         const bool comes_from_foreign = foreign_.contains(&input->producer());
@@ -203,9 +224,14 @@ class Conversion {
     }
   }
 
-  void prepare_for_target(ir::Graph& lowered) const {
+  void prepare_for_target(ir::Graph& lowered) {
     // A file computes outputs. It neither updates variables nor asserts.
     lowered.exit().clear_control_inputs();
+    if (!keep_derivatives(lowered, target_.keep_derivative)) {
+      for (const auto& [name, weight] : graph_.weights())
+        attributes_[weight->producer().cell.get()][ops::kLostTermsAttribute] = true;
+      add_attributes(graph_);
+    }
     simplify(lowered);
     refuse_user_kernels(lowered);
     hoist_invariants(lowered);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ir/graph.h"
+#include "passes/simplify.h"
 #include "regraft/graph.h"
 
 // The part of saving that all formats share.
@@ -12,6 +13,9 @@ namespace regraft {
 struct ExportTarget {
   /// Whether a node from a file can be written as it is. It is not asked about inputs, weights and constants.
   std::function<bool(const ir::Node&)> keeps;
+  /// Replaces a node that is there only for its derivative, if the format can hold that. The weights of a file that
+  /// loses one are marked, so that training can say so.
+  Rewrite keep_derivative = {};
   /// Rewrites the lowered part, which has been simplified, into the ops and layouts that the format can raise.
   std::function<void(ir::Graph& lowered)> optimize;
   /// Has the last word on the lowered part, once its constants are folded and its weights rearranged.

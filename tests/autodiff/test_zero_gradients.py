@@ -208,3 +208,26 @@ def test_the_probability_under_a_logarithm_can_still_be_differentiated_against()
         return t.graph.gradients(ops.log(p), p)[0]
 
     assert_close(evaluate(slope, np.float32([0, 1])), 1 + np.exp(np.float32([0, -1])))
+
+
+@pytest.mark.parametrize("layer", ["matmul", "conv"])
+@pytest.mark.parametrize("name", ["log", "reciprocal", "unit"])
+def test_padding_that_is_left_out_of_the_loss_spares_the_weights_behind_a_singularity(name, layer, rng):
+    ours, theirs, *_ = SINGULAR.get(name) or (
+        lambda x: x / ops.norm(x, axis=1, keepdims=True),
+        lambda x: x / x.norm(dim=1, keepdim=True),
+    )
+    good = rng.uniform(0.2, 0.8, (2, 3, 6)).astype("float32")
+    weights = rng.normal(size=(3, 3, 2) if layer == "conv" else (3, 3)).astype("float32")
+    w = torch.tensor(weights, requires_grad=True)
+    features = theirs(torch.tensor(good))
+    y = functional.conv1d(features, w) if layer == "conv" else w @ features
+    y.sin().sum().backward()
+
+    def gradient(x, w, counted):
+        result = ops.conv(ours(x), w) if layer == "conv" else w @ ours(x)
+        return x.graph.gradients(ops.where(counted, ops.sin(result), 0), w)
+
+    counted = np.pad(np.ones(y.shape[-1], bool), (0, 3))
+    (actual,) = evaluate(gradient, np.pad(good, [(0, 0), (0, 0), (0, 3)]), weights, counted)
+    assert_close(actual, w.grad.numpy(), 1e-4)

@@ -1,12 +1,12 @@
 """Training a SavedModel of TensorFlow 2 does what its own functions and lists say."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-import keras
 import regraft as rg
 from support import assert_close
 from support.command import succeed
@@ -178,7 +178,7 @@ def test_a_conversion_keeps_how_norms_train_and_names_what_it_lost(source, targe
     np.savez(tmp_path / "data.npz", x=X, y=X[:, :1])
     job = ["--data", "data.npz", "--loss", "mse", "--steps", "1", "-o", "out.onnx"]
     is_same_file = (source, target) == ("saved", "converted")
-    assert ("regularisers or constraints" in succeed("train", target, *job, cwd=tmp_path).stderr) != is_same_file
+    assert ("regularisers, constraints" in succeed("train", target, *job, cwd=tmp_path).stderr) != is_same_file
 
 
 def test_a_custom_gradient_that_the_file_lacks_is_named(tmp_path):

@@ -44,7 +44,7 @@ Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& l
   // `gradient_override_map` leaves this on an op such as Round, to pass gradients straight through it.
   if (attribute_or(node, "_gradient_op_type", std::string()) == "Identity" && inputs.size() == 1 &&
       outputs.size() == 1) {
-    outputs[0] = differentiate_as(outputs[0], ops::cast(inputs[0], outputs[0].dtype()));
+    outputs[0] = straight_through(outputs[0], ops::cast(inputs[0], outputs[0].dtype()));
   }
   return outputs;
 }

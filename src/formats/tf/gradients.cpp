@@ -53,13 +53,8 @@ int64_t argument_for(const proto::MetaGraphDef& file, int id, const std::string&
 
 /// What stands for an object in a function. Null if nothing does.
 Tensor find_object(const proto::MetaGraphDef& file, int id, const std::string& name, const ir::Graph& function) {
-  const auto& objects = file.object_graph_def().nodes();
-  if (id >= 0 && id < objects.size() && objects[id].has_captured_tensor()) {
-    const proto::CapturedTensor& captured = objects[id].captured_tensor();
-    return captured.concrete_function() == name ? find_traced(function, captured.name()) : Tensor();
-  }
-  std::set<std::string> visited;
-  const int64_t from_end = argument_for(file, id, name, visited);
+  const auto [tensor, from_end] = find_capture(file, id, name);
+  if (!tensor.empty()) return find_traced(function, tensor);
   return from_end > 0 && from_end <= std::ssize(function.parameters()) ? function.parameters().end()[-from_end]
                                                                        : Tensor();
 }
@@ -103,18 +98,31 @@ ir::Node& wrap_results(ir::Graph& function, const std::shared_ptr<const Dialect>
 
 }  // namespace
 
+std::pair<std::string, const proto::SavedConcreteFunction*> find_registered_gradient(const proto::MetaGraphDef& file,
+                                                                                     const std::string& op_type) {
+  const auto& all = file.graph_def().library().registered_gradients();
+  const auto entry = std::ranges::find(all, op_type, &proto::RegisteredGradient::registered_op_type);
+  if (entry == all.end()) return {};
+  return {entry->gradient_func(), find_saved(file.object_graph_def(), entry->gradient_func())};
+}
+
+Capture find_capture(const proto::MetaGraphDef& file, int id, const std::string& function) {
+  const auto& objects = file.object_graph_def().nodes();
+  if (id >= 0 && id < objects.size() && objects[id].has_captured_tensor()) {
+    const proto::CapturedTensor& captured = objects[id].captured_tensor();
+    return {captured.concrete_function() == function ? captured.name() : ""};
+  }
+  std::set<std::string> visited;
+  return {.from_end = argument_for(file, id, function, visited)};
+}
+
 void attach_custom_gradients(const proto::MetaGraphDef& file, const std::shared_ptr<const Dialect>& dialect,
                              const std::string& name, ir::Graph& function, const FunctionImporter& import_function) {
   const proto::FunctionDefLibrary& library = file.graph_def().library();
   for (ir::Node* node : function.nodes()) {
     if (!is_op(*node, "IdentityN")) continue;
-    const auto entry =
-        std::ranges::find(library.registered_gradients(), attribute_or(*node, "_gradient_op_type", std::string()),
-                          &proto::RegisteredGradient::registered_op_type);
-    if (entry == library.registered_gradients().end()) continue;
-    // Without its part of the object graph, which freezing drops, the function cannot be connected.
-    const proto::SavedConcreteFunction* saved = find_saved(file.object_graph_def(), entry->gradient_func());
-    std::shared_ptr<ir::Graph> gradient = saved ? import_function(entry->gradient_func()) : nullptr;
+    const auto [rule, saved] = find_registered_gradient(file, attribute_or(*node, "_gradient_op_type", std::string()));
+    std::shared_ptr<ir::Graph> gradient = saved ? import_function(rule) : nullptr;
     if (!gradient) continue;
     attach_traced(file, *saved, name, *node);
     node->regions.push_back({"gradient", std::move(gradient)});

@@ -22,7 +22,7 @@ Tensor fake_quantize(const TfNode& n, Tensor x, Tensor low, Tensor high) {
   const Tensor level = floor((clip(x, bottom, top) - bottom) * ((last - first) / (high - low)) + 0.5);
   // A range that has not been measured yet gives zeros, and passes the whole gradient on.
   const Tensor rounded = where(equal(low, 0) & equal(high, 0), 0, level * step + bottom);
-  return differentiate_as(rounded, where(x < bottom, low, where(x > top, high, x)));
+  return straight_through(rounded, where(x < bottom, low, where(x > top, high, x)));
 }
 
 Tensor quantize_by_attributes(const TfNode& n, Tensor x) {

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "formats/tf/raise/lists.h"
 #include "formats/tf/raise/table.h"
 #include "ir/order.h"
 #include "passes/layout.h"
@@ -108,6 +109,11 @@ void raise_ops(ir::Graph& lowered, const Rewrite& structure) {
     if (outputs.empty()) unsupported("the op {} cannot be written for TensorFlow", node.op);
     return outputs;
   });
+}
+
+void raise_all(ir::Graph& lowered) {
+  expand_splices(lowered);
+  raise_ops(lowered, raise_list_op);
 }
 
 }  // namespace regraft::tf

@@ -16,5 +16,7 @@ void put_channels_last(ir::Graph& lowered);
 /// list op or control flow. `structure` is offered each of those, and may replace it by any mix of standard ops and
 /// core ops, which are raised in their turn.
 void raise_ops(ir::Graph& lowered, const Rewrite& structure = {});
+/// That, with the lists.
+void raise_all(ir::Graph& lowered);
 
 }  // namespace regraft::tf

@@ -4,6 +4,7 @@
 #include "formats/tf/dialect.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
+#include "formats/tf/raise/derivatives.h"
 #include "formats/tf/raise/standard.h"
 #include "formats/tf/trainable.h"
 
@@ -86,6 +87,7 @@ std::string GraphWriter::op_of(const ir::Node& node) const {
   if (node.cell) return "Const";
   if (node.is(ops::while_op)) return "While";
   if (node.is(ops::if_op)) return "If";
+  if (node.is(traced_gradient_op)) return "IdentityN";
   return node.is(ops::fail_op) ? "Assert" : node.op;
 }
 
@@ -123,6 +125,7 @@ void GraphWriter::write_node(const ir::Node& node) {
   if (node.is(ops::while_op)) return write_while(node);
   if (node.is(ops::if_op)) return write_if(node);
   if (node.is(ops::fail_op)) return write_failure(node);
+  if (node.is(traced_gradient_op)) return write_traced_gradient(node);
   if (!node.is(standard_op)) unsupported("the op {} cannot be written for TensorFlow", node.op);
   Names inputs;
   for (const Tensor input : node.inputs()) inputs.push_back(value_of(input));
@@ -135,7 +138,7 @@ void GraphWriter::write_kept(const ir::Node& node) {
   Names inputs;
   for (size_t i = 0; i < node.inputs().size(); ++i) inputs.push_back(input_of(node, i));
   proto::NodeDef kept = kept_definition(node, storage_);
-  library_.adopt_functions(kept, model_of(node).meta_graph->graph_def().library());
+  library_.adopt_functions(kept, *model_of(node).meta_graph);
   proto::NodeDef& definition = add(node, inputs);
   kept.set_name(definition.name());
   kept.mutable_input()->Swap(definition.mutable_input());

@@ -11,8 +11,8 @@ namespace regraft::tf {
 /// Writes nodes that `prepare_export` left: kept ones, standard ops, leaves and control flow.
 class GraphWriter {
  public:
-  GraphWriter(NodeList& nodes, Library& library, Storage storage)
-      : nodes_(nodes), library_(library), storage_(storage) {}
+  GraphWriter(NodeList& nodes, Library& library, Storage storage, std::string function = {})
+      : nodes_(nodes), library_(library), storage_(storage), function_(std::move(function)) {}
 
   /// Gives a node a name that has been reserved, in place of its own.
   void name(const ir::Node& node, std::string name) { names_[&node] = std::move(name); }
@@ -42,6 +42,9 @@ class GraphWriter {
   void write_kept(const ir::Node& node);
   void write_leaf(const ir::Node& node);
 
+  // In gradients.cpp.
+  void write_traced_gradient(const ir::Node& node);
+
   // In regions.cpp.
   void write_while(const ir::Node& node);
   void write_if(const ir::Node& node);
@@ -52,6 +55,8 @@ class GraphWriter {
   NodeList& nodes_;
   Library& library_;
   Storage storage_;
+  /// The name of the function that is being written, if one is.
+  std::string function_;
   std::unordered_map<const ir::Node*, std::string> names_;
   std::unordered_map<Tensor, std::string> values_;
   std::unordered_map<Tensor, std::string> handles_;

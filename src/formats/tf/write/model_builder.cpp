@@ -11,7 +11,7 @@
 #include "formats/tf/dialect.h"
 #include "formats/tf/init_op.h"
 #include "formats/tf/nodes.h"
-#include "formats/tf/raise/lists.h"
+#include "formats/tf/raise/derivatives.h"
 #include "formats/tf/raise/raise.h"
 #include "formats/tf/raise/standard.h"
 #include "ir/lookup.h"
@@ -23,11 +23,6 @@ namespace {
 
 /// That of TensorFlow 2.11, which has every op that we raise to.
 constexpr int kProducer = 1286;
-
-void raise_all(ir::Graph& lowered) {
-  expand_splices(lowered);
-  raise_ops(lowered, raise_list_op);
-}
 
 /// TensorFlow refuses an op from a producer later than the op's retirement.
 int producer_of(const ir::Nodes& nodes) {
@@ -177,9 +172,13 @@ ir::Nodes nodes_needed(const ir::Graph& graph, const SaveOptions& options) {
 }
 
 ModelBuilder::ModelBuilder(ir::Graph& source, const SaveOptions& options, Storage storage,
-                           const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others)
-    : scope_prefix(options.scope.value_or("")), writer(list, library, storage) {
+                           const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others,
+                           bool has_objects)
+    : scope_prefix(options.scope.value_or("")),
+      library(*model.meta_graph.mutable_graph_def(), has_objects),
+      writer(list, library, storage) {
   const ExportTarget target{.keeps = keeps,
+                            .keep_derivative = has_objects ? raise_gradient_rule : raise_stop_gradient,
                             .optimize = put_channels_last,
                             .raise = raise_all,
                             .needs_ranks = saves_gradient(source, options),

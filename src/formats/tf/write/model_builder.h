@@ -23,7 +23,8 @@ ir::Nodes nodes_needed(const ir::Graph& graph, const SaveOptions& options);
 struct ModelBuilder {
   /// `others` are signatures to be written beside the interface that the options give.
   ModelBuilder(ir::Graph& source, const SaveOptions& options, Storage storage,
-               const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others = {});
+               const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others = {},
+               bool has_objects = false);
 
   /// Among `nodes`.
   ir::Nodes variable_leaves() const;
@@ -48,7 +49,7 @@ struct ModelBuilder {
 
   Model model;
   NodeList list{*model.meta_graph.mutable_graph_def()};
-  Library library{*model.meta_graph.mutable_graph_def()};
+  Library library;
   GraphWriter writer;
 };
 

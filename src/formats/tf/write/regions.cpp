@@ -40,7 +40,7 @@ void set_function(proto::NodeDef& node, const std::string& name, const proto::Fu
 
 Names GraphWriter::write_region(const ir::Graph& region, const Names& arguments, proto::FunctionDef& function,
                                 NodeList& nodes) {
-  GraphWriter inner(nodes, library_, Storage::constants);
+  GraphWriter inner(nodes, library_, Storage::constants, function.signature().name());
   for (size_t i = 0; i < arguments.size(); ++i) inner.bind(region.parameters()[i], arguments[i]);
   inner.write(ir::live_nodes(region));
   function.mutable_signature()->set_is_stateful(true);

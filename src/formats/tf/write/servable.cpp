@@ -26,18 +26,13 @@ bool fits_in_function(const ir::Node& node) {
 
 void describe(proto::StructuredValue& structure, const ir::NamedTensors& tensors) {
   auto& fields = *structure.mutable_dict_value()->mutable_fields();
-  for (const auto& [key, tensor] : tensors) {
-    proto::TensorSpecProto& spec = *fields[key].mutable_tensor_spec_value();
-    spec.set_name(key);
-    spec.set_dtype(encode_dtype(type_to_write(tensor)));
-    *spec.mutable_shape() = encode_shape(type_to_write(tensor));
-  }
+  for (const auto& [key, tensor] : tensors) tf::describe(fields[key], key, type_to_write(tensor));
 }
 
 class Servable {
  public:
   Servable(ir::Graph& graph, const SaveOptions& options, const std::vector<Signature>& others)
-      : builder_(graph, options, Storage::variables, fits_in_function, others) {
+      : builder_(graph, options, Storage::variables, fits_in_function, others, true) {
     // TensorFlow flattens a dict in the order of its keys.
     for (Signature& signature : builder_.signatures) {
       std::ranges::sort(signature.inputs, {}, &ir::NamedTensors::value_type::first);
@@ -69,7 +64,7 @@ class Servable {
     for (const auto& [key, input] : signature.inputs) add_argument(function, type_to_write(input));
     for (const Variable& variable : variables_) add_resource_argument(function, type_to_write(variable.leaf->output()));
     NodeList nodes(function);
-    GraphWriter writer(nodes, builder_.library, Storage::variables);
+    GraphWriter writer(nodes, builder_.library, Storage::variables, function.signature().name());
     auto argument = function.signature().input_arg().begin();
     for (const auto& [key, input] : signature.inputs) writer.bind(input, argument++->name());
     for (const Variable& variable : variables_) writer.bind_handle(variable.leaf->output(), argument++->name());
@@ -158,6 +153,16 @@ class Servable {
       value.set_name("VARIABLE_VALUE");
       value.set_full_name(variable.name);
       value.set_checkpoint_key(variable.key);
+    }
+    for (const auto& [function, saved, captures] : builder_.library.gradients()) {
+      proto::SavedConcreteFunction& concrete = (*objects.mutable_concrete_functions())[function] = saved;
+      for (const auto& [holder, tensor] : captures) {
+        concrete.add_bound_inputs(objects.nodes_size());
+        tracked.add_nodes();
+        proto::CapturedTensor& captured = *objects.add_nodes()->mutable_captured_tensor();
+        captured.set_concrete_function(holder);
+        captured.set_name(tensor);
+      }
     }
     for (int id = 0; id < objects.nodes_size(); ++id)
       *tracked.mutable_nodes(id)->mutable_children() = objects.nodes(id).children();

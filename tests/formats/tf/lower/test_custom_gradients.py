@@ -89,3 +89,79 @@ def test_graph_def(tmp_path):
         expected = tf.compat.v1.Session().run(tf.gradients(y, x), {x: X})
     graph = rg.load(tmp_path / "model.pb")
     assert_close(graph.run(graph.gradients("y", "x"), {"x": X})[0], expected[0])
+
+
+def assert_same_gradients(folder, expected, in_tensorflow=True):
+    """Against `X` and the one variable, in regraft and in TensorFlow."""
+    graph = rg.load(folder)
+    for actual, wanted in zip(graph.run(graph.gradients("y", ["X", "w"]), {"X": X}), expected, strict=True):
+        assert_close(actual, wanted)
+    if not in_tensorflow:
+        return
+    loaded, x = tf.saved_model.load(folder), tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = loaded.signatures["serving_default"](X=x)["y"]
+    for actual, wanted in zip(tape.gradient(y, [x, *loaded.trainable_variables]), expected, strict=True):
+        assert_close(actual.numpy(), wanted)
+
+
+def gradients_of(model, w):
+    x = tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = model(x, w)
+    return tape.gradient(y, [x, w])
+
+
+@pytest.mark.parametrize("inlined", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_an_edited_model_is_saved_with_its_rules(name, inlined, tmp_path):
+    _, w = save(MODELS[name], tmp_path / "old")
+    graph = rg.load(tmp_path / "old")
+    if inlined:
+        graph.inline_calls()
+    graph.outputs["y"] = graph.outputs["y"] * 2
+    graph.save(tmp_path / "new")
+    # Once it has loaded them, TensorFlow cannot use its own rules that capture a tensor of a branch.
+    expected = gradients_of(lambda x, w: MODELS[name](x, w) * 2, w)
+    assert_same_gradients(tmp_path / "new", expected, in_tensorflow=name != "branch")
+
+
+def rounded_and_stopped():
+    graph = rg.Graph()
+    x, w = graph.input("X", [None]), graph.variable("w", np.float32([0.5, -1.5, 0.8]))
+    rounded, grown = rg.ops.round(x * w), rg.ops.exp(x)
+    graph.override_gradient(rounded.node, "straight_through")
+    graph.override_gradient(grown.node, lambda inputs, outputs, grads: rg.ops.clip(grads[0] * outputs[0], -1, 1))
+    graph.outputs["y"] = rounded**2 + 3 * grown + x * rg.ops.stop_gradient(w * x)
+    return graph
+
+
+def test_a_users_rules_are_saved(tmp_path):
+    rounded_and_stopped().save(tmp_path)
+    expected = gradients_of(
+        lambda x, w: straight_through(x * w) ** 2 + 3 * clipped(x, 1.0)[0] + x * tf.stop_gradient(w * x),
+        tf.Variable([0.5, -1.5, 0.8]),
+    )
+    assert_same_gradients(tmp_path, expected)
+
+
+def test_a_quantised_graph_stays_trainable(tmp_path):
+    def model(x, w):
+        return tf.quantization.fake_quant_with_min_max_args(x * w, -1, 1) * x
+
+    save(model, tmp_path / "old")
+    graph = rg.load(tmp_path / "old")
+    graph.inline_calls()
+    graph.save(tmp_path / "new")
+    assert_same_gradients(tmp_path / "new", gradients_of(model, tf.Variable([0.5, -1.5, 0.8])))
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.meta", "saved"])
+def test_training_names_the_rules_that_a_format_cannot_hold(name, tmp_path, capfd):
+    rounded_and_stopped().save(tmp_path / name)
+    graph = rg.load(tmp_path / name)
+    loss = rg.ops.sum(graph["y"])
+    rg.train.fit(rg.optim.SGD(0.1).minimize(loss), loss, {"X": X}, batch_size=3, progress=True)
+    assert ("gradient rules" in "".join(capfd.readouterr())) == (name != "saved")
