@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <variant>
@@ -148,7 +150,7 @@ struct SelectOptions {
   std::optional<std::vector<std::string>> ops = {};
   /// The node of this name, and those whose names go on with a slash.
   std::string scope = {};
-  /// A regular expression (ECMAScript) that occurs in the name.
+  /// A regular expression (RE2's syntax) that occurs in the name.
   std::string pattern = {};
 };
 
@@ -297,6 +299,15 @@ class Graph {
 
   /// Writes a model file or folder. Whatever was at `path` stays intact unless all of it could be written.
   void save(const std::string& path, const SaveOptions& options = {}) const;
+  /// What `save` would write, for a format of one file: "onnx" or "graphdef".
+  std::vector<std::byte> to_bytes(const std::string& format, const SaveOptions& options = {}) const;
+
+  /// Assigns the weights and the state from safetensors, .npz, a TensorFlow checkpoint or a weights file of Keras.
+  /// Names and shapes must match, or nothing changes and the error lists those that do not. Unless `strict`, a name
+  /// that only one side has is passed over.
+  void load_weights(const std::string& path, bool strict = true);
+  /// Writes the weights and the state, in the one of those formats that the path implies.
+  void save_weights(const std::string& path) const;
 
   Function compile(const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options = {}) const;
 
@@ -327,6 +338,21 @@ struct LoadOptions {
 
 /// Reads a model, and tells its format from its content.
 Graph load(const std::string& path, const LoadOptions& options = {});
+/// The same for the bytes of a file, which the graph does not keep. A checkpoint must be named in the options.
+Graph load(std::span<const std::byte> bytes, const LoadOptions& options = {});
+
+/// Where a model is saved, and as what.
+struct Destination {
+  /// For the `saved_model.pb` of a SavedModel, its folder.
+  std::string path;
+  std::string format;
+};
+
+/// What `save` makes of a path and of SaveOptions::format. Throws if it would refuse them, whatever the graph.
+Destination destination_of(const std::string& path, const std::optional<std::string>& format = {});
+
+/// The graph as text, with a line for each node.
+std::string to_string(const Graph& graph);
 
 struct WalkOptions {
   /// If given, only these nodes are visited.

@@ -1,8 +1,7 @@
 // Graph, Graft and Function.
-#include <algorithm>
-
 #include "bindings.h"
 #include "costs.h"
+#include "files.h"
 #include "gil.h"
 #include "held.h"
 #include "regraft/message.h"
@@ -181,20 +180,6 @@ Graft graft(Self graph, const Graph& model, As<"Mapping[Any, Operand]"> inputs, 
   return graph.graft(model, options);
 }
 
-std::optional<int> to_opset(nb::handle source) {
-  if (source.is_none()) return std::nullopt;
-  return static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(source), INT32_MIN, INT32_MAX));
-}
-
-void save(Self graph, nb::handle path, nb::handle format, nb::handle inputs, nb::handle outputs, nb::handle opset,
-          nb::handle scope) {
-  const auto to_interface = [&](nb::handle source, const char* what) {
-    return source.is_none() ? std::nullopt : std::optional(to_named_tensors(graph, source, what));
-  };
-  graph.save(to_path(path), {unless_none<std::string>(format), to_interface(inputs, "inputs"),
-                             to_interface(outputs, "outputs"), to_opset(opset), unless_none<std::string>(scope)});
-}
-
 bool contains(Self graph, nb::handle key) {
   if (is_tensor(key)) return graph.contains(from_python<Tensor>(key).node());
   if (is_node(key)) return graph.contains(from_python<Node>(key));
@@ -258,10 +243,6 @@ void bind_building(nb::class_<Held<Graph>>& type) {
            "Copies a model in, with `inputs` standing in for its tensors of those names.")
       .def("extract", extract, "inputs"_a.none(), "outputs"_a.none(),
            "A new graph with what computes `outputs` from `inputs`.")
-      .def("save", save, "path"_a, optional("format"), optional("inputs"), optional("outputs"), optional("opset"),
-           optional("scope"),
-           "Writes the graph as 'onnx', 'graphdef', 'metagraph', 'savedmodel' or 'tensorboard'; by default the path "
-           "tells.")
       .def("lower", &Graph::lower, "A new graph in core ops alone, with every gradient spelt out.");
 }
 
@@ -326,6 +307,7 @@ void bind_graph(nb::module_& module) {
   bind_derivatives(type);
   bind_edits(type);
   bind_steps(type);
+  bind_files(module, type);
   bind_graft(module);
   bind_costs(module);
 

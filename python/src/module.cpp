@@ -8,23 +8,6 @@ namespace {
 
 using namespace nb::literals;
 
-Graph load_model(Path path, Path checkpoint, Str signature, Strs tags, As<"Mapping[str, Shape]"> input_shapes) {
-  LoadOptions options{.signature = unless_none<std::string>(signature)};
-  if (!checkpoint.is_none()) options.checkpoint = to_path(checkpoint);
-  if (!tags.is_none()) {
-    options.tags.emplace();
-    for (const nb::object& tag : one_or_many(tags)) options.tags->push_back(from_python<std::string>(tag));
-  }
-  for (const auto& [name, sizes] : items_of(input_shapes, "input_shapes")) {
-    const PartialShape shape = from_python<PartialShape>(sizes);
-    if (!shape) fail("input_shapes has no shape for {}", quote(from_python<std::string>(name)));
-    options.input_shapes[from_python<std::string>(name)] = *shape;
-  }
-  const std::string file = to_path(path);
-  const WithoutGil released;
-  return load(file, options);
-}
-
 std::vector<Fetch> to_places(const std::vector<nb::object>& items) {
   std::vector<Fetch> places;
   for (const nb::object& item : items) {
@@ -74,8 +57,6 @@ void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) wa
 }
 
 void bind_functions(nb::module_& module) {
-  module.def("load", load_model, "path"_a, nb::kw_only(), optional("checkpoint"), optional("signature"),
-             optional("tags"), optional("input_shapes"), "Reads a model, and tells its format from its content.");
   bind_walk(module, "forward_walk", forward_walk, "The nodes downstream of the seeds, in the graph's order.");
   bind_walk(module, "backward_walk", backward_walk, "The nodes upstream of the seeds, in the graph's order.");
   module.def("set_threads", set_threads, "count"_a, "Sets how many threads a run uses.");

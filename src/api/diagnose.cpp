@@ -2,12 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cerrno>
-#include <cstring>
 #include <filesystem>
-#include <fstream>
 
-#include "base/files.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -16,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
-struct Signature {
+struct Magic {
   size_t offset;
   std::string_view magic;
   const char* verdict;
@@ -29,7 +25,7 @@ constexpr const char* kPointer = "a Git LFS pointer, not the data itself; fetch 
 constexpr const char* kWideText = "UTF-16 text; if it is a model, save it as UTF-8";
 constexpr const char* kPicture = "an image, not an ONNX or TensorFlow model";
 
-constexpr Signature kSignatures[] = {
+constexpr Magic kMagics[] = {
     {0, "version https://git-lfs", kPointer},
     {4, "TFL3", "a TFLite model, which regraft does not read; load the SavedModel or GraphDef that it came from"},
     {4, "ORTM", "in onnxruntime's own ORT format, which regraft does not read; load the ONNX model that it came from"},
@@ -58,30 +54,25 @@ constexpr Signature kSignatures[] = {
 };
 
 /// The two ends of a file, which overlap in a short one.
-struct FileEnds {
-  std::string head = std::string(512, '\0');
+struct HeadAndTail {
+  std::string head;
   std::string tail;
 
-  explicit FileEnds(const std::string& path) {
-    std::ifstream file(path, std::ios::binary | std::ios::ate);
-    if (!file) fail(Error::Kind::file, "{}: {}", path, std::strerror(errno));
-    tail.resize(std::clamp<std::streamoff>(file.tellg(), 0, 1 << 16));
-    file.seekg(-std::ssize(tail), std::ios::end).read(tail.data(), std::ssize(tail));
-    head.resize(file.seekg(0).read(head.data(), std::ssize(head)).gcount());
-  }
+  explicit HeadAndTail(const FileReader& file)
+      : head(file.read(0, 512)), tail(file.read(file.size() - std::min<uint64_t>(file.size(), 1 << 16))) {}
 
   bool has(std::string_view part) const { return head.find(part) != head.npos || tail.find(part) != tail.npos; }
 };
 
 /// A zip archive lists its members at the end.
-const char* verdict_on_zip(const FileEnds& file) {
+const char* verdict_on_zip(const HeadAndTail& file) {
   if (file.has("data.pkl") || file.has("constants.pkl")) return kPyTorch;
   if (file.has("keras_version") || file.has("model.weights.h5")) return "a Keras archive that is damaged or cut short";
   if (file.has(".npy")) return "an archive of NumPy arrays, not an ONNX or TensorFlow model";
   return "a zip archive; unpack it, and load the ONNX or TensorFlow model inside";
 }
 
-const char* verdict_on(const FileEnds& file) {
+const char* verdict_on(const HeadAndTail& file) {
   const std::string_view head = file.head;
   if (head.empty()) return "empty";
   if (head.starts_with("PK\x03\x04")) return verdict_on_zip(file);
@@ -91,7 +82,7 @@ const char* verdict_on(const FileEnds& file) {
   for (const std::string_view opening : {"<!", "<?xml", "<html", "<HTML", "<head", "<body", "<title", "<Error"}) {
     if (content.starts_with(opening)) return kWebPage;
   }
-  for (const auto& [offset, magic, verdict] : kSignatures) {
+  for (const auto& [offset, magic, verdict] : kMagics) {
     if (offset < head.size() && head.substr(offset).starts_with(magic)) return verdict;
   }
   return nullptr;
@@ -114,7 +105,9 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
 
 }  // namespace
 
-void refuse_known_non_models(const std::string& path) {
+void refuse_unreadable(const ModelSource& source) {
+  if (source.bytes) return;
+  const std::string& path = source.path;
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
   if (status.type() == fs::file_type::not_found) {
@@ -123,16 +116,20 @@ void refuse_known_non_models(const std::string& path) {
   }
   if (error) fail(Error::Kind::file, "{}: {}", path, error.message());
   if (is_directory(status)) {
-    if (const fs::path inner = fs::path(path) / "saved_model.pb"; exists(inner, error)) refuse_known_non_models(inner);
+    if (const fs::path inner = fs::path(path) / "saved_model.pb"; exists(inner, error)) {
+      refuse_unreadable({inner});
+      if (const char* verdict = verdict_on(HeadAndTail(FileReader(inner)))) fail("{} is {}", inner.string(), verdict);
+    }
     return;
   }
   if (!is_regular_file(status)) fail(Error::Kind::file, "{} is not a regular file", path);
-  if (const char* verdict = verdict_on(FileEnds(path))) fail("{} is {}", path, verdict);
 }
 
-void refuse_unrecognized(const std::string& path) {
-  if (is_folder(path)) refuse_folder(path);
-  const FileEnds file(path);
+void refuse_unrecognized(const ModelSource& source) {
+  const std::string& path = source.path;
+  if (!source.is_file()) refuse_folder(path);
+  const HeadAndTail file(source.open());
+  if (const char* verdict = verdict_on(file)) fail("{} is {}", path, verdict);
   constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
   if (file.tail.ends_with(kTableMagic) || fs::path(path).extension().string().starts_with(".data-")) {
     fail("{} is part of a checkpoint, which holds weights but no graph; load the model, with it as 'checkpoint'", path);
@@ -144,7 +141,9 @@ void refuse_unrecognized(const std::string& path) {
   fail("{} is not an ONNX or TensorFlow model, or is one that is truncated or damaged near its start", path);
 }
 
-Error with_missing_downloads(const Error& error, const std::string& path) {
+Error with_missing_downloads(const Error& error, const ModelSource& source) {
+  if (source.bytes) return error;
+  const std::string& path = source.path;
   std::error_code ignored;
   const fs::path folder = is_folder(path) ? fs::path(path) : fs::absolute(path, ignored).parent_path();
   const std::string_view message = error.what();
@@ -153,7 +152,7 @@ Error with_missing_downloads(const Error& error, const std::string& path) {
       const std::string name = entry.filename();
       const bool is_named = message.find(name + "'") != std::string_view::npos;
       if (!is_named || !is_file(entry)) continue;
-      const char* verdict = verdict_on(FileEnds(entry));
+      const char* verdict = verdict_on(HeadAndTail(FileReader(entry)));
       if (verdict == kPointer || verdict == kWebPage)
         return {error.kind(), text("{}; {} is {}", message, quote(name), verdict)};
     }

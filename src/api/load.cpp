@@ -1,11 +1,10 @@
 #include <algorithm>
+#include <filesystem>
 
 #include "api/diagnose.h"
+#include "api/formats.h"
 #include "api/named.h"
-#include "formats/keras/metadata.h"
-#include "formats/keras/read.h"
-#include "formats/onnx/read.h"
-#include "formats/tf/read.h"
+#include "api/training.h"
 #include "ir/graph.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
@@ -36,46 +35,57 @@ void set_input_shapes(ir::Graph& graph, const std::string& path, const std::map<
   }
 }
 
-void refuse_tensorflow_options(const std::string& path, const LoadOptions& options, std::string_view format) {
-  if (options.checkpoint || options.signature || options.tags)
-    fail("{} is {} model; a checkpoint, a signature and tags are only for TensorFlow models", path, format);
+/// A save that was killed among its renames has left no main file.
+void finish_interrupted_save(const std::string& path) {
+  if (!is_file(path))
+    finish_interrupted(is_folder(path) ? path : (std::filesystem::path(".") / path).parent_path().string());
 }
 
-void read(const std::string& path, const LoadOptions& options, const Graph& model) {
-  ir::Graph& graph = *model.operator->();
-  if (keras::recognizes(path)) {
-    refuse_tensorflow_options(path, options, "a Keras");
-    keras::read(path, graph);
-  } else if (onnx::recognizes(path)) {
-    refuse_tensorflow_options(path, options, "an ONNX");
-    onnx::read(path, graph);
-  } else if (tf::recognizes(path)) {
-    const auto run = [&](const ir::Nodes& nodes) {
-      std::vector<Fetch> targets;
-      for (ir::Node* node : nodes) targets.emplace_back(Node(node));
-      model.compile(targets, {})({});
-    };
-    tf::read(path, options, {run, keras::read_metadata}, graph);
-  } else {
-    refuse_unrecognized(path);
+const Format& sniff_format(const ModelSource& source) {
+  for (const Format& format : model_formats()) {
+    if (format.sniff && format.sniff(source)) return format;
   }
+  refuse_unrecognized(source);
+}
+
+Graph read_model(const ModelSource& source, const LoadOptions& options) {
+  refuse_unreadable(source);
+  const Format& format = sniff_format(source);
+  if (!format.takes_checkpoint && (options.checkpoint || options.signature || options.tags)) {
+    fail("{} is {}; a checkpoint, a signature and tags are only for TensorFlow models", source.path, format.noun);
+  }
+  Graph model;
+  try {
+    format.read(source, options, model);
+  } catch (const Error& error) {
+    throw with_missing_downloads(error.within(source.path), source);
+  }
+  set_input_shapes(*model.operator->(), source.path, options.input_shapes);
+  model->invalidate_facts();
+  return model;
 }
 
 }  // namespace
 
 Graph load(const std::string& path, const LoadOptions& options) {
-  const std::string located = tf::locate(path);
-  if (!keras::recognizes(located)) refuse_known_non_models(located);
-  Graph model;
-  ir::Graph& graph = *model.operator->();
-  try {
-    read(located, options, model);
-  } catch (const Error& error) {
-    throw with_missing_downloads(error, located);
+  finish_interrupted_save(path);
+  return read_model({locate_model(path)}, options);
+}
+
+Graph load(std::span<const std::byte> bytes, const LoadOptions& options) {
+  return read_model({"<bytes>", std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size())}, options);
+}
+
+std::optional<NamedArrays> read_framework_weights(const Graph& graph, const std::string& path) {
+  finish_interrupted_save(path);
+  for (const WeightsFormat& format : weights_formats()) {
+    try {
+      if (format.sniff(path)) return format.read(path, variables_of(*graph.operator->()));
+    } catch (const Error& error) {
+      throw error.within(path);
+    }
   }
-  set_input_shapes(graph, located, options.input_shapes);
-  graph.invalidate_facts();
-  return model;
+  return std::nullopt;
 }
 
 }  // namespace regraft

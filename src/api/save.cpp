@@ -1,80 +1,88 @@
 #include "api/save.h"
 
-#include <algorithm>
-#include <cctype>
-#include <filesystem>
-
+#include "api/formats.h"
 #include "api/training.h"
-#include "base/files.h"
-#include "formats/onnx/write.h"
-#include "formats/tf/write.h"
-#include "ir/graph.h"
-#include "regraft/graph.h"
 #include "regraft/message.h"
 
 namespace regraft {
 namespace {
 
-struct Format {
-  std::string name;
-  /// Those that imply it. A folder has none.
-  std::vector<std::string> extensions;
-  void (*write)(ir::Graph&, const std::string& path, const SaveOptions&);
-};
-
-const Format& choose_format(const std::string& path, const std::optional<std::string>& name) {
-  static const Format formats[] = {
-      {"onnx", {".onnx"}, onnx::write},
-      {"graphdef", {".pb", ".pbtxt"}, tf::write_graph_def},
-      {"metagraph", {".meta"}, tf::write_meta_graph},
-      {"savedmodel", {""}, tf::write_saved_model},
-      {"tensorboard", {}, tf::write_event_file},
-  };
-  std::string extension = is_folder(path) ? "" : std::filesystem::path(path).extension().string();
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+const Format& format_to_write(const std::string& path, const std::optional<std::string>& name) {
   std::vector<std::string> names;
-  for (const Format& format : formats) {
-    if (name ? *name == format.name : std::ranges::count(format.extensions, extension) > 0) return format;
-    names.push_back(format.name);
+  for (const Format& format : model_formats()) {
+    if (!format.write) continue;
+    if (name ? *name == format.name : has_extension(path, format.extensions)) return format;
+    names.emplace_back(format.name);
   }
-  if (name) fail("there is no format {}; there are {}", quote(*name), quote_all(names));
+  if (name) fail("there is no format {} to save in; there are {}", quote(*name), quote_all(names));
   fail("cannot tell a format from the extension of {}; name one of {}", path, quote_all(names));
+}
+
+SaveRequest request_for(const Graph& graph, const Format& format, const SaveOptions& options) {
+  if (options.opset && !format.takes_opset) fail("an opset is for ONNX, but this is to be a {}", format.name);
+  const bool has_outputs = options.outputs ? !options.outputs->empty() : options.scope || !graph->outputs.empty();
+  if (!has_outputs && format.needs_outputs)
+    fail("the graph declares no outputs; declare some, or pass them as `outputs`");
+  SaveRequest request{*graph.operator->(), options};
+  if (const std::optional<Node> step = options.scope ? std::nullopt : graph.training_step()) {
+    // The nodes of the step are no part of the model.
+    if (!options.outputs) request.options.outputs = graph.outputs();
+    request.step = [graph, step] {
+      NamedTensors reported;
+      for (const Tensor tensor : step->inputs()) reported.emplace_back(tensor.name(), tensor);
+      return stateless_step(*graph.operator->(), *step->operator->(), reported, true);
+    };
+  }
+  return request;
 }
 
 }  // namespace
 
-void check_destination(const std::string& path) {
-  if (is_folder(path)) tf::check_replaceable(path);
-}
+void check_destination(const std::string& path) { destination_of(path); }
 
 std::string model_path(const std::string& path, const std::optional<std::string>& format) {
-  const std::filesystem::path file(path);
-  const std::filesystem::path folder = file.has_parent_path() ? file.parent_path() : ".";
-  const bool is_part = file.stem() == "saved_model" && is_file(path) && is_folder(folder / "variables") &&
-                       (file.extension() == ".pb" || file.extension() == ".pbtxt");
-  return is_part && format.value_or("savedmodel") == "savedmodel" ? folder.string() : path;
+  return whole_model(path, format);
 }
 
-void Graph::save(const std::string& destination, const SaveOptions& options) const {
-  if (destination.empty()) fail("cannot save to an empty path");
-  const std::string path = model_path(destination, options.format);
-  const Format& format = choose_format(path, options.format);
-  if (options.opset && format.name != "onnx") fail("an opset is for ONNX, but {} is to be a {}", path, format.name);
-  const bool has_outputs = options.outputs ? !options.outputs->empty() : options.scope || !graph_->outputs.empty();
-  if (!has_outputs && (format.name == "onnx" || format.name == "savedmodel")) {
-    fail("cannot save {}: the graph declares no outputs; declare some, or pass them as `outputs`", path);
-  }
-  const std::optional<Node> step = options.scope ? std::nullopt : training_step();
-  if (!step) return format.write(*graph_, path, options);
+Destination destination_of(const std::string& path, const std::optional<std::string>& format) {
+  if (path.empty()) fail("cannot save to an empty path");
+  const std::string whole = whole_model(path, format);
+  const Format& chosen = format_to_write(whole, format);
+  if (chosen.check) chosen.check(whole);
+  return {whole, std::string(chosen.name)};
+}
 
-  // The nodes of the step are no part of the model, and only ONNX has another place for them.
-  SaveOptions model = options;
-  if (!model.outputs) model.outputs = outputs();
-  if (format.name != "onnx") return format.write(*graph_, path, model);
-  NamedTensors reported;
-  for (const Tensor tensor : step->inputs()) reported.emplace_back(tensor.name(), tensor);
-  const Graph algorithm = stateless_step(*graph_, *step->operator->(), reported, true);
-  onnx::write_with_step(*graph_, algorithm.operator->(), path, model);
+void Graph::save(const std::string& path, const SaveOptions& options) const {
+  const Destination destination = destination_of(path, options.format);
+  const Format& format = format_to_write(path, destination.format);
+  try {
+    format.write(request_for(*this, format, options), destination.path);
+  } catch (const Error& error) {
+    // An error about a file names it already.
+    if (error.kind() == Error::Kind::file || error.kind() == Error::Kind::missing_file) throw;
+    throw error.within("cannot save " + destination.path);
+  }
+}
+
+std::vector<std::byte> Graph::to_bytes(const std::string& format, const SaveOptions& options) const {
+  const Format& chosen = format_to_write({}, format);
+  if (!chosen.encode) fail("the format {} is more than one file, so it has no bytes; save it to a path", quote(format));
+  if (options.format.value_or(format) != format) fail("the options name another format than {}", quote(format));
+  std::vector<std::byte> bytes;
+  chosen.encode(request_for(*this, chosen, options), [&](std::string_view piece) {
+    const auto* first = reinterpret_cast<const std::byte*>(piece.data());
+    bytes.insert(bytes.end(), first, first + piece.size());
+  });
+  return bytes;
+}
+
+bool write_framework_weights(const Graph& graph, const std::string& path) {
+  for (const WeightsFormat& format : weights_formats()) {
+    if (path.empty() || !has_extension(path, format.extensions)) continue;
+    format.write(path, variables_of(*graph.operator->()));
+    return true;
+  }
+  return false;
 }
 
 }  // namespace regraft

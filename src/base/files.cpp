@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cctype>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <utility>
 #include <vector>
 
@@ -20,6 +22,11 @@ namespace regraft {
 namespace {
 
 namespace fs = std::filesystem;
+
+[[noreturn]] void fail_to_read(const std::string& name, int cause = errno) {
+  fail(cause == ENOENT ? Error::Kind::missing_file : Error::Kind::file, "cannot read {}: {}", name,
+       std::strerror(cause));
+}
 
 [[noreturn]] void fail_to_write(const std::string& name, int cause = errno) {
   fail(cause == ENOENT ? Error::Kind::missing_file : Error::Kind::file, "cannot write {}: {}", name,
@@ -31,6 +38,7 @@ fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.
 /// All but the folders at any depth below `folder`, relative to it.
 std::vector<fs::path> files_below(const fs::path& folder, std::error_code& error) {
   std::vector<fs::path> files;
+  if (fs::is_symlink(folder, error)) return files;
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     if (!is_directory(entry->symlink_status(error))) files.push_back(entry->path().lexically_relative(folder));
   }
@@ -39,39 +47,34 @@ std::vector<fs::path> files_below(const fs::path& folder, std::error_code& error
 
 bool is_scratch(const fs::path& name) { return name.string().starts_with(".regraft-") && name.extension() == ".part"; }
 
-/// The scratch folder that a symbolic link leads into, or nothing.
-fs::path scratch_behind(const fs::path& link) {
-  std::error_code ignored;
-  const fs::path target = fs::read_symlink(link, ignored);
-  const auto found = std::find_if(target.begin(), target.end(), is_scratch);
-  return found == target.end() ? fs::path() : *found;
-}
+// Several files cannot be renamed at once. So the new ones wait in a scratch folder, the main file in `last` and its
+// companions in `new`. The old ones move to `old`, the main file first, and then the new ones move in, the main file
+// last. Once the old main file is gone, whoever finds the folder can finish the job.
 
-/// Whether a Replacement was cut short here, so that this holds the only copy of a file.
-bool is_needed(const fs::path& scratch) {
+/// The main file, if it is waiting and its place is empty.
+std::optional<fs::path> pending_file(const fs::path& scratch) {
   std::error_code ignored;
-  for (const char* side : {"old", "new"}) {
-    for (const fs::path& name : files_below(scratch / side, ignored)) {
-      const fs::path place = scratch.parent_path() / name;
-      const bool is_moved_out =
-          !is_taken(place) && is_taken(scratch / "old" / name) && is_taken(scratch / "new" / name);
-      if (is_moved_out || scratch_behind(place) == scratch.filename()) return true;
-    }
+  for (const fs::path& name : files_below(scratch / "last", ignored)) {
+    if (!is_taken(scratch.parent_path() / name)) return name;
   }
-  return false;
+  return std::nullopt;
 }
 
-/// A lock, unlike a process id, is gone with its holder, and means the same in every container.
-void clear_abandoned(const fs::path& parent) {
+bool move_file(const fs::path& from, const fs::path& to) {
+  std::error_code ignored;
+  fs::create_directories(folder_of(to), ignored);
+  return std::rename(from.c_str(), to.c_str()) == 0;
+}
+
+/// Returns whether no file is left waiting.
+bool move_in(const fs::path& scratch) {
+  const std::optional<fs::path> main = pending_file(scratch);
+  if (!main) return true;
   std::error_code error;
-  for (fs::directory_iterator entry(parent, error), end; !error && entry != end; entry.increment(error)) {
-    if (!is_scratch(entry->path().filename())) continue;
-    const int descriptor = open(entry->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-    if (descriptor < 0) continue;
-    std::error_code ignored;
-    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0 && !is_needed(*entry)) fs::remove_all(*entry, ignored);
-    close(descriptor);
+  for (const fs::path& name : files_below(scratch / "new", error)) {
+    if (!move_file(scratch / "new" / name, scratch.parent_path() / name)) return false;
   }
+  return !error && move_file(scratch / "last" / *main, scratch.parent_path() / *main);
 }
 
 bool names_descriptor(const fs::path& path) {
@@ -100,88 +103,30 @@ void fill_draft(const fs::path& folder, const FillFolder& fill, const fs::path& 
   }
 }
 
-/// Several files cannot be renamed at once. So their names first become symbolic links that lead to the old files by
-/// way of one more link. Renaming another link over that one is the instant at which all change.
-class Replacement {
- public:
-  explicit Replacement(const fs::path& path) : path_(path), scratch_(folder_of(path), path) {}
-
-  void run(const FillFolder& fill) {
-    make_folder(inside("new"));
-    fill_draft(inside("new"), fill, path_.parent_path());
-    list_new_files();
-    if (make_links()) {
-      for (const fs::path& name : names_) move(inside("links") / name, place_of(name));
-      move(inside("next"), inside("current"));
-    } else {
-      for (auto name = names_.rbegin(); name != names_.rend(); ++name) {
-        if (is_taken(place_of(*name))) move(place_of(*name), inside("old") / *name);
-      }
+void check_place(const fs::path& folder, const fs::path& name) {
+  if (is_folder(folder / name)) fail_to_write(folder / name, EISDIR);
+  std::error_code ignored;
+  for (fs::path inner = name.parent_path(); !inner.empty(); inner = inner.parent_path()) {
+    const fs::path place = folder / inner;
+    if (fs::is_symlink(place, ignored)) {
+      fail(Error::Kind::file, "cannot write {}: {} is a link to a folder that others may share; save to a new folder",
+           (folder / name).string(), place.string());
     }
-    for (const fs::path& name : names_) move(inside("new") / name, place_of(name));
+    if (is_taken(place) && access((place / "").c_str(), W_OK) != 0) fail_to_write(folder / name);
   }
+}
 
- private:
-  fs::path inside(const char* name) const { return fs::path(scratch_.path()) / name; }
-  fs::path place_of(const fs::path& name) const { return path_.parent_path() / name; }
-
-  void make_folder(const fs::path& folder) const {
-    std::error_code error;
-    if (fs::create_directories(folder, error); error) fail_to_write(path_, error.value());
+/// Moves all the files that are there, or none.
+void move_out(const std::vector<fs::path>& names, const fs::path& from, const fs::path& to) {
+  for (auto name = names.begin(); name != names.end(); ++name) {
+    if (!is_taken(from / *name) || move_file(from / *name, to / *name)) continue;
+    const int cause = errno;
+    const fs::path stuck = from / *name;
+    for (auto moved = std::make_reverse_iterator(name); moved != names.rend(); ++moved)
+      move_file(to / *moved, from / *moved);
+    fail_to_write(stuck, cause);
   }
-
-  void list_new_files() {
-    std::error_code error;
-    names_ = files_below(inside("new"), error);
-    if (error) fail_to_write(path_, error.value());
-    std::partition(names_.begin(), names_.end(), [&](const fs::path& name) { return name != path_.filename(); });
-    for (const fs::path& name : names_) {
-      if (is_folder(place_of(name))) fail_to_write(place_of(name), EISDIR);
-      for (fs::path folder = name.parent_path(); !folder.empty(); folder = folder.parent_path()) {
-        if (!fs::is_symlink(place_of(folder), error)) continue;
-        fail(Error::Kind::file, "cannot write {}: {} is a link to a folder that others may share; save to a new folder",
-             place_of(name).string(), place_of(folder).string());
-      }
-      for (const fs::path& side : {inside("old"), inside("links"), folder_of(path_)})
-        make_folder(folder_of(side / name));
-      copy_permissions(place_of(name), inside("new") / name);
-    }
-  }
-
-  bool make_links() const {
-    for (const fs::path& name : names_) {
-      std::error_code missing;
-      std::error_code ignored;
-      const fs::path old = fs::canonical(place_of(name), missing);
-      const auto keep = fs::is_symlink(place_of(name), ignored) ? symlink : link;
-      if (!missing && keep(old.c_str(), (inside("old") / name).c_str()) != 0) return give_up_links();
-      const fs::path by_way_of_current = fs::path(scratch_.path()).filename() / "current" / name;
-      const fs::path target = by_way_of_current.lexically_relative(folder_of(name));
-      if (symlink(target.c_str(), (inside("links") / name).c_str()) != 0) return give_up_links();
-    }
-    // Whoever may read the files now reads them through this folder.
-    chmod(scratch_.path().c_str(), 0711);
-    const bool has_switch =
-        symlink("old", inside("current").c_str()) == 0 && symlink("new", inside("next").c_str()) == 0;
-    return has_switch || give_up_links();
-  }
-
-  /// Renaming a file over a hard link to itself would do nothing.
-  bool give_up_links() const {
-    if (errno == ENOSPC || errno == EDQUOT) fail_to_write(path_);
-    for (const fs::path& name : names_) unlink((inside("old") / name).c_str());
-    return false;
-  }
-
-  void move(const fs::path& from, const fs::path& to) const {
-    if (std::rename(from.c_str(), to.c_str()) != 0) fail_to_write(path_);
-  }
-
-  fs::path path_;
-  ScratchFolder scratch_;
-  /// That of `path_` comes last.
-  std::vector<fs::path> names_;
-};
+}
 
 }  // namespace
 
@@ -210,6 +155,60 @@ bool is_same_file(const std::string& a, const std::string& b) {
   return fs::equivalent(a, b, ignored);
 }
 
+std::string extension_of(const std::string& path) {
+  std::string extension = fs::path(path).extension();
+  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension;
+}
+
+FileReader::FileReader(const std::string& path, std::optional<std::string_view> bytes)
+    : path_(path), bytes_(bytes.value_or("")), size_(bytes_.size()) {
+  if (bytes) return;
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor_ < 0) fail_to_read(path);
+  struct stat status = {};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    fail(Error::Kind::file, "{} is not a regular file", quote(path));
+  }
+  size_ = status.st_size;
+}
+
+FileReader::~FileReader() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void FileReader::read(uint64_t offset, void* destination, uint64_t length) const {
+  for (uint64_t done = 0; done < length;) {
+    char* rest = static_cast<char*>(destination) + done;
+    const ssize_t count = descriptor_ < 0
+                              ? static_cast<ssize_t>(bytes_.copy(rest, length - done, std::min(offset + done, size_)))
+                              : pread(descriptor_, rest, length - done, static_cast<off_t>(offset + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) fail_to_read(path_, count < 0 ? errno : ENODATA);
+    done += count;
+  }
+}
+
+std::string FileReader::read(uint64_t offset, uint64_t limit) const {
+  std::string content(std::min(size_ - std::min(offset, size_), limit), '\0');
+  read(offset, content.data(), content.size());
+  return content;
+}
+
+std::string read_file(const std::string& path) {
+  if (is_file(path)) return FileReader(path).read();
+  std::ifstream pipe(path, std::ios::binary);
+  if (!pipe || is_folder(path)) fail_to_read(path, pipe ? EISDIR : errno);
+  return {std::istreambuf_iterator<char>(pipe), {}};
+}
+
+void make_folder(const std::string& folder) {
+  std::error_code error;
+  if (fs::create_directories(folder, error); error) fail_to_write(folder, error.value());
+}
+
 FileWriter::FileWriter(const std::string& path, std::string name)
     : name_(std::move(name)), descriptor_(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_to_write(name_);
@@ -235,7 +234,7 @@ void FileWriter::finish() {
 
 ScratchFolder::ScratchFolder(const std::string& parent, const std::string& purpose) {
   static std::atomic<int> count = 0;
-  clear_abandoned(parent);
+  finish_interrupted(parent);
   while (true) {
     path_ = fs::path(parent) / text(".regraft-{}-{}.part", getpid(), count++);
     if (mkdir(path_.c_str(), 0700) != 0) {
@@ -252,7 +251,7 @@ ScratchFolder::ScratchFolder(const std::string& parent, const std::string& purpo
 
 ScratchFolder::~ScratchFolder() {
   std::error_code ignored;
-  if (!is_needed(path_)) fs::remove_all(path_, ignored);
+  if (!pending_file(path_)) fs::remove_all(path_, ignored);
   close(descriptor_);
 }
 
@@ -279,9 +278,23 @@ void replace_file(const std::string& path, std::string_view content) {
 }
 
 void replace_together(const std::string& path, const FillFolder& fill) {
-  Replacement(path).run(fill);
-  // The old files may have been links into what an interrupted replacement left.
-  clear_abandoned(folder_of(path));
+  const fs::path folder = fs::path(path).parent_path();
+  const fs::path main = fs::path(path).filename();
+  const ScratchFolder holder(folder_of(path), path);
+  const fs::path scratch = holder.path();
+  make_folder(scratch / "new");
+  fill_draft(scratch / "new", fill, folder);
+  std::error_code error;
+  std::vector<fs::path> names = files_below(scratch / "new", error);
+  if (error) fail_to_write(path, error.value());
+  std::partition(names.begin(), names.end(), [&](const fs::path& name) { return name == main; });
+  for (const fs::path& name : names) {
+    check_place(folder, name);
+    copy_permissions(folder / name, scratch / "new" / name);
+  }
+  if (!move_file(scratch / "new" / main, scratch / "last" / main)) fail_to_write(path);
+  move_out(names, folder, scratch / "old");
+  if (!move_in(scratch)) fail_to_write(text("{}, whose old and new files are in {}", path, holder.path()));
 }
 
 void replace_in_folder(const std::string& folder, const std::string& name, const FillFolder& fill) {
@@ -290,7 +303,7 @@ void replace_in_folder(const std::string& folder, const std::string& name, const
   if (!error) fs::create_directories(target.parent_path(), error);
   if (error) fail_to_write(folder, error.value());
   if (path_exists(target)) {
-    clear_abandoned(target.parent_path());
+    finish_interrupted(target.parent_path());
     return replace_together(fs::path(folder) / name, fill);
   }
   const ScratchFolder scratch(target.parent_path(), folder);
@@ -300,18 +313,20 @@ void replace_in_folder(const std::string& folder, const std::string& name, const
   if (std::rename(draft.c_str(), target.c_str()) != 0) fail_to_write(folder);
 }
 
-bool is_vacant(const std::string& folder) {
+// A lock, unlike a process id, is gone with its holder, and means the same in every container.
+void finish_interrupted(const std::string& folder) {
   std::error_code error;
-  bool has_scratch = false;
-  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    if (is_scratch(entry->path().filename())) {
-      has_scratch = true;
-      entry.disable_recursion_pending();
-    } else if (!is_folder(entry->path()) && scratch_behind(*entry).empty()) {
-      return false;
-    }
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    if (!is_scratch(entry->path().filename())) continue;
+    const int descriptor = open(entry->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) continue;
+    std::error_code ignored;
+    // What another user has left is not to be moved among this one's files.
+    struct stat status = {};
+    const bool is_own = fstat(descriptor, &status) == 0 && status.st_uid == geteuid();
+    if (is_own && flock(descriptor, LOCK_EX | LOCK_NB) == 0 && move_in(*entry)) fs::remove_all(*entry, ignored);
+    close(descriptor);
   }
-  return !error && (has_scratch || fs::is_empty(folder, error));
 }
 
 }  // namespace regraft

@@ -4,74 +4,28 @@
 #include <algorithm>
 
 #include "edit/channel_run.h"
+#include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "formats/keras/dialect.h"
-#include "formats/onnx/dialect.h"
-#include "formats/tf/nodes.h"
 #include "ir/order.h"
-#include "ops/convolution.h"
 #include "ops/elementwise.h"
-#include "ops/matmul.h"
 #include "regraft/graph.h"
 
 namespace regraft {
 namespace {
 
-using tf::attribute_or;
 using Values = ChannelRun::Values;
 
-/// A node that is linear in its first input and in its second, the weights, which are fixed.
-struct Product {
-  /// The axes of the weights that the channels of the result, and those of the operand, run along.
-  int out_axis;
-  int in_axis;
-  /// Of the result and of the operand.
-  int channel_axis;
-  /// Whether a third input is added to each channel.
-  bool takes_bias = false;
-};
-
-std::optional<Product> describe_product(const ir::Node& node, int last, Tensor y) {
-  const auto of_matrices = [&](bool transposed, bool takes_bias = false) {
-    return last == 1 ? std::optional(Product{transposed ? 0 : 1, transposed ? 1 : 0, y.rank() - 1, takes_bias})
-                     : std::nullopt;
-  };
-  if (node.is(ops::conv_op)) return Product{0, 1, 1};
-  if (node.is(ops::matmul_op) && !node.params.as<ops::Matmul>().transpose_a)
-    return of_matrices(node.params.as<ops::Matmul>().transpose_b);
-  if (is_among(node, {"MatMul"}) && !attribute_or(node, "transpose_a", false))
-    return of_matrices(attribute_or(node, "transpose_b", false));
-  // The output channels of a depthwise filter run along its last two axes together.
-  if (tf::is_op(node, {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}))
-    return Product{last, last - 1, channel_axis_by_format(node, y)};
-  if (keras::is_layer(node, {"Dense", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv1D", "DepthwiseConv2D"})) {
-    const keras::Config config = keras::config_of(node);
-    const bool channels_first = config.word("data_format", "") == "channels_first";
-    if (config.word("activation", "linear") != "linear") return {};
-    return Product{last, last - 1, channels_first ? y.rank() - last : y.rank() - 1, config.flag("use_bias", true)};
-  }
-  if (onnx::is_standard(node, "Conv")) return Product{0, 1, 1, true};
-  if (onnx::is_standard(node, "ConvTranspose") && attribute_or(node, "group", int64_t{1}) == 1)
-    return Product{1, 0, 1, true};
-  if (onnx::is_standard(node, "Gemm") && onnx::record_of(node)->opset >= 7 && attribute_or(node, "beta", 1.0) == 1 &&
-      attribute_or(node, "transA", int64_t{0}) == 0) {
-    return of_matrices(attribute_or(node, "transB", int64_t{0}) != 0, true);
-  }
-  return {};
+/// A linear layer that is nothing more, and whose weights are fixed.
+std::optional<LinearLayer> as_product(const ir::Node& node) {
+  if (node.output_count() != 1 || !node.control_inputs().empty() || !node.control_users().empty()) return {};
+  const std::optional<LinearLayer> layer = as_linear(node);
+  if (!layer || layer->has_activation || node.output().rank() == 0 || node.output()->failure) return {};
+  return node.input(1)->type().is_static() && !fixed_sources(node.input(1)).empty() ? layer : std::nullopt;
 }
 
-std::optional<Product> as_product(const ir::Node& node) {
-  if (node.inputs().size() < 2 || node.output_count() != 1 || !node.input(1)) return {};
-  if (!node.control_inputs().empty() || !node.control_users().empty()) return {};
-  const Tensor y = node.output();
-  if (!node.input(1)->type().is_static() || !y.has_rank() || y.rank() == 0 || y->failure) return {};
-  const std::optional<Product> product = describe_product(node, node.input(1).rank() - 1, y);
-  return product && !fixed_sources(node.input(1)).empty() ? product : std::nullopt;
-}
-
-class Folder {
+class BatchNormFolder {
  public:
-  explicit Folder(Graph graph) : graph_(std::move(graph)), edit_(*graph_.operator->()) {}
+  explicit BatchNormFolder(Graph graph) : graph_(std::move(graph)), edit_(*graph_.operator->()) {}
 
   int64_t run(FoldInto into) {
     int64_t count = 0;
@@ -84,7 +38,7 @@ class Folder {
     }
     edit_.commit("cannot fold the batch norms");
     remove_unused(*graph_.operator->(), leftovers_);
-    for (const auto& [node, node_name, tensor_name] : successors_) {
+    for (const auto& [node, node_name, tensor_name] : pending_names_) {
       graph_->set_name(*node, node_name);
       graph_->set_name(node->output(), tensor_name);
     }
@@ -93,7 +47,7 @@ class Folder {
 
  private:
   /// A new node, and the names that it takes once the old ones are gone.
-  struct Successor {
+  struct PendingName {
     ir::Node* node;
     std::string node_name;
     std::string tensor_name;
@@ -101,7 +55,7 @@ class Folder {
 
   /// product(x, w) * s + b is product(x, w * s) + b.
   bool fold_after(ir::Node& node) {
-    const std::optional<Product> product = as_product(node);
+    const std::optional<LinearLayer> product = as_product(node);
     if (!product) return false;
     const Tensor bias = node.inputs().size() > 2 ? node.input(2) : Tensor();
     const std::optional<ChannelRun> run = ChannelRun::after(node.output(), product->channel_axis, bias);
@@ -117,13 +71,13 @@ class Folder {
     const Tensor old = run->result();
     if (product->takes_bias || is_zero(run->shift())) {
       edit_.reroute(old, copy.output());
-      // In TensorFlow a tensor can only keep its name through its node.
-      successors_.push_back({&copy, (tf::is_tf(node) ? old->producer() : node).name(), old.name()});
+      const bool needs_node_name = node.dialect && node.dialect->names_tensors_by_node();
+      pending_names_.push_back({&copy, (needs_node_name ? old->producer() : node).name(), old.name()});
     } else {
       const Tensor sum = copy.output() + store(node, "/folded_bias", run->aligned(run->shift()));
       edit_.reroute(old, sum);
-      successors_.push_back({&sum->producer(), old->producer().name(), old.name()});
-      successors_.push_back({&copy, node.name(), node.output().name()});
+      pending_names_.push_back({&sum->producer(), old->producer().name(), old.name()});
+      pending_names_.push_back({&copy, node.name(), node.output().name()});
     }
     leave({&node});
     leave(run->nodes());
@@ -141,10 +95,10 @@ class Folder {
     const std::optional<ChannelRun> run = ChannelRun::after(x, axis);
     ir::Node* next = run ? sole_reader(run->result()) : nullptr;
     if (!next) return false;
-    ir::Node* activation = next->is(ops::relu_op) || is_among(*next, {"Relu", "Relu6"}) ? next : nullptr;
+    ir::Node* activation = is_kind(*next, {NodeKind::relu, NodeKind::relu6}) ? next : nullptr;
     const Tensor operand = activation ? activation->output() : run->result();
     ir::Node* node = sole_reader(operand);
-    const std::optional<Product> product = node && node->input(0) == operand ? as_product(*node) : std::nullopt;
+    const std::optional<LinearLayer> product = node && node->input(0) == operand ? as_product(*node) : std::nullopt;
     const Values& scale = run->scale();
     if (!product || product->channel_axis != axis || node->output().rank() != x.rank()) return false;
     if (node->input(1)->type().dim(product->in_axis) != std::ssize(scale)) return false;
@@ -156,7 +110,7 @@ class Folder {
     };
     if (!is_zero(run->shift())) x = x + unscaled("/folded_shift", run->shift());
     if (activation) x = ops::relu(x);
-    if (activation && activation->op == "Relu6")
+    if (activation && kind_of(*activation) == NodeKind::relu6)
       x = ops::minimum(x, unscaled("/folded_limit", Values(scale.size(), 6)));
     leave(run->nodes());
     if (activation) leave({activation});
@@ -200,11 +154,11 @@ class Folder {
   Graph graph_;
   Transaction edit_;
   ir::Nodes leftovers_;
-  std::vector<Successor> successors_;
+  std::vector<PendingName> pending_names_;
 };
 
 }  // namespace
 
-int64_t Graph::fold_batch_norms(FoldInto into) { return Folder(*this).run(into); }
+int64_t Graph::fold_batch_norms(FoldInto into) { return BatchNormFolder(*this).run(into); }
 
 }  // namespace regraft

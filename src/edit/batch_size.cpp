@@ -2,11 +2,9 @@
 #include <algorithm>
 
 #include "edit/batch_check.h"
+#include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "formats/onnx/dialect.h"
-#include "formats/tf/nodes.h"
 #include "ir/lookup.h"
-#include "ops/shape.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
 
@@ -29,16 +27,10 @@ Tensors batched_inputs(const ir::Graph& graph) {
 }
 
 void set_first_size(Transaction& edit, Tensor input, const Dim& size) {
-  ir::Node& node = input->producer();
-  if (node.role != ir::Role::input) fail("{} is not an input, so it has no batch size of its own", input);
+  if (input->producer().role != ir::Role::input) fail("{} is not an input, so it has no batch size of its own", input);
   if (!has_first_axis(input->declared)) fail("the input {} is not known to have a first axis", input);
   Type type = input->declared;
   type.shape.value()[0] = size;
-  if (tf::is_tf(node)) {
-    Attributes attrs = node.attrs;
-    attrs["shape"] = type.shape;
-    edit.set(node.attrs, std::move(attrs));
-  }
   edit.set(input->declared, std::move(type));
 }
 
@@ -58,9 +50,7 @@ std::vector<PinnedReshape> find_pinned_reshapes(const Tensors& inputs) {
   std::vector<PinnedReshape> found;
   for (const Node handle : nodes) {
     ir::Node& node = *handle.operator->();
-    const bool is_reshape =
-        node.is(ops::reshape_op) || onnx::is_standard(node, "Reshape") || tf::is_op(node, "Reshape");
-    if (!is_reshape || node.inputs().size() != 2 || !node.input(0) || !node.input(1)) continue;
+    if (kind_of(node) != NodeKind::reshape || node.inputs().size() != 2 || !node.input(0) || !node.input(1)) continue;
     const Type& from = node.input(0)->type();
     const Type& to = node.output()->type();
     const Array& shape = node.input(1)->known();

@@ -4,25 +4,11 @@
 #include <cmath>
 
 #include "autodiff/gradient.h"
+#include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "formats/keras/dialect.h"
-#include "formats/onnx/dialect.h"
-#include "formats/tf/nodes.h"
-#include "ops/elementwise.h"
 #include "regraft/graph.h"
 
 namespace regraft {
-
-using tf::attribute_or;
-
-bool is_among(const ir::Node& node, std::initializer_list<std::string_view> ops) {
-  return tf::is_op(node, ops) ||
-         std::ranges::any_of(ops, [&](std::string_view op) { return onnx::is_standard(node, op); });
-}
-
-int channel_axis_by_format(const ir::Node& node, Tensor x) {
-  return attribute_or(node, "data_format", std::string()).starts_with("NC") ? 1 : x.rank() - 1;
-}
 
 ir::Node* sole_reader(Tensor tensor) {
   if (tensor->users().size() != 1 || is_declared_output(tensor)) return nullptr;
@@ -41,9 +27,8 @@ ir::Nodes fixed_sources(Tensor tensor) {
     pending.pop_back();
     if (std::ranges::count(sources, &node) > 0) continue;
     const bool is_plain = node.def ? node.def->kind != OpKind::structural
-                                   : is_among(node, {"Add", "AddV2", "Cast", "Div", "ExpandDims", "Identity", "Mul",
-                                                     "Neg", "Pow", "ReadVariableOp", "RealDiv", "Reciprocal", "Reshape",
-                                                     "Rsqrt", "Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"});
+                                   : is_kind(node, {NodeKind::add, NodeKind::subtract, NodeKind::multiply,
+                                                    NodeKind::divide, NodeKind::reshape, NodeKind::weight_transform});
     constexpr size_t kMostSources = 64;
     if (!(node.cell || is_plain) || !node.control_inputs().empty() || sources.size() == kMostSources) return {};
     if (std::ranges::any_of(node.outputs(), is_differentiated_against)) return {};
@@ -113,51 +98,33 @@ bool ChannelRun::scale_by(const std::optional<Values>& values, double power) {
 }
 
 bool ChannelRun::take(const ir::Node& node, Tensor x) {
-  if (node.input(0) != x) return take_arithmetic(node, x);
-  if (onnx::is_standard(node, "BatchNormalization")) {
-    const bool infers = node.output_count() == 1 && attribute_or(node, "training_mode", int64_t{0}) == 0;
-    return infers && attribute_or(node, "spatial", int64_t{1}) == 1 && axis_ == 1 &&
-           take_batch_norm(node.inputs(), attribute_or(node, "epsilon", 1e-5));
-  }
-  if (keras::is_layer(node, {"BatchNormalization"})) {
-    const keras::Config config = keras::config_of(node);
-    Tensors operands{x};
-    for (const char* name : {"gamma", "beta", "moving_mean", "moving_variance"})
-      operands.push_back(keras::input_named(node, name));
-    return !config.flag("training") && ops::normalize_axes(config.integers("axis"), x.rank()) == ops::Axes{axis_} &&
-           take_batch_norm(operands, config.number("epsilon"));
-  }
-  const bool agrees = channel_axis_by_format(node, x) == axis_;
-  if (tf::is_op(node, {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}))
-    return agrees && !attribute_or(node, "is_training", true) &&
-           take_batch_norm(node.inputs(), attribute_or(node, "epsilon", 1e-4));
-  if (tf::is_op(node, "BiasAdd") && node.inputs().size() == 2) return agrees && shift_by(vector_of(node.input(1)), 1);
-  return take_arithmetic(node, x);
+  const std::optional<BatchNormLayer> norm = node.input(0) == x ? as_batch_norm(node) : std::nullopt;
+  return norm ? norm->channel_axis == axis_ && take_batch_norm(*norm) : take_arithmetic(node, x);
 }
 
-/// The operands are x, scale, offset, mean and variance. The scale and the offset may be null.
-bool ChannelRun::take_batch_norm(const Tensors& operands, double epsilon) {
-  if (operands.size() != 5) return false;
-  const auto scale = operands[1] ? vector_of(operands[1]) : Values(channels_, 1);
-  const auto offset = operands[2] ? vector_of(operands[2]) : Values(channels_, 0);
-  const auto mean = vector_of(operands[3]);
-  auto variance = vector_of(operands[4]);
+bool ChannelRun::take_batch_norm(const BatchNormLayer& norm) {
+  const auto scale = norm.scale ? vector_of(norm.scale) : Values(channels_, 1);
+  const auto offset = norm.offset ? vector_of(norm.offset) : Values(channels_, 0);
+  const auto mean = vector_of(norm.mean);
+  auto variance = vector_of(norm.variance);
   if (!scale || !offset || !mean || !variance) return false;
-  for (double& value : *variance) value += epsilon;
+  for (double& value : *variance) value += norm.epsilon;
   scales_channels_ = true;
   return shift_by(mean, -1) && scale_by(variance, -0.5) && scale_by(scale, 1) && shift_by(offset, 1);
 }
 
 bool ChannelRun::take_arithmetic(const ir::Node& node, Tensor x) {
-  // Early ONNX aligns operands by an attribute.
-  if (node.inputs().size() != 2 || node.attrs.contains("axis")) return false;
+  if (node.inputs().size() != 2) return false;
   const bool is_first = node.input(0) == x;
   const Tensor other = node.input(is_first ? 1 : 0);
-  if (node.is(ops::add_op) || is_among(node, {"Add", "AddV2"})) return shift_by(broadcast_vector_of(other, x), 1);
-  if (node.is(ops::subtract_op) || is_among(node, {"Sub"}))
-    return is_first && shift_by(broadcast_vector_of(other, x), -1);
-  const bool divides = is_first && (node.is(ops::divide_op) || is_among(node, {"Div", "RealDiv"}));
-  if (!divides && !node.is(ops::multiply_op) && !is_among(node, {"Mul"})) return false;
+  const NodeKind kind = kind_of(node);
+  if (kind == NodeKind::add_to_first_channels || kind == NodeKind::add_to_last_channels)
+    return is_first && axis_ == (kind == NodeKind::add_to_first_channels ? 1 : x.rank() - 1) &&
+           shift_by(vector_of(other), 1);
+  if (kind == NodeKind::add) return shift_by(broadcast_vector_of(other, x), 1);
+  if (kind == NodeKind::subtract) return is_first && shift_by(broadcast_vector_of(other, x), -1);
+  const bool divides = is_first && kind == NodeKind::divide;
+  if (!divides && kind != NodeKind::multiply) return false;
   if (!scale_by(broadcast_vector_of(other, x), divides ? -1 : 1)) return false;
   scales_channels_ |= other->type().element_count() == channels_;
   return true;

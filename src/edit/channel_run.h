@@ -1,21 +1,13 @@
 #pragma once
 
-#include <initializer_list>
 #include <optional>
-#include <string_view>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/queries.h"
 
 // Exporters spell an inference-mode batch norm as one op or as a multiplication and an addition, and may put a bias
 // before it. All of these scale and shift each channel, so any run of them is one scale and one shift.
 namespace regraft {
-
-/// Whether the node is one of these ops, of ONNX or of TensorFlow.
-bool is_among(const ir::Node& node, std::initializer_list<std::string_view> ops);
-
-/// The axis of `x` that the `data_format` of a TensorFlow node means.
-int channel_axis_by_format(const ir::Node& node, Tensor x);
 
 /// The one node that sees a tensor, if it has no control edges and only its first output is used.
 ir::Node* sole_reader(Tensor tensor);
@@ -48,7 +40,7 @@ class ChannelRun {
   bool shift_by(const std::optional<Values>& values, double sign);
   bool scale_by(const std::optional<Values>& values, double power);
   bool take(const ir::Node& node, Tensor x);
-  bool take_batch_norm(const Tensors& operands, double epsilon);
+  bool take_batch_norm(const BatchNormLayer& norm);
   bool take_arithmetic(const ir::Node& node, Tensor x);
 
   int axis_;

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "autodiff/gradient.h"
+#include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "formats/tf/nodes.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "regraft/graph.h"
@@ -14,14 +14,14 @@
 namespace regraft {
 namespace {
 
-/// TensorFlow 1's loops and arrays are held together by more than data flow, so a part of one cannot be copied.
-bool is_entangled(const ir::Node* node) {
-  return tf::is_enter(*node) || tf::is_exit(*node) || tf::is_next_iteration(*node) ||
-         (tf::is_tf(*node) && (node->op.starts_with("TensorArray") || node->op.starts_with("Stack")));
+/// A loop with back edges, or a list that changes in place, is held together by more than data flow, so a part of one
+/// cannot be copied.
+bool is_inseparable(const ir::Node* node) {
+  return is_kind(*node, {NodeKind::enter_loop, NodeKind::exit_loop, NodeKind::next_iteration, NodeKind::list_resource});
 }
 
 bool is_shareable(const ir::Node* node) {
-  return tf::is_variable(*node) || (node->role != ir::Role::computed && node->control_inputs().empty());
+  return kind_of(*node) == NodeKind::variable || (node->role != ir::Role::computed && node->control_inputs().empty());
 }
 
 /// The nodes on the paths from the replaced tensors to the targets, in the graph's order.
@@ -34,7 +34,7 @@ ir::Nodes nodes_between(const std::unordered_set<Tensor>& replaced, const Tensor
   const WalkOptions bounds{.within = std::vector<Node>(upstream.begin(), upstream.end()), .control_edges = true};
   ir::Nodes nodes;
   for (const Node node : forward_walk({replaced.begin(), replaced.end()}, bounds)) nodes.push_back(node.operator->());
-  if (std::ranges::none_of(nodes, is_entangled)) return nodes;
+  if (std::ranges::none_of(nodes, is_inseparable)) return nodes;
 
   nodes = ir::ancestors(nodes, replaced);
   std::erase_if(nodes, is_shareable);

@@ -1,10 +1,8 @@
 // Edits that take nodes out.
 #include <algorithm>
 
+#include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "formats/onnx/dialect.h"
-#include "formats/tf/flow/passes.h"
-#include "formats/tf/nodes.h"
 #include "ir/copy.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
@@ -36,11 +34,10 @@ void hand_on_control_users(const ir::Node& node, const ir::Nodes& others) {
 
 /// A call that changes state, or that waits for something, stays whole: it is what orders the nodes of its body.
 bool can_inline(const ir::Node& node) {
-  const onnx::Record* record = onnx::record_of(node);
-  if (record ? !record->is_call || !record->obstacle.empty() : !tf::is_call(node)) return false;
+  if (kind_of(node) != NodeKind::call) return false;
   const ir::Graph& body = node.region();
   return node.inputs().size() <= body.parameters().size() && node.output_count() <= body.results().size() &&
-         node.control_inputs().empty() && !tf::changes_state(node);
+         node.control_inputs().empty() && !changes_state(node);
 }
 
 void inline_call(ir::Node& call) {
@@ -75,15 +72,15 @@ void inline_call(ir::Node& call) {
 void Graph::remove(const std::vector<Node>& nodes) {
   check_editable(*graph_);
   NodeSet members;
-  ir::Nodes doomed;
+  ir::Nodes unwanted;
   for (const Node node : nodes) {
     ir::check_member(*graph_, *node.operator->());
-    if (members.insert(node.operator->()).second) doomed.push_back(node.operator->());
+    if (members.insert(node.operator->()).second) unwanted.push_back(node.operator->());
   }
-  for (const ir::Node* node : doomed) {
+  for (const ir::Node* node : unwanted) {
     for (const Tensor output : node->outputs()) check_unread(output, members);
   }
-  remove_nodes(*graph_, doomed);
+  remove_nodes(*graph_, unwanted);
 }
 
 void Graph::bypass(Node node, int64_t input) {
@@ -97,7 +94,7 @@ void Graph::bypass(Node node, int64_t input) {
       fail("cannot bypass {}: its output {} is used too; replace that first", node, output);
   }
   // Waiting for a Switch is not waiting for one of its sides.
-  if (!skipped.control_users().empty() && tf::is_switch(skipped.input(input)->producer()))
+  if (!skipped.control_users().empty() && kind_of(skipped.input(input)->producer()) == NodeKind::switch_branch)
     fail("cannot bypass {}: other nodes hang on it to know whether their branch is taken", node);
 
   const Tensor output = skipped.output();
@@ -124,10 +121,10 @@ int64_t Graph::prune(const std::vector<Fetch>& keep) {
   if (roots.empty()) fail("pruning would leave nothing, as the graph declares no outputs; name what to keep");
   std::vector<bool> needed(graph_->id_limit());
   for (const ir::Node* node : ir::ancestors(roots)) needed[node->id()] = true;
-  ir::Nodes doomed = graph_->nodes();
-  std::erase_if(doomed, [&](const ir::Node* node) { return needed[node->id()]; });
-  remove_nodes(*graph_, doomed);
-  return std::ssize(doomed);
+  ir::Nodes unwanted = graph_->nodes();
+  std::erase_if(unwanted, [&](const ir::Node* node) { return needed[node->id()]; });
+  remove_nodes(*graph_, unwanted);
+  return std::ssize(unwanted);
 }
 
 int64_t Graph::inline_calls() {

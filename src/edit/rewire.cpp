@@ -3,11 +3,8 @@
 
 #include "autodiff/custom_gradient.h"
 #include "autodiff/gradient.h"
+#include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "formats/keras/dialect.h"
-#include "formats/onnx/dialect.h"
-#include "formats/tf/flow/passes.h"
-#include "formats/tf/nodes.h"
 #include "ir/lookup.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
@@ -27,13 +24,10 @@ void put_in_place(Transaction& edit, Tensor old, Tensor replacement) {
   edit.commit(context);
 }
 
-/// Lets 1 stand for 1.0 and true for 1, where the attribute is known to have the other type.
+/// Lets 1 stand for 1.0 and for true, where the attribute is known to have the other type.
 Attribute convert_for(const ir::Node& node, const std::string& name, Attribute value) {
   const auto old = node.attrs.find(name);
   const auto had = [&]<class T>(const T&) { return old != node.attrs.end() && std::holds_alternative<T>(old->second); };
-  // ONNX has no booleans.
-  if (const bool* flag = std::get_if<bool>(&value); flag && !tf::is_tf(node) && !keras::is_keras(node))
-    return static_cast<int64_t>(*flag);
   if (const auto* number = std::get_if<int64_t>(&value)) {
     if (had(double{})) return static_cast<double>(*number);
     if (had(bool{}) && (*number == 0 || *number == 1)) return *number == 1;
@@ -56,8 +50,6 @@ ir::Node& check_attribute(const ir::Graph& graph, Node handle, const std::string
   if (!node.dialect) unsupported("{} is not from a file, so build another and replace its outputs", node.describe());
   if (std::ranges::count(node.regions, name, &ir::Region::name) > 0)
     unsupported("{}: the attribute {} is a subgraph, which cannot be changed", node.describe(), quote(name));
-  if (const onnx::Record* record = onnx::record_of(node); record && record->is_call)
-    unsupported("{} calls a function, whose body has its attributes built in; replace its outputs", node.describe());
   return node;
 }
 
@@ -73,8 +65,8 @@ ir::Node& check_overridable(const ir::Graph& graph, Node handle) {
   ir::check_member(graph, node);
   if (node.inputs().empty() || node.output_count() == 0)
     fail("{} passes no gradient, as it lacks inputs or outputs; override that of its readers", node.describe());
-  if (tf::is_switch(node) || tf::is_merge(node) || tf::is_enter(node) || tf::is_exit(node) ||
-      tf::is_next_iteration(node) || tf::changes_state(node)) {
+  if (changes_state(node) || is_kind(node, {NodeKind::switch_branch, NodeKind::merge_branches, NodeKind::enter_loop,
+                                            NodeKind::exit_loop, NodeKind::next_iteration})) {
     unsupported("{} steers control flow or changes state; override the gradient of a neighbour", node.describe());
   }
   return node;
@@ -116,6 +108,7 @@ void Graph::set_attr(Node node, const std::string& name, const Attribute& value)
   ir::Node& owner = check_attribute(*graph_, node, name);
   Attributes attrs = owner.attrs;
   attrs[name] = convert_for(owner, name, value);
+  owner.dialect->adapt_attributes(owner, attrs);
   if (const auto old = owner.attrs.find(name); old != owner.attrs.end() && old->second.index() != attrs[name].index())
     fail(Error::Kind::dtype, "{}: the attribute {} has another type than the new value", node, quote(name));
   set_attributes(owner, std::move(attrs), name);
@@ -124,6 +117,7 @@ void Graph::set_attr(Node node, const std::string& name, const Attribute& value)
 void Graph::remove_attr(Node node, const std::string& name) {
   ir::Node& owner = check_attribute(*graph_, node, name);
   Attributes attrs = owner.attrs;
+  owner.dialect->adapt_attributes(owner, attrs);
   if (attrs.erase(name) == 0) fail(Error::Kind::not_found, "{} has no attribute {}", node, quote(name));
   set_attributes(owner, std::move(attrs), name);
 }

@@ -1,10 +1,7 @@
 // Choosing nodes by op, scope and name.
+#include <re2/re2.h>
+
 #include <algorithm>
-// GCC 12 raises a false alarm inside its own regular expressions.
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <regex>
 
 #include "regraft/graph.h"
 #include "regraft/message.h"
@@ -12,20 +9,7 @@
 namespace regraft {
 namespace {
 
-std::regex compile_pattern(const std::string& pattern) {
-  auto syntax = std::regex::ECMAScript;
-#ifdef __GLIBCXX__
-  // The usual matcher recurses once for each character, and a name from a file can be of any length.
-  syntax |= std::regex_constants::__polynomial;
-#endif
-  try {
-    return std::regex(pattern, syntax);
-  } catch (const std::regex_error& error) {
-    fail("the pattern {} is not a regular expression: {}", quote(pattern), error.what());
-  }
-}
-
-/// PyTorch's exporter starts each name with a slash.
+/// Some exporters start each name with a slash.
 std::string_view without_outer_slashes(std::string_view name) {
   if (name.starts_with('/')) name.remove_prefix(1);
   if (name.ends_with('/')) name.remove_suffix(1);
@@ -41,12 +25,13 @@ bool is_in_scope(std::string_view name, std::string_view scope) {
 }  // namespace
 
 std::vector<Node> Graph::select(const SelectOptions& options) const {
-  const std::regex pattern = compile_pattern(options.pattern);
+  const RE2 pattern(options.pattern, RE2::Quiet);
+  if (!pattern.ok())
+    fail("the pattern {} is not a regular expression of RE2: {}", quote(options.pattern), escaped(pattern.error()));
   std::vector<Node> chosen = nodes();
   std::erase_if(chosen, [&](const Node& node) {
     return (options.ops && std::ranges::count(*options.ops, node.op()) == 0) ||
-           !is_in_scope(node.name(), options.scope) ||
-           (!options.pattern.empty() && !std::regex_search(node.name(), pattern));
+           !is_in_scope(node.name(), options.scope) || !RE2::PartialMatch(node.name(), pattern);
   });
   return chosen;
 }

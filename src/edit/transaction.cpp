@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "autodiff/gradient.h"
-#include "formats/tf/nodes.h"
+#include "edit/kinds.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "ops/shape.h"
-#include "ops/state.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -26,10 +25,6 @@ bool have_same_static_sizes(const Type& a, const Type& b) {
 
 bool is_fault(const std::shared_ptr<const Error>& failure) {
   return failure && failure->kind() != Error::Kind::needs_constant;
-}
-
-bool stores_into(const ir::Node& node, size_t input) {
-  return node.is(ops::assign_op) ? input == 0 : input < tf::updated_inputs(node);
 }
 
 /// The builders turn negative axes and mixed dtypes into nodes that suit only the operands at hand.
@@ -113,11 +108,8 @@ bool Transaction::drop_stale_declarations(const Before& before) {
     for (const Tensor output : node->outputs()) {
       const bool is_guess = output->failure && reads_change;
       if (!is_guess && !has_changed(output)) continue;
-      if (node->attrs.contains("_output_shapes")) {
-        Attributes attrs = node->attrs;
-        attrs.erase("_output_shapes");
-        set(node->attrs, std::move(attrs));
-      }
+      set(node->attrs, node->attrs);  // So that it can be undone.
+      node->dialect->restate_shapes(*node);
       Type vague = output->declared;
       if (!vague.shape || node->role != ir::Role::computed) continue;
       std::ranges::fill(*vague.shape, Dim::unknown());
@@ -191,8 +183,10 @@ std::unordered_set<const ir::Node*> upstream_of(Tensor tensor, Tensor cut) {
   for (std::vector<Visit> pending{{&tensor->producer(), 0}}; !pending.empty();) {
     const auto [node, loops] = pending.back();
     pending.pop_back();
-    if ((tf::is_next_iteration(*node) && loops == 0) || !found.insert(node).second) continue;
-    const int next = tf::is_exit(*node) ? loops + 1 : std::max(0, loops - static_cast<int>(tf::is_enter(*node)));
+    const NodeKind kind = kind_of(*node);
+    if ((kind == NodeKind::next_iteration && loops == 0) || !found.insert(node).second) continue;
+    const int next =
+        kind == NodeKind::exit_loop ? loops + 1 : std::max(0, loops - static_cast<int>(kind == NodeKind::enter_loop));
     for (const Tensor input : node->inputs()) {
       if (input && input != cut) pending.push_back({&input->producer(), next});
     }
@@ -224,7 +218,7 @@ void remove_unused(ir::Graph& graph, const ir::Nodes& candidates) {
   const auto is_outsider = [&](const ir::Node* node) { return !members.contains(node); };
   ir::Nodes used;
   for (ir::Node* node : candidates) {
-    if (std::ranges::any_of(tf::successors(*node), is_outsider) ||
+    if (std::ranges::any_of(successors(*node), is_outsider) ||
         std::ranges::any_of(node->outputs(), is_declared_output)) {
       used.push_back(node);
     }

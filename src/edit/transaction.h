@@ -69,7 +69,7 @@ void check_editable(const ir::Graph& graph);
 /// Checks that `replacement` can stand for `old`, and returns the start of any later message about that.
 std::string check_stand_in(const ir::Graph& graph, Tensor old, Tensor replacement);
 
-/// The nodes that `tensor` is computed from, short of those behind `cut`. For a tensor inside a TensorFlow 1 loop,
+/// The nodes that `tensor` is computed from, short of those behind `cut`. For a tensor inside a loop with back edges,
 /// these are the nodes of the same iteration.
 std::unordered_set<const ir::Node*> upstream_of(Tensor tensor, Tensor cut = {});
 

@@ -14,6 +14,10 @@ class Graph;
 }
 
 struct TrainingMode;
+// In ir/queries.h.
+enum class NodeKind : uint8_t;
+struct LinearLayer;
+struct BatchNormLayer;
 
 /// Lowering in progress, as one node sees it.
 class Lowerer {
@@ -70,6 +74,24 @@ class Dialect {
 
   /// Updates names held in attributes, after a copy of the node was put under `prefix` (which ends with a slash).
   virtual void rescope(ir::Node& /*node*/, const std::string& /*prefix*/) const {}
+
+  // What a node is, in terms that all formats share. By default it is nothing that edits know of.
+
+  virtual NodeKind kind_of(const ir::Node& node) const;
+  /// These two are asked only about a node whose second input and first output have known ranks.
+  virtual std::optional<LinearLayer> as_linear(const ir::Node& node) const;
+  virtual std::optional<BatchNormLayer> as_batch_norm(const ir::Node& node) const;
+  /// How many of the first inputs are variables or lists that the node changes in place.
+  virtual size_t updated_inputs(const ir::Node& /*node*/) const { return 0; }
+
+  // What edits must respect.
+
+  /// Converts the attributes that a user gives a node to the format's types. Throws if it cannot take any.
+  virtual void adapt_attributes(const ir::Node& /*node*/, Attributes& /*attrs*/) const {}
+  /// Updates shapes held in attributes, after those of the node's outputs have changed.
+  virtual void restate_shapes(ir::Node& /*node*/) const {}
+  /// Whether a file knows a tensor only by the name of its node.
+  virtual bool names_tensors_by_node() const { return false; }
 };
 
 /// The parts of the compiler that building a graph relies on.

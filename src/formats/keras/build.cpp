@@ -11,6 +11,7 @@
 #include "formats/keras/lower/table.h"
 #include "formats/keras/order.h"
 #include "formats/keras/site.h"
+#include "formats/keras/weights.h"
 #include "ir/emit.h"
 #include "regraft/message.h"
 
@@ -19,8 +20,8 @@ namespace {
 
 class Builder {
  public:
-  Builder(const std::string& file, Version version, ir::Graph& graph)
-      : dialect_(std::make_shared<KerasDialect>(file, version)), graph_(graph) {}
+  Builder(const std::string& file, const Model& model, ir::Graph& graph)
+      : dialect_(std::make_shared<KerasDialect>(file, model.version)), graph_(graph), places_(places_of(model)) {}
 
   void build_root(const Layer& model) {
     Site site{.trainable = model.trainable};
@@ -226,6 +227,7 @@ class Builder {
     for (const Weight& weight : holder.weights) {
       const ir::Role role = trainable && weight.trainable ? ir::Role::weight : ir::Role::state;
       weights_[&holder].push_back(add_stored(prefix + weight.name, weight.value, role));
+      weights_[&holder].back()->producer().attrs = places_[&weight];
     }
     for (const Member& member : layer.members) {
       if (layer.kind == Layer::Kind::wrapper || !member.calls.empty())
@@ -375,6 +377,7 @@ class Builder {
 
   std::shared_ptr<const KerasDialect> dialect_;
   ir::Graph& graph_;
+  std::unordered_map<const Weight*, Attributes> places_;
   std::unordered_map<const Layer*, Tensors> weights_;
   /// Kept beyond their scopes, as they link aliases.
   Values idle_results_;
@@ -386,7 +389,7 @@ class Builder {
 }  // namespace
 
 void build(const Model& model, const std::string& file, ir::Graph& graph) {
-  Builder(file, model.version, graph).build_root(*model.root);
+  Builder(file, model, graph).build_root(*model.root);
 }
 
 }  // namespace regraft::keras

@@ -40,6 +40,8 @@ class KerasDialect final : public Dialect, public ops::TrainingRules {
   Tensors lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const override;
   std::optional<std::string> obstacle(const ir::Node& node) const override;
   bool differentiable(const ir::Node& node, size_t input) const override;
+  std::optional<LinearLayer> as_linear(const ir::Node& node) const override;
+  std::optional<BatchNormLayer> as_batch_norm(const ir::Node& node) const override;
   ops::TrainingTerms terms_of(const ir::Node& node) const override;
   Tensor mask_of(Tensor output) const override;
   std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const override;

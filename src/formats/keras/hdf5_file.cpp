@@ -1,12 +1,11 @@
 // The HDF5 library crashes or loops on some damaged files, and the format that Keras writes has no checksums. So it
-// runs in a child process, which sends over what it finds.
+// runs in a child process, which sends over what it finds. Writing does too, as the library is not safe for threads.
 #include "formats/keras/hdf5_file.h"
 
 #include <hdf5.h>
 
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
 
 #include "base/limits.h"
 #include "formats/keras/child.h"
@@ -16,6 +15,9 @@ namespace regraft::keras {
 namespace {
 
 constexpr const char* kDamaged = "the HDF5 data is damaged or cut short";
+
+/// The name of a file in memory must lead nowhere.
+constexpr const char* kNowhere = "/dev/null/image";
 
 /// Each is followed by a path, and then by what its comment says.
 enum Message : int64_t {
@@ -92,22 +94,22 @@ std::pair<DType, hid_t> element_type(hid_t stored) {
   unsupported("its dtype is not supported; if the model is quantised, save the one that it was made from");
 }
 
-Handle open_file(const std::string& path, const Array& image) {
+Handle open_file(const ModelSource& source) {
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
   checked(H5PLset_loading_state(0));
   const Handle access(H5Pcreate(H5P_FILE_ACCESS));
-  if (image) {
-    void* bytes = const_cast<void*>(image.data());
+  if (source.bytes) {
+    void* bytes = const_cast<char*>(source.bytes->data());
     H5FD_file_image_callbacks_t callbacks = in_place(bytes);
     checked(H5Pset_fapl_core(access, 1, false));
     checked(H5Pset_file_image_callbacks(access, &callbacks));
-    checked(H5Pset_file_image(access, bytes, image.bytes()));
+    checked(H5Pset_file_image(access, bytes, source.bytes->size()));
   } else {
     checked(H5Pset_fapl_sec2(access));
   }
   // Network file systems often have no locks.
   checked(H5Pset_file_locking(access, false, true));
-  return Handle(H5Fopen(path.c_str(), H5F_ACC_RDONLY, access));
+  return Handle(H5Fopen(source.bytes ? kNowhere : source.path.c_str(), H5F_ACC_RDONLY, access));
 }
 
 /// Empty for an attribute that is not text.
@@ -139,9 +141,9 @@ class Sender {
   // Groups that are linked from several places could unfold into more paths than any honest file of this size has.
   Sender(const Pipe& pipe, uint64_t file_size) : pipe_(pipe), links_left_(file_size / 16) {}
 
-  void send_file(const std::string& path, const Array& image) {
+  void send_file(const ModelSource& source) {
     try {
-      send_group(Handle(H5Gopen2(open_file(path, image), "/", H5P_DEFAULT)), "", 0);
+      send_group(Handle(H5Gopen2(open_file(source), "/", H5P_DEFAULT)), "", 0);
       begin(kEnd, "");
     } catch (const Error& error) {
       send_error(kBadFile, "", error);
@@ -249,17 +251,57 @@ Error receive_error(const Pipe& pipe) {
   return {kind, pipe.receive_text()};
 }
 
+/// Ample even for a file of nothing but tiny arrays.
+unsigned seconds_for(uint64_t size) { return static_cast<unsigned>(2 + size / 2'000'000); }
+
+std::string build_image(const Hdf5Content& content) {
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  const Handle access(H5Pcreate(H5P_FILE_ACCESS));
+  checked(H5Pset_fapl_core(access, 1 << 20, false));
+  const Handle file(H5Fcreate(kNowhere, H5F_ACC_TRUNC, H5P_DEFAULT, access));
+  const Handle links(H5Pcreate(H5P_LINK_CREATE));
+  checked(H5Pset_create_intermediate_group(links, 1));
+  const Handle timeless(H5Pcreate(H5P_DATASET_CREATE));
+  checked(H5Pset_obj_track_times(timeless, false));
+  for (const auto& [path, array] : content.datasets) {
+    const bool is_wide = size_of(array.dtype()) == 8;
+    const hid_t type = is_float(array.dtype()) ? (is_wide ? H5T_NATIVE_DOUBLE : H5T_NATIVE_FLOAT)
+                                               : (is_wide ? H5T_NATIVE_INT64 : H5T_NATIVE_INT32);
+    const std::vector<hsize_t> sizes(array.shape().begin(), array.shape().end());
+    const Handle space(H5Screate_simple(static_cast<int>(sizes.size()), sizes.data(), nullptr));
+    const Handle dataset(H5Dcreate2(file, path.c_str(), type, space, links, timeless, H5P_DEFAULT));
+    if (array.size() > 0) checked(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, array.data()));
+  }
+  const Handle word(H5Tcopy(H5T_C_S1));
+  checked(H5Tset_size(word, H5T_VARIABLE));
+  checked(H5Tset_cset(word, H5T_CSET_UTF8));
+  for (const auto& [place, list] : content.lists) {
+    // An attribute holds 64 KiB, and each string takes 16 bytes of that.
+    constexpr size_t kLongest = 4000;
+    for (size_t first = 0; first < list.size(); first += kLongest) {
+      std::vector<const char*> words;
+      for (size_t i = first; i < std::min(first + kLongest, list.size()); ++i) words.push_back(list[i].c_str());
+      const hsize_t count = words.size();
+      const std::string name = place.second + (list.size() > kLongest ? std::to_string(first / kLongest) : "");
+      const Handle attribute(H5Acreate_by_name(file, ("/" + place.first).c_str(), name.c_str(), word,
+                                               Handle(H5Screate_simple(1, &count, nullptr)), H5P_DEFAULT, H5P_DEFAULT,
+                                               H5P_DEFAULT));
+      checked(H5Awrite(attribute, word, words.data()));
+    }
+  }
+  checked(H5Fflush(file, H5F_SCOPE_GLOBAL));
+  std::string image(checked(H5Fget_file_image(file, nullptr, 0)), '\0');
+  checked(H5Fget_file_image(file, image.data(), image.size()));
+  return image;
+}
+
 }  // namespace
 
-Hdf5File::Hdf5File(const std::string& path, const Array& image) {
-  std::error_code error;
-  const uint64_t size = image ? image.bytes() : std::filesystem::file_size(path, error);
-  if (error) fail(Error::Kind::file, "{}", error.message());
-  // Ample even for a file of nothing but tiny arrays.
-  const auto seconds = static_cast<unsigned>(2 + size / 2'000'000);
+Hdf5File::Hdf5File(const ModelSource& source) {
+  const uint64_t size = source.open().size();
   try {
-    run_in_child([&](const Pipe& pipe) { Sender(pipe, size).send_file(path, image); },
-                 [&](const Pipe& pipe) { receive(pipe); }, seconds);
+    run_in_child([&](const Pipe& pipe) { Sender(pipe, size).send_file(source); },
+                 [&](const Pipe& pipe) { receive(pipe); }, seconds_for(size));
   } catch (const Pipe::Broken&) {
     fail(kDamaged);
   }
@@ -298,8 +340,29 @@ Array Hdf5File::read(const std::string& dataset) const {
 }
 
 std::vector<std::string> Hdf5File::strings(const std::string& group, const std::string& attribute) const {
-  const auto entry = strings_.find({group, attribute});
-  return entry == strings_.end() ? std::vector<std::string>() : entry->second;
+  std::vector<std::string> values;
+  for (int part = -1;; ++part) {
+    const auto entry = strings_.find({group, part < 0 ? attribute : attribute + std::to_string(part)});
+    if (entry != strings_.end()) values.insert(values.end(), entry->second.begin(), entry->second.end());
+    if (entry == strings_.end() && part >= 0) return values;
+  }
+}
+
+std::string encode_hdf5(Hdf5Content content) {
+  uint64_t size = 0;
+  for (auto& [path, array] : content.datasets) {
+    const DType dtype = array.dtype();
+    if (size_of(dtype) < 4 || is_unsigned(dtype)) array = array.cast(is_float(dtype) ? DType::float32 : DType::int64);
+    size += array.bytes() + 1000;
+  }
+  std::string image;
+  try {
+    run_in_child([&](const Pipe& pipe) { pipe.send_text(build_image(content)); },
+                 [&](const Pipe& pipe) { image = pipe.receive_text(); }, seconds_for(size));
+  } catch (const Pipe::Broken&) {
+    fail("HDF5 cannot hold these weights, as when the name of one is the scope of another; use another format");
+  }
+  return image;
 }
 
 }  // namespace regraft::keras

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "formats/format.h"
 #include "regraft/array.h"
 #include "regraft/error.h"
 
@@ -16,12 +17,12 @@ class Pipe;
 /// can open another or load a plugin. Paths have no leading slash, and the root's is empty.
 class Hdf5File {
  public:
-  /// With `image`, an array of bytes, the file is read from there, and `path` must lead nowhere.
-  explicit Hdf5File(const std::string& path, const Array& image = {});
+  explicit Hdf5File(const ModelSource& source);
 
   std::vector<std::string> datasets() const;
   Array read(const std::string& dataset) const;
   /// A group's attribute that is a string or a list of them. Empty if there is none.
+  /// A list that is too long for one attribute goes on in those with a number after its name.
   std::vector<std::string> strings(const std::string& group, const std::string& attribute) const;
 
  private:
@@ -31,5 +32,15 @@ class Hdf5File {
   std::map<std::string, std::variant<Array, Error>> datasets_;
   std::map<std::pair<std::string, std::string>, std::vector<std::string>> strings_;
 };
+
+/// What to write. Paths are as above, and their groups are made as needed.
+struct Hdf5Content {
+  NamedArrays datasets;
+  /// Attributes, by group and name.
+  std::map<std::pair<std::string, std::string>, std::vector<std::string>> lists;
+};
+
+/// The bytes of a file. Dtypes narrower than 32 bits are widened.
+std::string encode_hdf5(Hdf5Content content);
 
 }  // namespace regraft::keras

@@ -17,7 +17,7 @@ ops::Formula formula_of(const Json& object) {
 
 }  // namespace
 
-void read_metadata(const tf::SavedLayer& layer, tf::TrainingRecord& record) {
+void read_metadata(const SavedLayer& layer, LayerSettings& record) {
   const Json description = parse_json(layer.description);
   const Json& config = field(description, "config");
   record.has_activity_regularizer |= !field(description, "activity_regularizer").is_null();

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "formats/tf/record.h"
+#include "formats/layer_settings.h"
 
 namespace regraft::keras {
 
 /// Adds what the description of a layer in a SavedModel of Keras 2 says about training.
-void read_metadata(const tf::SavedLayer& layer, tf::TrainingRecord& record);
+void read_metadata(const SavedLayer& layer, LayerSettings& record);
 
 }  // namespace regraft::keras

@@ -6,10 +6,9 @@
 
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <memory>
 
-#include "base/files.h"
+#include "base/limits.h"
 #include "formats/keras/build.h"
 #include "formats/keras/hdf5_file.h"
 #include "formats/keras/model.h"
@@ -25,60 +24,56 @@ constexpr const char* kMetadata = "metadata.json";
 constexpr const char* kConfig = "config.json";
 constexpr const char* kWeights = "model.weights.h5";
 
-bool starts_with(const fs::path& path, std::string_view magic) {
-  std::string head(magic.size(), '\0');
-  return is_file(path) && std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head)) && head == magic;
+bool starts_with(const ModelSource& source, std::string_view magic) {
+  return source.is_file() && source.open().read(0, magic.size()) == magic;
 }
 
-bool is_hdf5(const fs::path& path) { return starts_with(path, "\x89HDF"); }
+bool is_hdf5(const ModelSource& source) { return starts_with(source, "\x89HDF"); }
+
+zip_t* open_zip(const ModelSource& source) {
+  if (!starts_with(source, "PK")) return nullptr;
+  if (!source.bytes) return zip_open(source.path.c_str(), ZIP_RDONLY, nullptr);
+  zip_source_t* buffer = zip_source_buffer_create(source.bytes->data(), source.bytes->size(), 0, nullptr);
+  zip_t* zip = zip_open_from_source(buffer, ZIP_RDONLY, nullptr);
+  if (!zip) zip_source_free(buffer);
+  return zip;
+}
 
 /// The members of a zip archive, or the files of a folder.
 class Archive {
  public:
-  explicit Archive(const std::string& path)
-      : path_(path),
-        zip_(starts_with(path, "PK") ? zip_open(path.c_str(), ZIP_RDONLY, nullptr) : nullptr, zip_discard) {}
+  explicit Archive(const ModelSource& source)
+      : is_file_(source.is_file()), path_(source.path), zip_(open_zip(source), zip_discard) {}
 
   bool has(const char* member) const {
-    return zip_ ? zip_name_locate(zip_.get(), member, 0) >= 0 : is_file(path_ / member);
+    return zip_ ? zip_name_locate(zip_.get(), member, 0) >= 0 : !is_file_ && is_file(path_ / member);
   }
 
-  std::string text_of(const char* member) const {
-    const Array bytes = bytes_of(member);
-    return {static_cast<const char*>(bytes.data()), bytes.bytes()};
-  }
+  std::string text_of(const char* member) const { return zip_ ? unpack(member) : read_file(path_ / member); }
 
-  Hdf5File open_hdf5(const char* member) const { return Hdf5File(path_ / member, zip_ ? bytes_of(member) : Array()); }
+  Hdf5File open_weights() const {
+    if (!has(kWeights)) unsupported("it has no {}; save it with its weights in one HDF5 file", kWeights);
+    return zip_ ? Hdf5File({kWeights, unpack(kWeights)}) : Hdf5File({path_ / kWeights});
+  }
 
  private:
-  Array bytes_of(const char* member) const try {
-    return zip_ ? unpack(member) : read_file(path_ / member);
+  std::string unpack(const char* member) const try {
+    const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen(zip_.get(), member, 0), zip_fclose);
+    zip_stat_t stated;
+    if (!file || zip_stat(zip_.get(), member, 0, &stated) != 0) fail("cannot unpack it: {}", zip_strerror(zip_.get()));
+    check_memory(stated.size);
+    std::string bytes(stated.size, '\0');
+    // Reading past the end verifies the checksum.
+    char beyond = 0;
+    if (zip_fread(file.get(), bytes.data(), bytes.size()) != std::ssize(bytes) ||
+        zip_fread(file.get(), &beyond, 1) != 0)
+      fail("it is damaged or cut short");
+    return bytes;
   } catch (const Error& error) {
     throw error.within(member);
   }
 
-  static Array read_file(const fs::path& path) {
-    std::ifstream file(path, std::ios::binary | std::ios::ate);
-    if (!file) fail(Error::Kind::file, "it cannot be opened");
-    Array bytes = Array::empty(DType::uint8, {file.tellg()});
-    if (!file.seekg(0).read(static_cast<char*>(bytes.mutable_data()), bytes.size()))
-      fail(Error::Kind::file, "it cannot be read");
-    return bytes;
-  }
-
-  Array unpack(const char* member) const {
-    const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen(zip_.get(), member, 0), zip_fclose);
-    zip_stat_t stated;
-    if (!file || zip_stat(zip_.get(), member, 0, &stated) != 0) fail("cannot unpack it: {}", zip_strerror(zip_.get()));
-    Array bytes = Array::empty(DType::uint8, {static_cast<int64_t>(stated.size)});
-    // Reading past the end verifies the checksum.
-    char beyond = 0;
-    if (zip_fread(file.get(), bytes.mutable_data(), stated.size) != bytes.size() ||
-        zip_fread(file.get(), &beyond, 1) != 0)
-      fail("it is damaged or cut short");
-    return bytes;
-  }
-
+  bool is_file_;
   fs::path path_;
   std::unique_ptr<zip_t, void (*)(zip_t*)> zip_;
 };
@@ -93,8 +88,7 @@ Version parse_version(const std::string& release) {
 
 Model read_archive(const Archive& archive) {
   Model model = parse_model(archive.text_of(kConfig), parse_version(release_in(archive.text_of(kMetadata))));
-  if (!archive.has(kWeights)) unsupported("it has no {}; save it with its weights in one HDF5 file", kWeights);
-  read_weights_by_path(model, archive.open_hdf5(kWeights));
+  read_weights_by_path(model, archive.open_weights());
   return model;
 }
 
@@ -105,7 +99,9 @@ Model read_hdf5(const Hdf5File& file) {
   };
   const std::string config = attribute("model_config");
   if (config.empty()) {
-    fail("this HDF5 file describes no model. If it holds Keras weights, load them into their model, and save that");
+    fail(
+        "this HDF5 file describes no model. If it holds Keras weights, load their model, and then them with "
+        "load_weights");
   }
   // Its convolutions flip their kernels.
   if (attribute("backend") == "theano") unsupported("it was made with Theano; load it in Keras, and save it again");
@@ -116,17 +112,19 @@ Model read_hdf5(const Hdf5File& file) {
 
 }  // namespace
 
-bool recognizes(const std::string& path) {
-  if (is_hdf5(path)) return true;
-  const Archive archive(path);
+bool sniff(const ModelSource& source) {
+  if (is_hdf5(source)) return true;
+  const Archive archive(source);
   return archive.has(kMetadata) && archive.has(kConfig);
 }
 
-void read(const std::string& path, ir::Graph& graph) try {
-  const Model model = is_hdf5(path) ? read_hdf5(Hdf5File(path)) : read_archive(Archive(path));
-  build(model, path, graph);
-} catch (const Error& error) {
-  throw error.within(path);
+void read(const ModelSource& source, const LoadOptions& /*options*/, const Graph& result) {
+  const Model model = is_hdf5(source) ? read_hdf5(Hdf5File(source)) : read_archive(Archive(source));
+  build(model, source.path, *result.operator->());
+}
+
+Hdf5File open_weights(const ModelSource& source) {
+  return is_hdf5(source) ? Hdf5File(source) : Archive(source).open_weights();
 }
 
 }  // namespace regraft::keras

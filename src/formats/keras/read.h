@@ -1,15 +1,16 @@
 #pragma once
 
-#include <string>
-
-#include "ir/graph.h"
+#include "formats/keras/hdf5_file.h"
 
 namespace regraft::keras {
 
-/// Whether the path leads to an HDF5 file, or to a .keras archive or the folder that one unpacks to.
-bool recognizes(const std::string& path);
+/// Whether it is an HDF5 file, or a .keras archive or the folder that one unpacks to.
+bool sniff(const ModelSource& source);
 
-/// Fills an empty graph with a node for each call of a layer. Nothing in the file is executed.
-void read(const std::string& path, ir::Graph& graph);
+/// Adds a node for each call of a layer. Nothing in the file is executed.
+void read(const ModelSource& source, const LoadOptions& options, const Graph& result);
+
+/// The file itself, or the one in an archive.
+Hdf5File open_weights(const ModelSource& source);
 
 }  // namespace regraft::keras

@@ -1,6 +1,7 @@
 #include "formats/keras/weights.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <set>
 
@@ -16,40 +17,40 @@ namespace {
                   : "if it is a custom or a quantised one, write a SavedModel with model.export()");
 }
 
-/// Releases differ in which attributes they keep private, and some wrote Windows's separator.
-std::string plain_path(std::string path) {
-  const auto replace_all = [&](std::string_view old, std::string_view replacement) {
-    for (size_t at = 0; (at = path.find(old, at)) != path.npos; at += replacement.size())
-      path.replace(at, old.size(), replacement);
-  };
-  replace_all("\\", "/");
-  replace_all("_layer_checkpoint_dependencies", "layers");
-  replace_all("/_", "/");
-  return path;
+using VisitLayer = std::function<void(const Member&, const std::string& group)>;
+
+/// Visits each layer that is no model, with its group in a .keras archive. A shared one is stored where it is first
+/// met.
+void visit_groups(const Layer& parent, const std::string& prefix, Version version, std::set<const Layer*>& seen,
+                  const VisitLayer& visit) {
+  std::map<std::string, int> counts;
+  for (const Member& member : parent.members) {
+    const Layer& layer = *member.layer;
+    const bool is_new = seen.insert(&layer).second;
+    if (layer.kind == Layer::Kind::function || (!is_new && version.major == 2)) continue;
+    const std::string name = name_in_archive(layer.op, counts[layer.op]++);
+    const std::string group = prefix + (parent.kind == Layer::Kind::wrapper ? "layer/" : text("layers/{}/", name));
+    if (!is_new) continue;
+    layer.kind == Layer::Kind::plain ? visit(member, group) : visit_groups(layer, group, version, seen, visit);
+  }
+}
+
+/// Those of the layer's own weights.
+std::vector<std::string> paths_in(const std::string& group, const Layer& layer) {
+  std::vector<std::string> paths;
+  std::map<std::string, int> counts;
+  for (const Weight& weight : layer.weights)
+    paths.push_back(text("{}{}vars/{}", group, weight.group, counts[weight.group]++));
+  return paths;
 }
 
 class PathReader {
  public:
-  PathReader(const Hdf5File& file, Version version) : file_(file), version_(version) {
+  explicit PathReader(const Hdf5File& file) : file_(file) {
     for (const std::string& path : file.datasets()) datasets_.emplace(plain_path(path), path);
   }
 
-  /// A shared layer is stored where it is first met.
-  void read_members(const Layer& parent, const std::string& prefix) {
-    std::map<std::string, int> counts;
-    for (const Member& member : parent.members) {
-      Layer& layer = *member.layer;
-      const bool is_new = seen_.insert(&layer).second;
-      if (layer.kind == Layer::Kind::function || (!is_new && version_.major == 2)) continue;
-      const std::string name = name_in_archive(layer.op, counts[layer.op]++);
-      const std::string group = prefix + (parent.kind == Layer::Kind::wrapper ? "layer/" : text("layers/{}/", name));
-      if (!is_new) continue;
-      layer.kind == Layer::Kind::plain ? read_own(member, group) : read_members(layer, group);
-    }
-  }
-
- private:
-  void read_own(const Member& member, const std::string& prefix) {
+  void operator()(const Member& member, const std::string& prefix) {
     size_t found = 0;
     for (auto entry = datasets_.lower_bound(prefix); entry != datasets_.end() && entry->first.starts_with(prefix);
          ++entry)
@@ -58,14 +59,13 @@ class PathReader {
     if (found == 0 && !weights.empty() && find_twin(member)) return;
     stored_.emplace(member.name, member.layer.get());
     if (found != weights.size()) refuse_count(member, found, weights.size());
-    std::map<std::string, int> counts;
-    for (Weight& weight : weights) {
-      const std::string path = text("{}{}vars/{}", prefix, weight.group, counts[weight.group]++);
+    for (auto weight = weights.begin(); const std::string& path : paths_in(prefix, *member.layer)) {
       const auto entry = datasets_.find(path);
-      weight.value = file_.read(entry == datasets_.end() ? path : entry->second);
+      (weight++)->value = file_.read(entry == datasets_.end() ? path : entry->second);
     }
   }
 
+ private:
   /// Keras 3 does not always mark a layer that two models share, but stores it only once.
   bool find_twin(const Member& member) const {
     Layer& layer = *member.layer;
@@ -78,10 +78,8 @@ class PathReader {
   }
 
   const Hdf5File& file_;
-  Version version_;
   std::map<std::string, std::string> datasets_;
   std::multimap<std::string, const Layer*> stored_;
-  std::set<const Layer*> seen_;
 };
 
 /// A layer's weights in the order of a .h5 file: those that are trained, and then the others.
@@ -129,31 +127,56 @@ void mark_lookalikes(const Layer& model, std::multimap<std::string, const Layer*
   }
 }
 
-/// A list that is too long for one attribute is split over several.
-std::vector<std::string> weight_names(const Hdf5File& file, const std::string& group) {
-  std::vector<std::string> names = file.strings(group, "weight_names");
-  for (int part = 0;; ++part) {
-    const std::vector<std::string> more = file.strings(group, text("weight_names{}", part));
-    if (more.empty()) return names;
-    names.insert(names.end(), more.begin(), more.end());
-  }
-}
-
 }  // namespace
 
+/// Releases differ in which attributes they keep private, and some wrote Windows's separator.
+std::string plain_path(std::string path) {
+  const auto replace_all = [&](std::string_view old, std::string_view replacement) {
+    for (size_t at = 0; (at = path.find(old, at)) != path.npos; at += replacement.size())
+      path.replace(at, old.size(), replacement);
+  };
+  replace_all("\\", "/");
+  replace_all("_layer_checkpoint_dependencies", "layers");
+  replace_all("/_", "/");
+  return path;
+}
+
 void read_weights_by_path(Model& model, const Hdf5File& file) {
-  PathReader(file, model.version).read_members(*model.root, "");
+  std::set<const Layer*> seen;
+  visit_groups(*model.root, "", model.version, seen, PathReader(file));
 }
 
 void read_weights_in_order(Model& model, const Hdf5File& file) {
   for (const Member& member : model.root->members) {
     const std::string group = "model_weights/" + member.name;
-    const std::vector<std::string> names = weight_names(file, group);
+    const std::vector<std::string> names = file.strings(group, "weight_names");
     const Listing listing(*member.layer, model.version);
     if (names.size() != listing.weights().size()) refuse_count(member, names.size(), listing.weights().size());
     for (size_t i = 0; i < names.size(); ++i) listing.weights()[i]->value = file.read(group + "/" + names[i]);
   }
   if (std::multimap<std::string, const Layer*> seen; model.version.major == 3) mark_lookalikes(*model.root, seen);
+}
+
+std::unordered_map<const Weight*, Attributes> places_of(const Model& model) {
+  std::unordered_map<const Weight*, Attributes> places;
+  std::set<const Layer*> seen;
+  visit_groups(*model.root, "", model.version, seen, [&](const Member& member, const std::string& group) {
+    for (auto weight = member.layer->weights.begin(); const std::string& path : paths_in(group, *member.layer))
+      places[&*weight++] = {{kPathAttribute, path}};
+  });
+  int64_t layers = 0;
+  for (const Member& member : model.root->members) {
+    const Listing listing(*member.layer, model.version);
+    for (int64_t position = 0; const Weight* weight : listing.weights()) {
+      auto& positions = std::get<Shape>(places[weight].try_emplace(kPositionsAttribute, Shape()).first->second);
+      positions.insert(positions.end(), {layers, position++});
+      std::get<std::vector<std::string>>(
+          places[weight].try_emplace(kLayersAttribute, std::vector<std::string>()).first->second)
+          .push_back(member.name);
+    }
+    layers += listing.weights().empty() ? 0 : 1;
+  }
+  return places;
 }
 
 }  // namespace regraft::keras

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "formats/keras/hdf5_file.h"
 #include "formats/keras/model.h"
 
-// Neither container stores a weight under a name that can be relied on. Both throw unless each layer has exactly the
-// weights that its class and options call for.
+// Neither container stores a weight under a name that can be relied on. Both readers throw unless each layer has
+// exactly the weights that its class and options call for.
 namespace regraft::keras {
 
 /// For a .keras archive, whose paths spell out classes and positions: `layers/dense_1/vars/0`.
@@ -12,5 +14,18 @@ void read_weights_by_path(Model& model, const Hdf5File& file);
 
 /// For a .h5 file, which has one list for each outermost layer.
 void read_weights_in_order(Model& model, const Hdf5File& file);
+
+/// A dataset's path, without what differs between releases.
+std::string plain_path(std::string path);
+
+// The attributes by which a weight's leaf remembers where the containers keep it.
+
+inline constexpr const char* kPathAttribute = "keras_path";
+/// The names of the outermost layers that list it.
+inline constexpr const char* kLayersAttribute = "keras_layers";
+/// Two numbers for each of them: its position among the layers that have weights, and the weight's in its list.
+inline constexpr const char* kPositionsAttribute = "keras_positions";
+
+std::unordered_map<const Weight*, Attributes> places_of(const Model& model);
 
 }  // namespace regraft::keras

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/onnx/dialect.h"
+#include "formats/onnx/record.h"
 
 // The names of the values in each row of an input, which a file keeps in that input's metadata.
 namespace regraft::onnx {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/onnx/lower/table.h"
-#include "ir/graph.h"
+#include "ir/queries.h"
 #include "ir/registry.h"
 
 namespace regraft::onnx {
@@ -15,21 +15,15 @@ Tensors inline_call(const ir::Node& call, Tensors arguments, Lowerer& lowerer) {
   return lowerer.inline_region(call.region(), arguments);
 }
 
+constexpr std::pair<std::string_view, NodeKind> kOnnxKinds[] = {
+    {"Add", NodeKind::add},    {"Sub", NodeKind::subtract}, {"Mul", NodeKind::multiply},
+    {"Div", NodeKind::divide}, {"Relu", NodeKind::relu},    {"Reshape", NodeKind::reshape},
+};
+
+constexpr std::string_view kWeightTransforms[] = {"Cast", "Identity", "Neg",       "Pow",      "Reciprocal",
+                                                  "Sqrt", "Squeeze",  "Transpose", "Unsqueeze"};
+
 }  // namespace
-
-const Record* record_of(const ir::Node& node) {
-  return node.dialect && node.dialect->name() == "onnx" ? static_cast<const Record*>(node.extra.get()) : nullptr;
-}
-
-Container recorded_container(Tensor tensor) {
-  const Record* record = record_of(tensor->producer());
-  return record && tensor->index() < std::ssize(record->results) ? record->results[tensor->index()] : Container::tensor;
-}
-
-bool is_standard(const ir::Node& node, std::string_view op) {
-  const Record* record = node.op == op ? record_of(node) : nullptr;
-  return record && record->domain.empty() && !record->is_call;
-}
 
 Tensors OnnxDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
   if (const std::optional<std::string> reason = obstacle(node)) unsupported("{}", *reason);
@@ -80,9 +74,47 @@ bool OnnxDialect::has_own_mode(const ir::Node& node) const {
   return is_standard(node, "If") && std::ranges::count_if(node.regions, trains) == 1;
 }
 
+NodeKind OnnxDialect::kind_of(const ir::Node& node) const {
+  const Record& record = *record_of(node);
+  if (record.is_call) return record.obstacle.empty() ? NodeKind::call : NodeKind::other;
+  if (!record.domain.empty()) return NodeKind::other;
+  for (const auto& [op, kind] : kOnnxKinds) {
+    // Early opsets align operands by an attribute.
+    if (node.op == op) return node.attrs.contains("axis") ? NodeKind::weight_transform : kind;
+  }
+  return std::ranges::count(kWeightTransforms, node.op) > 0 ? NodeKind::weight_transform : NodeKind::other;
+}
+
+std::optional<LinearLayer> OnnxDialect::as_linear(const ir::Node& node) const {
+  const auto integer = [&](const char* name, int64_t fallback) { return attribute_or(node, name, fallback); };
+  if (is_standard(node, "MatMul")) return LinearLayer::of_matmul(node.input(1), false);
+  if (is_standard(node, "Conv")) return LinearLayer{0, 1, 1, true};
+  if (is_standard(node, "ConvTranspose") && integer("group", 1) == 1) return LinearLayer{1, 0, 1, true};
+  if (is_standard(node, "Gemm") && record_of(node)->opset >= 7 && attribute_or(node, "beta", 1.0) == 1 &&
+      integer("transA", 0) == 0) {
+    return LinearLayer::of_matmul(node.input(1), integer("transB", 0) != 0, true);
+  }
+  return {};
+}
+
+std::optional<BatchNormLayer> OnnxDialect::as_batch_norm(const ir::Node& node) const {
+  if (!is_standard(node, "BatchNormalization") || node.inputs().size() != 5 || node.output_count() != 1) return {};
+  if (attribute_or(node, "training_mode", int64_t{0}) != 0 || attribute_or(node, "spatial", int64_t{1}) != 1) return {};
+  return BatchNormLayer{
+      node.input(1), node.input(2), node.input(3), node.input(4), attribute_or(node, "epsilon", 1e-5), 1};
+}
+
+void OnnxDialect::adapt_attributes(const ir::Node& node, Attributes& attrs) const {
+  if (record_of(node)->is_call)
+    unsupported("{} calls a function, whose body has its attributes built in; replace its outputs", node.describe());
+  for (auto& [name, value] : attrs) {
+    if (const bool* flag = std::get_if<bool>(&value)) value = int64_t{*flag};
+  }
+}
+
 std::vector<std::pair<Tensor, double>> OnnxDialect::momenta_of(const ir::Node& node) const {
   if (!is_standard(node, "BatchNormalization") || node.inputs().size() < 4 || !node.input(3)) return {};
-  const double* momentum = node.attrs.contains("momentum") ? std::get_if<double>(&node.attrs.at("momentum")) : nullptr;
+  const double* momentum = find_attribute<double>(node, "momentum");
   if (!momentum) return {};
   return {{node.input(3), *momentum}};
 }

@@ -1,20 +1,14 @@
 #include "formats/onnx/file.h"
 
-#include <fcntl.h>
-#include <google/protobuf/io/zero_copy_stream_impl.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/wire_format_lite.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
-#include <cstring>
 #include <filesystem>
 #include <functional>
 
-#include "base/files.h"
 #include "base/limits.h"
-#include "formats/onnx/read.h"
 #include "regraft/message.h"
 
 namespace regraft::onnx {
@@ -25,6 +19,28 @@ namespace io = google::protobuf::io;
 using Wire = google::protobuf::internal::WireFormatLite;
 
 constexpr uint32_t bytes_tag(int field) { return field << 3 | Wire::WIRETYPE_LENGTH_DELIMITED; }
+
+/// A file as protobuf's parser reads it. What is skipped is not read.
+class FileStream final : public io::CopyingInputStream {
+ public:
+  explicit FileStream(const FileReader& file) : file_(file) {}
+
+  int Read(void* buffer, int size) override {
+    const uint64_t start = position_;
+    file_.read(start, buffer, size = Skip(size));
+    return size;
+  }
+
+  int Skip(int count) override {
+    count = static_cast<int>(std::min<uint64_t>(count, file_.size() - position_));
+    position_ += count;
+    return count;
+  }
+
+ private:
+  const FileReader& file_;
+  uint64_t position_ = 0;
+};
 
 [[noreturn]] void fail_damaged() { fail(Error::Kind::file, "this ONNX file is truncated or damaged"); }
 
@@ -105,38 +121,11 @@ fs::path resolve_location(const fs::path& model, const std::string& location) {
 
 }  // namespace
 
-// Without O_NONBLOCK, opening a pipe would wait for a writer.
-File::File(const std::string& path) : descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) {
-    const int cause = errno;
-    fail(cause == ENOENT ? Error::Kind::missing_file : Error::Kind::file, "cannot open {}: {}", quote(path),
-         std::strerror(cause));
-  }
-  struct stat status = {};
-  if (::fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    ::close(descriptor_);
-    fail(Error::Kind::file, "{} is not a regular file", quote(path));
-  }
-  size_ = status.st_size;
-}
-
-File::~File() { ::close(descriptor_); }
-
-void File::read(uint64_t offset, void* destination, uint64_t length) const {
-  for (uint64_t done = 0; done < length;) {
-    const ssize_t count =
-        ::pread(descriptor_, static_cast<char*>(destination) + done, length - done, static_cast<off_t>(offset + done));
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0)
-      fail(Error::Kind::file, "cannot read its data: {}", count ? std::strerror(errno) : "the file shrank");
-    done += count;
-  }
-}
-
-ModelFile::ModelFile(const std::string& path) : path_(path) {
-  const auto file = std::make_shared<const File>(path);
+ModelFile::ModelFile(const ModelSource& source) : source_(source) {
+  const auto file = std::make_shared<const FileReader>(source.path, source.bytes);
   if (file->size() >= INT32_MAX) fail("an ONNX file cannot exceed 2 GiB; save the model with external data");
-  io::FileInputStream stream(file->descriptor());
+  FileStream bytes(*file);
+  io::CopyingInputStreamAdaptor stream(&bytes);
   io::CodedInputStream in(&stream);
   in.PushLimit(static_cast<int>(file->size()));
   parse_except(in, *model_, proto::ModelProto::kGraphFieldNumber, [&] {
@@ -166,7 +155,12 @@ Extent ModelFile::locate_external(const proto::TensorProto& tensor, uint64_t len
     if (entry.key() == "offset") offset = parse_byte_count(entry);
     if (entry.key() == "length") length = parse_byte_count(entry);
   }
-  auto file = std::make_shared<const File>(resolve_location(path_, location).string());
+  if (source_.bytes) {
+    fail(Error::Kind::missing_file,
+         "its data is in the file {}, which a model in memory cannot find; load the model by its path",
+         quote(location));
+  }
+  auto file = std::make_shared<const FileReader>(resolve_location(source_.path, location).string());
   if (offset > file->size() || length > file->size() - offset) {
     fail(Error::Kind::file, "its external data {} is truncated: it has {} bytes, but {} are needed at offset {}",
          quote(location), file->size(), length, offset);
@@ -175,10 +169,11 @@ Extent ModelFile::locate_external(const proto::TensorProto& tensor, uint64_t len
 }
 
 // Only a ModelProto has both a number in field 1 and a message in field 7; TensorFlow's files have at most one.
-bool recognizes(const std::string& path) {
-  if (!is_file(path)) return false;
-  const File file(path);
-  io::FileInputStream stream(file.descriptor());
+bool looks_like_model(const ModelSource& source) {
+  if (!source.is_file()) return false;
+  const FileReader file = source.open();
+  FileStream bytes(file);
+  io::CopyingInputStreamAdaptor stream(&bytes);
   io::CodedInputStream in(&stream);
   bool has_version = false;
   bool has_graph = false;

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "formats/fixed_values.h"
-#include "formats/onnx/dialect.h"
 #include "formats/onnx/pytorch.h"
+#include "formats/onnx/record.h"
 #include "formats/onnx/schema.pb.h"
 
 namespace regraft::onnx {

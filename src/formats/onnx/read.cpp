@@ -384,38 +384,33 @@ void drop_stored_data(const ir::Graph& graph) {
   }
 }
 
-void read_model(const std::string& path, ir::Graph& graph) {
-  const ModelFile file(path);
-  const proto::ModelProto& source = *file.model();
+}  // namespace
+
+bool sniff(const ModelSource& source) { return looks_like_model(source); }
+
+void read(const ModelSource& source, const LoadOptions& /*options*/, const Graph& result) {
+  ir::Graph& graph = *result.operator->();
+  const ModelFile file(source);
+  const proto::ModelProto& message = *file.model();
   // Opsets came with version 3 of the format.
-  const Opsets implied = source.ir_version() < 3 ? Opsets{{"", 1}} : Opsets{};
-  Model model{file, std::make_shared<const OnnxDialect>(path, file.model()),
-              with_imports(implied, source.opset_import())};
+  const Opsets implied = message.ir_version() < 3 ? Opsets{{"", 1}} : Opsets{};
+  Model model{file, std::make_shared<const OnnxDialect>(source.path, file.model()),
+              with_imports(implied, message.opset_import())};
   if (model.opsets.empty()) fail(Error::Kind::file, "this ONNX file imports no opset; it may be truncated");
-  for (const proto::FunctionProto& function : source.functions()) {
+  for (const proto::FunctionProto& function : message.functions()) {
     const FunctionKey key{canonical_domain(function.domain()), function.name(), function.overload()};
     if (!model.functions.emplace(key, &function).second)
       fail("the function {} is defined twice", quote(function.name()));
   }
   const AttributeProtos no_arguments;
   GraphReader reader(model, graph, model.opsets, no_arguments);
-  reader.read_main(source.graph());
+  reader.read_main(message.graph());
   // A file that has its own step says which tensors that changes.
-  if (source.training_info().empty()) restore_parameters(graph);
+  if (message.training_info().empty()) restore_parameters(graph);
   assign_roles(graph);
-  read_training_info(source, graph, [&](const proto::GraphProto& algorithm) { reader.read_part(algorithm); });
+  read_training_info(message, graph, [&](const proto::GraphProto& algorithm) { reader.read_part(algorithm); });
   drop_stored_data(graph);
   resolve_gradients(graph);
-}
-
-}  // namespace
-
-void read(const std::string& path, ir::Graph& graph) {
-  try {
-    read_model(path, graph);
-  } catch (const Error& error) {
-    throw error.within(path);
-  }
 }
 
 }  // namespace regraft::onnx

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <string>
-
-#include "ir/graph.h"
+#include "formats/format.h"
 
 namespace regraft::onnx {
 
-/// Whether the file looks like an ONNX model, even a damaged one. Reads only a few bytes.
-bool recognizes(const std::string& path);
-
-/// Fills an empty graph. An op that regraft cannot run is no error until it has to.
-void read(const std::string& path, ir::Graph& graph);
+bool sniff(const ModelSource& source);
+void read(const ModelSource& source, const LoadOptions& options, const Graph& result);
 
 }  // namespace regraft::onnx

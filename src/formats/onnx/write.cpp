@@ -62,7 +62,10 @@ PendingModel build_at(ir::Graph& graph, const SaveOptions& options, const Source
   return pending;
 }
 
-PendingModel build_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& options) {
+PendingModel build_model(const SaveRequest& request) {
+  ir::Graph& graph = request.graph;
+  const SaveOptions& options = request.options;
+  const std::optional<Graph> step = request.step ? std::optional(request.step()) : std::nullopt;
   const std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
   const Sources sources(*selected);
   int opset = options.opset.value_or(default_opset(*selected, sources.opset()));
@@ -73,10 +76,10 @@ PendingModel build_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& o
   std::optional<std::string> obstacle;
   while (true) {
     try {
-      PendingModel pending = build_at(graph, options, sources, opset, step != nullptr);
+      PendingModel pending = build_at(graph, options, sources, opset, step.has_value());
       check_optional_outputs(*selected, pending.model->graph());
       if (step) {
-        add_training_info(pending, build_at(*step, {}, sources, opset, true), graph, options);
+        add_training_info(pending, build_at(*step->operator->(), {}, sources, opset, true), graph, options);
       } else {
         pending.model->clear_training_info();
       }
@@ -91,18 +94,7 @@ PendingModel build_model(ir::Graph& graph, ir::Graph* step, const SaveOptions& o
 
 }  // namespace
 
-void write(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
-  write_with_step(graph, nullptr, path, options);
-}
-
-void write_with_step(ir::Graph& graph, ir::Graph* step, const std::string& path, const SaveOptions& options) {
-  PendingModel pending;
-  try {
-    pending = build_model(graph, step, options);
-  } catch (const Error& error) {
-    throw error.within(text("cannot save {}", path));
-  }
-  store(pending, path);
-}
+void write(const SaveRequest& request, const std::string& path) { store(build_model(request), path); }
+void encode(const SaveRequest& request, const ByteSink& sink) { serialize(build_model(request), sink); }
 
 }  // namespace regraft::onnx

@@ -29,6 +29,22 @@ Tensors in_known_order(const ir::Node& node, Tensors outputs) {
   return outputs;
 }
 
+constexpr std::pair<std::string_view, NodeKind> kTfKinds[] = {
+    {"Add AddV2", NodeKind::add},
+    {"Sub", NodeKind::subtract},
+    {"Mul", NodeKind::multiply},
+    {"Div RealDiv", NodeKind::divide},
+    {"Relu", NodeKind::relu},
+    {"Relu6", NodeKind::relu6},
+    {"Reshape", NodeKind::reshape},
+    {"Cast ExpandDims Identity Neg Pow ReadVariableOp Reciprocal Rsqrt Sqrt Squeeze Transpose",
+     NodeKind::weight_transform},
+};
+
+bool has_channels_first(const ir::Node& node) {
+  return attribute_or(node, "data_format", std::string()).starts_with("NC");
+}
+
 }  // namespace
 
 Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) const {
@@ -83,14 +99,52 @@ void TfDialect::rescope(ir::Node& node, const std::string& prefix) const {
   }
 }
 
+NodeKind TfDialect::kind_of(const ir::Node& node) const {
+  if (is_call(node)) return NodeKind::call;
+  if (is_variable(node)) return NodeKind::variable;
+  if (is_enter(node)) return NodeKind::enter_loop;
+  if (is_exit(node)) return NodeKind::exit_loop;
+  if (is_next_iteration(node)) return NodeKind::next_iteration;
+  if (is_switch(node)) return NodeKind::switch_branch;
+  if (is_merge(node)) return NodeKind::merge_branches;
+  if (node.op.starts_with("TensorArray") || node.op.starts_with("Stack")) return NodeKind::list_resource;
+  if (node.op == "BiasAdd")
+    return has_channels_first(node) ? NodeKind::add_to_first_channels : NodeKind::add_to_last_channels;
+  for (const auto& [ops, kind] : kTfKinds) {
+    if (has_word(ops, node.op)) return kind;
+  }
+  return NodeKind::other;
+}
+
+std::optional<LinearLayer> TfDialect::as_linear(const ir::Node& node) const {
+  if (is_op(node, "MatMul") && !attribute_or(node, "transpose_a", false))
+    return LinearLayer::of_matmul(node.input(1), attribute_or(node, "transpose_b", false));
+  if (!is_op(node, {"Conv2D", "Conv3D", "DepthwiseConv2dNative"})) return {};
+  // The output channels of a depthwise filter run along its last two axes together.
+  const int last = node.input(1).rank() - 1;
+  return LinearLayer{last, last - 1, has_channels_first(node) ? 1 : -1};
+}
+
+std::optional<BatchNormLayer> TfDialect::as_batch_norm(const ir::Node& node) const {
+  if (!is_op(node, {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}) || node.inputs().size() != 5) return {};
+  if (attribute_or(node, "is_training", true)) return {};
+  return BatchNormLayer{node.input(1),
+                        node.input(2),
+                        node.input(3),
+                        node.input(4),
+                        attribute_or(node, "epsilon", 1e-4),
+                        has_channels_first(node) ? 1 : -1};
+}
+
+size_t TfDialect::updated_inputs(const ir::Node& node) const { return tf::updated_inputs(node); }
+
+void TfDialect::restate_shapes(ir::Node& node) const {
+  node.attrs.erase("_output_shapes");
+  if (node.role == ir::Role::input && node.output_count() == 1) node.attrs["shape"] = node.output()->declared.shape;
+}
+
 ops::TrainingTerms TfDialect::terms_of(const ir::Node& node) const { return training_terms(node); }
 
 std::vector<std::pair<Tensor, double>> TfDialect::momenta_of(const ir::Node& node) const { return saved_momenta(node); }
-
-const ModelFile& model_of(const ir::Node& node) { return static_cast<const TfDialect&>(*node.dialect).model(); }
-
-const proto::NodeDef* node_def_of(const ir::Node& node) {
-  return is_tf(node) ? static_cast<const proto::NodeDef*>(node.extra.get()) : nullptr;
-}
 
 }  // namespace regraft::tf

@@ -26,9 +26,7 @@ Event event_at(int64_t step) {
 
 /// TensorBoard reads a folder's files in the order of their names.
 std::string new_file_in(const std::filesystem::path& folder) {
-  std::error_code error;
-  if (create_directories(folder, error); error)
-    fail(Error::Kind::file, "cannot write {}: {}", folder.string(), error.message());
+  make_folder(folder);
   return folder / text("events.out.tfevents.{:.6f}.{}", now(), getpid());
 }
 

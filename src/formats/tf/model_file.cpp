@@ -2,6 +2,7 @@
 
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
+#include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
 #include <cctype>
@@ -9,8 +10,7 @@
 #include <filesystem>
 #include <set>
 
-#include "base/files.h"
-#include "formats/tf/bytes.h"
+#include "formats/tf/nodes.h"
 #include "formats/tf/wire.h"
 #include "regraft/message.h"
 
@@ -29,17 +29,15 @@ struct Encoding {
 bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
 /// The first length-delimited field with this number, as far as it is there. Writers put fields in any order.
-std::string_view find_field(std::string_view bytes, uint64_t number) {
-  constexpr uint64_t kVarint = 0;
-  constexpr uint64_t kDelimited = 2;
-  while (const std::optional<uint64_t> tag = take_varint(bytes)) {
-    const std::optional<uint64_t> value = take_varint(bytes);
-    if (!value || (*tag % 8 != kVarint && *tag % 8 != kDelimited)) break;
-    if (*tag % 8 == kVarint) continue;
-    if (*tag / 8 == number) return bytes.substr(0, *value);
-    if (!take_bytes(bytes, *value)) break;
+std::string_view find_field(std::string_view bytes, int number) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  CodedInputStream in = stream_over(bytes);
+  const uint32_t wanted = Wire::MakeTag(number, Wire::WIRETYPE_LENGTH_DELIMITED);
+  for (uint32_t tag = in.ReadTag(); tag != wanted; tag = in.ReadTag()) {
+    if (!Wire::SkipField(&in, tag)) return {};
   }
-  return {};
+  uint64_t length = 0;
+  return in.ReadVarint64(&length) ? bytes.substr(in.CurrentPosition(), length) : std::string_view();
 }
 
 bool starts_graph(std::string_view bytes) {
@@ -66,7 +64,7 @@ std::string_view first_text_field(std::string_view bytes) {
   return bytes.find_first_of("{<:") == 0 ? word : std::string_view();
 }
 
-std::optional<Encoding> sniff(std::string_view bytes) {
+std::optional<Encoding> encoding_of(std::string_view bytes) {
   if (starts_graph(bytes)) return Encoding{FileKind::graph, false};
   if (starts_meta_graph(bytes)) return Encoding{FileKind::meta_graph, false};
   if (starts_saved_model(bytes)) return Encoding{FileKind::saved_model, false};
@@ -77,19 +75,17 @@ std::optional<Encoding> sniff(std::string_view bytes) {
   return std::nullopt;
 }
 
-/// The path itself, or the model inside a SavedModel's folder.
-std::optional<std::string> find_model_file(const std::string& path) {
-  const std::string folder = path.ends_with('/') ? path : path + "/";
-  for (const std::string& candidate : {path, folder + "saved_model.pb", folder + "saved_model.pbtxt"}) {
-    if (is_file(candidate)) return candidate;
-  }
-  return std::nullopt;
+/// The source itself, or the model inside a SavedModel's folder.
+ModelSource find_model_file(const ModelSource& source) {
+  if (source.is_file()) return source;
+  const std::filesystem::path binary = std::filesystem::path(source.path) / "saved_model.pb";
+  return {is_file(binary) ? binary.string() : binary.string() + "txt"};
 }
 
 /// Editors on Windows put a byte-order mark before a text file.
-std::string read_content(const std::string& file, uint64_t limit = UINT64_MAX) {
+std::string read_content(const ModelSource& file, uint64_t limit = UINT64_MAX) {
   constexpr std::string_view kMark = "\xef\xbb\xbf";
-  std::string content = read_file(file, limit);
+  std::string content = file.open().read(0, limit);
   if (content.starts_with(kMark)) content.erase(0, kMark.size());
   return content;
 }
@@ -158,17 +154,23 @@ bool parse_quietly(google::protobuf::MessageLite& message, std::string_view byte
   return bytes.size() <= INT_MAX && message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
 }
 
-bool looks_like_model(const std::string& path) {
-  const std::optional<std::string> file = find_model_file(path);
-  return file && (*file != path || sniff(read_content(*file, kSniffedBytes)));
+bool looks_like_model(const ModelSource& source) {
+  if (!source.is_file()) return find_model_file(source).is_file();
+  return encoding_of(read_content(source, kSniffedBytes)).has_value();
 }
 
-ModelFile parse_model(const std::string& path, const std::optional<std::vector<std::string>>& tags) {
-  const std::string file = find_model_file(path).value_or(path);
-  if (file_size(file) > INT_MAX) unsupported("a graph cannot be larger than 2 GiB");
+const ModelFile& model_of(const ir::Node& node) { return static_cast<const FileDialect&>(*node.dialect).model(); }
+
+const proto::NodeDef* node_def_of(const ir::Node& node) {
+  return is_tf(node) ? static_cast<const proto::NodeDef*>(node.extra.get()) : nullptr;
+}
+
+ModelFile parse_model(const ModelSource& source, const std::optional<std::vector<std::string>>& tags) {
+  const ModelSource file = find_model_file(source);
+  if (file.open().size() > INT_MAX) unsupported("a graph cannot be larger than 2 GiB");
   const std::string content = read_content(file);
-  const std::optional<Encoding> encoding = sniff(content);
-  if (!encoding) fail("{} is not a GraphDef, a MetaGraphDef or a SavedModel", quote(file));
+  const std::optional<Encoding> encoding = encoding_of(content);
+  if (!encoding) fail("{} is not a GraphDef, a MetaGraphDef or a SavedModel", quote(file.path));
 
   proto::SavedModel model;
   google::protobuf::Message* message = &model;
@@ -177,8 +179,8 @@ ModelFile parse_model(const std::string& path, const std::optional<std::vector<s
   const bool is_complete = parse(*message, content, encoding->is_text);
   const proto::MetaGraphDef& chosen = choose(model, tags);
   if (chosen.graph_def().node().empty()) fail("the graph has no nodes");
-  ModelFile parsed{encoding->kind, std::filesystem::absolute(file), std::make_shared<proto::MetaGraphDef>(),
-                   is_complete};
+  ModelFile parsed{encoding->kind, file.bytes ? "" : std::filesystem::absolute(file.path),
+                   std::make_shared<proto::MetaGraphDef>(), is_complete};
   for (proto::MetaGraphDef& each : *model.mutable_meta_graphs())
     (&each == &chosen ? *parsed.meta_graph : parsed.other_graphs.emplace_back()).Swap(&each);
   return parsed;

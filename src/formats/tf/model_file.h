@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/format.h"
 #include "formats/tf/checkpoint/blocks.h"
 #include "formats/tf/checkpoint/checkpoint.h"
 #include "formats/tf/schema/model.pb.h"
@@ -17,16 +18,9 @@ struct TrainingRecord;
 
 enum class FileKind : uint8_t { graph, meta_graph, saved_model };
 
-/// A tensor in a checkpoint, or for one part of a partitioned variable a block of it.
-struct Place {
-  std::string key;
-  Shape shape;
-  Block block;
-};
-
 struct ModelFile {
   FileKind kind;
-  /// The file that was parsed. For a SavedModel, it lies inside the folder.
+  /// The file that was parsed. For a SavedModel, it lies inside the folder. Empty for bytes in memory.
   std::string path;
   /// A bare GraphDef is wrapped in an otherwise empty one.
   /// The constants of the main graph lose their `tensor_content` to cells.
@@ -55,11 +49,31 @@ struct ModelFile {
   std::shared_ptr<TrainingRecord> training = {};
 };
 
+/// The part of the dialect that ties nodes to their file.
+class FileDialect : public Dialect {
+ public:
+  FileDialect(std::string file, std::shared_ptr<const ModelFile> model)
+      : file_(std::move(file)), model_(std::move(model)) {}
+
+  std::string_view name() const override { return "tf"; }
+  const std::string& file() const override { return file_; }
+  const ModelFile& model() const { return *model_; }
+
+ private:
+  std::string file_;
+  std::shared_ptr<const ModelFile> model_;
+};
+
+/// The file that a node of this dialect came from.
+const ModelFile& model_of(const ir::Node& node);
+/// The node as that file has it. Null for a node of another dialect, or for one that the file only implies.
+const proto::NodeDef* node_def_of(const ir::Node& node);
+
 /// Looks only at how the file starts, so a damaged model is still told apart from something else.
-bool looks_like_model(const std::string& path);
+bool looks_like_model(const ModelSource& source);
 
 /// Parses the binary or the text form, and picks the MetaGraphDef that has `tags`.
-ModelFile parse_model(const std::string& path, const std::optional<std::vector<std::string>>& tags);
+ModelFile parse_model(const ModelSource& source, const std::optional<std::vector<std::string>>& tags);
 
 /// Parses without the complaints that protobuf would print.
 bool parse_quietly(google::protobuf::MessageLite& message, std::string_view bytes);

@@ -50,22 +50,6 @@ bool is_op(const ir::Node& node, std::initializer_list<std::string_view> ops) {
   return std::ranges::find(ops, node.op) != ops.end() && is_tf(node);
 }
 
-ir::Nodes predecessors(const ir::Node& node) {
-  ir::Nodes nodes;
-  for (const Tensor input : node.inputs()) {
-    if (input) nodes.push_back(&input->producer());
-  }
-  nodes.insert(nodes.end(), node.control_inputs().begin(), node.control_inputs().end());
-  return nodes;
-}
-
-ir::Nodes successors(const ir::Node& node) {
-  ir::Nodes nodes;
-  for (const Tensor output : node.outputs()) nodes.insert(nodes.end(), output->users().begin(), output->users().end());
-  nodes.insert(nodes.end(), node.control_users().begin(), node.control_users().end());
-  return nodes;
-}
-
 ir::Nodes forward_order(const ir::Graph& graph) {
   const auto is_back_edge = [](const ir::Node& from, const ir::Node& to) {
     return is_next_iteration(from) && is_merge(to) && to.inputs().size() > 1;

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "ir/graph.h"
+#include "ir/queries.h"
 
 // Questions about a node of any dialect, asked in TensorFlow's terms.
 namespace regraft::tf {
@@ -15,23 +15,6 @@ bool has_word(std::string_view words, std::string_view word);
 bool is_tf(const ir::Node& node);
 bool is_op(const ir::Node& node, std::string_view op);
 bool is_op(const ir::Node& node, std::initializer_list<std::string_view> ops);
-
-/// Null unless the node has this attribute, with this type.
-template <class T>
-const T* find_attribute(const ir::Node& node, std::string_view name) {
-  const auto entry = node.attrs.find(name);
-  return entry == node.attrs.end() ? nullptr : std::get_if<T>(&entry->second);
-}
-
-template <class T>
-T attribute_or(const ir::Node& node, std::string_view name, T fallback) {
-  const T* value = find_attribute<T>(node, name);
-  return value ? *value : fallback;
-}
-
-/// The nodes at the other end of the data and control edges, once for each edge.
-ir::Nodes predecessors(const ir::Node& node);
-ir::Nodes successors(const ir::Node& node);
 
 /// Each node after its inputs, but for the NextIterations of a Merge. Any other cycle is left out, with what follows
 /// it.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "formats/tf/dialect.h"
 #include "formats/tf/lower/table.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"

@@ -2,11 +2,10 @@
 
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "nn/regularization.h"
+#include "formats/layer_settings.h"
 
 // What a SavedModel of TensorFlow 2 says about training. Nodes go by the names that the file's main graph gives them.
 namespace regraft::tf {
@@ -29,7 +28,7 @@ struct Trace {
   bool has_losses;
 };
 
-struct TrainingRecord {
+struct TrainingRecord : LayerSettings {
   /// The node that computes the signature's outputs.
   std::string call;
   std::optional<Trace> training;
@@ -38,28 +37,9 @@ struct TrainingRecord {
   std::vector<SavedFunction> penalties;
   /// For a signature without `training`: by the name of a layer that draws random numbers, its function for training.
   std::map<std::string, std::string> dropouts;
-  /// By the node of the moving mean.
-  std::map<std::string, double> momenta;
 
   bool is_of_keras3 = false;
-
-  // From the description of Keras 2's layers.
-
-  std::set<std::string> frozen;
-  std::map<std::string, ops::Formula> constraints;
-  /// They count only where the file lacks `penalties`.
-  std::map<std::string, ops::Formula> regularizers;
-  bool has_activity_regularizer = false;
-  bool has_mask = false;
   bool is_description_damaged = false;
-};
-
-/// One of those layers.
-struct SavedLayer {
-  /// JSON.
-  std::string description;
-  /// The nodes of its own variables, by the names of its attributes.
-  std::map<std::string, std::string> variables;
 };
 
 }  // namespace regraft::tf

@@ -7,7 +7,6 @@
 #include <set>
 
 #include "base/files.h"
-#include "formats/tf/bytes.h"
 #include "formats/tf/import.h"
 #include "formats/tf/interface.h"
 #include "formats/tf/nodes.h"
@@ -296,7 +295,8 @@ void read_layers(const ModelFile& file, const Objects& objects, const LayerReade
   for (int id = 0; id < objects.count(); ++id) descriptions[id] = objects[id].user_object().metadata();
   const std::string path = std::filesystem::path(file.path).replace_filename("keras_metadata.pb");
   proto::SavedMetadata metadata;
-  if (is_file(path) && !parse_quietly(metadata, read_file(path))) fail("keras_metadata.pb is damaged");
+  if (!file.path.empty() && is_file(path) && !parse_quietly(metadata, read_file(path)))
+    fail("keras_metadata.pb is damaged");
   for (const proto::SavedMetadata::SavedObject& layer : metadata.nodes())
     descriptions[layer.node_id()] = layer.metadata();
   for (const auto& [id, description] : descriptions) {

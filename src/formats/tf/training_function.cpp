@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "formats/tf/dialect.h"
 #include "formats/tf/import.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"

@@ -83,9 +83,9 @@ class RestoreTrace {
 };
 
 /// What a file says about its variables: which are trainable, and what their users call them.
-class Catalogue {
+class VariableCatalog {
  public:
-  Catalogue(const ModelFile& file, const Objects& objects, const ir::Graph& graph) {
+  VariableCatalog(const ModelFile& file, const Objects& objects, const ir::Graph& graph) {
     const proto::MetaGraphDef& meta_graph = *file.meta_graph;
     const auto& collections = meta_graph.collection_def();
     is_explicit_ = meta_graph.has_object_graph_def() || collections.contains("variables");
@@ -167,6 +167,10 @@ class Restorer {
   }
 
   void require() {
+    if (path_.empty()) {
+      fail(Error::Kind::missing_file,
+           "a model in memory has no checkpoint beside it; name a prefix with the option 'checkpoint'");
+    }
     if (!open()) {
       fail(Error::Kind::missing_file, "there is no checkpoint at {}; name its prefix with the option 'checkpoint'",
            quote(path_));
@@ -188,7 +192,7 @@ class Restorer {
   }
 
   bool open() {
-    if (!std::exchange(looked_, true)) checkpoint_ = open_checkpoint(path_);
+    if (!std::exchange(looked_, true) && !path_.empty()) checkpoint_ = open_checkpoint(path_);
     return checkpoint_ != nullptr;
   }
 
@@ -201,8 +205,10 @@ class Restorer {
   Array last_value_;
 };
 
+/// Empty for a model in memory.
 std::optional<std::string> checkpoint_beside(const ModelFile& file) {
   std::filesystem::path path = file.path;
+  if (path.empty() && file.kind != FileKind::graph) return "";
   switch (file.kind) {
     case FileKind::saved_model: return path.parent_path() / "variables" / "variables";
     case FileKind::meta_graph:
@@ -268,7 +274,7 @@ void restore_through_copies(ModelFile& file, const Objects& objects, const ir::G
 }
 
 void name_variables(const ModelFile& file, const Objects& objects, ir::Graph& graph) {
-  const Catalogue catalogue(file, objects, graph);
+  const VariableCatalog catalog(file, objects, graph);
   ir::Nodes variables = graph.nodes();
   std::erase_if(variables, [](const ir::Node* node) { return !is_variable(*node) || !node->cell; });
   // Of two handles of one variable, the one that was saved stands for it.
@@ -277,8 +283,8 @@ void name_variables(const ModelFile& file, const Objects& objects, ir::Graph& gr
   std::unordered_set<const Cell*> seen;
   for (ir::Node* node : variables) {
     if (!seen.insert(node->cell.get()).second) continue;
-    if (is_float(node->cell->read().dtype()) && catalogue.is_trainable(*node)) node->role = ir::Role::weight;
-    const std::string& name = catalogue.name_of(*node);
+    if (is_float(node->cell->read().dtype()) && catalog.is_trainable(*node)) node->role = ir::Role::weight;
+    const std::string& name = catalog.name_of(*node);
     if (!graph.find_node(name)) graph.add_alias(name, node->output());
     graph.add_alias(node->name(), node->output());
   }

@@ -2,12 +2,9 @@
 
 #include <fnmatch.h>
 #include <google/protobuf/text_format.h>
-#include <strings.h>
 
 #include <filesystem>
 
-#include "base/files.h"
-#include "formats/tf/bytes.h"
 #include "formats/tf/events.h"
 #include "formats/tf/write/encode.h"
 #include "formats/tf/write/signatures.h"
@@ -18,13 +15,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-template <class Build>
-Model build_for(const std::string& path, Build build) {
-  try {
-    return build();
-  } catch (const Error& error) {
-    throw error.within(text("cannot save {}", path));
-  }
+Model frozen(const SaveRequest& request) {
+  std::optional<Model> model = as_loaded(request.graph, FileKind::graph, request.options);
+  return model ? std::move(*model) : frozen_graph(request.graph, request.options);
 }
 
 std::string to_text(const proto::GraphDef& graph) {
@@ -34,12 +27,6 @@ std::string to_text(const proto::GraphDef& graph) {
   std::string content;
   printer.PrintToString(graph, &content);
   return content;
-}
-
-void make_folder(const fs::path& folder) {
-  std::error_code error;
-  if (fs::create_directories(folder, error); error)
-    fail(Error::Kind::file, "cannot write {}: {}", folder.string(), error.message());
 }
 
 /// What else a SavedModel's folder holds, and whether the original's still describes this model.
@@ -61,7 +48,8 @@ void copy_companions(const Model& model, const fs::path& from, const fs::path& t
 void remove_outdated(const Model& model, const fs::path& folder) {
   std::vector<fs::path> outdated{folder / "saved_model.pbtxt"};
   for (const auto& [name, holds] : descriptions(model)) {
-    if (!holds || !is_file(fs::path(model.original_folder.value_or("")) / name)) outdated.push_back(folder / name);
+    if (!holds || model.original_folder.empty() || !is_file(fs::path(model.original_folder) / name))
+      outdated.push_back(folder / name);
   }
   std::error_code error;
   for (const fs::directory_entry& file : fs::directory_iterator(folder / "variables", error)) {
@@ -83,24 +71,29 @@ std::vector<Signature> signatures_to_keep(const ir::Graph& graph, const SaveOpti
 }  // namespace
 
 void check_replaceable(const std::string& folder) {
-  if (!path_exists(folder) || (is_folder(folder) && is_vacant(folder))) return;
+  finish_interrupted(folder);
+  std::error_code ignored;
+  if (!path_exists(folder) || (is_folder(folder) && fs::is_empty(folder, ignored))) return;
   if (is_file(folder + "/saved_model.pb") || is_file(folder + "/saved_model.pbtxt")) return;
   fail(Error::Kind::file, "cannot save {}: it exists and is not a SavedModel, so it is not replaced", folder);
 }
 
-void write_graph_def(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
-  std::optional<Model> model = as_loaded(graph, FileKind::graph, options);
-  if (!model) model = build_for(path, [&] { return frozen_graph(graph, options); });
-  const proto::GraphDef& graph_def = model->meta_graph.graph_def();
-  const bool is_text = strcasecmp(fs::path(path).extension().c_str(), ".pbtxt") == 0;
-  replace_file(path, is_text ? to_text(graph_def) : serialize(graph_def));
+void encode_graph_def(const SaveRequest& request, const ByteSink& sink) {
+  sink(serialize(frozen(request).meta_graph.graph_def()));
 }
 
-void write_meta_graph(ir::Graph& graph, const std::string& path, const SaveOptions& options) {
+void write_graph_def(const SaveRequest& request, const std::string& path) {
+  const Model model = frozen(request);
+  const proto::GraphDef& graph_def = model.meta_graph.graph_def();
+  replace_file(path, extension_of(path) == ".pbtxt" ? to_text(graph_def) : serialize(graph_def));
+}
+
+void write_meta_graph(const SaveRequest& request, const std::string& path) {
+  const auto& [graph, options, step] = request;
   std::optional<Model> model = as_loaded(graph, FileKind::meta_graph, options);
   const std::string prefix = path.ends_with(".meta") ? path.substr(0, path.rfind('.')) : path;
   const std::vector<Signature> others = signatures_to_keep(graph, options, prefix + ".meta");
-  if (!model) model = build_for(path, [&] { return graph_with_saver(graph, options, Unbound::left_open, others); });
+  if (!model) model = graph_with_saver(graph, options, Unbound::left_open, others);
   check_nothing_lost(graph, *model, prefix + ".meta");
   replace_together(prefix + ".meta", [&](const fs::path& folder) {
     const std::string draft = folder / fs::path(prefix).filename();
@@ -109,31 +102,32 @@ void write_meta_graph(ir::Graph& graph, const std::string& path, const SaveOptio
   });
 }
 
-void write_saved_model(ir::Graph& graph, const std::string& folder, const SaveOptions& options) {
-  check_replaceable(folder);
+void write_saved_model(const SaveRequest& request, const std::string& folder) {
+  const auto& [graph, options, step] = request;
   std::optional<Model> model = as_loaded(graph, FileKind::saved_model, options);
   const std::string binary = folder + "/saved_model.pb";
   const std::string old_file = is_file(binary) ? binary : binary + "txt";
   const std::vector<Signature> others = signatures_to_keep(graph, options, old_file);
-  if (!model) model = build_for(folder, [&] { return servable(graph, options, others); });
+  if (!model) model = servable(graph, options, others);
   check_nothing_lost(graph, *model, old_file);
 
   proto::SavedModel saved;
   saved.set_saved_model_schema_version(1);
   *saved.add_meta_graphs() = std::move(model->meta_graph);
   for (proto::MetaGraphDef& other : model->other_graphs) *saved.add_meta_graphs() = std::move(other);
-  const std::optional<std::string>& original = model->original_folder;
+  const std::string& original = model->original_folder;
   replace_in_folder(folder, "saved_model.pb", [&](const fs::path& draft) {
     replace_file(draft / "saved_model.pb", serialize(saved));
     make_folder(draft / "variables");
     if (!model->checkpoint.empty()) model->checkpoint.write(draft / "variables" / "variables");
-    if (original && !is_same_file(*original, folder)) copy_companions(*model, *original, draft);
+    if (!original.empty() && !is_same_file(original, folder)) copy_companions(*model, original, draft);
   });
   remove_outdated(*model, folder);
 }
 
-void write_event_file(ir::Graph& graph, const std::string& folder, const SaveOptions& options) {
-  const Model model = build_for(folder, [&] { return graph_for_viewing(graph, options); });
+void write_event_file(const SaveRequest& request, const std::string& folder) {
+  const auto& [graph, options, step] = request;
+  const Model model = graph_for_viewing(graph, options);
   proto::Event version;
   version.set_file_version("brain.Event:2");
   proto::Event event;

@@ -1,8 +1,9 @@
-"""After a kill or a full disk, a path holds the whole old model or the whole new one."""
+"""After a kill or a full disk, a path gives the whole old model or the whole new one, and never a mixture."""
 
 import itertools
 import os
 import resource
+import shutil
 import signal
 import subprocess
 
@@ -17,11 +18,10 @@ from support.tf_models import run_in_tensorflow
 
 PATHS = ["model.pb", "model.pbtxt", "model.meta", "saved"]
 
-# Kills the process at its n-th change to a name, and can play a file system without links.
+# Kills the process at its n-th change to a name.
 SHIM = """
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 
@@ -33,9 +33,6 @@ static void count(void) {
 int rename(const char* from, const char* to) { return count(), NEXT(rename)(from, to); }
 int renameat2(int a, const char* from, int b, const char* to, unsigned how) {
   return count(), NEXT(renameat2)(a, from, b, to, how);
-}
-int symlink(const char* from, const char* to) {
-  return getenv("NO_LINKS") ? errno = EPERM, -1 : NEXT(symlink)(from, to);
 }
 """
 
@@ -85,22 +82,41 @@ def test_a_full_disk_and_a_kill_while_writing(name, tmp_path):
     assert model_at(path) == "old"
 
 
-@pytest.mark.parametrize(("name", "has_links"), [*((name, True) for name in PATHS), ("model.meta", False)])
-def test_a_kill_at_every_rename(name, has_links, shim, tmp_path):
+@pytest.mark.parametrize("name", PATHS)
+def test_a_kill_at_every_rename(name, shim, tmp_path):
     path, seen = tmp_path / "out" / name, []
+    main = path / "saved_model.pb" if name == "saved" else path
+    succeed(*convert("old", path))
     for moment in itertools.count(1):
-        # This also saves over whatever the last kill left.
-        succeed(*convert("old", path))
-        assert not any(entry.is_symlink() for entry in path.parent.iterdir())
-        settings = {"LD_PRELOAD": shim, "KILL_AT": str(moment)} | ({} if has_links else {"NO_LINKS": "1"})
+        settings = {"LD_PRELOAD": shim, "KILL_AT": str(moment)}
         status = execute(*convert("new", path), env=os.environ | settings).returncode
-        seen.append(model_at(path) if path.exists() else "nothing")
+        was_there = main.exists()
+        # The next load finishes the job, and so does the next save beside it.
+        if not was_there and moment % 2:
+            rg.load(path)
+        elif not was_there:
+            rg.load("old.onnx").save(main.with_name("beside.onnx"))
+        seen.append(model_at(path) if was_there else "finished as " + model_at(path))
         if status != -signal.SIGKILL:
             break
+        succeed(*convert("old", path))
+        assert not list(tmp_path.rglob("*.part"))
     assert status == 0
+    is_one_file = name.startswith("model.pb")
     assert [state for state, _ in itertools.groupby(seen)] == (
-        ["old", "new"] if has_links else ["old", "nothing", "new"]
+        ["old", "new"] if is_one_file else ["old", "finished as new", "new"]
     )
+
+
+def test_what_was_put_there_since_a_kill_stays(shim, tmp_path):
+    path = tmp_path / "out/model.meta"
+    succeed(*convert("old", path))
+    shutil.copytree("out", "backup")
+    execute(*convert("new", path), env=os.environ | {"LD_PRELOAD": shim, "KILL_AT": "7"})
+    assert not path.exists()
+    shutil.copytree("backup", "out", dirs_exist_ok=True)
+    rg.load("old.onnx").save("out/beside.onnx")
+    assert model_at(path) == "old"
 
 
 def test_a_meta_graph_keeps_the_permissions_of_its_files_and_leaves_nothing_else(tmp_path):

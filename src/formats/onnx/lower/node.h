@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/onnx/dialect.h"
+#include "formats/onnx/record.h"
 #include "regraft/message.h"
 
 namespace regraft::onnx {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/onnx/body.h"
-#include "formats/onnx/dialect.h"
+#include "formats/onnx/record.h"
 #include "formats/onnx/write/encode.h"
 #include "regraft/message.h"
 

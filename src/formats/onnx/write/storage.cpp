@@ -3,6 +3,7 @@
 #include <google/protobuf/io/coded_stream.h>
 
 #include <filesystem>
+#include <functional>
 #include <unordered_map>
 
 #include "array/narrow_dtypes.h"
@@ -46,8 +47,47 @@ std::string field_header(int number, size_t length) {
   return {buffer, end};
 }
 
-/// Protobuf serialises everything but the elements of the initializers, which go from their arrays to the file.
-void write_model(PendingModel& pending, const std::string& path) {
+/// Moves the large tensors to a file of their own, and points them to their places.
+void write_external_data(PendingModel& pending, const fs::path& path) {
+  const auto is_small = [](const auto& entry) { return entry.second.bytes() < kSmallestExternal; };
+  replace_file(path, [&](FileWriter& file) {
+    for (const auto& entry : pending.values) {
+      if (is_small(entry)) continue;
+      const auto& [tensor, value] = entry;
+      file.write(std::string(-file.size() % kAlignment, '\0'));
+      tensor->set_data_location(proto::TensorProto::EXTERNAL);
+      for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
+                                         {"offset", std::to_string(file.size())},
+                                         {"length", std::to_string(value.bytes())}}) {
+        proto::StringStringEntryProto& field = *tensor->add_external_data();
+        field.set_key(key);
+        field.set_value(content);
+      }
+      file.write(bytes_of(value));
+    }
+  });
+  std::erase_if(pending.values, std::not_fn(is_small));
+}
+
+void write_model(PendingModel pending, const std::string& path) {
+  replace_file(path, [&](FileWriter& file) {
+    serialize(std::move(pending), [&](std::string_view bytes) { file.write(bytes); });
+  });
+}
+
+}  // namespace
+
+void PendingModel::fill(proto::TensorProto& tensor, const Array& value) {
+  drop_data(tensor);
+  tensor.clear_external_data();
+  if (tensor.data_location() == proto::TensorProto::EXTERNAL) tensor.clear_data_location();
+  tensor.set_data_type(code_of(value.dtype()));
+  tensor.mutable_dims()->Assign(value.shape().begin(), value.shape().end());
+  values.emplace_back(&tensor, packed(value));
+}
+
+// Protobuf serialises everything but the elements of the initializers, which go from their arrays to the file.
+void serialize(PendingModel pending, const ByteSink& sink) {
   std::unordered_map<proto::TensorProto*, Array> values(pending.values.begin(), pending.values.end());
   google::protobuf::RepeatedPtrField<proto::TensorProto> initializers;
   std::unique_ptr<proto::GraphProto> graph(pending.model->release_graph());
@@ -68,80 +108,29 @@ void write_model(PendingModel& pending, const std::string& path) {
   for (const auto& [head, value] : pieces) size += head.size() + value.bytes();
   const std::string header = field_header(proto::ModelProto::kGraphFieldNumber, size);
   if (outside.size() + header.size() + size > kLargestFile) {
-    fail("cannot save {}: even without its weights, the model exceeds the 2 GiB that an ONNX file can hold", path);
+    fail(
+        "the model exceeds the 2 GiB that an ONNX file can hold; only when it is saved to a path can its weights lie "
+        "apart");
   }
-
-  replace_file(path, [&](FileWriter& file) {
-    file.write(outside + header);
-    file.write(graph->SerializeAsString());
-    for (const auto& [head, value] : pieces) {
-      file.write(head);
-      file.write(bytes_of(value));
-    }
-  });
+  sink(outside + header);
+  sink(graph->SerializeAsString());
+  for (const auto& [head, value] : pieces) {
+    sink(head);
+    sink(bytes_of(value));
+  }
 }
 
-/// The large tensors of a model, in a file of their own.
-class ExternalData {
- public:
-  explicit ExternalData(PendingModel& pending) {
-    std::erase_if(pending.values, [&](const auto& entry) {
-      if (entry.second.bytes() >= kSmallestExternal) values_.push_back(entry);
-      return entry.second.bytes() >= kSmallestExternal;
-    });
-  }
-
-  /// Also points the tensors to their places.
-  void write(const fs::path& path) const {
-    replace_file(path, [&](FileWriter& file) {
-      for (const auto& [tensor, value] : values_) {
-        file.write(std::string(aligned(file.size()) - file.size(), '\0'));
-        tensor->set_data_location(proto::TensorProto::EXTERNAL);
-        tensor->clear_external_data();
-        for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
-                                           {"offset", std::to_string(file.size())},
-                                           {"length", std::to_string(value.bytes())}}) {
-          proto::StringStringEntryProto& entry = *tensor->add_external_data();
-          entry.set_key(key);
-          entry.set_value(content);
-        }
-        file.write(bytes_of(value));
-      }
-    });
-  }
-
- private:
-  static size_t aligned(size_t offset) { return (offset + kAlignment - 1) / kAlignment * kAlignment; }
-
-  std::vector<std::pair<proto::TensorProto*, Array>> values_;
-};
-
-void write_with_external_data(PendingModel& pending, const fs::path& path) {
-  const ExternalData data(pending);
-  replace_together(path, [&](const fs::path& folder) {
-    data.write(folder / path.filename() += ".data");
-    write_model(pending, folder / path.filename());
-  });
-}
-
-}  // namespace
-
-void PendingModel::fill(proto::TensorProto& tensor, const Array& value) {
-  drop_data(tensor);
-  tensor.clear_external_data();
-  if (tensor.data_location() == proto::TensorProto::EXTERNAL) tensor.clear_data_location();
-  tensor.set_data_type(code_of(value.dtype()));
-  tensor.mutable_dims()->Assign(value.shape().begin(), value.shape().end());
-  values.emplace_back(&tensor, packed(value));
-}
-
-void store(PendingModel& pending, const std::string& path) {
+void store(PendingModel pending, const std::string& path) {
   // Each tensor also lengthens the headers of the messages around it.
   constexpr size_t kMostOverhead = 64;
   size_t size = pending.model->ByteSizeLong();
   for (const auto& [tensor, value] : pending.values) size += value.bytes() + kMostOverhead;
-  if (size > kLargestFile) return write_with_external_data(pending, path);
-  write_model(pending, path);
+  if (size <= kLargestFile) return write_model(std::move(pending), path);
+  replace_together(path, [&](const fs::path& folder) {
+    const fs::path draft = folder / fs::path(path).filename();
+    write_external_data(pending, draft.string() + ".data");
+    write_model(std::move(pending), draft);
+  });
 }
 
 }  // namespace regraft::onnx

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/format.h"
 #include "formats/onnx/schema.pb.h"
 #include "regraft/array.h"
 
@@ -19,8 +20,10 @@ struct PendingModel {
   void fill(proto::TensorProto& tensor, const Array& value);
 };
 
-/// Writes one file, or if that would exceed 2 GiB, also `path`.data. At every moment `path` is a whole model, with the
-/// data that belongs to it. Uses the pending up.
-void store(PendingModel& pending, const std::string& path);
+/// The bytes of one file. Throws if they exceed 2 GiB.
+void serialize(PendingModel pending, const ByteSink& sink);
+
+/// Writes one file, or if that would exceed 2 GiB, also `path`.data.
+void store(PendingModel pending, const std::string& path);
 
 }  // namespace regraft::onnx

@@ -24,6 +24,13 @@ std::optional<Block> to_block(const proto::TensorSliceProto& slice, const Shape&
 /// Reads a saver's specification, such as "10 4 0,5:-": the whole shape, then a start and length or a dash per axis.
 Block parse_block(const std::string& specification, const Shape& whole);
 
+/// A tensor in a checkpoint, or for one part of a partitioned variable a block of it.
+struct Place {
+  std::string key;
+  Shape shape;
+  Block block;
+};
+
 struct Piece {
   Block block;
   Array values;

@@ -1,6 +1,6 @@
 #include <unordered_map>
 
-#include "formats/tf/bytes.h"
+#include "base/files.h"
 #include "formats/tf/checkpoint/blocks.h"
 #include "formats/tf/checkpoint/checkpoint.h"
 #include "formats/tf/checkpoint/table.h"
@@ -45,6 +45,14 @@ class Bundle final : public Checkpoint {
     }
   }
 
+  std::set<std::string> keys() const override {
+    std::set<std::string> keys;
+    for (const auto& [key, entry] : entries_) {
+      if (!key.starts_with('\0')) keys.insert(key);
+    }
+    return keys;
+  }
+
   DType dtype(const std::string& key) const override {
     const auto entry = entries_.find(key);
     return entry == entries_.end() ? DType::unknown : to_dtype(entry->second.dtype());
@@ -70,23 +78,23 @@ class Bundle final : public Checkpoint {
     for (const auto& [key, entry] : entries_) {
       const std::string name = key.starts_with('\0') ? key.substr(1, key.find('\0', 1) - 1) : key;
       if (keys.contains(name)) continue;
-      const std::string path = locate(name, entry);
-      std::string bytes(entry.size(), '\0');
-      read_bytes(path, entry.offset(), bytes.size(), bytes.data());
-      others.push_back({key, entry.SerializeAsString(), std::move(bytes)});
+      others.push_back({key, entry.SerializeAsString(), shard_of(name, entry).read(entry.offset(), entry.size())});
     }
     return others;
   }
 
  private:
+  std::string path_of(const proto::BundleEntryProto& entry) const {
+    return prefix_ + ".data" + shard_suffix(entry.shard_id(), header_.num_shards());
+  }
+
   /// The file that holds an entry's bytes, checked to be long enough.
-  std::string locate(const std::string& name, const proto::BundleEntryProto& entry) const {
-    std::string path = prefix_ + ".data" + shard_suffix(entry.shard_id(), header_.num_shards());
-    if (entry.offset() < 0 || entry.size() < 0 ||
-        entry.size() > static_cast<int64_t>(file_size(path)) - entry.offset()) {
-      damaged(path, text("it ends before {} does", quote(name)));
-    }
-    return path;
+  const FileReader& shard_of(const std::string& name, const proto::BundleEntryProto& entry) const {
+    if (!shard_ || shard_id_ != entry.shard_id()) shard_.emplace(path_of(entry));
+    shard_id_ = entry.shard_id();
+    if (entry.offset() < 0 || entry.size() < 0 || entry.size() > static_cast<int64_t>(shard_->size()) - entry.offset())
+      damaged(path_of(entry), text("it ends before {} does", quote(name)));
+    return *shard_;
   }
 
   Array read_entry(const std::string& name, const proto::BundleEntryProto& entry) const {
@@ -96,11 +104,11 @@ class Bundle final : public Checkpoint {
     if (width == 0 || entry.size() / width != element_count(shape) || entry.size() % width != 0) {
       damaged(index_, text("the size of {} does not match its shape", quote(name)));
     }
-    const std::string path = locate(name, entry);
+    const FileReader& shard = shard_of(name, entry);
     Array array = Array::empty(dtype, shape);
-    read_bytes(path, entry.offset(), array.bytes(), array.mutable_data());
+    shard.read(entry.offset(), array.mutable_data(), array.bytes());
     if (!has_checksum({static_cast<const char*>(array.data()), array.bytes()}, entry.crc32c())) {
-      damaged(path, text("the checksum of {} is wrong", quote(name)));
+      damaged(path_of(entry), text("the checksum of {} is wrong", quote(name)));
     }
     normalize_booleans(array);
     return array;
@@ -110,6 +118,9 @@ class Bundle final : public Checkpoint {
   std::string index_;
   proto::BundleHeaderProto header_;
   std::unordered_map<std::string, proto::BundleEntryProto> entries_;
+  /// The one that was read last.
+  mutable std::optional<FileReader> shard_;
+  mutable int shard_id_ = 0;
 };
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include <optional>
 
 #include "base/files.h"
-#include "formats/tf/bytes.h"
 #include "regraft/message.h"
 
 namespace regraft::tf {
@@ -55,7 +54,8 @@ std::vector<std::string> find_shards(const std::string& prefix) {
 std::optional<std::string> latest_in(const fs::path& folder) {
   constexpr std::string_view kField = "model_checkpoint_path: \"";
   constexpr uint64_t kLongestLine = 1 << 14;
-  const std::string state = is_file(folder / "checkpoint") ? read_file(folder / "checkpoint", kLongestLine) : "";
+  const std::string state =
+      is_file(folder / "checkpoint") ? FileReader(folder / "checkpoint").read(0, kLongestLine) : "";
   const size_t field = state.find(kField);
   if (field == std::string::npos) return std::nullopt;
   const size_t opening = field + kField.size() - 1;

@@ -22,6 +22,7 @@ class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
 
+  virtual std::set<std::string> keys() const = 0;
   /// DType::unknown if there is no such tensor, or if regraft lacks its dtype.
   virtual DType dtype(const std::string& key) const = 0;
   /// The whole tensor, even if it was saved in parts. Its dtype must be one that an Array holds.

@@ -19,6 +19,12 @@ class SliceTables final : public Checkpoint {
     }
   }
 
+  std::set<std::string> keys() const override {
+    std::set<std::string> keys;
+    for (const auto& [key, saved] : tensors_) keys.insert(key);
+    return keys;
+  }
+
   DType dtype(const std::string& key) const override {
     const auto saved = tensors_.find(key);
     return saved == tensors_.end() ? DType::unknown : saved->second.dtype;

@@ -4,8 +4,9 @@
 
 #include <bit>
 #include <cstring>
+#include <utility>
 
-#include "formats/tf/bytes.h"
+#include "base/files.h"
 #include "formats/tf/checksum.h"
 #include "formats/tf/wire.h"
 #include "regraft/message.h"
@@ -33,7 +34,7 @@ class Table {
  public:
   using Visit = std::function<void(const std::string&, std::string_view)>;
 
-  explicit Table(const std::string& path) : path_(path), content_(read_file(path)) {}
+  explicit Table(const std::string& path) : path_(path), content_(FileReader(path).read()) {}
 
   void visit_all(const Visit& visit) const {
     if (content_.size() < kFooterSize || last_value<uint64_t>(content_) != kMagic) {
@@ -46,18 +47,26 @@ class Table {
   }
 
  private:
-  template <class T>
-  T expect(std::optional<T> value) const {
-    if (!value) damaged(path_, "a block ends too soon");
-    return *value;
+  // These take a value off the front of some bytes.
+
+  std::string_view take_bytes(std::string_view& bytes, uint64_t count) const {
+    if (count > bytes.size()) damaged(path_, "a block ends too soon");
+    return std::exchange(bytes, bytes.substr(count)).substr(0, count);
+  }
+
+  uint64_t take_varint(std::string_view& bytes) const {
+    CodedInputStream in = stream_over(bytes);
+    uint64_t value = 0;
+    take_bytes(bytes, in.ReadVarint64(&value) ? in.CurrentPosition() : UINT64_MAX);
+    return value;
   }
 
   /// Takes an offset and a size from `handle`, and returns the block that lies there.
   std::string read_block(std::string_view& handle) const {
     std::string_view rest = content_;
-    expect(take_bytes(rest, expect(take_varint(handle))));
-    const std::string_view block = expect(take_bytes(rest, expect(take_varint(handle))));
-    const std::string_view trailer = expect(take_bytes(rest, kTrailerSize));
+    take_bytes(rest, take_varint(handle));
+    const std::string_view block = take_bytes(rest, take_varint(handle));
+    const std::string_view trailer = take_bytes(rest, kTrailerSize);
     if (!has_checksum({block.data(), block.size() + 1}, last_value<uint32_t>(trailer))) {
       damaged(path_, "a block's checksum is wrong");
     }
@@ -73,16 +82,16 @@ class Table {
   void visit_block(std::string_view block, const Visit& visit) const {
     // The offsets at the end only serve a binary search.
     const uint64_t offsets = block.size() < sizeof(uint32_t) ? 0 : last_value<uint32_t>(block);
-    std::string_view entries = expect(take_bytes(block, block.size() - (offsets + 1) * sizeof(uint32_t)));
+    std::string_view entries = take_bytes(block, block.size() - (offsets + 1) * sizeof(uint32_t));
     std::string key;
     while (!entries.empty()) {
-      const uint64_t shared = expect(take_varint(entries));
-      const uint64_t added = expect(take_varint(entries));
-      const uint64_t value_size = expect(take_varint(entries));
+      const uint64_t shared = take_varint(entries);
+      const uint64_t added = take_varint(entries);
+      const uint64_t value_size = take_varint(entries);
       if (shared > key.size()) damaged(path_, "a key is malformed");
       key.resize(shared);
-      key += expect(take_bytes(entries, added));
-      visit(key, expect(take_bytes(entries, value_size)));
+      key += take_bytes(entries, added);
+      visit(key, take_bytes(entries, value_size));
     }
   }
 
@@ -118,6 +127,11 @@ std::string build_table(const std::map<std::string, std::string>& entries) {
   footer += append_block(table, {{entries.rbegin()->first, data}});
   footer.resize(kFooterSize - sizeof kMagic);
   return table + footer + fixed_bytes(kMagic);
+}
+
+bool is_table(const std::string& path) {
+  const FileReader file(path);
+  return file.size() >= kFooterSize && file.read(file.size() - sizeof kMagic) == fixed_bytes(kMagic);
 }
 
 void read_table(const std::string& path, const std::function<void(const std::string&, std::string_view)>& visit) {

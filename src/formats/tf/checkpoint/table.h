@@ -8,6 +8,9 @@
 // The sorted table, in LevelDB's layout, that both checkpoint formats are made of.
 namespace regraft::tf {
 
+/// Whether a file ends as one does.
+bool is_table(const std::string& path);
+
 /// Calls `visit(key, value)` for every entry in order, after verifying the checksum of its block.
 void read_table(const std::string& path, const std::function<void(const std::string&, std::string_view)>& visit);
 

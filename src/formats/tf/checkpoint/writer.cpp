@@ -21,6 +21,20 @@ void CheckpointWriter::add(const std::string& key, Array value) {
   entry.description = description.SerializeAsString();
 }
 
+bool CheckpointWriter::add(const std::vector<std::pair<Place, Array>>& parts) {
+  std::map<std::string, std::pair<Shape, std::vector<Piece>>> tensors;
+  for (const auto& [place, values] : parts) {
+    tensors[place.key].first = place.shape;
+    tensors[place.key].second.push_back({place.block, values});
+  }
+  for (const auto& [key, tensor] : tensors) {
+    Array whole = assemble(tensor.second, tensor.second.front().values.dtype(), tensor.first);
+    if (!whole) return false;
+    add(key, std::move(whole));
+  }
+  return true;
+}
+
 void CheckpointWriter::add_string(const std::string& key, const std::string& value) {
   // The length is stored as a varint, but both checksums take it as 32 bits.
   const std::string length = fixed_bytes(static_cast<uint32_t>(value.size()));

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/files.h"
+#include "formats/tf/checkpoint/blocks.h"
 #include "formats/tf/checkpoint/checkpoint.h"
 
 namespace regraft::tf {
@@ -12,6 +13,8 @@ namespace regraft::tf {
 class CheckpointWriter {
  public:
   void add(const std::string& key, Array value);
+  /// Puts the parts of each tensor together. False if they do not make up the whole.
+  bool add(const std::vector<std::pair<Place, Array>>& parts);
   /// A scalar.
   void add_string(const std::string& key, const std::string& value);
   void add(const RawEntry& entry) { entries_[entry.key] = {entry.description, entry.bytes}; }

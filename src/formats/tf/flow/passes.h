@@ -25,11 +25,6 @@ void fold_branches(ir::Graph& graph);
 /// with the new contents, and the nodes ordered after it read that. Variables are stored at the end of the run.
 void thread_state(ir::Graph& snapshot);
 
-/// Whether the test holds for the node, or for any inside its regions.
-bool holds_within(const ir::Node& outermost, bool (*test)(const ir::Node&));
-/// Whether the node, or any inside its regions, changes state.
-bool changes_state(const ir::Node& node);
-
 // The attributes that `link_arrays` sets.
 
 /// On an op of a gradient array, which grows as needed and adds up what is written to one place.

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "formats/tf/dialect.h"
 #include "formats/tf/interface.h"
+#include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
 #include "formats/tf/write/encode.h"
 #include "formats/tf/write/kept.h"
@@ -47,28 +47,15 @@ bool can_stand_for(const ModelFile& file, FileKind kind) {
          std::ranges::none_of(file.meta_graph->graph_def().node(), is_old_saver);
 }
 
-/// False if the graph has only some of the parts of a partitioned variable.
-bool add_variables(const ir::Graph& graph, const ModelFile& file, CheckpointWriter& checkpoint) {
-  std::map<std::string, std::vector<Piece>> pieces;
-  for (const auto& [name, place] : file.places)
-    pieces[place.key].push_back({place.block, graph.find_node(name)->cell->read()});
-  for (const auto& [name, place] : file.places) {
-    const auto parts = pieces.extract(place.key);
-    if (!parts) continue;
-    Array whole = assemble(parts.mapped(), parts.mapped().front().values.dtype(), place.shape);
-    if (!whole) return false;
-    checkpoint.add(place.key, std::move(whole));
-  }
-  return true;
-}
-
 }  // namespace
 
 std::optional<Model> as_loaded(const ir::Graph& graph, FileKind kind, const SaveOptions& options) {
   const ModelFile* file = options.inputs || options.outputs || options.scope ? nullptr : unedited_file(graph);
   if (!file || !can_stand_for(*file, kind)) return std::nullopt;
   Model model{*file->meta_graph, {}, std::filesystem::path(file->path).parent_path(), true, true, file->other_graphs};
-  if (!add_variables(graph, *file, model.checkpoint)) return std::nullopt;
+  std::vector<std::pair<Place, Array>> parts;
+  for (const auto& [name, place] : file->places) parts.emplace_back(place, graph.find_node(name)->cell->read());
+  if (!model.checkpoint.add(parts)) return std::nullopt;
   for (const RawEntry& entry : file->other_entries) model.checkpoint.add(entry);
   for (proto::NodeDef& definition : *model.meta_graph.mutable_graph_def()->mutable_node()) {
     const ir::Node& node = *graph.find_node(definition.name());

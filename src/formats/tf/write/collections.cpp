@@ -4,7 +4,7 @@
 #include <set>
 
 #include "formats/selection.h"
-#include "formats/tf/dialect.h"
+#include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
 #include "formats/tf/write/model_builder.h"
 

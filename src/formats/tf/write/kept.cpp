@@ -4,7 +4,6 @@
 #include <unordered_set>
 #include <variant>
 
-#include "formats/tf/dialect.h"
 #include "formats/tf/flow/passes.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"

@@ -13,8 +13,8 @@ namespace regraft::tf {
 struct Model {
   proto::MetaGraphDef meta_graph;
   CheckpointWriter checkpoint;
-  /// The SavedModel whose assets belong to this one.
-  std::optional<std::string> original_folder;
+  /// The SavedModel whose assets belong to this one, or empty.
+  std::string original_folder;
   /// Whether the graph of objects is that SavedModel's too, so that Keras's description of it still holds.
   bool has_original_objects = false;
   /// Whether the weights are too, and with them its fingerprint.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/files.h"
-#include "formats/tf/dialect.h"
+#include "formats/tf/model_file.h"
 #include "formats/tf/write/node_list.h"
 #include "regraft/message.h"
 

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ir/queries.h"
+
+// What a node is: a file's node as its dialect says, and a core node by its op.
+namespace regraft {
+
+NodeKind kind_of(const ir::Node& node);
+bool is_kind(const ir::Node& node, std::initializer_list<NodeKind> kinds);
+
+/// These give a channel axis that counts from the start, and nothing where a rank is unknown.
+std::optional<LinearLayer> as_linear(const ir::Node& node);
+std::optional<BatchNormLayer> as_batch_norm(const ir::Node& node);
+
+/// Whether the node changes this input in place.
+bool stores_into(const ir::Node& node, size_t input);
+
+}  // namespace regraft
