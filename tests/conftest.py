@@ -1,4 +1,4 @@
-"""Settings for every test: the same random cases on every run, and quiet oracles."""
+"""Settings for every test: the same random cases on every run, quiet oracles, and the IR verified after each pass."""
 
 import os
 import zlib
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("REGRAFT_VERIFY_IR", "1")
 pytest.register_assert_rewrite("support")
 # Slow, and it downloads models: `make test-pretrained`.
 collect_ignore = ["pretrained"]

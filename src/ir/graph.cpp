@@ -11,6 +11,11 @@ constinit const OpDef input_op{.name = "input", .kind = OpKind::structural};
 Graph::Graph(const Evaluator* evaluator, Stage stage)
     : evaluator_(evaluator), stage_(stage), exit_(&add({"exit"}, {}, 0)) {}
 
+const Facts& Value::facts() const {
+  graph().refresh_facts();
+  return facts_;
+}
+
 Node& Graph::add(Operation operation, const Tensors& inputs, size_t output_count) {
   Node& node = nodes_.emplace_back(*this, std::move(operation), static_cast<int>(nodes_.size()));
   node.position = next_position_++;

@@ -2,7 +2,6 @@
 
 #include <iterator>
 
-#include "ir/graph.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -31,11 +30,6 @@ void erase_one(std::vector<Node*>& nodes, const Node* node) {
 }  // namespace
 
 Graph& Value::graph() const { return producer_.graph(); }
-
-const Facts& Value::facts() const {
-  graph().refresh_facts();
-  return facts_;
-}
 
 Node* Value::produced_by(const OpDef& op) const { return producer_.is(op) ? &producer_ : nullptr; }
 

@@ -3,25 +3,14 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include "regraft/graph.h"
 #include "runtime/backend.h"
 #include "runtime/datum.h"
+#include "runtime/run.h"
 
 namespace regraft {
-
-/// Gives the key from which all random numbers of one run are made.
-using KeySource = std::function<int64_t()>;
-
-struct Timing {
-  double seconds = 0;
-  double flops = 0;
-  int64_t calls = 0;
-};
-
-using Timings = std::unordered_map<const ir::Node*, Timing>;
 
 /// A lowered graph, compiled for a back end. Several threads may run it at once, each in a frame of its own.
 class Executable {

@@ -5,26 +5,10 @@
 
 #include "runtime/datum.h"
 #include "runtime/dynamic_call.h"
-#include "runtime/executable.h"
 #include "runtime/program.h"
+#include "runtime/run.h"
 
 namespace regraft {
-
-/// What all regions share during one run.
-struct Run {
-  const Backend& backend;
-  std::shared_ptr<const Reading> reading;
-  const KeySource& draw_key;
-  bool has_budget = false;
-  /// Each taped loop's share of the budget.
-  int64_t tape_room = 0;
-  /// If set, it gathers the time of every step.
-  Timings* timings = nullptr;
-  /// Whether idle steps only pretend.
-  bool is_dry_run = false;
-  /// Drawn when first needed, so that runs without random numbers do not move the sequence on.
-  mutable std::optional<int64_t> key = {};
-};
 
 /// The memory in which one caller runs a Program. It is reused from run to run and from iteration to iteration, but not
 /// after an exception.

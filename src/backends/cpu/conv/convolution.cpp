@@ -139,30 +139,6 @@ constexpr KernelEntry kKernels[] = {
 constinit const OpDef tuned_conv_op{.name = "tuned_conv"};
 constinit const OpDef pack_weights_op{.name = "pack_weights"};
 
-Finish Epilogue::on(const Buffers& buffers) const {
-  size_t operand = 2;
-  const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
-  return {next_if(bias), next_if(addend), next_if(gate), relu};
-}
-
-void put_channels_last(ConvolutionProblem& problem) {
-  problem.x_layout = problem.y_layout = Layout::channels_last(static_cast<int>(problem.x.size()));
-}
-
-Attributes ConvolutionProblem::describe() const {
-  constexpr const char* kDirections[] = {"forward", "input_grad", "weights_grad"};
-  Attributes attributes = window.describe();
-  attributes.emplace("direction", std::string(kDirections[static_cast<int>(direction)]));
-  attributes.emplace("method", std::string(method->name));
-  attributes.emplace("weights", weights);
-  return attributes;
-}
-
-double ConvolutionProblem::flops() const {
-  return 2 * static_cast<double>(rounds * element_count(y)) *
-         static_cast<double>(element_count({weights.begin() + 1, weights.end()}));
-}
-
 bool place_convolution(const ir::Node& node, Layouts& layouts) {
   if (!node.is(ops::conv_op) && !node.is(ops::conv_input_grad_op) && !node.is(ops::conv_weights_grad_op)) return false;
   const Types types{node.input(0)->type(), node.input(1)->type(), node.output()->type()};

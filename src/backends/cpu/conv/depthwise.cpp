@@ -2,7 +2,7 @@
 // larger than 3x3, for channels that do not fill its blocks, and on Arm.
 #include <algorithm>
 
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/conv/taps.h"
 #include "backends/cpu/movement/strided.h"

@@ -2,7 +2,7 @@
 // no direct kernel, but its product sums the columns at the edge of a block in another order, and so breaks ties.
 #include <algorithm>
 
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/conv/taps.h"
 #include "backends/cpu/matmul/panels.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/matmul/blocked.h"
 
 // All that regraft asks of oneDNN, in versions 2.6 and 3. Everything is float32, and no operand is empty.

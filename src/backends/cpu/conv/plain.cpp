@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "array/dispatch.h"
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/taps.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/rounding.h"

@@ -1,7 +1,7 @@
 // With channels last, a convolution whose kernel is one pixel is a matrix product.
 #include <algorithm>
 
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/matmul/blocked.h"
 #include "backends/cpu/parallel.h"

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 
 // A convolution as the list of its products. The three directions share it, and differ only in which factor receives
 // the sum.

@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "array/grid.h"
 #include "backends/cpu/conv/winograd/transforms.h"
@@ -106,22 +105,6 @@ bool are_coarse(const Geometry& geometry, const float* x, const float* grad) {
     if ((i < x_size && !x_grid.admit(x[i])) || (i < grad_size && !grad_grid.admit(grad[i]))) return false;
   }
   return true;
-}
-
-float sum_directly(const Geometry& geometry, const Operands& operands, int64_t image, int64_t row, int64_t column,
-                   int64_t output) {
-  const int64_t kernel_stride = geometry.weight(output, 1, 0) - geometry.weight(output, 0, 0);
-  float sums[kBlock] = {};
-  for (int64_t first = 0; first < geometry.in.channels; first += kBlock) {
-    for (int64_t tap = 0; tap < kTaps; ++tap) {
-      const int64_t source = geometry.source(row, column, tap);
-      if (source < 0) continue;
-      const float* x = operands.x + geometry.in.offset(image, source, first);
-      const float* weights = operands.weights + geometry.weight(output, first, tap);
-      for (int64_t lane = 0; lane < kBlock; ++lane) sums[lane] += x[lane] * weights[lane * kernel_stride];
-    }
-  }
-  return std::accumulate(sums, sums + kBlock, 0.0F);
 }
 
 DirectConvolution::DirectConvolution(const Geometry& geometry, size_t& scratch_end)

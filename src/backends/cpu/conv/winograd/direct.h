@@ -15,10 +15,6 @@ bool has_patterned_filter(const Geometry& geometry, const float* weights);
 /// Whether both operands of a gradient of the weights are on coarse grids.
 bool are_coarse(const Geometry& geometry, const float* x, const float* grad);
 
-/// One element of a result.
-float sum_directly(const Geometry& geometry, const Operands& operands, int64_t image, int64_t row, int64_t column,
-                   int64_t output);
-
 /// Computes what the plans of the tiles leave over, as a matrix product with a row for each window.
 class DirectConvolution {
  public:

@@ -99,4 +99,8 @@ class Piece {
   size_t offset_ = 0;
 };
 
+/// One element of a result, by the plain sum.
+float sum_directly(const Geometry& geometry, const Operands& operands, int64_t image, int64_t row, int64_t column,
+                   int64_t output);
+
 }  // namespace regraft::cpu::winograd

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "backends/cpu/conv/convolution.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/winograd/direct.h"
 #include "backends/cpu/conv/winograd/repeats.h"
 #include "backends/cpu/conv/winograd/transforms.h"

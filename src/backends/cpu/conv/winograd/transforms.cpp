@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/cpu/conv/winograd/direct.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/conv/winograd/transforms.cpp"
 #include <hwy/foreach_target.h>

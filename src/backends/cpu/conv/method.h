@@ -1,0 +1,77 @@
+#pragma once
+
+#include "backends/cpu/conv/epilogue.h"
+#include "ops/convolution.h"
+#include "passes/layout.h"
+#include "runtime/backend.h"
+
+namespace regraft::cpu {
+
+/// What a tuned convolution does to its result before storing it, in this order. All but `relu` bring an operand.
+struct Epilogue {
+  /// One number for each channel.
+  bool bias = false;
+  bool addend = false;
+  bool relu = false;
+  /// Zeroes the result where the operand is not positive, as the derivative of a ReLU does.
+  bool gate = false;
+
+  bool operator==(const Epilogue&) const = default;
+  size_t operand_count() const { return (bias ? 1 : 0) + (addend ? 1 : 0) + (gate ? 1 : 0); }
+  /// Its operands, which follow the images and the weights.
+  Finish on(const Buffers& buffers) const;
+};
+
+struct ConvolutionMethod;
+
+/// One of the three convolution ops, on operands of static shapes.
+struct ConvolutionProblem {
+  enum class Direction : uint8_t { forward, input_grad, weights_grad };
+
+  Direction direction;
+  /// The logical shapes in the forward convolution, whichever of the three is computed.
+  Shape x;
+  Shape weights;
+  Shape y;
+  /// With its padding spelt out.
+  ops::Window window;
+  int64_t groups;
+
+  Layout x_layout;
+  Layout y_layout;
+  const ConvolutionMethod* method = nullptr;
+  Epilogue epilogue = {};
+  /// A long convolution takes its batch in equal parts, and can be interrupted between them. The shapes are of one.
+  int64_t rounds = 1;
+
+  bool operator==(const ConvolutionProblem&) const = default;
+  Attributes describe() const;
+  double flops() const;
+};
+
+/// A way to compute float32 convolutions, in the directions that it suits. No operand is empty.
+struct ConvolutionMethod {
+  std::string_view name;
+  bool (*suits)(const ConvolutionProblem&);
+  /// Both layouts come set to the one that the first operand has.
+  void (*choose_layouts)(ConvolutionProblem&);
+  /// Both are null if it reads plain weights.
+  int64_t (*packed_weight_count)(const ConvolutionProblem&);
+  Kernel (*make_weight_packer)(const ConvolutionProblem&);
+  /// Reads packed weights, and writes a gradient of the weights in their plain form.
+  Kernel (*make_convolution)(const ConvolutionProblem&);
+  /// Whether it takes more of an Epilogue than the bias.
+  bool has_epilogue = false;
+  bool may_overwrite_epilogue = false;
+  /// Whether the plain weights follow the operands of the epilogue.
+  bool also_reads_plain_weights = false;
+};
+
+extern const ConvolutionMethod depthwise_method, pointwise_method, winograd_method, im2col_method, onednn_method;
+
+void put_channels_last(ConvolutionProblem& problem);
+
+/// On plain tensors, and slow.
+Kernel make_plain_convolution(const ConvolutionProblem& problem, DType dtype);
+
+}  // namespace regraft::cpu
