@@ -14,6 +14,8 @@ using Shape = std::vector<int64_t>;
 
 /// The product of the dimensions. Throws if one is negative or the product overflows.
 int64_t element_count(const Shape& shape);
+/// The coordinates of the element at `offset` in row-major order.
+Shape position_of(int64_t offset, const Shape& shape);
 std::string to_string(const Shape& shape);
 
 /// Concrete data: dense, row-major and reference-counted. Copies share their elements.
@@ -66,15 +68,18 @@ class Array {
     return {static_cast<T*>(mutable_data()), static_cast<size_t>(size_)};
   }
 
-  /// The elements converted, whatever the dtype.
+  /// The elements converted, from any dtype that is not complex.
   std::vector<int64_t> to_integers() const;
   std::vector<double> to_doubles() const;
 
   /// Converts as a C cast does, except that floats saturate at an integer type's limits and NaN becomes 0.
-  /// Shares the elements if the dtype is already right.
+  /// A complex array cannot become real. Shares the elements if the dtype is already right.
   Array cast(DType dtype) const;
   Array reshaped(Shape shape) const;
   Array clone() const;
+  /// The same memory as (real, imaginary) pairs along a new last axis, and back. A real array is its own real view.
+  Array view_as_real() const;
+  Array view_as_complex() const;
 
   bool is_view() const { return data_.use_count() == 0; }
   /// Whether nothing else can see a write to these elements.

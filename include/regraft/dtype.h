@@ -37,6 +37,8 @@ enum class DType : uint8_t {
   uint4,
   int2,
   uint2,
+  complex64,
+  complex128,
   string,
 };
 
@@ -50,13 +52,32 @@ size_t size_of(DType dtype);
 constexpr bool is_float(DType dtype) { return dtype >= DType::float16 && dtype <= DType::float64; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::int8 && dtype <= DType::uint64; }
 constexpr bool is_unsigned(DType dtype) { return dtype >= DType::uint8 && dtype <= DType::uint64; }
-constexpr bool is_storage(DType dtype) { return dtype > DType::float64 && dtype < DType::string; }
-constexpr bool is_numeric(DType dtype) { return is_float(dtype) || is_integer(dtype); }
+constexpr bool is_storage(DType dtype) { return dtype > DType::float64 && dtype <= DType::uint2; }
+constexpr bool is_complex(DType dtype) { return dtype == DType::complex64 || dtype == DType::complex128; }
+/// A float or a complex number: what can have a gradient.
+constexpr bool is_inexact(DType dtype) { return is_float(dtype) || is_complex(dtype); }
+constexpr bool is_numeric(DType dtype) { return is_inexact(dtype) || is_integer(dtype); }
 
+/// The dtype of the real part, and the narrowest complex dtype that holds this one's floats.
+constexpr DType real_dtype(DType dtype) {
+  return dtype == DType::complex64 ? DType::float32 : dtype == DType::complex128 ? DType::float64 : dtype;
+}
+constexpr DType complex_dtype(DType dtype) {
+  return real_dtype(dtype) == DType::float64 ? DType::complex128 : DType::complex64;
+}
+
+/// An arithmetic type or a `std::complex`, whose header is too heavy to include for its name.
 template <class T>
+concept Scalar = std::is_arithmetic_v<T> || requires(const T& z) {
+  T(z.real(), z.imag());
+};
+
+template <Scalar T>
 constexpr DType dtype_of() {
-  static_assert(std::is_arithmetic_v<T> && sizeof(T) <= 8);
-  if constexpr (std::is_same_v<T, bool>) {
+  static_assert(!std::is_same_v<T, long double>);
+  if constexpr (!std::is_arithmetic_v<T>) {
+    return complex_dtype(dtype_of<typename T::value_type>());
+  } else if constexpr (std::is_same_v<T, bool>) {
     return DType::boolean;
   } else if constexpr (std::is_floating_point_v<T>) {
     return sizeof(T) == 4 ? DType::float32 : DType::float64;

@@ -16,8 +16,8 @@ class Operand {
  public:
   Operand(Tensor tensor) : tensor_(tensor) {}
   Operand(Array array) : literal_(std::move(array)) {}
-  template <class T>
-  requires std::is_arithmetic_v<T> Operand(T number) : literal_(Array::scalar(number)) {}
+  template <Scalar T>
+  Operand(T number) : literal_(Array::scalar(number)) {}
 
   /// Null for a number or an array.
   Tensor tensor() const { return tensor_; }
@@ -55,7 +55,7 @@ struct Over {
 
 inline constexpr bool keep_dims = true;
 
-// Elementwise. Operands broadcast, and mixed dtypes promote: bool < integers < floats, then by width.
+// Elementwise. Operands broadcast, and mixed dtypes promote: bool < integers < floats < complex, then by width.
 
 Tensor add(const Operand& a, const Operand& b);
 Tensor subtract(const Operand& a, const Operand& b);
@@ -88,6 +88,8 @@ Tensor sqrt(Tensor x);
 Tensor exp(Tensor x);
 Tensor expm1(Tensor x);
 Tensor log(Tensor x);
+Tensor log2(Tensor x);
+Tensor log10(Tensor x);
 Tensor log1p(Tensor x);
 Tensor sin(Tensor x);
 Tensor cos(Tensor x);
@@ -126,6 +128,14 @@ Tensor cast(Tensor x, DType dtype);
 /// A new tensor with the same value, whose gradient can be asked for apart from that of `x`.
 Tensor identity(Tensor x);
 Tensor stop_gradient(Tensor x);
+
+// Complex numbers. The gradient of z is that of its real part, plus i times that of its imaginary part.
+
+Tensor complex(const Operand& real, const Operand& imag);
+Tensor real(Tensor z);
+Tensor imag(Tensor z);
+Tensor conj(Tensor z);
+Tensor angle(Tensor z);
 
 // Activations.
 
@@ -213,6 +223,9 @@ using Subscript = std::variant<Operand, Slice, Ellipsis, NewAxis>;
 Tensor index(Tensor x, const std::vector<Subscript>& subscripts);
 Tensor take(Tensor x, const Operand& indices, int64_t axis = 0);
 Tensor take_along_axis(Tensor x, const Operand& indices, int64_t axis);
+/// PyTorch's: `x` with `src[i][j]` at `[index[i][j]][j]`, if `dim` is 0. Of several writes to a place, the last wins.
+Tensor scatter(Tensor x, int64_t dim, const Operand& index, const Operand& src);
+Tensor scatter_add(Tensor x, int64_t dim, const Operand& index, const Operand& src);
 /// Appends an axis of length `depth`. An index outside [0, depth) gives a row of zeros.
 Tensor one_hot(Tensor indices, const Operand& depth, DType dtype = DType::float32);
 /// The coordinates of the non-zero elements, as an int64 [count, rank] matrix.
@@ -256,6 +269,53 @@ struct ResizeOptions {
 /// As PyTorch's `interpolate`, whose "nearest-exact" is `nearest` here.
 Tensor resize(Tensor x, const Sizes& sizes, const ResizeOptions& options = {});
 
+// Fourier transforms, as NumPy's. The axis is cropped or padded with zeros to fit `n`, the length of the signal.
+
+/// The direction that divides by `n`. With `ortho`, both divide by its square root.
+enum class FftNorm { backward, ortho, forward };
+
+Tensor fft(Tensor x, const std::optional<Operand>& n = {}, int64_t axis = -1, FftNorm norm = FftNorm::backward);
+Tensor ifft(Tensor x, const std::optional<Operand>& n = {}, int64_t axis = -1, FftNorm norm = FftNorm::backward);
+/// The first `n / 2 + 1` frequencies of a real signal, and back. For `irfft`, `n` is even unless it is given.
+Tensor rfft(Tensor x, const std::optional<Operand>& n = {}, int64_t axis = -1, FftNorm norm = FftNorm::backward);
+Tensor irfft(Tensor x, const std::optional<Operand>& n = {}, int64_t axis = -1, FftNorm norm = FftNorm::backward);
+
+/// PyTorch's options, with its defaults.
+struct StftOptions {
+  /// By default `n_fft / 4`.
+  std::optional<int64_t> hop_length = {};
+  /// By default `n_fft`. A shorter window is centred in the frame.
+  std::optional<int64_t> win_length = {};
+  /// By default all ones.
+  std::optional<Operand> window = {};
+  /// Whether the signal is padded so that frame t is centred on sample `t * hop_length`.
+  bool center = true;
+  PadMode pad_mode = PadMode::reflect;
+  bool normalized = false;
+  /// Whether mirrored frequencies are left out. By default they are, if the signal is real.
+  std::optional<bool> onesided = {};
+  /// For `istft`: the length of the signal, and whether it is complex.
+  std::optional<Operand> length = {};
+  bool return_complex = false;
+};
+
+/// From [..., samples] to [..., frequencies, frames], and back.
+Tensor stft(Tensor x, int64_t n_fft, const StftOptions& options = {});
+Tensor istft(Tensor spectrum, int64_t n_fft, const StftOptions& options = {});
+
+// Random numbers, which differ from run to run and follow `set_seed`. The parameters broadcast, and have gradients.
+
+/// In [low, high).
+Tensor random_uniform(const Graph& graph, const Sizes& shape, const Operand& low = 0, const Operand& high = 1,
+                      DType dtype = DType::float32);
+Tensor random_normal(const Graph& graph, const Sizes& shape, const Operand& mean = 0, const Operand& stddev = 1,
+                     DType dtype = DType::float32);
+
+// Variables. A run that fetches the node stores the values at its end, so all else in that run reads the old ones.
+
+Node assign(Tensor variable, const Operand& value);
+Node assign(const Tensors& variables, const std::vector<Operand>& values);
+
 // Control flow. The functions are called while the graph is built, perhaps more than once, and may use any tensor
 // from outside.
 
@@ -273,6 +333,9 @@ struct Scanned {
 /// Calls `step(state, rows)` on each row of `sequences`, and returns the last state and the stacked outputs.
 Scanned scan(const std::function<Scanned(const Tensors&, const Tensors&)>& step, const std::vector<Operand>& initial,
              const Tensors& sequences, bool reverse = false);
+
+/// The stacked results of `function` for each row of `xs`.
+Tensors vmap(const std::function<Tensors(const Tensors&)>& function, const Tensors& xs);
 
 }  // namespace regraft::ops
 

@@ -57,7 +57,7 @@ class Slots {
     const Array own = to_stored(number);
     if (slot.dtype == DType::unknown) slot.dtype = own.dtype();
     const Array adapted = from_python<Array>(number).cast(size_of(slot.dtype) > 0 ? slot.dtype : own.dtype());
-    return graph_.constant(is_float(slot.dtype) || adapted.cast(own.dtype()) == own ? adapted : own);
+    return graph_.constant(is_inexact(slot.dtype) || adapted.cast(own.dtype()) == own ? adapted : own);
   }
 
   Graph graph_;

@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <exception>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "regraft/graph.h"
+#include "regraft/message.h"
 #include "regraft/ops.h"
 
 // How values cross between Python and the library.
@@ -112,6 +114,14 @@ std::string to_path(nb::handle source);
 /// Such as "an object of type numpy.ndarray", for error messages.
 std::string describe(nb::handle object);
 [[noreturn]] void reject(nb::handle object, const char* expected);
+
+/// The enumerator at the position of `choice` among `names`.
+template <class Enum>
+Enum choose(const std::string& choice, const std::vector<std::string>& names, const char* what) {
+  const auto found = std::ranges::find(names, choice);
+  if (found == names.end()) fail("{} must be one of {}, got {}", what, quote_all(names), quote(choice));
+  return static_cast<Enum>(found - names.begin());
+}
 
 /// Sets Python's error for an Error or a failed allocation, and rethrows any other exception.
 void translate(const std::exception_ptr& exception);

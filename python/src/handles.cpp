@@ -43,7 +43,8 @@ Returns<"Iterator[Tensor]"> iterate(Self x) {
 /// `x == 0` would be a plain False, which `where` and `*` would take without a word.
 nb::object is_same(nb::handle self, nb::handle other) {
   if (is_tensor(other)) return nb::bool_(self.is(other));
-  if (nb::isinstance<nb::int_>(other) || nb::isinstance<nb::float_>(other) || nb::hasattr(other, "__array_interface__"))
+  if (nb::isinstance<nb::int_>(other) || nb::isinstance<nb::float_>(other) || PyComplex_Check(other.ptr()) ||
+      nb::hasattr(other, "__array_interface__"))
     fail(Error::Kind::dtype,
          "== and != ask whether two tensors are the same one; for values use ops.equal or ops.not_equal");
   return nb::borrow(Py_NotImplemented);
@@ -119,12 +120,14 @@ void bind_tensor(nb::module_& module, const nb::module_& ops) {
       .def_prop_ro("value", &Tensor::value, "A copy of the current contents of a weight or a constant.")
       .def_prop_ro(
           "T", [](nb::handle self) -> Returns<"Tensor"> { return self.attr("transpose")(); })
+      .def_prop_ro("real", [](Self z) { return ops::real(z); })
+      .def_prop_ro("imag", [](Self z) { return ops::imag(z); })
       .def("__repr__", represent);
   bind_operators(type);
   bind_method(type, "astype", ops.attr("cast"));
   bind_method(type, "flatten", ops.attr("ravel"));
   for (const char* name : {"sum", "prod", "mean", "var", "std", "max", "min", "all", "any", "argmax", "argmin", "clip",
-                           "ravel", "squeeze"}) {
+                           "ravel", "squeeze", "conj"}) {
     bind_method(type, name, ops.attr(name));
   }
   for (const char* name : {"reshape", "transpose"}) bind_method(type, name, ops.attr(name), true);

@@ -25,7 +25,7 @@ NamedTensors to_named_tensors(const Graph& graph, nb::handle mapping, const char
 Tensor to_tensor_like(Graph& graph, nb::handle source, Tensor like) {
   if (is_tensor(source) || nb::isinstance<nb::str>(source)) return to_tensor(graph, source);
   const Array value = to_stored(source);
-  const bool converts = is_float(like.dtype()) || (is_integer(like.dtype()) && is_integer(value.dtype()));
+  const bool converts = is_inexact(like.dtype()) || (is_integer(like.dtype()) && is_integer(value.dtype()));
   return graph.constant(converts ? from_python<Array>(source).cast(like.dtype()) : value);
 }
 

@@ -17,6 +17,7 @@ nb::object numpy(const char* name) { return nb::module_::import_("numpy").attr(n
 DType dtype_for(std::string_view format, size_t bytes) {
   constexpr char kNativeOrder = std::endian::native == std::endian::little ? '<' : '>';
   if (format.starts_with('=') || format.starts_with(kNativeOrder)) format.remove_prefix(1);
+  if (format == "Zf" || format == "Zd") return format == "Zf" ? DType::complex64 : DType::complex128;
   if (format.size() != 1) return DType::unknown;
   const auto widened = [&](DType narrowest) {
     return static_cast<DType>(static_cast<int>(narrowest) + std::countr_zero(bytes));
@@ -42,7 +43,7 @@ Array try_view(nb::handle array) {
   // The memory belongs to the array, which the caller holds.
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&buffer, PyBuffer_Release);
   const DType dtype = dtype_for(buffer.format, buffer.itemsize);
-  if (dtype == DType::unknown || std::bit_cast<uintptr_t>(buffer.buf) % buffer.itemsize != 0) return {};
+  if (dtype == DType::unknown || std::bit_cast<uintptr_t>(buffer.buf) % size_of(real_dtype(dtype)) != 0) return {};
   return Array::view(buffer.buf, dtype, Shape(buffer.shape, buffer.shape + buffer.ndim));
 }
 
@@ -71,7 +72,8 @@ std::string name_of(nb::handle numpy_dtype) { return from_python<std::string>(nu
 nb::dlpack::dtype to_dlpack(DType dtype) {
   using Code = nb::dlpack::dtype_code;
   const Code integer = is_unsigned(dtype) ? Code::UInt : Code::Int;
-  const Code code = is_float(dtype) ? Code::Float : is_integer(dtype) ? integer : Code::Bool;
+  const Code inexact = is_complex(dtype) ? Code::Complex : Code::Float;
+  const Code code = is_inexact(dtype) ? inexact : is_integer(dtype) ? integer : Code::Bool;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
@@ -96,6 +98,7 @@ Array from_python(nb::handle source) {
 Array to_stored(nb::handle source) {
   const Array array = from_python<Array>(source);
   const nb::object dtype = nb::getattr(source, "dtype", nb::none());
+  if (dtype.is_none() && is_complex(array.dtype())) return array.cast(DType::complex64);
   if (dtype.is_none()) return array.dtype() == DType::float64 ? array.cast(DType::float32) : array;
   const bool is_numpy_dtype = nb::isinstance(dtype, numpy("dtype"));
   return is_numpy_dtype ? array.cast(parse_dtype(name_of(dtype))) : array;

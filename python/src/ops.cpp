@@ -1,10 +1,13 @@
 // regraft.ops: the functions of regraft/ops.h, with NumPy's names and defaults.
+#include <nanobind/stl/optional.h>
+
 #include <algorithm>
 #include <limits>
 #include <numeric>
 
 #include "bindings.h"
 #include "regraft/message.h"
+#include "tree.h"
 
 namespace regraft::python {
 namespace {
@@ -33,6 +36,8 @@ constexpr Entry<Tensor(Tensor)> kUnary[] = {
     {"exp", ops::exp},
     {"expm1", ops::expm1},
     {"log", ops::log},
+    {"log2", ops::log2},
+    {"log10", ops::log10},
     {"log1p", ops::log1p},
     {"sin", ops::sin},
     {"cos", ops::cos},
@@ -48,6 +53,10 @@ constexpr Entry<Tensor(Tensor)> kUnary[] = {
     {"arctanh", ops::arctanh},
     {"erf", ops::erf},
     {"erfc", ops::erfc},
+    {"real", ops::real},
+    {"imag", ops::imag},
+    {"conj", ops::conj},
+    {"angle", ops::angle},
     {"isnan", ops::isnan},
     {"isinf", ops::isinf},
     {"isfinite", ops::isfinite},
@@ -117,15 +126,9 @@ constexpr Entry<Tensor(Tensor, int64_t)> kAlongLastAxis[] = {
 
 /// NumPy's second names.
 constexpr std::pair<const char*, const char*> kAliases[] = {
-    {"absolute", "abs"}, {"concat", "concatenate"}, {"pow", "power"}, {"remainder", "mod"}, {"shape", "shape_of"},
+    {"absolute", "abs"}, {"concat", "concatenate"}, {"conjugate", "conj"},
+    {"pow", "power"},    {"remainder", "mod"},      {"shape", "shape_of"},
 };
-
-template <class Enum>
-Enum choose(const std::string& choice, const std::vector<std::string>& names, const char* what) {
-  const auto found = std::ranges::find(names, choice);
-  if (found == names.end()) fail("{} must be one of {}, got {}", what, quote_all(names), quote(choice));
-  return static_cast<Enum>(found - names.begin());
-}
 
 Axes every_axis(Tensor x) {
   Axes axes(x.rank());
@@ -172,6 +175,7 @@ void bind_elementwise(nb::module_& module) {
       .def("clip", clip, "x"_a, optional("min"), optional("max"), "`x` gets the gradient wherever min <= x <= max.")
       .def("where", where, "condition"_a, "x"_a, "y"_a)
       .def("cast", ops::cast, "x"_a, "dtype"_a, "Floats saturate at an integer type's limits, and NaN becomes 0.")
+      .def("complex", ops::complex, "real"_a, "imag"_a)
       .def("gelu", ops::gelu, "x"_a, "approximate"_a = false);
 }
 
@@ -239,6 +243,12 @@ Tensors split(Tensor x, As<"Sizes"> sections, int64_t axis) {
   return parts;
 }
 
+/// NumPy's names, and PyTorch's.
+ops::PadMode pad_mode_named(const std::string& name, const char* what) {
+  const std::string own = name == "replicate" ? "edge" : name == "circular" ? "wrap" : name;
+  return choose<ops::PadMode>(own, {"constant", "edge", "reflect", "symmetric", "wrap"}, what);
+}
+
 Tensor pad(Tensor x, As<"Sizes | Sequence[Sizes]"> pad_width, const std::string& mode, const Operand& value) {
   // NumPy broadcasts pad_width to a (before, after) pair for each axis.
   const auto members = [](nb::handle source) {
@@ -255,8 +265,7 @@ Tensor pad(Tensor x, As<"Sizes | Sequence[Sizes]"> pad_width, const std::string&
     before.push_back(from_python<Operand>(pair.front()));
     after.push_back(from_python<Operand>(pair.back()));
   }
-  const auto kind = choose<ops::PadMode>(mode, {"constant", "edge", "reflect", "symmetric", "wrap"}, "mode");
-  return ops::pad(x, Sizes(before), Sizes(after), kind, value);
+  return ops::pad(x, Sizes(before), Sizes(after), pad_mode_named(mode, "mode"), value);
 }
 
 void bind_shapes(nb::module_& module) {
@@ -297,6 +306,9 @@ void bind_indexing(nb::module_& module) {
   };
   module.def("take", take, "x"_a, "indices"_a, optional("axis"))
       .def("take_along_axis", ops::take_along_axis, "x"_a, "indices"_a, "axis"_a = -1)
+      .def("scatter", ops::scatter, "input"_a, "dim"_a, "index"_a, "src"_a,
+           "As PyTorch's. Of several writes to one place, the last wins.")
+      .def("scatter_add", ops::scatter_add, "input"_a, "dim"_a, "index"_a, "src"_a, "As PyTorch's.")
       .def("one_hot", ops::one_hot, "indices"_a, "depth"_a, "dtype"_a = "float32",
            "Appends an axis of length `depth`. An index outside [0, depth) gives a row of zeros.")
       .def("tril", ops::tril, "x"_a, "k"_a = 0)
@@ -341,6 +353,87 @@ void bind_products(nb::module_& module) {
   }
 }
 
+using Count = std::optional<int64_t>;
+using MaybeOperand = std::optional<Operand>;
+
+Tensor stft(Tensor x, int64_t n_fft, Count hop_length, Count win_length, const MaybeOperand& window, bool center,
+            const std::string& pad_mode, bool normalized, std::optional<bool> onesided, bool return_complex) {
+  const ops::PadMode mode = pad_mode_named(pad_mode, "pad_mode");
+  const Tensor z = ops::stft(x, n_fft, {hop_length, win_length, window, center, mode, normalized, onesided});
+  return return_complex ? z : ops::stack({ops::real(z), ops::imag(z)}, -1);
+}
+
+Tensor istft(Tensor z, int64_t n_fft, Count hop_length, Count win_length, const MaybeOperand& window, bool center,
+             bool normalized, std::optional<bool> onesided, const MaybeOperand& length, bool return_complex) {
+  return ops::istft(z, n_fft,
+                    {hop_length, win_length, window, center, {}, normalized, onesided, length, return_complex});
+}
+
+void bind_signals(nb::module_& module) {
+  constexpr Entry<decltype(ops::fft)> kTransforms[] = {
+      {"fft", ops::fft}, {"ifft", ops::ifft}, {"rfft", ops::rfft}, {"irfft", ops::irfft}};
+  for (const auto& entry : kTransforms) {
+    const auto call = [function = entry.function](Tensor x, const MaybeOperand& n, int64_t axis,
+                                                  const std::optional<std::string>& norm) {
+      return function(x, n, axis,
+                      choose<ops::FftNorm>(norm.value_or("backward"), {"backward", "ortho", "forward"}, "norm"));
+    };
+    module.def(entry.name, call, "a"_a, optional("n"), "axis"_a = -1, optional("norm"), "As NumPy's.");
+  }
+  module
+      .def("stft", stft, "input"_a, "n_fft"_a, optional("hop_length"), optional("win_length"), optional("window"),
+           "center"_a = true, "pad_mode"_a = "reflect", "normalized"_a = false, optional("onesided"),
+           "return_complex"_a = true, "As PyTorch's: from [..., samples] to [..., frequencies, frames].")
+      .def("istft", istft, "input"_a, "n_fft"_a, optional("hop_length"), optional("win_length"), optional("window"),
+           "center"_a = true, "normalized"_a = false, optional("onesided"), optional("length"),
+           "return_complex"_a = false, "As PyTorch's.");
+}
+
+template <Tensor (*Draw)(const Graph&, const Sizes&, const Operand&, const Operand&, DType)>
+Tensor draw(const Sizes& shape, const Operand& a, const Operand& b, DType dtype, const std::optional<Graph>& graph) {
+  if (graph) return Draw(*graph, shape, a, b, dtype);
+  std::vector<Operand> arguments = shape.parts();
+  arguments.insert(arguments.end(), {a, b});
+  for (const Operand& argument : arguments) {
+    if (argument.tensor()) return Draw(argument.tensor().graph(), shape, a, b, dtype);
+  }
+  fail("no argument is a tensor, so say which graph the numbers are for, with graph=");
+}
+
+Node assign(As<"Tensor | Sequence[Tensor]"> variable, As<"Operand | Sequence[Operand]"> value) {
+  if (!is_collection(variable)) return ops::assign(from_python<Tensor>(variable), from_python<Operand>(value));
+  Tensors variables;
+  for (const nb::object& each : one_or_many(variable)) variables.push_back(from_python<Tensor>(each));
+  return ops::assign(variables, from_python<std::vector<Operand>>(value));
+}
+
+Returns<"Any"> vmap(As<"Callable[..., Any]"> function, const nb::args& xs) {
+  constexpr const char* kChanged = "the function of a vmap must return tensors, nested alike each time";
+  const auto tensors_in = [&](const Tree& tree, nb::handle source) {
+    Tensors tensors;
+    for (const nb::object& leaf : tree.flatten(source, kChanged)) tensors.push_back(from_python<Tensor>(leaf));
+    return tensors;
+  };
+  const Tree arguments(xs);
+  nb::object result;
+  const auto call = [&](const Tensors& rows) {
+    result = function(*arguments.rebuild(rows));
+    return tensors_in(Tree(result), result);
+  };
+  const Tensors stacked = ops::vmap(call, tensors_in(arguments, xs));
+  return Tree(result).rebuild(stacked);
+}
+
+void bind_state(nb::module_& module) {
+  module
+      .def("random_uniform", draw<ops::random_uniform>, "shape"_a, "low"_a = 0, "high"_a = 1, "dtype"_a = "float32",
+           optional("graph"), "New numbers in [low, high) for each run. Give `graph` if no argument is a tensor.")
+      .def("random_normal", draw<ops::random_normal>, "shape"_a, "mean"_a = 0, "std"_a = 1, "dtype"_a = "float32",
+           optional("graph"), "New numbers for each run. Give `graph` if no argument is a tensor.")
+      .def("assign", assign, "variable"_a, "value"_a,
+           "A run that fetches the node stores the value at its end. Lists make one node for several variables.");
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -349,6 +442,9 @@ void bind_ops(nb::module_& module) {
   bind_shapes(module);
   bind_indexing(module);
   bind_products(module);
+  bind_signals(module);
+  bind_state(module);
+  module.def("vmap", vmap, "f"_a, "xs"_a, "The stacked results of `f(*rows)` for each row of `xs`.");
   for (const auto& [alias, name] : kAliases) module.attr(alias) = module.attr(name);
 }
 

@@ -38,7 +38,7 @@ auto call_user_code(const std::string& what, const Call& call) {
 Tensor stand_in(Graph& graph, Tensor input, size_t position) {
   const Type& type = input->type();
   if (type.is_list()) unsupported("a registered op cannot take a {}", type);
-  if (input->known() && !is_float(type.dtype)) return constant(*graph.operator->(), input->known());
+  if (input->known() && !is_inexact(type.dtype)) return constant(*graph.operator->(), input->known());
   return graph.input(text("input_{}", position), type.shape, type.dtype);
 }
 

@@ -8,6 +8,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/parallel.h"
+#include "ops/complex.h"
 #include "passes/lower.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
@@ -29,6 +30,10 @@ class CpuEvaluator final : public Evaluator {
     const cpu::ThreadScope alone(1);
     call_kernel(kernel_for(cpu::backend(), request), arguments, results);
     return results;
+  }
+
+  Tensor expand_complex(const OpDef& op, const Tensors& inputs, const Params& params) const override {
+    return ops::expand_complex(op, inputs, params);
   }
 
   void infer_facts(ir::Graph& graph) const override { regraft::infer_facts(graph); }

@@ -81,6 +81,9 @@ Array conform(const Array& array, const Type& wanted, const std::string& what) {
     fail("{} must have the shape {}, but has {}", what, *wanted.shape, array.shape());
   if (wanted.dtype == array.dtype() || wanted.dtype == DType::unknown) return array;
   if (size_of(wanted.dtype) == 0) unsupported("{} is a {}, which no array can hold", what, wanted);
+  if (is_complex(wanted.dtype)) return array.cast(wanted.dtype);
+  if (is_complex(array.dtype()))
+    fail(Error::Kind::dtype, "{} must be {}, but is {}", what, wanted.dtype, array.dtype());
   // No language has the storage types, so they are fed as floats. Those that do not fit are refused below.
   if (is_float(array.dtype()) && !is_float(wanted.dtype) && !is_storage(wanted.dtype)) {
     fail(Error::Kind::dtype, "{} must be {}, but is {}; floats are never rounded to integers", what, wanted.dtype,
@@ -151,7 +154,7 @@ Function::Impl::Specialization Function::Impl::specialize(const std::vector<Datu
       continue;
     }
     const bool is_baked = argument.size() <= kLargestBakedArgument &&
-                          baking_ >= (is_float(argument.dtype()) ? Baking::everything : Baking::integers);
+                          baking_ >= (is_inexact(argument.dtype()) ? Baking::everything : Baking::integers);
     feeds.push_back({Type::of(argument), is_baked ? argument.clone() : Array()});
     result.arguments.push_back({argument.dtype(), argument.shape(), feeds.back().known});
   }

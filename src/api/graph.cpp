@@ -106,7 +106,7 @@ Tensor Graph::constant(const Array& value, const std::string& name) {
 
 Tensor Graph::variable(const std::string& name, const Array& value, bool trainable) {
   check_free(*graph_, name);
-  return named(add_stored(*graph_, value, trainable && is_float(value.dtype()) ? ir::Role::weight : ir::Role::state),
+  return named(add_stored(*graph_, value, trainable && is_inexact(value.dtype()) ? ir::Role::weight : ir::Role::state),
                name);
 }
 

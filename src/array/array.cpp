@@ -61,6 +61,12 @@ int64_t element_count(const Shape& shape) {
   return count;
 }
 
+Shape position_of(int64_t offset, const Shape& shape) {
+  Shape position(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; offset /= shape[axis]) position[axis] = offset % shape[axis];
+  return position;
+}
+
 std::string to_string(const Shape& shape) {
   std::string result = "[";
   for (size_t i = 0; i < shape.size(); ++i) result += (i > 0 ? ", " : "") + std::to_string(shape[i]);
@@ -105,8 +111,31 @@ Array Array::reshaped(Shape shape) const {
   return result;
 }
 
+Array Array::view_as_real() const {
+  Shape shape = shape_;
+  if (is_complex(dtype_)) shape.push_back(2);
+  return {data_, real_dtype(dtype_), std::move(shape)};
+}
+
+Array Array::view_as_complex() const {
+  if (dtype_ != real_dtype(complex_dtype(dtype_)) || shape_.empty() || shape_.back() != 2)
+    fail(Error::Kind::dtype, "expected pairs of float32 or float64, got {}", *this);
+  return {data_, complex_dtype(dtype_), Shape(shape_.begin(), shape_.end() - 1)};
+}
+
 Array Array::cast(DType dtype) const {
   if (dtype == dtype_) return *this;
+  if (is_complex(dtype_) && is_complex(dtype)) return view_as_real().cast(real_dtype(dtype)).view_as_complex();
+  if (is_complex(dtype_)) fail(Error::Kind::dtype, "{} cannot become {} and keep its imaginary part", *this, dtype);
+  if (is_complex(dtype)) {
+    const Array real = cast(real_dtype(dtype));
+    const size_t width = size_of(real.dtype());
+    Array result = zeros(dtype, shape_);
+    for (size_t at = 0; at < real.bytes(); at += width)
+      std::memcpy(static_cast<char*>(result.mutable_data()) + 2 * at, static_cast<const char*>(real.data()) + at,
+                  width);
+    return result;
+  }
   Array result = empty(dtype, shape_);
   convert(data(), dtype_, result.mutable_data(), dtype, size_);
   return result;

@@ -27,6 +27,7 @@ constexpr Description kDTypes[] = {
     {"float6_e3m2fn", 1},  {"float4_e2m1fn", 1},
     {"int4", 1},           {"uint4", 1},
     {"int2", 1},           {"uint2", 1},
+    {"complex64", 8},      {"complex128", 16},
     {"string", 0},
 };
 static_assert(std::size(kDTypes) == static_cast<size_t>(DType::string) + 1);
@@ -42,7 +43,8 @@ DType parse_dtype(std::string_view name) {
     if (kDTypes[i].name == name && kDTypes[i].bytes > 0) return static_cast<DType>(i);
   }
   fail(Error::Kind::dtype,
-       "the dtype {} is not supported: expected bool, a sized integer or a float, such as 'float32'", quote(name));
+       "the dtype {} is not supported: expected bool, or a sized integer, float or complex type, such as 'float32'",
+       quote(name));
 }
 
 }  // namespace regraft

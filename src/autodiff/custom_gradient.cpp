@@ -147,7 +147,7 @@ CustomGradient trace_gradient(const ir::Node& node,
   Rule traced{builder.region()};
   Tensors grads;
   for (const Tensor output : node.outputs()) {
-    const bool has_gradient = is_float(output.dtype());
+    const bool has_gradient = is_inexact(output.dtype());
     grads.push_back(has_gradient ? builder.region()->add_parameter({output->type()}) : Tensor());
     if (has_gradient) traced.sources.push_back({Source::Kind::grad, output->index()});
   }
@@ -158,7 +158,7 @@ CustomGradient trace_gradient(const ir::Node& node,
   Tensors operands;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!gradients[i]) continue;
-    if (!inputs[i] || !is_float(inputs[i].dtype()) || inputs[i]->type().is_list())
+    if (!inputs[i] || !is_inexact(inputs[i].dtype()) || inputs[i]->type().is_list())
       fail(Error::Kind::dtype, "input {} is {}, and only a tensor of floats has a gradient", i, inputs[i]);
     check_fit(gradients[i]->type(), inputs[i]->type());
     builder.add_result(gradients[i]);

@@ -24,7 +24,7 @@ bool merge(Mask& into, const Mask& from, size_t offset = 0) {
 }
 
 Mask only_floats(const Tensors& tensors, Mask mask) {
-  for (size_t i = 0; i < mask.size(); ++i) mask[i] = mask[i] && is_float(tensors[i].dtype());
+  for (size_t i = 0; i < mask.size(); ++i) mask[i] = mask[i] && is_inexact(tensors[i].dtype());
   return mask;
 }
 

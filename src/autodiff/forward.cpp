@@ -75,7 +75,7 @@ bool moves_list_elements(const ir::Node& node) {
 /// The same op on the tangents. Its transposed rule would go over the whole list to write one element.
 Tensor move_tangents(const ir::Node& node, const Tangents& tangents) {
   Tensors operands = node.inputs();
-  for (Tensor& operand : operands) operand = is_float(operand.dtype()) ? tangents.get_or_zeros(operand) : operand;
+  for (Tensor& operand : operands) operand = is_inexact(operand.dtype()) ? tangents.get_or_zeros(operand) : operand;
   // The tangents may be holes, which have no shape.
   const Tensor value = node.output();
   if (node.is(list_get_op)) return list_get(operands[0], operands[1], shape_of(value));

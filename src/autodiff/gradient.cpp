@@ -47,7 +47,7 @@ Types types_of(Derivative kind, const GradientOperands& operands) {
   return types;
 }
 
-bool may_be_float(Tensor tensor) { return tensor && (is_float(tensor.dtype()) || tensor.dtype() == DType::unknown); }
+bool may_be_float(Tensor tensor) { return tensor && (is_inexact(tensor.dtype()) || tensor.dtype() == DType::unknown); }
 
 bool passes_gradient(const ir::Node& node, size_t input) {
   if (!may_be_float(node.input(input))) return node.dialect && node.dialect->passes_straight_through(node, input);
@@ -152,7 +152,7 @@ Tensors expand_reverse(const GradientOperands& operands) {
   check_seeds(seeds, ys, "grad_ys");
   Cotangents cotangents;
   for (size_t i = 0; i < ys.size(); ++i) {
-    if (is_float(ys[i].dtype())) cotangents.add(ys[i], ops::full_like(ys[i], seeds[i] ? ops::Operand(seeds[i]) : 1));
+    if (is_inexact(ys[i].dtype())) cotangents.add(ys[i], ops::full_like(ys[i], seeds[i] ? ops::Operand(seeds[i]) : 1));
   }
   backpropagate(cotangents, ys, xs);
   Tensors gradients;
@@ -168,7 +168,7 @@ Tensors expand_forward(const GradientOperands& operands) {
   check_seeds(seeds, xs, "tangents");
   Tangents tangents;
   for (size_t i = 0; i < xs.size(); ++i) {
-    if (is_float(xs[i].dtype())) tangents.add(xs[i], ops::full_like(xs[i], seeds[i]));
+    if (is_inexact(xs[i].dtype())) tangents.add(xs[i], ops::full_like(xs[i], seeds[i]));
   }
   push_forward(tangents, ys, xs);
   Tensors results;
@@ -288,6 +288,8 @@ Tensors add_jvp(const GradientOperands& operands) {
 }
 
 Tensor add_jacobian(Tensor y, Tensor x, JacobianMode mode) {
+  if (is_complex(y.dtype()) || is_complex(x.dtype()))
+    unsupported("a Jacobian is between real tensors; take it of real and imaginary parts, and against them");
   check_region({{y}, {x}});
   const Paths paths(Tensors{y});
   if (!paths.end_at(x)) return {};

@@ -1,9 +1,9 @@
 #include "autodiff/surrogate.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "autodiff/custom_gradient.h"
+#include "ops/complex.h"
 #include "ops/shape.h"
 
 namespace regraft {
@@ -44,7 +44,8 @@ bool stops_a_gradient(const ir::Node& node) {
   const auto is_overridden = [&](const ir::Node* user) {
     return user->is(custom_gradient_op) && std::ranges::count(values_of_override(*user), y) > 0;
   };
-  return is_float(y.dtype()) && !y->known() && !y->type().is_list() && !std::ranges::all_of(y->users(), is_overridden);
+  return is_inexact(y.dtype()) && !y->known() && !y->type().is_list() &&
+         !std::ranges::all_of(y->users(), is_overridden);
 }
 
 Tensor relu6(Tensor x) { return differentiate_as(ops::clip(x, 0, 6), ops::where((x > 0) & (x < 6), x, 0)); }
@@ -56,10 +57,11 @@ Tensor cast_with_surrogate(Tensor x, DType dtype) {
   return differentiate_as(value, ops::cast(source.input(1), dtype));
 }
 
-Tensor emit_for_derivative(const OpDef& op, const Tensors& inputs, Params params) {
-  if (!is_float(inputs.back().dtype())) return inputs[0];
-  return emit_typed(graph_of(inputs[0]), {.def = &op, .params = std::move(params)}, inputs, {inputs[0]->facts()})
-      .output();
+Tensor emit_for_derivative(const OpDef& op, const Tensors& inputs, const Params& params) {
+  if (!is_inexact(inputs.back().dtype())) return inputs[0];
+  return ops::on_each_part(inputs, [&](const Tensors& in) {
+    return emit_typed(graph_of(in[0]), {.def = &op, .params = params}, in, {in[0]->facts()}).output();
+  });
 }
 
 }  // namespace regraft

@@ -25,6 +25,6 @@ Tensor cast_with_surrogate(Tensor x, DType dtype);
 
 /// Adds an op that passes on its first input, and that is there for the derivative of its last. Unlike `emit`, keeps
 /// the node even if its operands are constants, since those can be differentiated against too.
-Tensor emit_for_derivative(const OpDef& op, const Tensors& inputs, Params params = {});
+Tensor emit_for_derivative(const OpDef& op, const Tensors& inputs, const Params& params = {});
 
 }  // namespace regraft

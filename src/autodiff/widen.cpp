@@ -52,7 +52,7 @@ class Widening final : public Lowerer {
       const Tensors outputs = node->outputs();
       const auto has_twin = [&](Tensor x) { return twins.contains(x); };
       if (node->inputs().empty() || std::ranges::any_of(outputs, has_twin) ||
-          std::ranges::none_of(outputs, [](Tensor x) { return is_float(x.dtype()); }) ||
+          std::ranges::none_of(outputs, [](Tensor x) { return is_inexact(x.dtype()); }) ||
           !(meets_halves(node) || std::ranges::any_of(node->inputs(), has_twin))) {
         continue;
       }

@@ -8,6 +8,7 @@
 #include "autodiff/surrogate.h"
 #include "autodiff/user_kernel.h"
 #include "formats/carried_state.h"
+#include "formats/complex_pairs.h"
 #include "formats/selection.h"
 #include "ir/order.h"
 #include "nn/regularization.h"
@@ -136,6 +137,7 @@ class Conversion {
     for (const std::shared_ptr<Cell>& cell : return_carried_state(*lowered))
       state_.emplace_back(cell.get(), name_of(*cell));
     prepare_for_target(*lowered);
+    if (writes_pairs_) retype_leaves_as_pairs(graph_);
     splice(lowered);
   }
 
@@ -151,7 +153,9 @@ class Conversion {
     // A backward pass reads what happens inside the forward nodes, and would otherwise have to run them again.
     // And the reads of a variable are ordered around an assignment by edges that lowering must see.
     const auto involves_all = [&](const ir::Node* node) { return node->is(gradient_op) || target_.assigns(*node); };
-    const bool lowers_all = std::ranges::any_of(foreign_, involves_all) || may_lie_on_a_cycle(needed, foreign_);
+    writes_pairs_ = !target_.has_complex && !foreign_.empty() && has_complex_values(graph_);
+    const bool lowers_all =
+        writes_pairs_ || std::ranges::any_of(foreign_, involves_all) || may_lie_on_a_cycle(needed, foreign_);
     for (const ir::Node* node : needed) {
       if (lowers_all && !is_leaf(*node)) foreign_.insert(node);
     }
@@ -234,6 +238,7 @@ class Conversion {
     }
     simplify(lowered);
     refuse_user_kernels(lowered);
+    if (!target_.has_complex) complex_to_pairs(lowered);
     hoist_invariants(lowered);
     simplify(lowered);
     add_attributes(lowered);
@@ -327,6 +332,8 @@ class Conversion {
   NodeSet foreign_;
   /// Those, and the nodes that no output needs and that cannot be kept.
   NodeSet dropped_;
+  /// Whether the complex inputs, outputs and weights become pairs, which no node that is kept could read.
+  bool writes_pairs_ = false;
   Tensors parameters_;
   Tensors results_;
   std::unordered_map<const Cell*, std::string> stored_names_;

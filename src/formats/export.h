@@ -22,6 +22,8 @@ struct ExportTarget {
   std::function<void(ir::Graph& lowered)> raise = {};
   /// Whether the format has no inputs of unknown rank. `keeps` is then also asked about those that have none.
   bool needs_ranks = false;
+  /// Whether the format computes on complex numbers. If not, they are written as pairs; see complex_pairs.h.
+  bool has_complex = true;
   /// Whether nodes that no output needs stay even if the options choose the interface.
   bool keeps_unneeded = false;
   /// Whether a node assigns to a variable. Needed only if nodes of its kind may be kept.

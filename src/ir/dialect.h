@@ -103,6 +103,10 @@ class Evaluator {
   virtual std::vector<Array> evaluate(const OpDef& op, const Params& params, std::span<const Facts* const> inputs,
                                       const Types& outputs) const = 0;
 
+  /// Builds an op on complex operands from real ops, or gives null if the node is to be added as it is.
+  /// Throws for an op that has no complex form.
+  virtual Tensor expand_complex(const OpDef& op, const Tensors& inputs, const Params& params) const = 0;
+
   /// Sets the facts of every tensor of a source graph, by lowering it.
   virtual void infer_facts(ir::Graph& graph) const = 0;
 };

@@ -129,6 +129,9 @@ Tensors emit_many(ir::Graph& graph, const OpDef& op, const Tensors& inputs, Para
       unsupported("{} is not implemented for a {}", op.name, input->type());
     }
   }
+  if (op.kind != OpKind::structural && std::ranges::any_of(inputs, is_complex, &Tensor::dtype)) {
+    if (const Tensor expanded = graph.evaluator()->expand_complex(op, inputs, params)) return {expanded};
+  }
   const bool lowered = graph.stage() == ir::Graph::Stage::lowered;
   // Only primitives can be evaluated.
   if (lowered && op.decompose && std::ranges::all_of(inputs, [](Tensor x) { return static_cast<bool>(x->known()); })) {
@@ -150,7 +153,7 @@ Tensors emit_many(ir::Graph& graph, const OpDef& op, const Tensors& inputs, Para
     throw error.within(std::string(op.name));
   }
   // No gradient passes through an integer, so nothing is lost by dropping its history.
-  if (lowered && results.size() == 1 && results[0].known && !is_float(results[0].type.dtype)) {
+  if (lowered && results.size() == 1 && results[0].known && !is_inexact(results[0].type.dtype)) {
     return {constant(graph, results[0].known)};
   }
   return emit_typed(graph, {.def = &op, .params = std::move(params)}, inputs, std::move(results)).outputs();

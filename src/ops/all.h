@@ -2,6 +2,7 @@
 
 // Every primitive op.
 #include "ops/activation.h"
+#include "ops/complex.h"
 #include "ops/control_flow.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"

@@ -60,7 +60,7 @@ Tensors clip_vjp(const VjpArgs& op) {
   return grads;
 }
 
-Tensor rounding(const OpDef& op, Tensor x) { return is_float(x.dtype()) ? emit(op, {x}) : identity(x); }
+Tensor rounding(const OpDef& op, Tensor x) { return is_inexact(x.dtype()) ? emit(op, {x}) : identity(x); }
 
 }  // namespace
 
@@ -102,8 +102,14 @@ constinit const OpDef clip_op = arithmetic("clip", clip_vjp);
 constinit const OpDef negative_op = arithmetic(
     "negative", [](const VjpArgs& op) -> Tensors { return {-op.grad()}; }, each<negative_of>);
 
-constinit const OpDef abs_op =
-    arithmetic("abs", [](const VjpArgs& op) -> Tensors { return {strong_multiply(op.grad(), sign(op.input(0)))}; });
+constinit const OpDef abs_op{
+    .name = "abs",
+    .kind = OpKind::elementwise,
+    .infer = [](const InferArgs& op) -> Types {
+      return {{real_dtype(numeric_elementwise(op)[0].dtype), op.input(0).shape}};
+    },
+    .vjp = [](const VjpArgs& op) -> Tensors { return {strong_multiply(op.grad(), sign(op.input(0)))}; },
+};
 
 // Reads only the output, so the input need not outlive the forward pass.
 constinit const OpDef relu_op =

@@ -8,7 +8,7 @@
 namespace regraft::ops {
 namespace {
 
-int category(DType dtype) { return is_float(dtype) ? 2 : static_cast<int>(is_integer(dtype)); }
+int category(DType dtype) { return is_complex(dtype) ? 3 : is_float(dtype) ? 2 : static_cast<int>(is_integer(dtype)); }
 
 Array convert_literal(const Array& literal, DType dtype) {
   Array converted = literal.cast(dtype);
@@ -37,6 +37,7 @@ constinit const OpDef deferred_op{
 DType promote(DType a, DType b) {
   if (a == b || b == DType::boolean) return a;
   if (a == DType::boolean) return b;
+  if (is_complex(a) || is_complex(b)) return complex_dtype(promote(real_dtype(a), real_dtype(b)));
   if (category(a) != category(b)) return category(a) > category(b) ? a : b;
   if (size_of(a) < size_of(b)) std::swap(a, b);
   if (is_float(a)) return size_of(a) == size_of(b) ? DType::float32 : a;
@@ -63,6 +64,7 @@ Tensors unify(ir::Graph& graph, const std::vector<Operand>& operands, bool float
       dtype = promote(dtype, operand.tensor().dtype());
     }
   }
+  if (literal_category == 3) dtype = complex_dtype(dtype);
   if (literal_category > category(dtype)) dtype = literal_category == 2 ? DType::float32 : DType::int64;
   Tensors tensors;
   for (const Operand& operand : operands) tensors.push_back(to_tensor(graph, operand, dtype));
@@ -74,8 +76,11 @@ Tensors unify(const std::vector<Operand>& operands, bool floating) {
 }
 
 Tensor to_tensor(ir::Graph& graph, const Operand& operand, DType dtype) {
+  const DType given = operand.literal() ? operand.literal().dtype() : operand.tensor().dtype();
+  if (is_complex(given) && !is_complex(dtype) && dtype != DType::boolean)
+    fail(Error::Kind::dtype, "expected {}, got {}; take its real part or its absolute value", dtype, given);
   if (operand.literal()) return constant(graph, convert_literal(operand.literal(), dtype));
-  return operand.tensor().dtype() == dtype ? operand.tensor() : cast(operand.tensor(), dtype);
+  return given == dtype ? operand.tensor() : cast(operand.tensor(), dtype);
 }
 
 Tensor to_indices(ir::Graph& graph, const Operand& operand) {
@@ -101,7 +106,7 @@ Tensor to_vector(ir::Graph& graph, const Sizes& sizes) {
   return vectors.size() == 1 ? vectors[0].tensor() : concatenate(vectors);
 }
 
-Tensor to_float(Tensor x) { return is_float(x.dtype()) ? x : cast(x, DType::float32); }
+Tensor to_float(Tensor x) { return is_inexact(x.dtype()) ? x : cast(x, DType::float32); }
 
 Array constant_value(Tensor operand, std::string_view what) {
   if (!operand->known()) fail(Error::Kind::needs_constant, "{} must be a constant or an input, but is computed", what);

@@ -29,7 +29,7 @@ Tensor to_tensor(ir::Graph& graph, const Operand& operand, DType dtype);
 Tensor to_indices(ir::Graph& graph, const Operand& operand);
 /// An int64 vector.
 Tensor to_vector(ir::Graph& graph, const Sizes& sizes);
-/// `x`, or `x` as float32 if it is not a float.
+/// `x`, or `x` as float32 if it is neither a float nor complex.
 Tensor to_float(Tensor x);
 
 /// The value of an operand that decides a rank or an attribute. If it is not known, the Error has the kind

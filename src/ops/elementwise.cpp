@@ -17,7 +17,7 @@ Types numeric_elementwise(const InferArgs& op) {
 }
 
 Types float_elementwise(const InferArgs& op) {
-  expect_float(op.input(0));
+  expect_float({real_dtype(op.input(0).dtype), op.input(0).shape});
   return numeric_elementwise(op);
 }
 

@@ -2,6 +2,7 @@
 
 #include "array/position.h"
 #include "ops/shape.h"
+#include "ops/slicing.h"
 
 namespace regraft::ops {
 namespace {
@@ -104,6 +105,19 @@ Tensor gather_broadcasting(Tensor x, Tensor positions, int64_t axis) {
                          broadcast_to(positions, where(on_axis, shape_of(positions), common)), axis);
 }
 
+/// A scalar is written to every place, and of a larger source only the corner that `index` covers is read.
+Tensor scatter_with(Combine combine, Tensor x, int64_t axis, const Operand& index, const Operand& src) {
+  const Tensors inputs{x, to_indices(graph_of(x), index), to_tensor(graph_of(x), src, x.dtype())};
+  return when_ranked("scatter", inputs, x.dtype(), [=](const Tensors& in) {
+    const int rank = in[1].rank();
+    if (in[2].rank() != 0 && in[2].rank() != rank) fail("expected a scalar or the rank of {}, got {}", in[1], in[2]);
+    const Tensor shape = shape_of(in[1]);
+    const Tensor updates =
+        in[2].rank() == 0 ? broadcast_to(in[2], shape) : slice(in[2], Shape(rank), shape, axis_range(0, rank));
+    return put_along_axis(in[0], in[1], updates, axis, combine);
+  });
+}
+
 }  // namespace
 
 Attributes Put::describe() const {
@@ -186,6 +200,14 @@ Tensor put(Tensor base, const Operand& indices, Tensor updates, int64_t axis, Co
 Tensor put_along_axis(Tensor base, Tensor indices, Tensor updates, int64_t axis, Combine combine) {
   return emit(put_along_axis_op, {base, to_indices(graph_of(base), indices), updates},
               Put{wrap_axis(axis, base.rank()), combine});
+}
+
+Tensor scatter(Tensor x, int64_t dim, const Operand& index, const Operand& src) {
+  return scatter_with(Combine::replace, x, dim, index, src);
+}
+
+Tensor scatter_add(Tensor x, int64_t dim, const Operand& index, const Operand& src) {
+  return scatter_with(Combine::add, x, dim, index, src);
 }
 
 Tensor ravel_index(Tensor coordinates, Tensor sizes) {

@@ -108,8 +108,14 @@ Tensor greater(const Operand& a, const Operand& b) { return emit(less_op, unify(
 Tensor greater_equal(const Operand& a, const Operand& b) { return emit(less_equal_op, unify({b, a})); }
 
 Tensor isnan(Tensor x) { return not_equal(x, x); }
-Tensor isinf(Tensor x) { return equal(abs(to_float(x)), kInfinity); }
-Tensor isfinite(Tensor x) { return abs(to_float(x)) < kInfinity; }
+
+Tensor isinf(Tensor x) {
+  return is_complex(x.dtype()) ? isinf(real(x)) | isinf(imag(x)) : equal(abs(to_float(x)), kInfinity);
+}
+
+Tensor isfinite(Tensor x) {
+  return is_complex(x.dtype()) ? isfinite(real(x)) & isfinite(imag(x)) : abs(to_float(x)) < kInfinity;
+}
 
 Tensor bitwise_and(const Operand& a, const Operand& b) { return emit(and_op, unify({a, b})); }
 Tensor bitwise_or(const Operand& a, const Operand& b) { return emit(or_op, unify({a, b})); }
@@ -125,6 +131,9 @@ Tensor where(const Operand& condition, const Operand& if_true, const Operand& if
   return emit(where_op, {mask, values[0], values[1]});
 }
 
-Tensor cast(Tensor x, DType dtype) { return emit(cast_op, {x}, Cast{dtype}); }
+Tensor cast(Tensor x, DType dtype) {
+  if (is_complex(dtype) && !is_complex(x.dtype())) return complex(cast(x, real_dtype(dtype)), 0);
+  return emit(cast_op, {x}, Cast{dtype});
+}
 
 }  // namespace regraft::ops

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <limits>
 #include <numbers>
 
@@ -40,14 +41,18 @@ Tensor apply(const OpDef& op, Tensor x) { return emit(op, {to_float(x)}); }
 /// `x`, or NaN if it is infinite. The logarithm of what has overflowed is not flat, as 1 / x would make it seem.
 Tensor unless_overflowed(Tensor x) { return x + x * 0; }
 
-/// Up to constant factors.
+bool is_positive(Tensor x) {
+  return x->known() && std::ranges::all_of(x->known().to_doubles(), [](double value) { return value > 0; });
+}
+
+/// With positive weights, so that it is zero only at its minimum, where every term is.
 bool is_sum_of_squares(Tensor x) {
   const ir::Node& node = x->producer();
   const bool multiplies = node.is(multiply_op);
   if (multiplies && node.input(0) == node.input(1)) return true;
   if (node.is(power_op)) return node.input(1)->known() && node.input(1)->known().to_doubles() == std::vector{2.0};
-  if (multiplies && node.input(0)->known()) return is_sum_of_squares(node.input(1));
-  const bool scales = (multiplies || node.is(divide_op)) && node.input(1)->known();
+  if (multiplies && is_positive(node.input(0))) return is_sum_of_squares(node.input(1));
+  const bool scales = (multiplies || node.is(divide_op)) && is_positive(node.input(1));
   const bool passes_on =
       node.is(sum_op) || node.is(mean_op) || node.is(cast_op) || node.is(identity_op) || node.def->kind == OpKind::view;
   return (scales || passes_on) && is_sum_of_squares(node.input(0));
@@ -81,7 +86,7 @@ Tensor stable_logarithm(Tensor x) {
 }  // namespace
 
 constinit const OpDef sqrt_op = with_inverse_slope("sqrt", [](T x, T y) {
-  // As in PyTorch, a norm or a deviation of zero is flat, to every order.
+  // A norm has a kink at zero, and no pole. Files spell norms out, and PyTorch takes them to be flat there.
   return is_sum_of_squares(x) ? where(equal(y, 0), std::numeric_limits<double>::infinity(), y * 2) : y * 2;
 });
 constinit const OpDef exp_op = with_slope("exp", [](T, T y) { return y; });
@@ -130,6 +135,8 @@ Tensor log(Tensor x) {
 Tensor sqrt(Tensor x) { return apply(sqrt_op, x); }
 Tensor exp(Tensor x) { return apply(exp_op, x); }
 Tensor expm1(Tensor x) { return apply(expm1_op, x); }
+Tensor log2(Tensor x) { return log(x) / std::numbers::ln2; }
+Tensor log10(Tensor x) { return log(x) / std::numbers::ln10; }
 Tensor log1p(Tensor x) { return apply(log1p_op, x); }
 Tensor sigmoid(Tensor x) { return apply(sigmoid_op, x); }
 Tensor erf(Tensor x) { return apply(erf_op, x); }

@@ -65,6 +65,8 @@ Tensor reduce(const OpDef& op, Tensor x, const Over& over, bool keep) {
   });
 }
 
+Tensor squared_magnitude(Tensor x) { return is_complex(x.dtype()) ? square(real(x)) + square(imag(x)) : square(x); }
+
 }  // namespace
 
 constinit const OpDef sum_op{
@@ -118,11 +120,11 @@ Tensor any(Tensor x, const Over& over, bool keepdims) {
 }
 
 Tensor var(Tensor x, const Over& over, bool keepdims) {
-  return mean(square(x - mean(x, over, keep_dims)), over, keepdims);
+  return mean(squared_magnitude(x - mean(x, over, keep_dims)), over, keepdims);
 }
 
 Tensor norm(Tensor x, const Over& over, bool keepdims) {
-  const Tensor squares = sum(square(to_float(x)), over, keepdims);
+  const Tensor squares = sum(squared_magnitude(to_float(x)), over, keepdims);
   const Tensor at_origin = equal(squares, 0);
   return where(at_origin, 0, sqrt(where(at_origin, 1, squares)));
 }

@@ -5,6 +5,7 @@
 
 #include "ops/elementwise.h"
 #include "ops/shape.h"
+#include "regraft/graph.h"
 
 namespace regraft::ops {
 namespace {
@@ -32,7 +33,7 @@ constinit const OpDef run_key_op{
 
 constinit const OpDef mix_op{.name = "mix", .kind = OpKind::elementwise, .infer = numeric_elementwise};
 
-ir::Node& assign(Tensor variable, Tensor value) {
+ir::Node& emit_assign(Tensor variable, Tensor value) {
   return emit_typed(graph_of(variable), {.def = &assign_op}, {variable, value}, {});
 }
 
@@ -63,7 +64,7 @@ Tensor uniform_from(Tensor key, Tensor shape, DType dtype) {
 }
 
 Tensor normal_from(Tensor key, Tensor shape, DType dtype) {
-  const DType wide = promote(dtype, DType::float32);
+  const DType wide = is_float(dtype) ? promote(dtype, DType::float32) : dtype;
   // The Box-Muller transform.
   const Tensor radius = sqrt(-2 * log1p(-uniform_from(mix(key, 0), shape, wide)));
   return cast(radius * cos(2 * std::numbers::pi * uniform_from(mix(key, 1), shape, wide)), dtype);
@@ -75,6 +76,17 @@ Tensor random_uniform(ir::Graph& graph, const Sizes& shape, DType dtype, std::op
 
 Tensor random_normal(ir::Graph& graph, const Sizes& shape, DType dtype, std::optional<int64_t> seed) {
   return normal_from(random_key(graph, seed), to_vector(graph, shape), dtype);
+}
+
+Tensor random_uniform(const Graph& graph, const Sizes& shape, const Operand& low, const Operand& high, DType dtype) {
+  const Tensor unit = random_uniform(*graph.operator->(), shape, dtype);
+  const Tensor from = to_tensor(graph_of(unit), low, dtype);
+  return from + (to_tensor(graph_of(unit), high, dtype) - from) * unit;
+}
+
+Tensor random_normal(const Graph& graph, const Sizes& shape, const Operand& mean, const Operand& stddev, DType dtype) {
+  const Tensor unit = random_normal(*graph.operator->(), shape, dtype);
+  return to_tensor(graph_of(unit), mean, dtype) + to_tensor(graph_of(unit), stddev, dtype) * unit;
 }
 
 }  // namespace regraft::ops

@@ -13,7 +13,7 @@ extern const OpDef run_key_op;
 extern const OpDef mix_op;
 
 /// A node that, when it is run, stores `value` in the variable at the end of the run. Not allowed inside a region.
-ir::Node& assign(Tensor variable, Tensor value);
+ir::Node& emit_assign(Tensor variable, Tensor value);
 
 /// Uniform in [0, 1). The numbers are a function of the run, the node and the iterations of the loops around it, so
 /// computing them again for a gradient gives the same ones. With `seed`, a file's own, nodes that share it agree.

@@ -137,9 +137,10 @@ class ListOp {
       element = std::move(value);
     } else if (value) {
       std::vector<Array> terms(2);
-      terms[0] = std::move(element);
-      terms[1] = std::move(value);
+      terms[0] = std::exchange(element, {}).view_as_real();
+      terms[1] = value.view_as_real();
       element = std::move(adder_(backend_, ops::add_op, {}, terms, 0)[0]);
+      if (is_complex(value.dtype())) element = element.view_as_complex();
     }
   }
 

@@ -10,6 +10,7 @@
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "nn/regularization.h"
+#include "ops/complex.h"
 #include "ops/state.h"
 #include "ops/training.h"
 #include "train/update.h"
@@ -26,7 +27,10 @@ void check(const StepOptions& options) {
   if (options.clip_norm && !(*options.clip_norm > 0)) fail("clip_norm must be above 0, got {}", *options.clip_norm);
 }
 
-Tensor widened(Tensor x) { return to_tensor(graph_of(x), x, promote(x.dtype(), DType::float32)); }
+/// As the rules see a weight or a gradient. A complex one is a pair of real ones, as in PyTorch.
+Tensor widened(Tensor x) {
+  return is_complex(x.dtype()) ? view_as_real(x) : to_tensor(graph_of(x), x, promote(x.dtype(), DType::float32));
+}
 
 void clip_gradients(Tensors& gradients, const StepOptions& options) {
   if (options.clip_value) {
@@ -126,7 +130,7 @@ class StepBuilder final : public Update {
   }
 
   Tensor state(const std::string& name, double initial) override {
-    const Shape shape = stored_->producer().cell->read().shape();
+    const Shape shape = stored_->producer().cell->read().view_as_real().shape();
     return add_state(name, initial == 0 ? Array::zeros(weight.dtype(), shape)
                                         : Array(std::vector(element_count(shape), initial), shape));
   }
@@ -135,7 +139,7 @@ class StepBuilder final : public Update {
   /// rounds to the weight, something else has set the weight: an assignment, another step or an older checkpoint.
   void update(const std::function<Tensor(Update&)>& rule) {
     if (!is_half(stored_.dtype())) {
-      store(stored_, rule(*this));
+      store(stored_, is_complex(stored_.dtype()) ? view_as_complex(rule(*this)) : rule(*this));
       return;
     }
     const Tensor master = add_state("master", stored_->producer().cell->read());
@@ -162,7 +166,7 @@ class StepBuilder final : public Update {
   }
 
   void record(Tensor variable, Tensor next) {
-    assignments_.push_back(&assign(variable, counts_ ? where(counts_, next, variable) : next));
+    assignments_.push_back(&emit_assign(variable, counts_ ? where(counts_, next, variable) : next));
   }
 
   Graph graph_;

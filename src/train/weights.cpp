@@ -32,7 +32,7 @@ NamedTensors float_constants(const Graph& graph) {
   for (const ir::Node* node : graph->nodes()) {
     if (node->role != ir::Role::constant) continue;
     const Array value = node->cell->read();
-    if (!is_float(value.dtype()) || value.rank() == 0) continue;
+    if (!is_inexact(value.dtype()) || value.rank() == 0) continue;
     const std::string& name = node->output()->name();
     constants.emplace_back(name == node->name() + ":0" ? node->name() : name, node->output());
   }
@@ -62,7 +62,7 @@ Tensors select(const Graph& graph, const Selector& selector) {
   const Tensor tensor = name ? graph[*name] : std::get<Tensor>(selector);
   ir::check_member(*graph.operator->(), tensor);
   if (!tensor->producer().cell) fail("{} is not a weight or a constant, so it cannot be trained", tensor);
-  if (!is_float(tensor.dtype())) fail(Error::Kind::dtype, "{} is not a float, so it cannot be trained", tensor);
+  if (!is_inexact(tensor.dtype())) fail(Error::Kind::dtype, "{} is not a float, so it cannot be trained", tensor);
   return {tensor};
 }
 

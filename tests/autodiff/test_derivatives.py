@@ -93,6 +93,14 @@ def chain_rule(rng, name):
     return Case(getattr(ops, name), [rng.uniform(1, 2, random_shape(rng, 1))], order=3)
 
 
+@case("fft", "rfft", "irfft")
+def fourier(rng, name):
+    def magnitudes(a, b):
+        return ops.abs(getattr(ops, name)(a * b if name == "rfft" else ops.identity(ops.complex(a, b[0]))) + 1j)
+
+    return Case(magnitudes, [normal(rng, (2, 7)), normal(rng, (2, 7))])
+
+
 @case()
 def approximate_gelu(rng):
     return Case(lambda x: ops.gelu(x, approximate=True), [normal(rng)])
@@ -358,7 +366,7 @@ def test_derivatives_are_the_same_in_every_setting(name, rng):
 def ops_between(graph):
     """The ops with a float result on a path from the graph's inputs to its outputs."""
     nodes = rg.backward_walk(graph.outputs.values(), within=rg.forward_walk(graph.inputs.values()))
-    return {node.op for node in nodes if any(output.dtype == "float64" for output in node.outputs)}
+    return {node.op for node in nodes if any(output.dtype in ("float64", "complex128") for output in node.outputs)}
 
 
 def test_the_cases_differentiate_every_core_op_twice(rng):

@@ -186,6 +186,13 @@ def test_a_deviation_of_zeros_that_is_spelt_out_is_flat_to_second_order(rng):
     assert_close(actual, expected.numpy())
 
 
+def test_squares_that_cancel_are_no_norm():
+    x = np.array([1.0, 1])
+    actual = evaluate(lambda t: t.graph.gradients(ops.sqrt(ops.sum(t * t * [1, -1])), t)[0], x)
+    t = torch.tensor(x, requires_grad=True)
+    assert_close(actual, torch.autograd.grad((t * t * torch.tensor([1, -1])).sum().sqrt(), t)[0].numpy())
+
+
 def test_the_logarithm_of_a_probability_does_not_underflow():
     x = np.float32([-200, 0, 200])
 

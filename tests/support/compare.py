@@ -38,8 +38,8 @@ def assert_close(actual, expected, tolerance=None):
     """The same dtype, shape and values: exactly, or for floats within a relative and absolute tolerance."""
     expected = np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if expected.dtype.kind == "f":
-        tolerance = TOLERANCES[expected.dtype.name] if tolerance is None else tolerance
+    if expected.dtype.kind in "fc":
+        tolerance = TOLERANCES[expected.real.dtype.name] if tolerance is None else tolerance
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
     else:
         np.testing.assert_array_equal(actual, expected)

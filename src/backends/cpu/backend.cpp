@@ -10,6 +10,7 @@
 #include "backends/cpu/elementwise/element_loops.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/matmul/matmul.h"
+#include "ops/complex.h"
 #include "ops/elementwise.h"
 #include "passes/convolutions.h"
 #include "passes/fuse.h"
@@ -29,7 +30,7 @@ const KernelEntry* entry_for(const OpDef& op) {
     std::unordered_map<const OpDef*, KernelEntry> all;
     for (const KernelTable table :
          {movement_kernels(), indexing_kernels(), reduction_kernels(), scanning_kernels(), matmul_kernels(),
-          convolution_kernels(), pooling_kernels(), cross_entropy_kernels(), user_kernels()}) {
+          convolution_kernels(), pooling_kernels(), cross_entropy_kernels(), complex_kernels(), user_kernels()}) {
       for (const KernelEntry& entry : table) all.emplace(entry.op, entry);
     }
     for (const OpDef* takes_any_dtype : {&cast_op, &where_op, &fused_op})
@@ -131,6 +132,8 @@ class Cpu final : public Backend {
   }
 
   bool has_kernel(const KernelRequest& request) const override {
+    const auto holds_complex = [](const Facts* input) { return is_complex(input->type.dtype); };
+    if (!takes_complex(request.op) && std::ranges::any_of(request.inputs, holds_complex)) return false;
     const KernelEntry* entry = entry_for(request.op);
     const auto holds_halves = [](const Facts* input) { return is_half(input->type.dtype); };
     return entry && (entry->only_moves || std::ranges::none_of(request.inputs, holds_halves));

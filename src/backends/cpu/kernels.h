@@ -27,6 +27,7 @@ KernelTable matmul_kernels();
 KernelTable convolution_kernels();
 KernelTable pooling_kernels();
 KernelTable cross_entropy_kernels();
+KernelTable complex_kernels();
 KernelTable user_kernels();
 
 /// For any elementwise op, and for `fused_op`.

@@ -105,7 +105,11 @@ Array decode_tensor(const proto::TensorProto& tensor, const ModelFile& file) {
   if (const std::string& raw = tensor.raw_data(); !raw.empty()) {
     return from_bytes(dtype, shape, raw.size(), [&](void* bytes) { std::memcpy(bytes, raw.data(), raw.size()); });
   }
+  Shape pairs = shape;
+  pairs.push_back(2);
   switch (dtype) {
+    case DType::complex64: return from_entries(DType::float32, pairs, tensor.float_data()).view_as_complex();
+    case DType::complex128: return from_entries(DType::float64, pairs, tensor.double_data()).view_as_complex();
     case DType::float32: return from_entries(dtype, shape, tensor.float_data());
     case DType::float64: return from_entries(dtype, shape, tensor.double_data());
     case DType::int64: return from_entries(dtype, shape, tensor.int64_data());

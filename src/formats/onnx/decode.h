@@ -9,7 +9,7 @@
 // From the messages for tensors, types and attributes to regraft's own values.
 namespace regraft::onnx {
 
-/// These throw an Error of the kind `unsupported` for strings and complex numbers.
+/// These throw an Error of the kind `unsupported` for strings.
 Array decode_tensor(const proto::TensorProto& tensor, const ModelFile& file);
 Array decode_tensor(const proto::SparseTensorProto& tensor, const ModelFile& file);
 

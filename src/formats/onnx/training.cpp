@@ -100,7 +100,7 @@ void add_step(ir::Graph& graph, const proto::TrainingInfoProto& info) {
     if (!variable.cell) fail("it updates {}, which is not an initializer", quote(binding.key()));
     if (!updated.insert(binding.key()).second) fail("it updates {} twice", quote(binding.key()));
     if (variable.role == ir::Role::constant) variable.role = ir::Role::state;
-    assignments.push_back(&ops::assign(variable.output(), named(graph, binding.value())));
+    assignments.push_back(&ops::emit_assign(variable.output(), named(graph, binding.value())));
     bound.insert(binding.value());
   }
   Tensors reported;

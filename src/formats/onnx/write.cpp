@@ -54,6 +54,7 @@ PendingModel build_at(ir::Graph& graph, const SaveOptions& options, const Source
       .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, opset); },
       .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, opset); },
       .needs_ranks = true,
+      .has_complex = false,
   };
   const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, target);
   store_as_exported(*prepared, has_step);

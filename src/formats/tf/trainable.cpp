@@ -81,7 +81,7 @@ class Evidence {
   ir::Role role_of(const ir::Node& leaf) const {
     if (const auto recorded = role_for_word(attribute_or(leaf, kRoleAttribute, std::string()))) return *recorded;
     const Array value = leaf.cell->read();
-    if (!is_float(value.dtype()) || value.rank() == 0) return ir::Role::constant;
+    if (!is_inexact(value.dtype()) || value.rank() == 0) return ir::Role::constant;
     if (statistics_.contains(&leaf)) return ir::Role::state;
     if (has_use(leaf, uses_as_kernel)) return ir::Role::weight;
     const bool is_plausible =

@@ -69,6 +69,8 @@ DType to_dtype(proto::DataType dtype) {
     case proto::DT_BFLOAT16: return DType::bfloat16;
     case proto::DT_FLOAT: return DType::float32;
     case proto::DT_DOUBLE: return DType::float64;
+    case proto::DT_COMPLEX64: return DType::complex64;
+    case proto::DT_COMPLEX128: return DType::complex128;
     case proto::DT_STRING: return DType::string;
     default: return DType::unknown;
   }
@@ -100,6 +102,10 @@ Array listed_values(const proto::TensorProto& tensor, DType dtype) {
     case DType::uint64: return vector_of<uint64_t>(tensor.uint64_val());
     case DType::float32: return vector_of<float>(tensor.float_val());
     case DType::float64: return vector_of<double>(tensor.double_val());
+    case DType::complex64:
+      return vector_of<float>(tensor.scomplex_val()).reshaped({tensor.scomplex_val_size() / 2, 2}).view_as_complex();
+    case DType::complex128:
+      return vector_of<double>(tensor.dcomplex_val()).reshaped({tensor.dcomplex_val_size() / 2, 2}).view_as_complex();
     case DType::float16:
     case DType::bfloat16: {
       const Array bits = vector_of<uint16_t>(tensor.half_val());

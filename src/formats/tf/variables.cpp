@@ -283,7 +283,7 @@ void name_variables(const ModelFile& file, const Objects& objects, ir::Graph& gr
   std::unordered_set<const Cell*> seen;
   for (ir::Node* node : variables) {
     if (!seen.insert(node->cell.get()).second) continue;
-    if (is_float(node->cell->read().dtype()) && catalog.is_trainable(*node)) node->role = ir::Role::weight;
+    if (is_inexact(node->cell->read().dtype()) && catalog.is_trainable(*node)) node->role = ir::Role::weight;
     const std::string& name = catalog.name_of(*node);
     if (!graph.find_node(name)) graph.add_alias(name, node->output());
     graph.add_alias(node->name(), node->output());

@@ -556,7 +556,7 @@ REFUSED = [
     ("Relu", [A, A], {}, rg.UnsupportedError, "input 1 is not supported"),
     ("Gelu", [A], {}, rg.UnsupportedError, "not supported in opset 18 of 'ai.onnx'"),
     ("my.company.Fancy", [A], {}, rg.UnsupportedError, "not supported in opset 1 of 'my.company'"),
-    ("Cast", [A], {"to": 14}, rg.UnsupportedError, "COMPLEX64"),
+    ("Cast", [A], {"to": 8}, rg.UnsupportedError, "STRING"),
     ("Add", [A], {}, rg.InvalidError, "input 1 is missing"),
     ("Concat", [A, A], {}, rg.InvalidError, "the attribute 'axis' is missing"),
     ("Softmax", [A], {"axis": 1.5}, rg.InvalidError, "the attribute 'axis' has the wrong type"),

@@ -1,9 +1,9 @@
-// Fourier transforms, windows and filter banks. All are worked out in float64.
-#include <cmath>
+// Fourier transforms, windows and filter banks. The last two are worked out in float64.
 #include <numbers>
 
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
+#include "nn/fft.h"
 
 namespace regraft::onnx {
 namespace {
@@ -15,115 +15,38 @@ constexpr double kTau = 2 * std::numbers::pi;
 Tensor wide(Tensor x) { return as(x, DType::float64); }
 Tensor scalar_size(Tensor x) { return as(to_scalar(x), DType::int64); }
 
-struct Complex {
-  Tensor real;
-  Tensor imaginary;
-
-  template <class Function>
-  Complex map(Function function) const {
-    return {function(real), function(imaginary)};
-  }
-};
-
 /// A file has the parts along a last axis, of size 1 for a real signal.
-Complex from_parts(Tensor x) {
+Tensor from_parts(Tensor x) {
   const int64_t parts = constant_integers(dim_of(x, -1), "the size of the last axis")[0];
   if (parts != 1 && parts != 2) fail("the last axis must hold 1 or 2 parts, but the signal is {}", x);
-  const Tensor real = wide(take(x, 0, -1));
-  return {real, parts == 2 ? wide(take(x, 1, -1)) : zeros_like(real)};
+  return parts == 2 ? view_as_complex(x) : squeeze(x, {-1});
 }
 
-Complex product(const Complex& a, const Complex& b, Tensor (*times)(const Operand&, const Operand&)) {
-  return {times(a.real, b.real) - times(a.imaginary, b.imaginary),
-          times(a.real, b.imaginary) + times(a.imaginary, b.real)};
+Tensor to_parts(const OnnxNode& n, Tensor z) {
+  return as(is_complex(z.dtype()) ? view_as_real(z) : expand_dims(z, {-1}), n.input(0).dtype());
 }
-
-/// exp(-2 pi i row column / order)
-Complex roots_of_unity(Tensor rows, Tensor columns, Tensor order) {
-  const Tensor angles = wide(fmod(expand_dims(iota(rows), {1}) * iota(columns), order)) * -kTau / order;
-  return {cos(angles), sin(angles)};
-}
-
-/// The largest divisor that is at most the square root, or 1 if the size is unknown or not worth splitting.
-int64_t factor_of(Tensor size) {
-  constexpr int64_t kLargestDirect = 64;
-  const int64_t known = size->known() ? size->known().to_integers()[0] : 0;
-  int64_t factor = known > kLargestDirect ? std::lround(std::sqrt(known)) : 1;
-  while (known % factor != 0) --factor;
-  return factor;
-}
-
-/// Along the last axis: a matrix product for a short one, and Cooley and Tukey's two passes for a long one.
-Complex fourier(const Complex& x) {
-  const Tensor size = dim_of(x.real, -1);
-  const int64_t factor = factor_of(size);
-  if (factor == 1) return product(x, roots_of_unity(size, size, size), matmul);
-  const Tensor rows = to_indices(graph_of(size), factor);
-  const Tensor columns = truncate_divide(size, factor);
-  const int rank = x.real.rank();
-  const auto flipped = [](Tensor part) { return swapaxes(part, -1, -2); };
-  const Complex grid = x.map([&](Tensor part) {
-    return reshape(part, {dims_between(part, 0, rank - 1), rows, columns});
-  });
-  const Complex first = product(fourier(grid.map(flipped)), roots_of_unity(columns, rows, size), multiply);
-  return fourier(first.map(flipped)).map([&](Tensor part) { return merge_axes(flipped(part), rank - 1, rank + 1); });
-}
-
-/// Crops the last axis, or pads it with zeros.
-Complex with_length(const Complex& x, Tensor length) {
-  return x.map([&](Tensor part) {
-    return pad(part, Shape(part.rank()), {Array(Shape(part.rank() - 1)), length - dim_of(part, -1)});
-  });
-}
-
-Tensor half_of(Tensor length) { return truncate_divide(length, 2) + 1; }
 
 Tensor dft(const OnnxNode& n) {
-  const Tensor input = n.input(0);
-  const bool inverse = n.flag("inverse");
-  const bool onesided = n.flag("onesided");
+  const Tensor x = from_parts(n.input(0));
   const int64_t given = n.optional_input(2) ? constant_integers(to_scalar(n.input(2)), "the axis")[0]
                                             : n.attr("axis", n.opset() < 20 ? 1 : -2);
-  const int axis = wrap_axis(given, input.rank());
-  if (axis == input.rank() - 1) fail("the last axis holds the real and imaginary parts, and cannot be transformed");
-  const Tensor size = dim_of(input, axis);
-  const Tensor length = n.optional_input(1) ? scalar_size(n.input(1)) : inverse && onesided ? 2 * (size - 1) : size;
-
-  Complex x = with_length(from_parts(input).map([&](Tensor part) { return moveaxis(part, axis, -1); }), length);
-  std::vector<Operand> parts;
-  if (!inverse) {
-    x = onesided ? with_length(fourier(x), half_of(length)) : fourier(x);
-    parts = {x.real, x.imaginary};
-  } else {
-    if (onesided) {
-      // A frequency stands for its mirror image too, unless it is its own.
-      const Tensor doubled = 2 * iota(length);
-      x = x.map(
-          [&](Tensor part) { return part * where(doubled > length, 0, where(equal(doubled % length, 0), 1, 2)); });
-    }
-    // Exchanging the parts before and after inverts the transform.
-    x = fourier({x.imaginary, x.real});
-    parts = {x.imaginary / length};
-    if (!onesided) parts.emplace_back(x.real / length);
-  }
-  return as(moveaxis(stack(parts, -1), -2, axis), input.dtype());
+  const int axis = wrap_axis(given, x.rank() + 1);
+  if (axis == x.rank()) fail("the last axis holds the real and imaginary parts, and cannot be transformed");
+  std::optional<Operand> length;
+  if (n.optional_input(1)) length = scalar_size(n.input(1));
+  const bool onesided = n.flag("onesided");
+  if (n.flag("inverse")) return to_parts(n, onesided ? irfft(x, length, axis) : ifft(x, length, axis));
+  return to_parts(n, spectrum_of(length ? with_length(x, axis, *length) : x, axis, onesided));
 }
 
-Tensor stft(const OnnxNode& n) {
+Tensor short_time_dft(const OnnxNode& n) {
   // PyTorch leaves off the axis of the parts.
-  const Tensor input = n.input(0).rank() == 2 ? expand_dims(n.input(0), {2}) : n.input(0);
+  const Tensor x = n.input(0).rank() == 2 ? n.input(0) : from_parts(n.input(0));
   const Tensor window = n.optional_input(2);
   const Tensor step = scalar_size(n.input(1));
-  const Tensor samples = dim_of(input, -2);
-  const Tensor length = n.optional_input(3) ? scalar_size(n.input(3)) : window ? dim_of(window, 0) : samples;
-  const Tensor starts =
-      iota(floor_divide(samples - length, require(step, step > 0, "the step must be positive")) + 1) * step;
-  const Complex frames = from_parts(input).map([&](Tensor part) {
-    const Tensor framed = take(part, expand_dims(starts, {1}) + iota(length), -1);
-    return window ? framed * window : framed;
-  });
-  const Complex spectrum = n.flag("onesided", true) ? with_length(fourier(frames), half_of(length)) : fourier(frames);
-  return as(stack({spectrum.real, spectrum.imaginary}, -1), input.dtype());
+  const Tensor length = n.optional_input(3) ? scalar_size(n.input(3)) : window ? dim_of(window, 0) : dim_of(x, -1);
+  const Tensor frames = frames_of(x, length, require(step, step > 0, "the step must be positive"));
+  return to_parts(n, spectrum_of(window ? frames * window : frames, -1, n.flag("onesided", true)));
 }
 
 /// a - b cos(t) + c cos(2 t), over one turn.
@@ -142,7 +65,7 @@ Tensor mel_weight_matrix(const OnnxNode& n) {
   const Tensor corners = floor((length + 1) * hertz / scalar_size(n.input(2)));
   const auto corner = [&](int offset) { return slice(corners, {offset}, {bands + offset}, {0}); };
 
-  const Tensor bins = wide(expand_dims(iota(half_of(length)), {1}));
+  const Tensor bins = wide(expand_dims(iota(bin_count(length)), {1}));
   const Tensor rising = (bins - corner(0)) / maximum(corner(1) - corner(0), 1);
   const Tensor falling = (corner(2) - bins) / maximum(corner(2) - corner(1), 1);
   const Tensor weights = where(equal(bins, corner(1)), 1, relu(where(bins < corner(1), rising, falling)));
@@ -153,7 +76,7 @@ constexpr Operands kNone = Operands::none();
 
 constexpr Lowering kSignals[] = {
     {"DFT", 17, dft, {0}},
-    {"STFT", 17, stft, {0, 2}},
+    {"STFT", 17, short_time_dft, {0, 2}},
     {"HannWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 0.5, 0.5); }, kNone},
     {"HammingWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 25.0 / 46, 21.0 / 46); }, kNone},
     {"HammingWindow", 29,

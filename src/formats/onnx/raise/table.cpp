@@ -13,8 +13,8 @@ using Family = Raisings (*)();
 
 constexpr Family kFirst[] = {convolution_raisings, layer_raisings,      pooling_raisings,
                              recurrent_raisings,   resampling_raisings, slicing_raisings};
-constexpr Family kOthers[] = {effect_raisings, elementwise_raisings, indexing_raisings, list_raisings,
-                              math_raisings,   reduction_raisings,   shape_raisings};
+constexpr Family kOthers[] = {effect_raisings, elementwise_raisings, fft_raisings,       indexing_raisings,
+                              list_raisings,   math_raisings,        reduction_raisings, shape_raisings};
 
 const Raising* find_in(std::span<const Family> families, const OpDef& op) {
   for (const Family family : families) {

@@ -93,6 +93,7 @@ Raisings slicing_raisings();
 
 Raisings effect_raisings();
 Raisings elementwise_raisings();
+Raisings fft_raisings();
 Raisings indexing_raisings();
 Raisings list_raisings();
 Raisings math_raisings();

@@ -154,7 +154,7 @@ class Threading {
   Tensor read_through(Tensor handle, const Contents& contents) {
     const Resource resource = handles_.at(handle).resource;
     const ir::Node& maker = resources_.maker(resource);
-    if (!maker.cell || !is_float(maker.cell->read().dtype())) return contents.value;
+    if (!maker.cell || !is_inexact(maker.cell->read().dtype())) return contents.value;
     const ir::Operation overwrite{.op = std::string(overwrite_op.name), .def = &overwrite_op};
     ir::Node& node = graph_.add(overwrite, {handle, contents.value}, 1);
     node.origin = std::make_shared<const std::string>(maker.describe());

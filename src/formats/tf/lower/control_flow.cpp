@@ -61,7 +61,7 @@ class Choice {
     // A shape that one branch computes for a later If stays known.
     for (size_t i = 0; i < results.size(); ++i) {
       const Array known = one_sided_[i] ? one_sided_[i]->known : Array();
-      if (known && !is_float(known.dtype())) results[i] = constant(n_.graph(), known);
+      if (known && !is_inexact(known.dtype())) results[i] = constant(n_.graph(), known);
     }
     return results;
   }

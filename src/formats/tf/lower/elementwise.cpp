@@ -34,7 +34,7 @@ Tensor floor_mod(Tensor a, Tensor b) { return is_sizes(a) && is_sizes(b) ? a - f
 
 Tensor truncate_div(Tensor a, Tensor b) {
   const Tensor quotient = truncate_divide(a, b);
-  return is_float(a.dtype()) ? where(quotient < 0, ceil(quotient), floor(quotient)) : quotient;
+  return is_inexact(a.dtype()) ? where(quotient < 0, ceil(quotient), floor(quotient)) : quotient;
 }
 
 /// A negative base gives its exponent no gradient, rather than NaN.
@@ -64,7 +64,7 @@ Tensor times_logarithm(Tensor x, Tensor y) {
   return x * Logarithm(where(equal(x, 0) & ~isfinite(Logarithm(y)), 1, y));
 }
 
-Tensor squared_difference(Tensor a, Tensor b) { return square(a - b); }
+Tensor squared_difference(Tensor a, Tensor b) { return is_complex(a.dtype()) ? conj(a - b) * (a - b) : square(a - b); }
 Tensor reciprocal(Tensor x) { return truncate_divide(1, x); }
 Tensor rsqrt(Tensor x) { return 1 / sqrt(x); }
 /// Of bounds that cross, the lower wins.
@@ -115,7 +115,7 @@ Tensor select(const TfNode& n) { return where(n.input(0), n.input(1), n.input(2)
 Tensor convert(const TfNode& n) {
   const DType from = n.input(0).dtype();
   const DType to = n.dtype("DstT");
-  if (n.attr("Truncate", false) && is_float(from) && is_float(to) && promote(from, to) != to) {
+  if (n.attr("Truncate", false) && is_inexact(from) && is_inexact(to) && promote(real_dtype(from), to) != to) {
     unsupported("casting from {} to {} by truncation is not supported", from, to);
   }
   return cast(n.input(0), to);
@@ -157,6 +157,13 @@ constexpr Lowering kElementwise[] = {
     {"Xlogy", binary<times_logarithm<log>>},
     {"Xlog1py", binary<times_logarithm<log1p>>},
     {"Atan2", binary<arctan2>},
+
+    {"Complex", binary<complex>, Operands::all(), "out"},
+    {"Real", unary<real>},
+    {"Imag", unary<imag>},
+    {"Conj", unary<conj>},
+    {"Angle", unary<angle>},
+    {"ComplexAbs", unary<abs>},
 
     {"Neg", unary<negative>},
     {"Abs", unary<abs>},

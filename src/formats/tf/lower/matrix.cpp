@@ -9,8 +9,14 @@ namespace {
 
 using namespace ops;
 
+/// An input, conjugated if the attribute asks for its adjoint.
+Tensor conjugate_if(const TfNode& n, int input, std::string_view adjoint) {
+  return is_complex(n.input(input).dtype()) && n.attr(adjoint, false) ? conj(n.input(input)) : n.input(input);
+}
+
 Tensor product_in(DType dtype, const TfNode& n, Matmul how) {
-  return matrix_product(to_tensor(n.graph(), n.input(0), dtype), to_tensor(n.graph(), n.input(1), dtype), how);
+  return matrix_product(to_tensor(n.graph(), conjugate_if(n, 0, "adj_x"), dtype),
+                        to_tensor(n.graph(), conjugate_if(n, 1, "adj_y"), dtype), how);
 }
 
 Tensor mat_mul(const TfNode& n) {
@@ -36,8 +42,9 @@ Tensor contract(const TfNode& n) {
 Tensor sparse_dense_mat_mul(const TfNode& n) {
   const int row_axis = n.attr("adjoint_a", false) ? 1 : 0;
   const Tensor coordinates = checked_indices(with_rank(n.input(0), 2, "the coordinates"));
-  const Tensor dense = n.attr("adjoint_b", false) ? transpose(n.input(3), {1, 0}) : n.input(3);
-  const Tensor terms = expand_dims(n.input(1), {1}) * take(dense, take(coordinates, 1 - row_axis, 1));
+  const Tensor dense = n.attr("adjoint_b", false) ? transpose(conj(n.input(3)), {1, 0}) : n.input(3);
+  const Tensor terms =
+      expand_dims(conjugate_if(n, 1, "adjoint_a"), {1}) * take(dense, take(coordinates, 1 - row_axis, 1));
   const Tensor zeros = full(n.graph(), {take(n.input(2), row_axis), dim_of(dense, 1)}, 0, terms.dtype());
   return put(zeros, take(coordinates, row_axis, 1), terms, 0, Combine::add);
 }

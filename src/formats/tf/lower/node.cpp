@@ -24,8 +24,7 @@ Tensors TfNode::inputs_from(size_t first, size_t skipped) const {
 DType TfNode::dtype(std::string_view name, DType fallback) const {
   const DType dtype = fallback == DType::unknown ? attr<DType>(name) : attr(name, fallback);
   if (!is_numeric(dtype) && dtype != DType::boolean) {
-    unsupported("the attribute {} names a dtype that is not supported; only real numbers and booleans are",
-                quote(name));
+    unsupported("the attribute {} names a dtype that is not supported; only numbers and booleans are", quote(name));
   }
   return dtype;
 }

@@ -35,7 +35,7 @@ Tensor total(const TfNode& n) {
 
 /// The mean of integers is rounded towards zero.
 Tensor average(Tensor x, const Over& over, bool keep) {
-  if (is_float(x.dtype())) return mean(x, over, keep);
+  if (is_inexact(x.dtype())) return mean(x, over, keep);
   const Tensor wide = sum(cast(x, DType::int64), over, keep);
   return cast(truncate_divide(wide, maximum(count_over(x, over.axes.value_or(Axes{})), 1)), x.dtype());
 }

@@ -135,7 +135,7 @@ constexpr Lowering kShapes[] = {
     {"ExpandDims", binary<add_axis>},
     {"Squeeze", remove_axes},
     {"Transpose", binary<permute>},
-    {"ConjugateTranspose", binary<permute>},
+    {"ConjugateTranspose", [](const TfNode& n) { return conj(permute(n.input(0), n.input(1))); }},
     {"BroadcastTo", binary<broadcast>},
     {"Tile", binary<repeat_blocks>},
     {"Fill", binary<fill>},

@@ -7,7 +7,7 @@ namespace {
 
 using namespace ops;
 
-Tensor coefficients(const TfNode& n, Tensor a) { return n.attr("adjoint", false) ? swapaxes(a, -1, -2) : a; }
+Tensor coefficients(const TfNode& n, Tensor a) { return n.attr("adjoint", false) ? swapaxes(conj(a), -1, -2) : a; }
 
 Tensor is_on_diagonal(Tensor a) { return equal(iota_along(a, -1), iota_along(a, -2)); }
 
@@ -33,6 +33,7 @@ Tensor triangular_solve(const TfNode& n) {
 
 /// Reads only the lower triangle, but has the symmetric gradient of a function of symmetric matrices.
 Tensor cholesky(Tensor given) {
+  expect_float(given->type());
   const Tensor mirrored = swapaxes(square_matrices(given), -1, -2);
   const Tensor a = differentiate_as(tril(given) + triu(mirrored, 1), 0.5 * (given + mirrored));
   const Tensor size = dim_of(a, -1);

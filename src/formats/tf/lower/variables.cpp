@@ -93,6 +93,10 @@ constexpr Lowering kVariables[] = {
     on_resource<scatter_nd_max>("ResourceScatterNdMax"),
 };
 
+Tensor overwrite(const Tensors& inputs) {
+  return on_each_part(inputs, [](const Tensors& parts) { return emit(overwrite_op, parts); });
+}
+
 }  // namespace
 
 constinit const OpDef overwrite_op{
@@ -100,6 +104,7 @@ constinit const OpDef overwrite_op{
     .infer = [](const InferArgs& op) -> Types { return {op.input(1)}; },
     .vjp = [](const VjpArgs& op) -> Tensors { return {op.grad()}; },
     .decompose = [](const OpArgs& op) -> Tensors { return {identity(op.input(1))}; },
+    .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors { return {overwrite(inputs)}; },
     .differentiable = {0},
 };
 
@@ -107,7 +112,7 @@ Tensors as_contents(const TfNode& n, Tensors values) {
   for (size_t i = 0; i < values.size(); ++i) {
     const Tensor old = n.input(static_cast<int>(i));
     expect_same_dtype(old->type(), values[i]->type());
-    if (is_float(old.dtype()) && !old->known()) values[i] = emit(overwrite_op, {old, values[i]});
+    if (is_inexact(old.dtype()) && !old->known()) values[i] = overwrite({old, values[i]});
   }
   return values;
 }

@@ -18,7 +18,7 @@ using namespace ops;
 constexpr int64_t kHeaderLength = 2;
 
 Tensor stored_exactly(Tensor values) {
-  const Tensor stored = cast(values, kVariantDType);
+  const Tensor stored = to_tensor(graph_of(values), values, kVariantDType);
   if (!is_integer(values.dtype()) || size_of(values.dtype()) < 8) return stored;
   return require(stored, all(abs(stored) < 0x1p53), "integers of more than 53 bits are not supported");
 }

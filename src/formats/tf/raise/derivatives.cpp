@@ -19,7 +19,7 @@ std::shared_ptr<ir::Graph> trace_rule(const ir::Node& node, Tensors& operands) {
   Mask active;
   for (const Tensor input : node.inputs()) {
     inputs.push_back(rule->add_parameter(input->facts()));
-    active.push_back(is_float(input.dtype()));
+    active.push_back(is_inexact(input.dtype()));
   }
   const ir::Node& copy = emit_typed(*rule, node, inputs, facts);
   Cotangents cotangents;

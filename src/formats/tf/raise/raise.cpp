@@ -84,7 +84,7 @@ Tensor random_run_key(ir::Graph& graph) {
 
 Raiser early_raiser() { return {convolution_raisings(), pooling_raisings(), composite_raisings()}; }
 Raiser late_raiser() {
-  return {elementwise_raisings(), movement_raisings(), indexing_raisings(), reduction_raisings()};
+  return {elementwise_raisings(), complex_raisings(), movement_raisings(), indexing_raisings(), reduction_raisings()};
 }
 
 }  // namespace

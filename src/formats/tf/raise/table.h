@@ -42,6 +42,7 @@ Tensors fuse_batch_normalization(const ir::Node& node);
 // These come after it, because it has to see through them.
 
 Raisings elementwise_raisings();
+Raisings complex_raisings();
 Raisings movement_raisings();
 Raisings indexing_raisings();
 Raisings reduction_raisings();

@@ -90,7 +90,7 @@ def test_refuses_what_tensorflow_refuses(case, message, tmp_path):
     [
         op("MaxPool", np.ones([1, 2, 2, 4], "float32"), ksize=[1, 1, 1, 2], strides=[1, 1, 1, 2], padding="VALID"),
         op("Cast", X, DstT="bfloat16", Truncate=True),
-        call("complex", lambda x: tf.abs(tf.square(tf.complex(x, x))), X),
+        call("complex", lambda x: tf.abs(tf.sigmoid(tf.complex(x, x))), X),
     ],
     ids=str,
 )

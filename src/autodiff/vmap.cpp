@@ -1,0 +1,218 @@
+// vmap. The function is built for one row, and each of its ops is then replaced by one on the whole batch, which is
+// always the first axis. If one has no batching rule, the function runs in a loop over the rows.
+#include <algorithm>
+
+#include "ir/order.h"
+#include "ops/all.h"
+#include "ops/fft.h"
+#include "passes/lower.h"
+
+namespace regraft::ops {
+namespace {
+
+using RowFunction = std::function<Tensors(const Tensors&)>;
+
+Axes after_batch(Axes axes) {
+  for (int64_t& axis : axes) ++axis;
+  return axes;
+}
+
+/// The parameters of an op that does to each row what it did to its operands. Nothing for other ops.
+std::optional<Params> params_for_rows(const ir::Node& node) {
+  const auto is_any = [&](std::initializer_list<const OpDef*> ops) { return std::ranges::count(ops, node.def) > 0; };
+  const auto next_axis = [](auto params) {
+    ++params.axis;
+    return params;
+  };
+  const auto next_axes = [](auto params) {
+    params.axes = after_batch(params.axes);
+    return params;
+  };
+  const Params& params = node.params;
+  if (is_any({&complex_op, &real_op, &imag_op, &fft_op, &rfft_transpose_op, &softplus_op, &gelu_op})) return params;
+  if (is_any({&concatenate_op, &softmax_op, &log_softmax_op, &take_along_axis_op}))
+    return next_axis(params.as<OnAxis>());
+  if (is_any({&put_along_axis_op})) return next_axis(params.as<Put>());
+  if (is_any({&cumsum_op, &recurrence_op})) return next_axis(params.as<Running>());
+  if (is_any({&arg_extreme_op, &arg_top_op})) return next_axis(params.as<Ranking>());
+  if (is_any({&expand_dims_op, &squeeze_op})) return next_axes(params.as<OnAxes>());
+  if (is_any({&sum_op, &prod_op, &max_op, &min_op, &mean_op})) return next_axes(params.as<Reduce>());
+  if (is_any({&slice_op, &slice_add_op})) return next_axes(params.as<Slicing>());
+  if (is_any({&standardize_op})) return next_axes(params.as<Standardize>());
+  return std::nullopt;
+}
+
+/// Whether it must run for each row, even on operands that they all share.
+bool differs_by_call(const ir::Node* node) {
+  // Of these, one with a cell changes a variable, and an input stands in for a value while types are inferred.
+  if (node->role == ir::Role::computed && (node->is(run_key_op) || node->cell || node->is(ir::input_op))) return true;
+  return std::ranges::any_of(node->regions, [](const ir::Region& region) {
+    return std::ranges::any_of(ir::live_nodes(*region.graph), differs_by_call);
+  });
+}
+
+class Batching {
+ public:
+  explicit Batching(Tensor count) : count_(count) {}
+
+  void bind(Tensor row, Tensor value, bool is_batched) {
+    values_[row] = value;
+    if (is_batched) batched_.insert(row);
+  }
+
+  /// False if there is no rule.
+  bool add(ir::Node* node) {
+    if (node->role == ir::Role::input) return true;
+    if (differs_by_call(node)) return false;
+    if (std::ranges::none_of(node->inputs(), [&](Tensor x) { return is_batched(x); })) {
+      replay_nodes(graph_of(count_), {node}, values_);
+      return true;
+    }
+    const Tensors outputs = apply_rule(*node);
+    for (size_t i = 0; i < outputs.size(); ++i) bind(node->output(i), outputs[i], !node->is(shape_of_op));
+    return !outputs.empty();
+  }
+
+  /// The value for every row, even if they share it.
+  Tensor stacked(Tensor row) const {
+    const Tensor x = values_.at(row);
+    return is_batched(row) ? x : broadcast_to(x, {count_, shape_of(x)});
+  }
+
+ private:
+  bool is_batched(Tensor row) const { return batched_.contains(row); }
+
+  /// Ready to broadcast against rows of this rank.
+  Tensor aligned(Tensor row, int rank) const {
+    const Tensor x = values_.at(row);
+    return is_batched(row) && rank > row.rank() ? expand_dims(x, axis_range(1, 1 + rank - row.rank())) : x;
+  }
+
+  Tensors apply_rule(const ir::Node& node) const {
+    Tensors in;
+    for (size_t i = 0; i < node.inputs().size(); ++i) {
+      if (node.def->shape_operands.contains(i) && is_batched(node.input(i))) return {};
+      in.push_back(values_.at(node.input(i)));
+    }
+    ir::Graph& graph = graph_of(count_);
+    const Tensor x = in[0];
+    if (const std::optional<Params> params = params_for_rows(node)) {
+      for (size_t i = 0; i < in.size(); ++i)
+        in[i] = node.def->shape_operands.contains(i) ? in[i] : stacked(node.input(i));
+      return emit_many(graph, *node.def, in, *params);
+    }
+    if (node.output_count() != 1) return {};
+    const int rank = node.output().has_rank() ? node.output().rank() : 0;
+    if (node.is(matmul_op) && !is_batched(node.input(0)) && node.output()->type().dim(-1) == 1) {
+      // As rows on the left, the vectors make one long product.
+      const auto [transpose_a, transpose_b] = node.params.as<Matmul>();
+      const Tensor vectors = aligned(node.input(1), rank);
+      return {swapaxes(matrix_product(transpose_b ? vectors : swapaxes(vectors, -1, -2), x, {false, !transpose_a}), -1,
+                       -2)};
+    }
+    if (node.def->kind == OpKind::elementwise || node.is(matmul_op)) {
+      for (size_t i = 0; i < in.size(); ++i) in[i] = aligned(node.input(i), rank);
+      return emit_many(graph, *node.def, in, node.params);
+    }
+    if (node.is(identity_op)) return {identity(x)};
+    if (node.is(stop_gradient_op)) return {stop_gradient(x)};
+    if (node.is(shape_of_op)) return {dims_between(x, 1, x.rank())};
+    if (node.is(broadcast_to_op)) return {broadcast_to(aligned(node.input(0), rank), {count_, in[1]})};
+    if (node.is(reshape_op)) {
+      // With no rows, the size that is left open could be any.
+      const Tensor rest = truncate_divide(count_over(x, axis_range(1, x.rank())), maximum(abs(prod(in[1])), 1));
+      return {reshape(x, {count_, where(in[1] < 0, rest, in[1])})};
+    }
+    if (node.is(sum_to_op)) {
+      const Array ones(Shape(x.rank() - 1 - rank, 1));
+      return {reshape(sum_to(x, {count_, ones, in[1]}), {count_, in[1]})};
+    }
+    if (node.is(transpose_op)) {
+      Axes order = after_batch(node.params.as<OnAxes>().axes);
+      order.insert(order.begin(), 0);
+      return {transpose(x, order)};
+    }
+    if (node.is(pad_op) && !is_batched(node.input(3)))
+      return {pad(x, {0, in[1]}, {0, in[2]}, PadMode::constant, in[3])};
+    if (node.is(take_op) && is_batched(node.input(0)) != is_batched(node.input(1))) {
+      const int axis = node.params.as<OnAxis>().axis;
+      return {is_batched(node.input(0)) ? take(x, in[1], axis + 1) : moveaxis(take(x, in[1], axis), axis, 0)};
+    }
+    if (node.is(put_op) && !is_batched(node.input(1))) {
+      const auto [axis, combine] = node.params.as<Put>();
+      return {put(stacked(node.input(0)), in[1], stacked(node.input(2)), axis + 1, combine)};
+    }
+    return {};
+  }
+
+  Tensor count_;
+  ir::TensorMap values_;
+  std::unordered_set<Tensor> batched_;
+};
+
+/// Builds the function for one row of each of `xs`, in a region, and returns that with what it captures.
+std::pair<std::shared_ptr<ir::Graph>, Tensors> trace_row(const RowFunction& function, const Tensors& xs) {
+  ir::RegionBuilder builder(graph_of(xs[0]));
+  Tensors rows;
+  for (const Tensor x : xs) {
+    if (x->type().is_list() || x.rank() == 0) fail("vmap: {} has no rows to map over", x);
+    merge_dims(x->type().dim(0), xs[0]->type().dim(0), "vmap: the numbers of rows");
+    const Dims& dims = x->type().dims();
+    rows.push_back(builder.region()->add_parameter({{x.dtype(), Dims(dims.begin() + 1, dims.end())}}));
+  }
+  for (const Tensor result : function(rows)) builder.add_result(result);
+  return {builder.region(), builder.captured()};
+}
+
+Tensors batch(const RowFunction& function, const Tensors& xs) {
+  const auto [region, captured] = trace_row(function, xs);
+  const Tensor count = dim_of(xs[0], 0);
+  Batching batching(count);
+  for (size_t i = 0; i < region->parameters().size(); ++i) {
+    const bool is_row = i < xs.size();
+    if (is_row) require(count, equal(dim_of(xs[i], 0), count), "the arguments differ in their numbers of rows");
+    batching.bind(region->parameters()[i], is_row ? xs[i] : captured[i - xs.size()], is_row);
+  }
+  if (!std::ranges::all_of(ir::live_nodes(*region), [&](ir::Node* node) { return batching.add(node); }))
+    return scan([&](const Tensors&, const Tensors& rows) { return Scanned{{}, function(rows)}; }, {}, xs).outputs;
+  Tensors results = region->results();
+  for (Tensor& result : results) result = batching.stacked(result);
+  return results;
+}
+
+/// Inputs: the tensors to map over, then the captures.
+constinit const OpDef vmap_op{
+    .name = "vmap",
+    .kind = OpKind::structural,
+    .expand =
+        [](const ir::Node& node, const Tensors& inputs, Lowerer& lowerer) {
+          const auto first_capture = inputs.end() - node.captures;
+          const auto body = [&](Tensors arguments) {
+            arguments.insert(arguments.end(), first_capture, inputs.end());
+            return lowerer.inline_region(node.region(), arguments);
+          };
+          return batch(body, {inputs.begin(), first_capture});
+        },
+};
+
+}  // namespace
+
+Tensors vmap(const RowFunction& function, const Tensors& xs) {
+  if (xs.empty()) fail("vmap needs at least one tensor to map over");
+  ir::Graph& graph = graph_of(xs[0]);
+  if (graph.stage() == ir::Graph::Stage::lowered) return batch(function, xs);
+  const auto [region, captured] = trace_row(function, xs);
+  std::vector<Facts> outputs;
+  for (const Tensor result : region->results()) {
+    Type type = result->type();
+    if (type.shape) type.shape->insert(type.shape->begin(), xs[0]->type().dim(0));
+    outputs.push_back({type});
+  }
+  Tensors inputs = xs;
+  inputs.insert(inputs.end(), captured.begin(), captured.end());
+  ir::Operation operation{
+      .def = &vmap_op, .regions = {{"body", region}}, .captures = static_cast<int>(captured.size())};
+  return emit_typed(graph, std::move(operation), inputs, std::move(outputs)).outputs();
+}
+
+}  // namespace regraft::ops
