@@ -444,7 +444,7 @@ void bind_ops(nb::module_& module) {
   bind_products(module);
   bind_signals(module);
   bind_state(module);
-  module.def("vmap", vmap, "f"_a, "xs"_a, "The stacked results of `f(*rows)` for each row of `xs`.");
+  module.def("vmap", vmap, "f"_a, "xs"_a, "The stacked results of `f` for each row of `xs`.");
   for (const auto& [alias, name] : kAliases) module.attr(alias) = module.attr(name);
 }
 

@@ -27,7 +27,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
     friend class Pool;
 
     Pool* pool_;
-    size_t lent_before_ = 0;
+    size_t live_before_ = 0;
     Scope* outer_;
   };
 
@@ -36,15 +36,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
  private:
   std::shared_ptr<void> take_idle(size_t bytes);
-  std::shared_ptr<void> lend(std::shared_ptr<void> block, size_t bytes, const Scope& scope);
-  void take_back(std::shared_ptr<void> block, size_t bytes);
+  std::shared_ptr<void> track(std::shared_ptr<void> block, size_t bytes, const Scope& scope);
+  void recycle(std::shared_ptr<void> block, size_t bytes);
 
   std::mutex mutex_;
   std::multimap<size_t, std::shared_ptr<void>> idle_;
   size_t idle_bytes_ = 0;
-  size_t lent_bytes_ = 0;
-  /// The highest `lent_bytes_`, and the most that one run has added to it.
-  size_t most_lent_ = 0;
+  size_t live_bytes_ = 0;
+  /// The highest `live_bytes_`, and the most that one run has added to it.
+  size_t peak_live_ = 0;
   size_t most_needed_ = 0;
 };
 

@@ -3,8 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/all.h"
 #include "ops/chain_rule.h"
+#include "ops/elementwise.h"
+#include "ops/indexing.h"
+#include "ops/matmul.h"
+#include "ops/reduction.h"
+#include "ops/shape.h"
+#include "ops/slicing.h"
 
 namespace regraft::ops {
 namespace {
@@ -16,9 +21,9 @@ struct Parts {
   Tensor im;
 };
 
-Parts parts(Tensor z) { return {real(z), imag(z)}; }
+Parts parts_of(Tensor z) { return {real(z), imag(z)}; }
 /// Of parts that have one shape.
-Tensor join(Tensor re, Tensor im) { return emit(complex_op, {re, im}); }
+Tensor make_complex(Tensor re, Tensor im) { return emit(complex_op, {re, im}); }
 
 Tensor part_of(Tensor z, const OpDef& op) {
   // A user's graph keeps z, which may yet be edited or differentiated against.
@@ -33,34 +38,34 @@ Types infer_part(const InferArgs& op) { return {{real_dtype(op.input(0).dtype), 
 
 // Rules for families of ops.
 
-struct Call : OpArgs {
+struct ComplexCall : OpArgs {
   const OpDef& def;
   const Params& raw_params;
 
   Tensor on(const Tensors& operands) const { return emit(def, operands, raw_params); }
 };
 
-using ComplexRule = Tensor (*)(const Call&);
+using ComplexRule = Tensor (*)(const ComplexCall&);
 
-Tensor linear(const Call& op) {
+Tensor linear(const ComplexCall& op) {
   return on_each_part(op.inputs(), [&](const Tensors& operands) { return op.on(operands); });
 }
 
-Tensor bilinear(const Call& op) {
-  const auto [a, b] = parts(op.input(0));
-  const auto [c, d] = parts(op.input(1));
-  return join(op.on({a, c}) - op.on({b, d}), op.on({a, d}) + op.on({b, c}));
+Tensor bilinear(const ComplexCall& op) {
+  const auto [a, b] = parts_of(op.input(0));
+  const auto [c, d] = parts_of(op.input(1));
+  return make_complex(op.on({a, c}) - op.on({b, d}), op.on({a, d}) + op.on({b, c}));
 }
 
-Tensor put_parts(const Call& op) {
+Tensor put_parts(const ComplexCall& op) {
   if (op.params<Put>().combine > Combine::add) unsupported("complex numbers can be scattered or added, and no more");
   return linear(op);
 }
 
 /// The rule for `Function(real, imaginary)`.
 template <Tensor (*Function)(Tensor, Tensor)>
-Tensor of_parts(const Call& op) {
-  const auto [a, b] = parts(op.input(0));
+Tensor of_parts(const ComplexCall& op) {
+  const auto [a, b] = parts_of(op.input(0));
   return Function(a, b);
 }
 
@@ -80,40 +85,40 @@ Tensor magnitude(Tensor a, Tensor b) {
   return where(is_zero, 0, scale * sqrt(where(is_zero, 1, squares)));
 }
 
-Tensor direction(Tensor a, Tensor b) {
+Tensor unit_phase(Tensor a, Tensor b) {
   const Tensor length = magnitude(a, b);
   const Tensor divisor = where(equal(length, 0), INFINITY, length);
-  return join(a / divisor, b / divisor);
+  return make_complex(a / divisor, b / divisor);
 }
 
-Tensor quotient(const Call& op) {
-  const auto [a, b] = parts(op.input(0));
-  const auto [c, d] = parts(op.input(1));
+Tensor complex_divide(const ComplexCall& op) {
+  const auto [a, b] = parts_of(op.input(0));
+  const auto [c, d] = parts_of(op.input(1));
   const Tensor scale = scale_of(c, d);
   const Tensor divisor = c * (c / scale) + d * (d / scale);
   // By zero, each part is divided by itself.
   const Tensor along = where(equal(divisor, 0), 1, c / scale);
-  return join((a * along + b * (d / scale)) / divisor, (b * along - a * (d / scale)) / divisor);
+  return make_complex((a * along + b * (d / scale)) / divisor, (b * along - a * (d / scale)) / divisor);
 }
 
-Tensor root(Tensor a, Tensor b) {
+Tensor square_root(Tensor a, Tensor b) {
   const Tensor is_left = a < 0;
   const Tensor larger = sqrt(0.5 * magnitude(a, b) + 0.5 * where(is_left, -a, a));
   const Tensor smaller = b / where(equal(larger, 0), 1, 2 * larger);
   // On the cut, the sign of a zero picks the side.
   const Tensor is_below = (b < 0) | (1 / b < 0);
-  return join(where(is_left, where(is_below, -smaller, smaller), larger),
-              where(is_left, where(is_below, -larger, larger), smaller));
+  return make_complex(where(is_left, where(is_below, -smaller, smaller), larger),
+                      where(is_left, where(is_below, -larger, larger), smaller));
 }
 
-Tensor exponential(Tensor a, Tensor b) { return join(exp(a) * cos(b), strong_multiply(exp(a), sin(b))); }
-Tensor logarithm(Tensor a, Tensor b) { return join(log(magnitude(a, b)), arctan2(b, a)); }
-Tensor sine(Tensor a, Tensor b) { return join(sin(a) * cosh(b), cos(a) * sinh(b)); }
-Tensor cosine(Tensor a, Tensor b) { return join(cos(a) * cosh(b), -sin(a) * sinh(b)); }
-Tensor hyperbolic_sine(Tensor a, Tensor b) { return join(sinh(a) * cos(b), cosh(a) * sin(b)); }
-Tensor hyperbolic_cosine(Tensor a, Tensor b) { return join(cosh(a) * cos(b), sinh(a) * sin(b)); }
-Tensor tangent(Tensor a, Tensor b) { return join(tan(a), tanh(b)) / complex(1, -tan(a) * tanh(b)); }
-Tensor hyperbolic_tangent(Tensor a, Tensor b) { return join(tanh(a), tan(b)) / complex(1, tanh(a) * tan(b)); }
+Tensor exponential(Tensor a, Tensor b) { return make_complex(exp(a) * cos(b), strong_multiply(exp(a), sin(b))); }
+Tensor logarithm(Tensor a, Tensor b) { return make_complex(log(magnitude(a, b)), arctan2(b, a)); }
+Tensor sine(Tensor a, Tensor b) { return make_complex(sin(a) * cosh(b), cos(a) * sinh(b)); }
+Tensor cosine(Tensor a, Tensor b) { return make_complex(cos(a) * cosh(b), -sin(a) * sinh(b)); }
+Tensor hyperbolic_sine(Tensor a, Tensor b) { return make_complex(sinh(a) * cos(b), cosh(a) * sin(b)); }
+Tensor hyperbolic_cosine(Tensor a, Tensor b) { return make_complex(cosh(a) * cos(b), sinh(a) * sin(b)); }
+Tensor tangent(Tensor a, Tensor b) { return make_complex(tan(a), tanh(b)) / complex(1, -tan(a) * tanh(b)); }
+Tensor hyperbolic_tangent(Tensor a, Tensor b) { return make_complex(tanh(a), tan(b)) / complex(1, tanh(a) * tan(b)); }
 
 /// The exponent, if it is a small whole number that nothing is differentiated against.
 std::optional<int> whole_exponent(Tensor exponent) {
@@ -129,7 +134,7 @@ Tensor multiplied_out(Tensor z, int exponent) {
   return exponent % 2 == 0 ? square(multiplied_out(z, exponent / 2)) : multiplied_out(z, exponent - 1) * z;
 }
 
-Tensor raised(const Call& op) {
+Tensor complex_power(const ComplexCall& op) {
   const Tensor z = op.input(0);
   if (const std::optional<int> exponent = whole_exponent(op.input(1))) return multiplied_out(z, *exponent);
   // Zero has no logarithm, but the real power has the same value and slope there.
@@ -137,19 +142,19 @@ Tensor raised(const Call& op) {
   const Tensor base = where(is_zero, real(z), 1);
   const Tensor exponent = real(op.input(1));
   const Tensor slope = strong_multiply(exponent, power(stop_gradient(base), stop_gradient(exponent) - 1));
-  return where(is_zero, join(power(base, exponent), strong_multiply(imag(z), slope)),
+  return where(is_zero, make_complex(power(base, exponent), strong_multiply(imag(z), slope)),
                exp(op.input(1) * log(where(is_zero, 1, z))));
 }
 
-Tensor both_equal(const Call& op) {
+Tensor complex_equal(const ComplexCall& op) {
   return equal(real(op.input(0)), real(op.input(1))) & equal(imag(op.input(0)), imag(op.input(1)));
 }
 
-Tensor converted(const Call& op) {
+Tensor complex_cast(const ComplexCall& op) {
   const DType to = op.params<Cast>().to;
   if (to == DType::boolean) return not_equal(op.input(0), 0);
   const Tensor re = cast(real(op.input(0)), real_dtype(to));
-  return is_complex(to) ? join(re, cast(imag(op.input(0)), real_dtype(to))) : re;
+  return is_complex(to) ? make_complex(re, cast(imag(op.input(0)), real_dtype(to))) : re;
 }
 
 constexpr const OpDef* kLinearOps[] = {
@@ -164,13 +169,13 @@ constexpr std::pair<const OpDef*, ComplexRule> kComplexRules[] = {
     {&matmul_op, bilinear},
     {&put_op, put_parts},
     {&put_along_axis_op, put_parts},
-    {&divide_op, quotient},
-    {&power_op, raised},
-    {&equal_op, both_equal},
-    {&cast_op, converted},
+    {&divide_op, complex_divide},
+    {&power_op, complex_power},
+    {&equal_op, complex_equal},
+    {&cast_op, complex_cast},
     {&abs_op, of_parts<magnitude>},
-    {&sign_op, of_parts<direction>},
-    {&sqrt_op, of_parts<root>},
+    {&sign_op, of_parts<unit_phase>},
+    {&sqrt_op, of_parts<square_root>},
     {&exp_op, of_parts<exponential>},
     {&log_op, of_parts<logarithm>},
     {&sin_op, of_parts<sine>},
@@ -200,21 +205,21 @@ constinit const OpDef complex_op{
       return {real(op.grad()), imag(op.grad())};
     },
     .expand = [](const ir::Node& node, const Tensors& in, Lowerer&) -> Tensors {
-      return {node.graph().stage() == ir::Graph::Stage::lowered ? join(in[0], in[1]) : complex(in[0], in[1])};
+      return {node.graph().stage() == ir::Graph::Stage::lowered ? make_complex(in[0], in[1]) : complex(in[0], in[1])};
     },
 };
 
 constinit const OpDef real_op{
     .name = "real",
     .infer = infer_part,
-    .vjp = [](const VjpArgs& op) -> Tensors { return {join(op.grad(), zeros_like(op.grad()))}; },
+    .vjp = [](const VjpArgs& op) -> Tensors { return {make_complex(op.grad(), zeros_like(op.grad()))}; },
     .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors { return {real(inputs[0])}; },
 };
 
 constinit const OpDef imag_op{
     .name = "imag",
     .infer = infer_part,
-    .vjp = [](const VjpArgs& op) -> Tensors { return {join(zeros_like(op.grad()), op.grad())}; },
+    .vjp = [](const VjpArgs& op) -> Tensors { return {make_complex(zeros_like(op.grad()), op.grad())}; },
     .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors { return {imag(inputs[0])}; },
 };
 
@@ -234,7 +239,7 @@ Tensor on_each_part(const Tensors& inputs, const std::function<Tensor(const Tens
     return function(operands);
   };
   const Tensor re = on(real);
-  return join(re, on(imag));
+  return make_complex(re, on(imag));
 }
 
 Tensor cancel_complex(const ir::Node& node) {
@@ -251,9 +256,9 @@ Tensor complex(const Operand& real, const Operand& imag) {
   Tensors x = unify({real, imag}, true);
   const DType dtype = real_dtype(complex_dtype(x[0].dtype()));
   for (Tensor& part : x) part = to_tensor(graph_of(part), part, dtype);
-  if (!x[0].has_rank() || !x[1].has_rank() || x[0].shape() == x[1].shape()) return join(x[0], x[1]);
+  if (!x[0].has_rank() || !x[1].has_rank() || x[0].shape() == x[1].shape()) return make_complex(x[0], x[1]);
   const Tensor shape = shape_of(x[0] + x[1]);
-  return join(broadcast_to(x[0], shape), broadcast_to(x[1], shape));
+  return make_complex(broadcast_to(x[0], shape), broadcast_to(x[1], shape));
 }
 
 Tensor real(Tensor z) { return is_complex(z.dtype()) ? part_of(z, real_op) : identity(z); }

@@ -10,7 +10,7 @@ namespace regraft::ops {
 namespace {
 
 /// An axis that is indexed by integers.
-struct Pick {
+struct ArrayIndex {
   int64_t axis;
   Tensor indices;
 };
@@ -37,35 +37,35 @@ Tensor apply_slice(Tensor x, const Slice& range, int64_t axis) {
 }
 
 /// The index arrays broadcast together. Their axes go where the indexed ones were if those are `adjacent`, else first.
-Tensor apply_picks(Tensor x, const std::vector<Pick>& picks, bool adjacent) {
-  if (picks.size() == 1) return take(x, picks[0].indices, picks[0].axis);
-  Tensor together = picks[0].indices;
+Tensor apply_array_indices(Tensor x, const std::vector<ArrayIndex>& arrays, bool adjacent) {
+  if (arrays.size() == 1) return take(x, arrays[0].indices, arrays[0].axis);
+  Tensor together = arrays[0].indices;
   Axes order;
-  for (const Pick& pick : picks) {
-    together = together + pick.indices;
-    order.push_back(pick.axis);
+  for (const ArrayIndex& array : arrays) {
+    together = together + array.indices;
+    order.push_back(array.axis);
   }
   std::vector<Operand> coordinates;
-  for (const Pick& pick : picks) coordinates.emplace_back(broadcast_to(pick.indices, shape_of(together)));
+  for (const ArrayIndex& array : arrays) coordinates.emplace_back(broadcast_to(array.indices, shape_of(together)));
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
-    if (std::ranges::count(picks, axis, &Pick::axis) == 0) order.push_back(axis);
+    if (std::ranges::count(arrays, axis, &ArrayIndex::axis) == 0) order.push_back(axis);
   }
   const Tensor gathered = gather_nd(transpose(x, order), stack(coordinates, -1));
   if (!adjacent) return gathered;
   order = axis_range(0, gathered.rank());
-  std::rotate(order.begin(), order.begin() + together.rank(), order.begin() + together.rank() + picks[0].axis);
+  std::rotate(order.begin(), order.begin() + together.rank(), order.begin() + together.rank() + arrays[0].axis);
   return transpose(gathered, order);
 }
 
 bool is_ellipsis(const Subscript& subscript) { return std::holds_alternative<Ellipsis>(subscript); }
 
 /// An integer or a slice.
-struct Cut {
+struct BasicIndex {
   int64_t axis;
   const Subscript* subscript;
 
   /// What is computed goes first. In a loop, `x[t, 1:]` then costs a row per iteration, and so does its gradient.
-  int turn() const {
+  int order() const {
     const auto is_computed = [](const std::optional<Operand>& bound) { return bound && !bound->literal(); };
     const auto* range = std::get_if<Slice>(subscript);
     if (!range) return std::get<Operand>(*subscript).literal() ? 2 : 0;
@@ -75,7 +75,7 @@ struct Cut {
 
 /// With no arrays among the subscripts. An ellipsis stands for `unnamed` axes.
 Tensor index_basic(Tensor x, const std::vector<Subscript>& subscripts, int unnamed) {
-  std::vector<Cut> cuts;
+  std::vector<BasicIndex> indices;
   Axes new_axes;
   int64_t read = 0;
   int64_t written = 0;
@@ -86,17 +86,17 @@ Tensor index_basic(Tensor x, const std::vector<Subscript>& subscripts, int unnam
     } else if (std::holds_alternative<NewAxis>(subscript)) {
       new_axes.push_back(written++);
     } else {
-      cuts.push_back({read++, &subscript});
+      indices.push_back({read++, &subscript});
       written += std::holds_alternative<Slice>(subscript) ? 1 : 0;
     }
   }
-  std::ranges::stable_sort(cuts, {}, &Cut::turn);
-  for (const Cut cut : cuts) {
-    if (const auto* range = std::get_if<Slice>(cut.subscript)) {
-      x = apply_slice(x, *range, cut.axis);
+  std::ranges::stable_sort(indices, {}, &BasicIndex::order);
+  for (const BasicIndex each : indices) {
+    if (const auto* range = std::get_if<Slice>(each.subscript)) {
+      x = apply_slice(x, *range, each.axis);
     } else {
-      x = take(x, std::get<Operand>(*cut.subscript), cut.axis);
-      for (Cut& other : cuts) other.axis -= other.axis > cut.axis ? 1 : 0;
+      x = take(x, std::get<Operand>(*each.subscript), each.axis);
+      for (BasicIndex& other : indices) other.axis -= other.axis > each.axis ? 1 : 0;
     }
   }
   return new_axes.empty() ? x : expand_dims(x, new_axes);
@@ -104,13 +104,13 @@ Tensor index_basic(Tensor x, const std::vector<Subscript>& subscripts, int unnam
 
 Tensor index_advanced(Tensor x, const std::vector<Subscript>& subscripts, int unnamed) {
   ir::Graph& graph = graph_of(x);
-  std::vector<Pick> picks;
-  int runs_of_picks = 0;
+  std::vector<ArrayIndex> arrays;
+  int runs_of_arrays = 0;
   bool in_run = false;
   int64_t axis = 0;
   for (const Subscript& subscript : subscripts) {
     const auto* operand = std::get_if<Operand>(&subscript);
-    runs_of_picks += operand && !in_run ? 1 : 0;
+    runs_of_arrays += operand && !in_run ? 1 : 0;
     in_run = operand != nullptr;
     if (is_ellipsis(subscript)) {
       axis += unnamed;
@@ -123,12 +123,12 @@ Tensor index_advanced(Tensor x, const std::vector<Subscript>& subscripts, int un
       x = require(x, all(equal(shape_of(mask), dims_between(x, axis, axis + mask.rank()))),
                   text("the mask {} does not fit {} at axis {}", mask->type(), x->type(), axis));
       const Tensor coordinates = argwhere(mask);
-      for (int k = 0; k < mask.rank(); ++k) picks.push_back({axis++, take(coordinates, k, 1)});
+      for (int k = 0; k < mask.rank(); ++k) arrays.push_back({axis++, take(coordinates, k, 1)});
     } else {
-      picks.push_back({axis++, to_indices(graph, *operand)});
+      arrays.push_back({axis++, to_indices(graph, *operand)});
     }
   }
-  return apply_picks(x, picks, runs_of_picks == 1);
+  return apply_array_indices(x, arrays, runs_of_arrays == 1);
 }
 
 Tensor index_ranked(Tensor x, const std::vector<Subscript>& subscripts) {

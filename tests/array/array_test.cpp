@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cmath>
+#include <complex>
 #include <limits>
 #include <numeric>
 
@@ -19,6 +20,18 @@ uint16_t encode(double value, DType dtype) {
   return *static_cast<const uint16_t*>(Array::scalar(value).cast(dtype).data());
 }
 double decode(uint16_t bits, DType dtype) { return Array::view(&bits, dtype, {}).to_doubles()[0]; }
+
+TEST(Array, ComplexNumbersArePairsAndNeverLoseAPart) {
+  using Complex = std::complex<float>;
+  const Array z(std::vector<Complex>{{1, 2}, {3, -4}});
+  EXPECT_EQ(z.view_as_real(), Array(std::vector<float>{1, 2, 3, -4}, {2, 2}));
+  EXPECT_EQ(z.view_as_real().view_as_complex().data(), z.data());
+  EXPECT_EQ(z.cast(DType::complex128).values<std::complex<double>>()[1], std::complex<double>(3, -4));
+  EXPECT_EQ(Array::scalar(5).cast(DType::complex64), Array::scalar(Complex(5, 0)));
+  EXPECT_THROW(z.cast(DType::float32), Error);
+  EXPECT_THROW(z.to_doubles(), Error);
+  EXPECT_THROW(Array(Doubles{1, 2, 3}).view_as_complex(), Error);
+}
 
 TEST(Array, CopiesShareElementsAndClonesDoNot) {
   Array array(Doubles{1, 2, 3, 4}, {2, 2});

@@ -188,6 +188,15 @@ def test_a_constant_and_an_exponent_can_be_differentiated_against():
         assert_close(got, expected.numpy())
 
 
+def test_a_custom_gradient_is_honoured_also_once_saved(rng, tmp_path):
+    graph, z = rg.Graph(), draw(rng, 3, dtype="complex64")
+    y = graph.outputs["y"] = ops.exp(graph.input("z", [3], "complex64"))
+    graph.override_gradient(y.node, lambda inputs, outputs, grads: [grads[0] * 2j * inputs[0]])
+    graph.save(tmp_path / "model")
+    for each in [graph, rg.load(tmp_path / "model")]:
+        assert_close(each.run(each.gradients(each.outputs["y"].imag, "z")[0], {"z": z}), 1j * 2j * z)
+
+
 def test_complex_weights_train_as_in_pytorch_and_are_saved(rng, tmp_path):
     start, data = draw(rng, 4, 2, dtype="complex64"), draw(rng, 8, 4, dtype="complex64")
 

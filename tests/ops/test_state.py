@@ -116,6 +116,13 @@ def test_an_assignment_acts_only_when_it_is_fetched_and_at_the_end_of_the_run(tm
     assert a.value.tolist() == [0, 0]
 
 
+def test_a_hand_written_step_can_be_saved():
+    graph = rg.Graph()
+    w = graph.variable("w", np.complex64([1, 2j]))
+    model = onnx_export.saved(graph.extract_step(ops.assign([w], [w * 1j])))
+    assert_close(onnx_export.run(model, {"w": np.float32([[1, 0], [0, 2]])})[0], np.float32([[0, 1], [-2, 0]]))
+
+
 def test_a_bad_assignment_is_an_error_and_changes_nothing():
     graph = rg.Graph()
     w, count = graph.variable("w", np.float32([1, 2])), graph.variable("count", np.int64(0))
