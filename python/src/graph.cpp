@@ -214,6 +214,7 @@ void bind_lookup(nb::class_<Held<Graph>>& type) {
       .def("_outputs", &Graph::outputs)
       .def("_set_output", &Graph::set_output)
       .def("_remove_output", &Graph::remove_output)
+      .def("__str__", [](Self graph) { return to_printable(to_string(graph)); })
       .def("__repr__", represent);
   // Or Python would iterate by asking for graph[0], graph[1], ...
   type.attr("__iter__") = nb::none();

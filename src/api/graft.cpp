@@ -6,6 +6,7 @@
 #include "ir/emit.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
+#include "ir/queries.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
 
@@ -204,9 +205,9 @@ Graft Graph::graft(const Graph& model, const GraftOptions& options) {
   bind_inputs(*graft, options.inputs);
   if (options.share_weights) tie_weights(*graft, *options.share_weights->impl_);
   if (ir::Graph* body = graph_->cursor.region) {
-    graft_into_body(*graft, *body, prefix_of(options.scope));
+    graft_into_body(*graft, *body, ir::prefix_of(options.scope));
   } else {
-    graft_into_graph(*graft, prefix_of(options.scope));
+    graft_into_graph(*graft, ir::prefix_of(options.scope));
   }
   return Graft(graft);
 }

@@ -91,7 +91,7 @@ void copy_permissions(const fs::path& from, const fs::path& to) {
 }
 
 /// Errors name the files where they are meant to end up, in `destination`.
-void fill_draft(const fs::path& folder, const FillFolder& fill, const fs::path& destination) {
+void fill_staging(const fs::path& folder, const FillFolder& fill, const fs::path& destination) {
   try {
     fill(folder);
   } catch (const Error& error) {
@@ -267,10 +267,10 @@ void replace_file(const std::string& path, const WriteContent& write) {
   // A pipe or a device holds nothing to lose, and must not be replaced. Nor must the link /dev/stdout.
   if ((exists(old) && !is_regular_file(old)) || names_descriptor(path)) return write_to(path);
   const ScratchFolder scratch(folder_of(path), path);
-  const std::string draft = scratch.path() + "/file";
-  write_to(draft);
-  copy_permissions(path, draft);
-  if (std::rename(draft.c_str(), path.c_str()) != 0) fail_to_write(path);
+  const std::string staged = scratch.path() + "/file";
+  write_to(staged);
+  copy_permissions(path, staged);
+  if (std::rename(staged.c_str(), path.c_str()) != 0) fail_to_write(path);
 }
 
 void replace_file(const std::string& path, std::string_view content) {
@@ -283,7 +283,7 @@ void replace_together(const std::string& path, const FillFolder& fill) {
   const ScratchFolder holder(folder_of(path), path);
   const fs::path scratch = holder.path();
   make_folder(scratch / "new");
-  fill_draft(scratch / "new", fill, folder);
+  fill_staging(scratch / "new", fill, folder);
   std::error_code error;
   std::vector<fs::path> names = files_below(scratch / "new", error);
   if (error) fail_to_write(path, error.value());
@@ -307,10 +307,10 @@ void replace_in_folder(const std::string& folder, const std::string& name, const
     return replace_together(fs::path(folder) / name, fill);
   }
   const ScratchFolder scratch(target.parent_path(), folder);
-  const std::string draft = scratch.path() + "/folder";
-  if (mkdir(draft.c_str(), 0777) != 0) fail_to_write(folder);
-  fill_draft(draft, fill, folder);
-  if (std::rename(draft.c_str(), target.c_str()) != 0) fail_to_write(folder);
+  const std::string staged = scratch.path() + "/folder";
+  if (mkdir(staged.c_str(), 0777) != 0) fail_to_write(folder);
+  fill_staging(staged, fill, folder);
+  if (std::rename(staged.c_str(), target.c_str()) != 0) fail_to_write(folder);
 }
 
 // A lock, unlike a process id, is gone with its holder, and means the same in every container.

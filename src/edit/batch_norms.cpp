@@ -3,7 +3,7 @@
 // The weights are never changed in place, since other nodes and compiled functions may share them.
 #include <algorithm>
 
-#include "edit/channel_run.h"
+#include "edit/channel_affine.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
 #include "ir/order.h"
@@ -13,7 +13,7 @@
 namespace regraft {
 namespace {
 
-using Values = ChannelRun::Values;
+using Values = ChannelAffine::Values;
 
 /// A linear layer that is nothing more, and whose weights are fixed.
 std::optional<LinearLayer> as_product(const ir::Node& node) {
@@ -58,7 +58,7 @@ class BatchNormFolder {
     const std::optional<LinearLayer> product = as_product(node);
     if (!product) return false;
     const Tensor bias = node.inputs().size() > 2 ? node.input(2) : Tensor();
-    const std::optional<ChannelRun> run = ChannelRun::after(node.output(), product->channel_axis, bias);
+    const std::optional<ChannelAffine> run = ChannelAffine::after(node.output(), product->channel_axis, bias);
     if (!run) return false;
 
     Tensors inputs{node.input(0), scaled_weights(node, product->out_axis, run->scale())};
@@ -92,7 +92,7 @@ class BatchNormFolder {
   /// product(relu(x * s + b), w) is product(relu(x + b / s), s * w), for a positive s. The shift stays where it is, or
   /// it would reach the padding.
   bool fold_onwards(Tensor x, int axis) {
-    const std::optional<ChannelRun> run = ChannelRun::after(x, axis);
+    const std::optional<ChannelAffine> run = ChannelAffine::after(x, axis);
     ir::Node* next = run ? sole_reader(run->result()) : nullptr;
     if (!next) return false;
     ir::Node* activation = is_kind(*next, {NodeKind::relu, NodeKind::relu6}) ? next : nullptr;

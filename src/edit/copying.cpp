@@ -44,8 +44,6 @@ ir::Nodes nodes_between(const std::unordered_set<Tensor>& replaced, const Tensor
 
 }  // namespace
 
-std::string prefix_of(const std::string& scope) { return scope.empty() || scope.ends_with('/') ? scope : scope + '/'; }
-
 ir::Nodes transplant_scoped(const ir::Nodes& nodes, ir::Graph& target, ir::TensorMap& mapping,
                             const std::string& prefix) {
   const bool repeats = std::ranges::any_of(
@@ -87,7 +85,7 @@ Tensors Graph::copy_with(const Tensors& targets, const std::vector<std::pair<Ten
   }
   ir::TensorMap stand_ins;
   for (const auto& [old, replacement] : replacements) stand_ins[old] = kept_apart(old, replacement);
-  const ir::Nodes copies = transplant_scoped(nodes, *graph_, mapping, prefix_of(scope));
+  const ir::Nodes copies = transplant_scoped(nodes, *graph_, mapping, ir::prefix_of(scope));
   graph_->invalidate_facts();
   for (size_t i = 0; i < nodes.size(); ++i) {
     for (ir::Node* before : nodes[i]->control_inputs()) {

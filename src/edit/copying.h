@@ -7,9 +7,6 @@
 // What grafting and copying within a graph share.
 namespace regraft {
 
-/// The scope with a slash at its end, unless it is empty.
-std::string prefix_of(const std::string& scope);
-
 /// As `ir::transplant`, and also makes the names that attributes hold, such as a loop's frame, the copies' own.
 ir::Nodes transplant_scoped(const ir::Nodes& nodes, ir::Graph& target, ir::TensorMap& mapping,
                             const std::string& prefix);

@@ -12,7 +12,7 @@ namespace regraft {
 namespace {
 
 /// As many as a screen shows legibly.
-constexpr size_t kComfortableBoxes = 80;
+constexpr size_t kMostBoxes = 80;
 constexpr size_t kLongestLine = 80;
 
 /// One line of a label. Graphviz gives a meaning to backslashes and to HTML's entities.
@@ -48,23 +48,23 @@ std::vector<ir::Nodes> fold(const ir::Nodes& nodes, int depth) {
   return boxes;
 }
 
-int comfortable_depth(const ir::Nodes& nodes) {
+int default_depth(const ir::Nodes& nodes) {
   constexpr int kDeepest = 32;
   int depth = 1;
-  while (depth < kDeepest && fold(nodes, depth + 1).size() <= kComfortableBoxes) ++depth;
+  while (depth < kDeepest && fold(nodes, depth + 1).size() <= kMostBoxes) ++depth;
   return depth;
 }
 
-class Picture {
+class DotWriter {
  public:
-  Picture(const ir::Graph& graph, const DotOptions& options) : graph_(graph) {
+  DotWriter(const ir::Graph& graph, const DotOptions& options) : graph_(graph) {
     for (const Node node : options.highlight) {
       ir::check_member(graph, *node.operator->());
       highlighted_.insert(node.operator->());
     }
     ir::Nodes nodes = graph.nodes();
     std::erase_if(nodes, [&](const ir::Node* node) { return node->cell && !highlighted_.contains(node); });
-    depth_ = options.depth ? *options.depth : comfortable_depth(nodes);
+    depth_ = options.depth ? *options.depth : default_depth(nodes);
     boxes_ = fold(nodes, depth_);
     for (size_t box = 0; box < boxes_.size(); ++box) {
       for (const ir::Node* node : boxes_[box]) box_of_[node] = box;
@@ -134,7 +134,7 @@ class Picture {
 
 std::string Graph::to_dot(const DotOptions& options) const {
   if (options.depth && *options.depth < 1) fail("the depth must be at least 1, got {}", *options.depth);
-  return Picture(*graph_, options).draw();
+  return DotWriter(*graph_, options).draw();
 }
 
 }  // namespace regraft

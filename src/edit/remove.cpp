@@ -20,7 +20,7 @@ void check_unread(Tensor tensor, const NodeSet& removed) {
     if (!removed.contains(user))
       fail("{}: {} reads its output; replace that first, or use bypass", context, quote(user->name()));
   }
-  if (is_declared_output(tensor)) fail("{}: it computes one of the graph's outputs", context);
+  if (ir::is_declared_output(tensor)) fail("{}: it computes one of the graph's outputs", context);
 }
 
 /// Makes the nodes that wait for `node` wait for `others` too.
@@ -90,7 +90,7 @@ void Graph::bypass(Node node, int64_t input) {
     fail("cannot bypass {}: it has no input {}", node, input);
   if (skipped.output_count() == 0) fail("cannot bypass {}: it has no output; use remove", node);
   for (const Tensor output : skipped.outputs()) {
-    if (output->index() > 0 && is_used(output))
+    if (output->index() > 0 && ir::is_used(output))
       fail("cannot bypass {}: its output {} is used too; replace that first", node, output);
   }
   // Waiting for a Switch is not waiting for one of its sides.

@@ -195,12 +195,6 @@ std::unordered_set<const ir::Node*> upstream_of(Tensor tensor, Tensor cut) {
   return found;
 }
 
-bool is_declared_output(Tensor tensor) {
-  return std::ranges::count(tensor->graph().outputs, tensor, &ir::NamedTensors::value_type::second) > 0;
-}
-
-bool is_used(Tensor tensor) { return !tensor->users().empty() || is_declared_output(tensor); }
-
 void remove_nodes(ir::Graph& graph, const ir::Nodes& nodes) {
   // From the back, where each tensor's list of readers is cheapest to shorten.
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) graph.remove(**node);
@@ -219,7 +213,7 @@ void remove_unused(ir::Graph& graph, const ir::Nodes& candidates) {
   ir::Nodes used;
   for (ir::Node* node : candidates) {
     if (std::ranges::any_of(successors(*node), is_outsider) ||
-        std::ranges::any_of(node->outputs(), is_declared_output)) {
+        std::ranges::any_of(node->outputs(), ir::is_declared_output)) {
       used.push_back(node);
     }
   }

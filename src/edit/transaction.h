@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/queries.h"
 
 // What all edits share.
 namespace regraft {
@@ -72,10 +72,6 @@ std::string check_stand_in(const ir::Graph& graph, Tensor old, Tensor replacemen
 /// The nodes that `tensor` is computed from, short of those behind `cut`. For a tensor inside a loop with back edges,
 /// these are the nodes of the same iteration.
 std::unordered_set<const ir::Node*> upstream_of(Tensor tensor, Tensor cut = {});
-
-bool is_declared_output(Tensor tensor);
-/// Whether a node reads it, or it is an output.
-bool is_used(Tensor tensor);
 
 /// Removes nodes that no other node reads, with their names and their places among the inputs.
 void remove_nodes(ir::Graph& graph, const ir::Nodes& nodes);

@@ -143,6 +143,18 @@ bool is_sinusoidal(const Array& value) {
   return false;
 }
 
+bool is_mask(const Array& array) {
+  constexpr double kHuge = 1e4;
+  bool has_zero = false;
+  bool has_other = false;
+  for (int64_t i = 0; i < array.size(); ++i) {
+    const double value = element(array, i);
+    if (value != 0 && value != 1 && value > -kHuge) return false;
+    (value == 0 ? has_zero : has_other) = true;
+  }
+  return has_zero && has_other;
+}
+
 bool is_named_as_statistic(std::string_view name) {
   // A policy or an autoencoder learns a `log_std`.
   return ends_in(name, {"mean", "std", "stddev", "var", "variance"}) &&

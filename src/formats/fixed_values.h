@@ -17,6 +17,9 @@ bool is_uniform(const Array& value);
 /// Whether the value is a table of the sines and cosines of positions.
 bool is_sinusoidal(const Array& value);
 
+/// A mask has two values: 0 and 1 to multiply by, or 0 and something hugely negative to add.
+bool is_mask(const Array& array);
+
 /// Whether a tensor of this name is a mean, a variance or a deviation.
 bool is_named_as_statistic(std::string_view name);
 

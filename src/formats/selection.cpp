@@ -7,6 +7,7 @@
 #include "ir/emit.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
+#include "ir/queries.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -15,8 +16,7 @@ namespace {
 class Selection {
  public:
   Selection(const ir::Graph& graph, const SaveOptions& options, bool keeps_unneeded)
-      : graph_(graph), prefix_(options.scope.value_or("")) {
-    if (!prefix_.empty() && !prefix_.ends_with('/')) prefix_ += '/';
+      : graph_(graph), prefix_(ir::prefix_of(options.scope.value_or(""))) {
     std::ranges::copy_if(graph.nodes(), std::back_inserter(nodes_),
                          [&](const ir::Node* node) { return is_inside(*node); });
     if (nodes_.empty() && !prefix_.empty())

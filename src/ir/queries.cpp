@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/order.h"
+
 namespace regraft {
 
 NodeKind Dialect::kind_of(const ir::Node& /*node*/) const { return NodeKind::other; }
@@ -32,6 +34,18 @@ Nodes successors(const Node& node) {
   return nodes;
 }
 
+Nodes nodes_behind(const NamedTensors& tensors) {
+  Nodes roots;
+  for (const auto& [name, tensor] : tensors) roots.push_back(&tensor->producer());
+  return ancestors(roots);
+}
+
+bool is_declared_output(Tensor tensor) {
+  return std::ranges::count(tensor->graph().outputs, tensor, &NamedTensors::value_type::second) > 0;
+}
+
+bool is_used(Tensor tensor) { return !tensor->users().empty() || is_declared_output(tensor); }
+
 bool holds_within(const Node& outermost, bool (*test)(const Node&)) {
   std::unordered_set<const Graph*> seen;
   for (std::vector<const Node*> pending{&outermost}; !pending.empty();) {
@@ -49,6 +63,8 @@ bool changes_state(const Node& node) {
   return holds_within(node,
                       [](const Node& inner) { return inner.dialect && inner.dialect->updated_inputs(inner) > 0; });
 }
+
+std::string prefix_of(const std::string& scope) { return scope.empty() || scope.ends_with('/') ? scope : scope + '/'; }
 
 }  // namespace ir
 }  // namespace regraft

@@ -89,10 +89,20 @@ T attribute_or(const Node& node, std::string_view name, T fallback) {
 Nodes predecessors(const Node& node);
 Nodes successors(const Node& node);
 
+/// The nodes that these tensors are computed by, each after its inputs.
+Nodes nodes_behind(const NamedTensors& tensors);
+
+bool is_declared_output(Tensor tensor);
+/// Whether a node reads it, or it is an output.
+bool is_used(Tensor tensor);
+
 /// Whether the test holds for the node, or for any inside its regions.
 bool holds_within(const Node& outermost, bool (*test)(const Node&));
 /// Whether a file's node, or any inside its regions, changes a variable or a list in place.
 bool changes_state(const Node& node);
+
+/// The scope with a slash at its end, unless it is empty.
+std::string prefix_of(const std::string& scope);
 
 }  // namespace ir
 }  // namespace regraft

@@ -83,9 +83,9 @@ class PathReader {
 };
 
 /// A layer's weights in the order of a .h5 file: those that are trained, and then the others.
-class Listing {
+class WeightOrder {
  public:
-  Listing(Layer& layer, Version version) : version_(version) {
+  WeightOrder(Layer& layer, Version version) : version_(version) {
     add(layer, version.major == 2 || layer.trainable);
     trained_.insert(trained_.end(), frozen_.begin(), frozen_.end());
   }
@@ -113,7 +113,7 @@ class Listing {
 };
 
 /// Keras 3 writes a layer that two nested models share as it does two equal copies, and reads it back as those.
-void mark_lookalikes(const Layer& model, std::multimap<std::string, const Layer*>& seen) {
+void mark_possibly_shared(const Layer& model, std::multimap<std::string, const Layer*>& seen) {
   for (const Member& member : model.members) {
     Layer& layer = *member.layer;
     const auto [first, end] = seen.equal_range(member.name);
@@ -123,7 +123,7 @@ void mark_lookalikes(const Layer& model, std::multimap<std::string, const Layer*
     };
     if (!layer.weights.empty() && std::any_of(first, end, is_alike)) layer.attrs["may_be_shared"] = true;
     seen.emplace(member.name, &layer);
-    mark_lookalikes(layer, seen);
+    mark_possibly_shared(layer, seen);
   }
 }
 
@@ -150,11 +150,11 @@ void read_weights_in_order(Model& model, const Hdf5File& file) {
   for (const Member& member : model.root->members) {
     const std::string group = "model_weights/" + member.name;
     const std::vector<std::string> names = file.strings(group, "weight_names");
-    const Listing listing(*member.layer, model.version);
-    if (names.size() != listing.weights().size()) refuse_count(member, names.size(), listing.weights().size());
-    for (size_t i = 0; i < names.size(); ++i) listing.weights()[i]->value = file.read(group + "/" + names[i]);
+    const WeightOrder order(*member.layer, model.version);
+    if (names.size() != order.weights().size()) refuse_count(member, names.size(), order.weights().size());
+    for (size_t i = 0; i < names.size(); ++i) order.weights()[i]->value = file.read(group + "/" + names[i]);
   }
-  if (std::multimap<std::string, const Layer*> seen; model.version.major == 3) mark_lookalikes(*model.root, seen);
+  if (std::multimap<std::string, const Layer*> seen; model.version.major == 3) mark_possibly_shared(*model.root, seen);
 }
 
 std::unordered_map<const Weight*, Attributes> places_of(const Model& model) {
@@ -166,15 +166,15 @@ std::unordered_map<const Weight*, Attributes> places_of(const Model& model) {
   });
   int64_t layers = 0;
   for (const Member& member : model.root->members) {
-    const Listing listing(*member.layer, model.version);
-    for (int64_t position = 0; const Weight* weight : listing.weights()) {
+    const WeightOrder order(*member.layer, model.version);
+    for (int64_t position = 0; const Weight* weight : order.weights()) {
       auto& positions = std::get<Shape>(places[weight].try_emplace(kPositionsAttribute, Shape()).first->second);
       positions.insert(positions.end(), {layers, position++});
       std::get<std::vector<std::string>>(
           places[weight].try_emplace(kLayersAttribute, std::vector<std::string>()).first->second)
           .push_back(member.name);
     }
-    layers += listing.weights().empty() ? 0 : 1;
+    layers += order.weights().empty() ? 0 : 1;
   }
   return places;
 }

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/onnx/schema.pb.h"
+#include "formats/onnx/properties.h"
+#include "ir/queries.h"
 #include "regraft/message.h"
 
 namespace regraft::onnx {
@@ -18,9 +19,7 @@ bool names_a_column(const proto::StringStringEntryProto& entry) { return entry.k
 
 std::vector<std::string> column_names(Tensor input) {
   const ir::Node& node = input->producer();
-  if (const auto set = node.attrs.find(kAttribute); set != node.attrs.end()) {
-    if (const auto* names = std::get_if<std::vector<std::string>>(&set->second)) return *names;
-  }
+  if (const auto* names = find_attribute<std::vector<std::string>>(node, kAttribute)) return *names;
   const Record* record = record_of(node);
   std::vector<std::string> names;
   if (!record || !record->input) return names;
@@ -39,11 +38,7 @@ void write_column_names(Tensor input, proto::ValueInfoProto& info) {
   auto& entries = *info.mutable_metadata_props();
   entries.erase(std::remove_if(entries.begin(), entries.end(), names_a_column), entries.end());
   const std::vector<std::string> names = column_names(input);
-  for (size_t i = 0; i < names.size(); ++i) {
-    proto::StringStringEntryProto& entry = *entries.Add();
-    entry.set_key(text("{}{}", kKeyPrefix, i));
-    entry.set_value(names[i]);
-  }
+  for (size_t i = 0; i < names.size(); ++i) add_property(entries, text("{}{}", kKeyPrefix, i), names[i]);
 }
 
 }  // namespace regraft::onnx

@@ -40,4 +40,9 @@ class OnnxDialect : public Dialect, public ops::TrainingRules {
   std::shared_ptr<const proto::ModelProto> model_;
 };
 
+/// The model that an ONNX node was read from.
+inline const proto::ModelProto& model_of(const ir::Node& node) {
+  return static_cast<const OnnxDialect&>(*node.dialect).model();
+}
+
 }  // namespace regraft::onnx

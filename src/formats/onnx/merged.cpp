@@ -9,6 +9,7 @@
 #include "formats/onnx/pytorch.h"
 #include "formats/onnx/record.h"
 #include "formats/onnx/schema.pb.h"
+#include "ir/queries.h"
 
 namespace regraft::onnx {
 namespace {
@@ -34,18 +35,15 @@ void make_computed(ir::Node& node, const std::string& op, Tensor input) {
   node.add_input(input);
 }
 
-bool is_output(Tensor tensor) {
-  return std::ranges::count(tensor->graph().outputs, tensor, &ir::NamedTensors::value_type::second) > 0;
-}
-
 /// One that is also an input can be overridden, for all its readers at once.
 bool is_candidate(const ir::Node& node) {
-  if (!node.cell || !record_of(node)->initializer || record_of(node)->input || is_output(node.output())) return false;
+  if (!node.cell || !record_of(node)->initializer || record_of(node)->input || ir::is_declared_output(node.output()))
+    return false;
   return is_float(node.cell->read().dtype()) && node.cell->read().rank() > 0 && node.cell->read().size() > 0;
 }
 
 /// Where a stored tensor is read.
-struct Site {
+struct WeightUse {
   /// The node that reads it. That may be an Identity, which then stands for its own first reader.
   ir::Node* reader;
   size_t input;
@@ -65,56 +63,56 @@ struct Site {
   }
 };
 
-std::vector<Site> sites_of(Tensor stored, const ExportedProgram& program) {
-  std::vector<Site> sites;
+std::vector<WeightUse> uses_of(Tensor stored, const ExportedProgram& program) {
+  std::vector<WeightUse> uses;
   ir::Nodes readers = stored->users();
   std::ranges::sort(readers, {}, &ir::Node::id);
   readers.erase(std::unique(readers.begin(), readers.end()), readers.end());
   for (ir::Node* reader : readers) {
     for (size_t i = 0; i < reader->inputs().size(); ++i) {
       if (reader->input(i) != stored || !reader->dialect->differentiable(*reader, i)) continue;
-      Site site{reader, i, reader, i};
+      WeightUse use{reader, i, reader, i};
       if (is_standard(*reader, "Identity")) {
         const Tensor copy = reader->output();
-        if (copy->users().empty() || is_output(copy)) continue;
-        site.layer = copy->users().front();
-        site.slot = std::ranges::find(site.layer->inputs(), copy) - site.layer->inputs().begin();
-        if (is_from_pytorch(*reader) && !is_anonymous(copy->name())) site.name = copy->name();
+        if (copy->users().empty() || ir::is_declared_output(copy)) continue;
+        use.layer = copy->users().front();
+        use.slot = std::ranges::find(use.layer->inputs(), copy) - use.layer->inputs().begin();
+        if (is_from_pytorch(*reader) && !is_anonymous(copy->name())) use.name = copy->name();
       } else {
         const Argument argument = program.argument(*reader, i);
-        site.name = argument.kind == Argument::Kind::absent ? "constant" : argument.name;
+        use.name = argument.kind == Argument::Kind::absent ? "constant" : argument.name;
       }
-      sites.push_back(site);
+      uses.push_back(use);
     }
   }
-  std::ranges::stable_sort(sites, {}, [](const Site& site) { return site.layer->id(); });
-  return sites;
+  std::ranges::stable_sort(uses, {}, [](const WeightUse& use) { return use.layer->id(); });
+  return uses;
 }
 
 /// Sorts the readers of each stored tensor by the parameter that they mean, and gives each such group its own.
-class Separation {
+class WeightSplitter {
  public:
-  Separation(ir::Graph& graph, const ExportedProgram& program) : graph_(graph), program_(program) {
+  WeightSplitter(ir::Graph& graph, const ExportedProgram& program) : graph_(graph), program_(program) {
     for (ir::Node* node : graph.nodes()) {
-      if (is_candidate(*node)) sites_.emplace_back(node, sites_of(node->output(), program_));
+      if (is_candidate(*node)) uses_.emplace_back(node, uses_of(node->output(), program_));
     }
-    for (const auto& [leaf, sites] : sites_) survey(*leaf, sites);
-    for (auto& [leaf, sites] : sites_) separate(*leaf, sites);
+    for (const auto& [leaf, uses] : uses_) inspect(*leaf, uses);
+    for (auto& [leaf, uses] : uses_) separate(*leaf, uses);
   }
 
  private:
-  using Group = std::vector<Site>;
+  using Group = std::vector<WeightUse>;
 
-  void survey(const ir::Node& leaf, const std::vector<Site>& sites) {
-    const auto is_another = [&](const Site& site) {
-      const std::string& own = site.is_copy() ? leaf.output()->name() : sites[0].name;
-      return !site.name.empty() && !own.empty() && site.name != own;
+  void inspect(const ir::Node& leaf, const std::vector<WeightUse>& uses) {
+    const auto is_another = [&](const WeightUse& use) {
+      const std::string& own = use.is_copy() ? leaf.output()->name() : uses[0].name;
+      return !use.name.empty() && !own.empty() && use.name != own;
     };
-    has_identities_ |= std::ranges::any_of(sites, &Site::is_copy);
-    has_copied_layers_ |= std::ranges::any_of(sites, is_another) && !is_uniform(leaf.cell->read());
+    has_identities_ |= std::ranges::any_of(uses, &WeightUse::is_copy);
+    has_copied_layers_ |= std::ranges::any_of(uses, is_another) && !is_uniform(leaf.cell->read());
   }
 
-  bool mean_the_same(const ir::Node& leaf, const Site& first, const Site& later) const {
+  bool mean_the_same(const ir::Node& leaf, const WeightUse& first, const WeightUse& later) const {
     if (!first.name.empty() && !later.name.empty()) return first.name == later.name;
     if (first.statistic() != later.statistic()) return false;
     if (!is_from_pytorch(leaf)) return true;
@@ -135,33 +133,33 @@ class Separation {
            first.layer->name().substr(module.size()) == later.layer->name().substr(module_of(*later.layer).size());
   }
 
-  void separate(ir::Node& leaf, const std::vector<Site>& sites) {
+  void separate(ir::Node& leaf, const std::vector<WeightUse>& uses) {
     std::vector<Group> groups;
-    for (const Site& site : sites) {
+    for (const WeightUse& use : uses) {
       const auto known =
-          std::ranges::find_if(groups, [&](const Group& group) { return mean_the_same(leaf, group[0], site); });
-      (known == groups.end() ? groups.emplace_back() : *known).push_back(site);
+          std::ranges::find_if(groups, [&](const Group& group) { return mean_the_same(leaf, group[0], use); });
+      (known == groups.end() ? groups.emplace_back() : *known).push_back(use);
     }
     const auto claim = [&](const Group& group) {
-      return group[0].name == leaf.output()->name() ? 2 : std::ranges::all_of(group, &Site::is_copy) ? 0 : 1;
+      return group[0].name == leaf.output()->name() ? 2 : std::ranges::all_of(group, &WeightUse::is_copy) ? 0 : 1;
     };
     const auto keeper = std::ranges::max_element(groups, {}, claim);
     for (auto group = groups.begin(); group != groups.end(); ++group) {
       // An Identity that is the only reader still names its own parameter.
       if (group == keeper && (claim(*group) > 0 || group->front().name.empty())) continue;
       const Tensor own = store_apart(leaf, group->front());
-      for (const Site& site : *group) {
-        if (site.reader != &own->producer()) site.reader->set_input(site.input, own);
+      for (const WeightUse& use : *group) {
+        if (use.reader != &own->producer()) use.reader->set_input(use.input, own);
       }
     }
   }
 
-  Tensor store_apart(const ir::Node& leaf, const Site& site) {
-    ir::Node& own = site.is_copy() ? *site.reader : graph_.add(leaf, {}, 1);
-    if (site.is_copy()) {
+  Tensor store_apart(const ir::Node& leaf, const WeightUse& use) {
+    ir::Node& own = use.is_copy() ? *use.reader : graph_.add(leaf, {}, 1);
+    if (use.is_copy()) {
       make_stored(own, leaf.cell->read(), leaf.role);
     } else {
-      graph_.name_after(own, site.name.empty() ? leaf.output()->name() : site.name);
+      graph_.name_after(own, use.name.empty() ? leaf.output()->name() : use.name);
       own.cell = std::make_shared<Cell>(leaf.cell->read());
       own.output()->declared = leaf.output()->declared;
     }
@@ -174,7 +172,7 @@ class Separation {
 
   ir::Graph& graph_;
   const ExportedProgram& program_;
-  std::vector<std::pair<ir::Node*, std::vector<Site>>> sites_;
+  std::vector<std::pair<ir::Node*, std::vector<WeightUse>>> uses_;
   /// Whether the exporter's marks of what it merged are still there.
   bool has_identities_ = false;
   /// Whether parameters of different names share values that no initialiser gives twice, as after a `deepcopy`.
@@ -251,12 +249,9 @@ void restore_bias(ir::Node& layer, const ExportedProgram& program) {
   const Argument bias = program.argument(layer, 2);
   const Array kernel = layer.input(1)->producer().cell->read();
   if (bias.kind != Argument::Kind::parameter || kernel.rank() < 2) return;
-  const auto number = [&](const char* name, int64_t fallback) {
-    const int64_t* value = layer.attrs.contains(name) ? std::get_if<int64_t>(&layer.attrs.at(name)) : nullptr;
-    return value ? *value : fallback;
-  };
-  const bool has_rows = layer.op == "Conv" || number("transB", 0) != 0;
-  const int64_t groups = std::clamp<int64_t>(number("group", 1), 1, std::max<int64_t>(kernel.shape()[0], 1));
+  const bool has_rows = layer.op == "Conv" || attribute_or<int64_t>(layer, "transB", 0) != 0;
+  const int64_t groups =
+      std::clamp<int64_t>(attribute_or<int64_t>(layer, "group", 1), 1, std::max<int64_t>(kernel.shape()[0], 1));
   const Array zeros = Array::zeros(kernel.dtype(), {has_rows ? kernel.shape()[0] : kernel.shape()[1] * groups});
 
   ir::Graph& graph = layer.graph();
@@ -315,7 +310,7 @@ void merge(ir::Node& copy, const ir::Node& original) {
 
 void restore_parameters(ir::Graph& graph) {
   const ExportedProgram program(graph);
-  const Separation separation(graph, program);
+  const WeightSplitter splitter(graph, program);
   tie_transposed(graph);
   for (ir::Node* node : graph.nodes()) restore_bias(*node, program);
 }
@@ -361,14 +356,15 @@ void store_as_exported(ir::Graph& prepared, bool has_step) {
     const Record* record = record_of(*node);
     if (!record || !record->initializer) continue;
     if (record->initializer == &no_message()) {
-      if (!has_step && !is_output(node->output())) drop_if_zeros(*node);
+      if (!has_step && !ir::is_declared_output(node->output())) drop_if_zeros(*node);
       continue;
     }
     if (record->node == &transpose_message()) continue;
     if (!record->was_merged) {
       originals[record->initializer] = node;
     } else if (const ir::Node* original = originals[record->initializer];
-               original && !has_step && !is_output(node->output()) && original->cell->read() == node->cell->read()) {
+               original && !has_step && !ir::is_declared_output(node->output()) &&
+               original->cell->read() == node->cell->read()) {
       merge(*node, *original);
     } else {
       edit_record(*node, [](Record& own) { own.node = nullptr; });

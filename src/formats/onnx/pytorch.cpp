@@ -5,23 +5,12 @@
 #include <vector>
 
 #include "formats/onnx/dialect.h"
-#include "formats/onnx/schema.pb.h"
+#include "formats/onnx/properties.h"
 
 namespace regraft::onnx {
 namespace {
 
 constexpr std::string_view kDigits = "0123456789";
-
-const proto::ModelProto& file_of(const ir::Node& node) {
-  return static_cast<const OnnxDialect&>(*node.dialect).model();
-}
-
-template <class Message>
-std::string_view property(const Message* message, std::string_view key) {
-  if (!message) return {};
-  const auto found = std::ranges::find(message->metadata_props(), key, &proto::StringStringEntryProto::key);
-  return found == message->metadata_props().end() ? std::string_view() : found->value();
-}
 
 /// What lies between `before` and the next `after`, or nothing.
 std::string_view between(std::string_view text, std::string_view before, std::string_view after) {
@@ -74,7 +63,7 @@ std::vector<std::string> tensor_arguments(std::string_view call) {
 
 }  // namespace
 
-bool is_from_pytorch(const ir::Node& node) { return record_of(node) && file_of(node).producer_name() == "pytorch"; }
+bool is_from_pytorch(const ir::Node& node) { return record_of(node) && model_of(node).producer_name() == "pytorch"; }
 
 bool is_anonymous(std::string_view name) {
   if (name.starts_with("val_")) name.remove_prefix(4);
@@ -85,7 +74,7 @@ bool is_anonymous(std::string_view name) {
 std::string module_of(const ir::Node& node) {
   const proto::NodeProto* message = record_of(node)->node;
   // "['', 'encoder', 'encoder.fc', 'linear_1']", of which the last is the node's own.
-  const std::string_view scopes = property(message, "pkg.torch.onnx.name_scopes");
+  const std::string_view scopes = property(message->metadata_props(), "pkg.torch.onnx.name_scopes");
   if (!scopes.empty()) return std::string(scopes.substr(0, scopes.rfind(',')));
   return message->name().substr(0, message->name().rfind('/') + 1);
 }
@@ -109,8 +98,8 @@ ExportedProgram::ExportedProgram(const ir::Graph& graph) {
   const ir::Nodes nodes = graph.nodes();
   if (nodes.empty() || !is_from_pytorch(*nodes.front())) return;
   // A line for each, such as "b_norm_mean: BUFFER target='norm.mean' persistent=True".
-  std::istringstream lines{
-      std::string(property(&file_of(*nodes.front()).graph(), "pkg.torch.export.ExportedProgram.graph_signature"))};
+  std::istringstream lines{std::string(
+      property(model_of(*nodes.front()).graph().metadata_props(), "pkg.torch.export.ExportedProgram.graph_signature"))};
   for (std::string line; std::getline(lines, line);) {
     const std::string_view kind = between(line, ": ", " ");
     if (kind != "PARAMETER" && kind != "BUFFER" && kind != "CONSTANT_TENSOR") continue;
@@ -121,7 +110,8 @@ ExportedProgram::ExportedProgram(const ir::Graph& graph) {
 }
 
 Argument ExportedProgram::argument(const ir::Node& node, size_t input) const {
-  const std::string_view call = record_of(node) ? property(record_of(node)->node, "pkg.torch.onnx.fx_node") : "";
+  const proto::NodeProto* message = record_of(node) ? record_of(node)->node : nullptr;
+  const std::string_view call = message ? property(message->metadata_props(), "pkg.torch.onnx.fx_node") : "";
   const std::string_view target = between(call, "target=", "]");
   const auto* slot = std::ranges::find_if(
       kSlots, [&](const Slot& each) { return each.op == node.op && target.find(each.from) != std::string_view::npos; });

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "array/convert.h"
 #include "formats/fixed_values.h"
 #include "formats/onnx/dialect.h"
 #include "formats/onnx/dtypes.h"
 #include "formats/onnx/lower/table.h"
+#include "formats/onnx/properties.h"
 #include "formats/onnx/pytorch.h"
-#include "formats/onnx/schema.pb.h"
 #include "ir/order.h"
+#include "ir/queries.h"
 
 namespace regraft::onnx {
 namespace {
@@ -57,9 +57,7 @@ bool is_group_normalization(const ir::Node& node) {
 
 bool passes_gradient(const ir::Node& node, size_t input) {
   if (!node.input(input)) return false;
-  if (const auto to = node.attrs.find("to"); to != node.attrs.end() && std::holds_alternative<int64_t>(to->second)) {
-    if (!is_float(dtype_of_code(std::get<int64_t>(to->second)))) return false;
-  }
+  if (const auto* to = find_attribute<int64_t>(node, "to"); to && !is_float(dtype_of_code(*to))) return false;
   // A gradient does reach the scales of a quantisation, but they were measured and not trained.
   if (input > 0 && is_any_of(node, {"QuantizeLinear", "DequantizeLinear"})) return false;
   return node.dialect->differentiable(node, input);
@@ -80,10 +78,10 @@ Use use_by(const ir::Node& node, size_t input) {
 }
 
 /// The uses of every tensor in a graph.
-class Survey {
+class UseAnalysis {
  public:
   /// `stored` says which parameters are computed from stored tensors alone.
-  Survey(const ir::Graph& graph, const std::vector<bool>& stored, const Tensors& results) {
+  UseAnalysis(const ir::Graph& graph, const std::vector<bool>& stored, const Tensors& results) {
     const ir::Nodes nodes = ir::ancestors(graph.nodes());
     for (size_t i = 0; i < stored.size(); ++i) {
       if (stored[i]) stored_.insert(graph.parameters()[i]);
@@ -138,7 +136,7 @@ class Survey {
       const size_t first_parameter = record_of(node)->is_call ? 0 : parameters.size() - count;
       std::vector<bool> stored(parameters.size());
       for (size_t i = 0; i < count; ++i) stored[first_parameter + i] = stored_.contains(node.input(first_input + i));
-      const Survey inner(*region.graph, stored, region.graph->results());
+      const UseAnalysis inner(*region.graph, stored, region.graph->results());
       for (size_t i = 0; i < count; ++i) {
         uses[first_input + i] = std::max(uses[first_input + i], inner.use_of(parameters[first_parameter + i]));
       }
@@ -149,21 +147,6 @@ class Survey {
   std::unordered_set<Tensor> stored_;
   std::unordered_map<Tensor, Use> uses_;
 };
-
-/// A mask has two values: 0 and 1 to multiply by, or 0 and something hugely negative to add.
-bool is_mask(const Array& array) {
-  constexpr double kHuge = 1e4;
-  bool has_zero = false;
-  bool has_other = false;
-  for (int64_t i = 0; i < array.size(); ++i) {
-    double value = 0;
-    convert(static_cast<const char*>(array.data()) + i * size_of(array.dtype()), array.dtype(), &value, DType::float64,
-            1);
-    if (value != 0 && value != 1 && value > -kHuge) return false;
-    (value == 0 ? has_zero : has_other) = true;
-  }
-  return has_zero && has_other;
-}
 
 Arithmetic arithmetic_of(const ir::Node& node) {
   if (is_standard(node, "Add")) return Arithmetic::add;
@@ -177,22 +160,20 @@ Arithmetic arithmetic_of(const ir::Node& node) {
 
 std::optional<ir::Role> recorded_role(const ir::Node& leaf) {
   const proto::TensorProto* tensor = record_of(leaf)->initializer;
-  if (!tensor) return std::nullopt;
-  const auto found = std::ranges::find(tensor->metadata_props(), kRoleKey, &proto::StringStringEntryProto::key);
-  return found == tensor->metadata_props().end() ? std::nullopt : role_for_word(found->value());
+  return tensor ? role_for_word(property(tensor->metadata_props(), kRoleKey)) : std::nullopt;
 }
 
 /// All that is known of a graph's stored tensors.
-class Evidence {
+class RoleInference {
  public:
-  Evidence(const ir::Graph& graph, const Tensors& outputs) : survey_(graph, {}, outputs), program_(graph) {
+  RoleInference(const ir::Graph& graph, const Tensors& outputs) : uses_(graph, {}, outputs), program_(graph) {
     const ir::Nodes nodes = ir::ancestors(graph.nodes());
     has_initializers_ = std::ranges::any_of(nodes, [](const ir::Node* node) {
       return node->op == kInitializerOp && is_float(node->output()->declared.dtype);
     });
     // Without a layer to prepare the input for, the arithmetic is the model.
     const auto is_of_layer = [&](const ir::Node* node) {
-      return node->cell && survey_.use_of(node->output()) > Use::bias;
+      return node->cell && uses_.use_of(node->output()) > Use::bias;
     };
     if (std::ranges::any_of(nodes, is_of_layer)) normalizers_ = input_normalizers(nodes, arithmetic_of);
   }
@@ -201,7 +182,7 @@ class Evidence {
     const Array value = leaf.cell->read();
     if (!is_float(value.dtype()) || value.size() == 0) return ir::Role::constant;
     if (const std::optional<ir::Role> recorded = recorded_role(leaf)) return *recorded;
-    const Use use = survey_.use_of(leaf.output());
+    const Use use = uses_.use_of(leaf.output());
     if (use == Use::statistic && value.rank() > 0) return ir::Role::state;
     // Exporters that have initializers keep the weights there, and use Constant nodes for literals.
     if (has_initializers_ && leaf.op != kInitializerOp) return ir::Role::constant;
@@ -230,7 +211,7 @@ class Evidence {
     return program_.argument(user, std::ranges::find(user.inputs(), stored) - user.inputs().begin()).kind;
   }
 
-  Survey survey_;
+  UseAnalysis uses_;
   ExportedProgram program_;
   bool has_initializers_;
   std::unordered_set<const ir::Node*> normalizers_;
@@ -241,28 +222,23 @@ class Evidence {
 void assign_roles(const ir::Graph& graph) {
   Tensors outputs;
   for (const auto& [name, tensor] : graph.outputs) outputs.push_back(tensor);
-  const Evidence evidence(graph, outputs);
+  const RoleInference inference(graph, outputs);
   for (ir::Node* node : graph.nodes()) {
     if (!node->cell) continue;
-    node->role = evidence.role_of(*node);
+    node->role = inference.role_of(*node);
     const proto::TensorProto* tensor = record_of(*node)->node ? nullptr : record_of(*node)->initializer;
-    for (int i = 0; tensor && i < tensor->metadata_props_size(); ++i) {
-      if (tensor->metadata_props(i).key() == kFixedKey) node->attrs[ops::kMomentumAttribute] = 1.0;
-      if (tensor->metadata_props(i).key() == kLostTermsKey) node->attrs[ops::kLostTermsAttribute] = true;
-    }
+    if (!tensor) continue;
+    if (!property(tensor->metadata_props(), kFixedKey).empty()) node->attrs[ops::kMomentumAttribute] = 1.0;
+    if (!property(tensor->metadata_props(), kLostTermsKey).empty()) node->attrs[ops::kLostTermsAttribute] = true;
   }
 }
 
 void record_role(const ir::Node& leaf, proto::TensorProto& tensor) {
-  const auto add = [&](std::string_view key, const std::string& value) {
-    proto::StringStringEntryProto& entry = *tensor.add_metadata_props();
-    entry.set_key(std::string(key));
-    entry.set_value(value);
-  };
-  if (const std::string word = word_for_role(leaf); !word.empty()) add(kRoleKey, word);
+  Properties& properties = *tensor.mutable_metadata_props();
+  if (const std::string word = word_for_role(leaf); !word.empty()) add_property(properties, kRoleKey, word);
   // Any other momentum is an attribute of its node.
-  if (ops::recorded_momentum(leaf) == 1) add(kFixedKey, "1");
-  if (leaf.attrs.contains(ops::kLostTermsAttribute)) add(kLostTermsKey, "1");
+  if (ops::recorded_momentum(leaf) == 1) add_property(properties, kFixedKey, "1");
+  if (leaf.attrs.contains(ops::kLostTermsAttribute)) add_property(properties, kLostTermsKey, "1");
 }
 
 }  // namespace regraft::onnx

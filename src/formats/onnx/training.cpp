@@ -9,6 +9,7 @@
 #include "formats/onnx/schema.pb.h"
 #include "ir/copy.h"
 #include "ir/order.h"
+#include "ir/queries.h"
 #include "ops/state.h"
 #include "ops/training.h"
 
@@ -169,9 +170,7 @@ bool release_training_mode(ir::Node& node) {
   }
   if (!is_standard(node, "BatchNormalization")) return false;
   for (size_t i = 1; i < node.output_count(); ++i) {
-    const bool is_declared =
-        std::ranges::count(node.graph().outputs, node.output(i), &ir::NamedTensors::value_type::second) > 0;
-    if (is_declared || !node.output(i)->users().empty()) return false;
+    if (ir::is_used(node.output(i))) return false;
   }
   return node.attrs.erase("training_mode") > 0;
 }

@@ -11,7 +11,7 @@
 #include "formats/onnx/write/sources.h"
 #include "formats/onnx/write/training.h"
 #include "formats/selection.h"
-#include "ir/order.h"
+#include "ir/queries.h"
 
 namespace regraft::onnx {
 namespace {
@@ -24,11 +24,9 @@ constexpr int kNewestOpset = 28;
 /// A model from ONNX keeps its opset, also with a few ops added, but not with a backward pass or another format's
 /// model.
 int default_opset(const ir::Graph& graph, int own) {
-  ir::Nodes roots;
-  for (const auto& [name, output] : graph.outputs) roots.push_back(&output->producer());
   bool is_as_read = true;
   bool is_mostly_as_read = own >= kOldestOpset;
-  for (const ir::Node* node : ir::ancestors(roots)) {
+  for (const ir::Node* node : ir::nodes_behind(graph.outputs)) {
     const Record* record = record_of(*node);
     if (node->role != ir::Role::computed || (record && (!record->domain.empty() || record->opset == own))) continue;
     is_as_read = false;
@@ -48,7 +46,7 @@ void check_optional_outputs(const ir::Graph& selected, const proto::GraphProto& 
   }
 }
 
-PendingModel build_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset, bool has_step) {
+ExportedModel build_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset, bool has_step) {
   const ExportTarget target{
       .keeps = [&](const ir::Node& node) { return sources.keeps(node, opset); },
       .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, opset); },
@@ -58,12 +56,12 @@ PendingModel build_at(ir::Graph& graph, const SaveOptions& options, const Source
   };
   const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, target);
   store_as_exported(*prepared, has_step);
-  PendingModel pending = sources.start_model(*prepared, opset);
-  write_graph(*prepared, !options.inputs, pending);
-  return pending;
+  ExportedModel exported = sources.start_model(*prepared, opset);
+  write_graph(*prepared, !options.inputs, exported);
+  return exported;
 }
 
-PendingModel build_model(const SaveRequest& request) {
+ExportedModel build_model(const SaveRequest& request) {
   ir::Graph& graph = request.graph;
   const SaveOptions& options = request.options;
   const std::optional<Graph> step = request.step ? std::optional(request.step()) : std::nullopt;
@@ -77,15 +75,15 @@ PendingModel build_model(const SaveRequest& request) {
   std::optional<std::string> obstacle;
   while (true) {
     try {
-      PendingModel pending = build_at(graph, options, sources, opset, step.has_value());
-      check_optional_outputs(*selected, pending.model->graph());
+      ExportedModel exported = build_at(graph, options, sources, opset, step.has_value());
+      check_optional_outputs(*selected, exported.model->graph());
       if (step) {
-        add_training_info(pending, build_at(*step->operator->(), {}, sources, opset, true), graph, options);
+        add_training_info(exported, build_at(*step->operator->(), {}, sources, opset, true), graph, options);
       } else {
-        pending.model->clear_training_info();
+        exported.model->clear_training_info();
       }
       if (obstacle) unsupported("{}; the lowest opset that can hold this graph is {}", *obstacle, opset);
-      return pending;
+      return exported;
     } catch (const OpsetTooOld& limit) {
       if (options.opset && !obstacle) obstacle = limit.subject;
       opset = options.opset ? limit.needed : std::max(limit.needed, kDefaultOpset);

@@ -14,14 +14,14 @@ using DTypes = std::vector<DType>;
 constexpr int64_t kLongestOutputList = 1 << 20;
 
 /// The ops whose first output does not have the dtype of one of the usual attributes.
-struct Exception {
+struct OutputDtype {
   std::string_view ops;
   DType dtype;
   /// Overrides `dtype` if the node has it.
   std::string_view attribute = {};
 };
 
-constexpr Exception kExceptions[] = {
+constexpr OutputDtype kOutputDtypes[] = {
     {"Equal NotEqual Less LessEqual Greater GreaterEqual ApproximateEqual IsNan IsInf IsFinite InTopK InTopKV2 All Any "
      "LogicalAnd LogicalOr LogicalNot LoopCond ToBool IsVariableInitialized VarIsInitializedOp",
      DType::boolean},
@@ -49,7 +49,7 @@ constexpr Exception kExceptions[] = {
 };
 
 DType first_dtype(const ir::Node& node) {
-  for (const Exception& row : kExceptions) {
+  for (const OutputDtype& row : kOutputDtypes) {
     if (has_word(row.ops, node.op)) return attribute_or(node, row.attribute, row.dtype);
   }
   for (const char* name : {"DstT", "dtype", "Tout", "Tparams", "elem_type", "T"}) {

@@ -45,7 +45,7 @@ void apply_signature(const proto::SignatureDef& signature, ir::Graph& graph) {
 bool is_source(const ir::Node& node) { return node.role == ir::Role::input || ends_pipeline(node); }
 
 /// Whether the node serves to train, save, initialise or watch the model, and not to compute its results.
-bool is_machinery(const ir::Node& node) {
+bool is_auxiliary(const ir::Node& node) {
   const std::string scoped = "/" + node.name();
   const bool in_gradient = scoped.find("/gradients/") != std::string::npos ||
                            scoped.find("/gradients_") != std::string::npos;  // Only the name scope tells.
@@ -136,8 +136,8 @@ void infer_interface(ir::Graph& graph) {
   const bool has_sources = std::ranges::any_of(nodes, [](const ir::Node* node) { return is_source(*node); });
   const std::vector<bool> computed =
       downstream(graph, has_sources ? is_source : is_tf, [](auto&, auto&) { return true; });
-  const std::vector<bool> machinery =
-      downstream(graph, is_machinery, [](const ir::Node& before, const ir::Node& after) {
+  const std::vector<bool> auxiliary =
+      downstream(graph, is_auxiliary, [](const ir::Node& before, const ir::Node& after) {
         // A model may well compute from strings, or from what an assignment gives.
         return before.output()->declared.dtype != DType::string && !assigns_variable(before) && !is_source(after);
       });
@@ -145,7 +145,7 @@ void infer_interface(ir::Graph& graph) {
   const std::vector<int> depths = nesting_depths(graph);
   ir::Nodes sinks;
   for (ir::Node* node : nodes) {
-    const auto is_model = [&](const ir::Node* after) { return !machinery[after->id()]; };
+    const auto is_model = [&](const ir::Node* after) { return !auxiliary[after->id()]; };
     const bool is_used = std::ranges::any_of(successors(*node), is_model);
     if (computed[node->id()] && is_model(node) && !is_used && !is_source(*node) && depths[node->id()] <= 0 &&
         !is_spare_exit(*node) && !is_spare_copy(*node)) {

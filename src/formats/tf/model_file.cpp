@@ -1,6 +1,7 @@
 #include "formats/tf/model_file.h"
 
 #include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/wire_format_lite.h>
 
@@ -26,8 +27,6 @@ struct Encoding {
   bool is_text;
 };
 
-bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
-
 /// The first length-delimited field with this number, as far as it is there. Writers put fields in any order.
 std::string_view find_field(std::string_view bytes, int number) {
   using Wire = google::protobuf::internal::WireFormatLite;
@@ -42,33 +41,46 @@ std::string_view find_field(std::string_view bytes, int number) {
 
 bool starts_graph(std::string_view bytes) {
   const std::string_view op = find_field(find_field(bytes, 1), 2);
-  return !op.empty() && std::ranges::all_of(op, [](char c) { return is_word_character(c) || c == '>' || c == '.'; });
+  return !op.empty() && std::ranges::all_of(op, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '>' || c == '.';
+  });
 }
 
 bool starts_meta_graph(std::string_view bytes) { return starts_graph(find_field(bytes, 2)); }
 bool starts_saved_model(std::string_view bytes) { return starts_meta_graph(find_field(bytes, 2)); }
 
+class TextProblems : public google::protobuf::io::ErrorCollector {
+ public:
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordWarning(int /*line*/, int /*column*/, absl::string_view /*reason*/) override { skipped_fields = true; }
+  void RecordError(int line, int /*column*/, absl::string_view reason) override {
+#else
+  void AddWarning(int /*line*/, int /*column*/, const std::string& /*reason*/) override { skipped_fields = true; }
+  void AddError(int line, int /*column*/, const std::string& reason) override {
+#endif
+    if (first_error.empty()) first_error = text("line {}: {}", line + 1, quote({reason.data(), reason.size()}));
+  }
+
+  std::string first_error;
+  bool skipped_fields = false;
+};
+
 /// The name of the field that a text file starts with, or nothing.
-std::string_view first_text_field(std::string_view bytes) {
-  const auto skip_to = [&](size_t position) { bytes.remove_prefix(std::min(position, bytes.size())); };
-  const auto skip_blanks = [&] {
-    for (skip_to(bytes.find_first_not_of(" \t\r\n")); bytes.starts_with('#');) {
-      skip_to(bytes.find('\n'));
-      skip_to(bytes.find_first_not_of(" \t\r\n"));
-    }
-  };
-  skip_blanks();
-  const std::string_view word = bytes.substr(0, std::ranges::find_if_not(bytes, is_word_character) - bytes.begin());
-  skip_to(word.size());
-  skip_blanks();
-  return bytes.find_first_of("{<:") == 0 ? word : std::string_view();
+std::string first_text_field(std::string_view bytes) {
+  namespace io = google::protobuf::io;
+  io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
+  TextProblems problems;
+  io::Tokenizer tokens(&stream, &problems);
+  tokens.set_comment_style(io::Tokenizer::SH_COMMENT_STYLE);
+  const bool is_field = tokens.Next() && tokens.Next() && tokens.current().text.find_first_of("{<:") == 0;
+  return is_field && problems.first_error.empty() ? tokens.previous().text : "";
 }
 
 std::optional<Encoding> encoding_of(std::string_view bytes) {
   if (starts_graph(bytes)) return Encoding{FileKind::graph, false};
   if (starts_meta_graph(bytes)) return Encoding{FileKind::meta_graph, false};
   if (starts_saved_model(bytes)) return Encoding{FileKind::saved_model, false};
-  const std::string_view field = first_text_field(bytes);
+  const std::string field = first_text_field(bytes);
   if (field == "node" || field == "library" || field == "versions") return Encoding{FileKind::graph, true};
   if (field == "meta_info_def" || field == "graph_def") return Encoding{FileKind::meta_graph, true};
   if (field == "saved_model_schema_version" || field == "meta_graphs") return Encoding{FileKind::saved_model, true};
@@ -89,22 +101,6 @@ std::string read_content(const ModelSource& file, uint64_t limit = UINT64_MAX) {
   if (content.starts_with(kMark)) content.erase(0, kMark.size());
   return content;
 }
-
-class TextProblems : public google::protobuf::io::ErrorCollector {
- public:
-#if GOOGLE_PROTOBUF_VERSION >= 4022000
-  void RecordWarning(int /*line*/, int /*column*/, absl::string_view /*reason*/) override { skipped_fields = true; }
-  void RecordError(int line, int /*column*/, absl::string_view reason) override {
-#else
-  void AddWarning(int /*line*/, int /*column*/, const std::string& /*reason*/) override { skipped_fields = true; }
-  void AddError(int line, int /*column*/, const std::string& reason) override {
-#endif
-    if (first_error.empty()) first_error = text("line {}: {}", line + 1, quote({reason.data(), reason.size()}));
-  }
-
-  std::string first_error;
-  bool skipped_fields = false;
-};
 
 /// Returns whether every field was kept.
 bool parse(google::protobuf::Message& message, const std::string& content, bool is_text) {

@@ -66,9 +66,9 @@ const ir::Node* leaf_behind(Tensor operand) {
 }
 
 /// All that a frozen graph shows of its constants.
-class Evidence {
+class RoleInference {
  public:
-  explicit Evidence(const ir::Graph& graph) {
+  explicit RoleInference(const ir::Graph& graph) {
     bool has_layers = false;
     for (const ir::Node* node : graph.nodes()) {
       has_layers |= node->cell && has_use(*node, uses_as_kernel);
@@ -117,10 +117,10 @@ bool is_used_as_state(const ir::Node& leaf) { return has_use(leaf, uses_as_state
 void find_frozen_weights(ir::Graph& graph) {
   const ir::Nodes nodes = graph.nodes();
   if (std::ranges::any_of(nodes, [](const ir::Node* node) { return is_variable(*node); })) return;
-  const Evidence evidence(graph);
+  const RoleInference inference(graph);
   for (ir::Node* node : nodes) {
     if (node->role != ir::Role::constant) continue;
-    node->role = evidence.role_of(*node);
+    node->role = inference.role_of(*node);
     if (node->role != ir::Role::constant) graph.add_alias(node->name(), node->output());
   }
 }

@@ -96,9 +96,9 @@ void write_meta_graph(const SaveRequest& request, const std::string& path) {
   if (!model) model = graph_with_saver(graph, options, Unbound::left_open, others);
   check_nothing_lost(graph, *model, prefix + ".meta");
   replace_together(prefix + ".meta", [&](const fs::path& folder) {
-    const std::string draft = folder / fs::path(prefix).filename();
-    replace_file(draft + ".meta", serialize(model->meta_graph));
-    if (!model->checkpoint.empty()) model->checkpoint.write(draft);
+    const std::string staged = folder / fs::path(prefix).filename();
+    replace_file(staged + ".meta", serialize(model->meta_graph));
+    if (!model->checkpoint.empty()) model->checkpoint.write(staged);
   });
 }
 
@@ -116,11 +116,11 @@ void write_saved_model(const SaveRequest& request, const std::string& folder) {
   *saved.add_meta_graphs() = std::move(model->meta_graph);
   for (proto::MetaGraphDef& other : model->other_graphs) *saved.add_meta_graphs() = std::move(other);
   const std::string& original = model->original_folder;
-  replace_in_folder(folder, "saved_model.pb", [&](const fs::path& draft) {
-    replace_file(draft / "saved_model.pb", serialize(saved));
-    make_folder(draft / "variables");
-    if (!model->checkpoint.empty()) model->checkpoint.write(draft / "variables" / "variables");
-    if (!original.empty() && !is_same_file(original, folder)) copy_companions(*model, original, draft);
+  replace_in_folder(folder, "saved_model.pb", [&](const fs::path& staged) {
+    replace_file(staged / "saved_model.pb", serialize(saved));
+    make_folder(staged / "variables");
+    if (!model->checkpoint.empty()) model->checkpoint.write(staged / "variables" / "variables");
+    if (!original.empty() && !is_same_file(original, folder)) copy_companions(*model, original, staged);
   });
   remove_outdated(*model, folder);
 }

@@ -26,7 +26,7 @@ struct AttributeEncoder {
     return Kind::STRING;
   }
   Kind::AttributeType operator()(const Array& value) const {
-    pending.fill(*message.mutable_t(), value);
+    exported.fill(*message.mutable_t(), value);
     return Kind::TENSOR;
   }
   Kind::AttributeType operator()(const std::vector<int64_t>& numbers) const {
@@ -47,7 +47,7 @@ struct AttributeEncoder {
   }
 
   proto::AttributeProto& message;
-  PendingModel& pending;
+  ExportedModel& exported;
 };
 
 }  // namespace
@@ -74,13 +74,13 @@ void encode_type(const Type& type, proto::TypeProto& message) {
 }
 
 void encode_attribute(const std::string& name, const Attribute& value, proto::AttributeProto& message,
-                      PendingModel& pending) {
+                      ExportedModel& exported) {
   message.Clear();
   message.set_name(name);
-  message.set_type(std::visit(AttributeEncoder{message, pending}, value));
+  message.set_type(std::visit(AttributeEncoder{message, exported}, value));
 }
 
-void encode_sparse(const Array& value, proto::SparseTensorProto& message, PendingModel& pending) {
+void encode_sparse(const Array& value, proto::SparseTensorProto& message, ExportedModel& exported) {
   const size_t width = size_of(value.dtype());
   Shape offsets;
   std::string bytes;
@@ -90,8 +90,8 @@ void encode_sparse(const Array& value, proto::SparseTensorProto& message, Pendin
     offsets.push_back(i);
     bytes += element;
   }
-  pending.fill(*message.mutable_values(), Array::view(bytes.data(), value.dtype(), {std::ssize(offsets)}).clone());
-  pending.fill(*message.mutable_indices(), Array(offsets));
+  exported.fill(*message.mutable_values(), Array::view(bytes.data(), value.dtype(), {std::ssize(offsets)}).clone());
+  exported.fill(*message.mutable_indices(), Array(offsets));
 }
 
 }  // namespace regraft::onnx

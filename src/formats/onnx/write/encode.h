@@ -12,9 +12,9 @@ namespace regraft::onnx {
 void encode_type(const Type& type, proto::TypeProto& message);
 
 void encode_attribute(const std::string& name, const Attribute& value, proto::AttributeProto& message,
-                      PendingModel& pending);
+                      ExportedModel& exported);
 
 /// Stores the elements that are not zero.
-void encode_sparse(const Array& value, proto::SparseTensorProto& message, PendingModel& pending);
+void encode_sparse(const Array& value, proto::SparseTensorProto& message, ExportedModel& exported);
 
 }  // namespace regraft::onnx

@@ -38,12 +38,12 @@ std::string identity_of(const Array& value) {
 
 class GraphWriter {
  public:
-  GraphWriter(const ir::Graph& graph, PendingModel& pending)
+  GraphWriter(const ir::Graph& graph, ExportedModel& exported)
       : graph_(graph),
         nodes_(ir::ancestors(graph.nodes())),
         declarations_(nodes_),
-        pending_(pending),
-        main_(*pending.model->mutable_graph()) {}
+        exported_(exported),
+        main_(*exported.model->mutable_graph()) {}
 
   void write(bool keeps_defaults) {
     name_values();
@@ -108,12 +108,12 @@ class GraphWriter {
     if (record && record->sparse_initializer) {
       proto::SparseTensorProto& tensor = *main_.add_sparse_initializer() = *record->sparse_initializer;
       tensor.mutable_values()->set_name(name_of(node.output()));
-      if (node.cell) encode_sparse(node.cell->read(), tensor, pending_);
+      if (node.cell) encode_sparse(node.cell->read(), tensor, exported_);
     } else if (node.role != ir::Role::input) {
       proto::TensorProto& tensor = *main_.add_initializer();
       if (record) tensor = *record->initializer;
       tensor.set_name(name_of(node.output()));
-      if (node.cell) pending_.fill(tensor, node.cell->read());
+      if (node.cell) exported_.fill(tensor, node.cell->read());
       if (!record) record_role(node, tensor);
       if (tensor.data_location() == proto::TensorProto::EXTERNAL)
         unsupported("{}: {}", node.describe(), record->obstacle);
@@ -136,7 +136,7 @@ class GraphWriter {
     for (const Tensor output : node.outputs()) message.add_output(name_of(output));
     message.set_name(node.name().empty() ? node_names_.claim_like(message.output(0)) : node.name());
     for (const auto& [name, value] : node.params.as<Standard>().attrs) {
-      encode_attribute(name, value, *message.add_attribute(), pending_);
+      encode_attribute(name, value, *message.add_attribute(), exported_);
     }
     for (const ir::Region& region : node.regions) {
       proto::AttributeProto& attribute = *message.add_attribute();
@@ -189,19 +189,19 @@ class GraphWriter {
     }
     drop_training_outputs(node, message);
     if (node.cell) return write_constant(node, *message.mutable_attribute(0));
-    update_attributes(node, message, pending_);
-    ExternalValues({&node}).fill_in(message, pending_);
+    update_attributes(node, message, exported_);
+    ExternalValues({&node}).fill_in(message, exported_);
     if (!record_of(node)->is_call) rebind_subgraphs(message, {first_capture, inputs.end()}, values_);
   }
 
   /// A Constant node may have been assigned to, and its short forms are not in every opset.
   void write_constant(const ir::Node& node, proto::AttributeProto& attribute) {
     const Array value = node.cell->read();
-    if (attribute.has_t()) return pending_.fill(*attribute.mutable_t(), value);
+    if (attribute.has_t()) return exported_.fill(*attribute.mutable_t(), value);
     constexpr int kShortFormsSince = 12;
     const bool is_allowed =
-        standard_opset(*pending_.model) >= std::min<int64_t>(record_of(node)->opset, kShortFormsSince);
-    if (!is_allowed || !(constant_of(node.attrs) == value)) encode_attribute("value", value, attribute, pending_);
+        standard_opset(*exported_.model) >= std::min<int64_t>(record_of(node)->opset, kShortFormsSince);
+    if (!is_allowed || !(constant_of(node.attrs) == value)) encode_attribute("value", value, attribute, exported_);
   }
 
   // The interface.
@@ -212,7 +212,7 @@ class GraphWriter {
       const Record* record = record_of(*node);
       if (!record || !record->input || node->role == ir::Role::input) continue;
       const bool is_default = keeps_defaults && model_of(*node).ir_version() >= kSeparateInitializers;
-      if (is_default || pending_.model->ir_version() < kSeparateInitializers)
+      if (is_default || exported_.model->ir_version() < kSeparateInitializers)
         inputs.emplace_back(name_of(node->output()), node->output());
     }
     if (keeps_defaults && inputs.size() > graph_.inputs.size()) restore_order(inputs);
@@ -235,7 +235,7 @@ class GraphWriter {
       declarations_.declare(output, key, *main_.add_output());
       if (name_of(output) == key) continue;
       constexpr int kListIdentitySince = 14;
-      if (output->type().is_list() && standard_opset(*pending_.model) < kListIdentitySince) {
+      if (output->type().is_list() && standard_opset(*exported_.model) < kListIdentitySince) {
         throw OpsetTooOld{kListIdentitySince, text("the output {} is a sequence under a second name", quote(key))};
       }
       proto::NodeProto& identity = *main_.add_node();
@@ -249,7 +249,7 @@ class GraphWriter {
   const ir::Graph& graph_;
   const ir::Nodes nodes_;
   const Declarations declarations_;
-  PendingModel& pending_;
+  ExportedModel& exported_;
   proto::GraphProto& main_;
 
   NameSet values_;
@@ -261,8 +261,8 @@ class GraphWriter {
 
 }  // namespace
 
-void write_graph(const ir::Graph& prepared, bool keeps_defaults, PendingModel& pending) {
-  GraphWriter(prepared, pending).write(keeps_defaults);
+void write_graph(const ir::Graph& prepared, bool keeps_defaults, ExportedModel& exported) {
+  GraphWriter(prepared, exported).write(keeps_defaults);
 }
 
 }  // namespace regraft::onnx

@@ -5,8 +5,8 @@
 
 namespace regraft::onnx {
 
-/// Fills the pending's empty graph from one that `prepare_export` gave. With `keeps_defaults`, an initializer that was
+/// Fills the model's empty graph from one that `prepare_export` gave. With `keeps_defaults`, an initializer that was
 /// also an input stays one.
-void write_graph(const ir::Graph& prepared, bool keeps_defaults, PendingModel& pending);
+void write_graph(const ir::Graph& prepared, bool keeps_defaults, ExportedModel& exported);
 
 }  // namespace regraft::onnx

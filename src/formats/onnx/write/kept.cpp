@@ -99,31 +99,31 @@ void ExternalValues::gather(const ir::Node& node, std::unordered_set<const ir::G
   }
 }
 
-void ExternalValues::fill_in(proto::TensorProto& tensor, PendingModel& pending) const {
+void ExternalValues::fill_in(proto::TensorProto& tensor, ExportedModel& exported) const {
   const std::string place = place_of(tensor);
   if (place.empty()) return;
   const auto value = values_.find(place);
   if (value == values_.end()) unsupported("the external data of the tensor {} was not read", quote(tensor.name()));
-  pending.fill(tensor, value->second);
+  exported.fill(tensor, value->second);
 }
 
-void ExternalValues::fill_in(proto::NodeProto& node, PendingModel& pending) const {
+void ExternalValues::fill_in(proto::NodeProto& node, ExportedModel& exported) const {
   const auto fill_sparse = [&](proto::SparseTensorProto& tensor) {
-    fill_in(*tensor.mutable_values(), pending);
-    fill_in(*tensor.mutable_indices(), pending);
+    fill_in(*tensor.mutable_values(), exported);
+    fill_in(*tensor.mutable_indices(), exported);
   };
   for (proto::AttributeProto& attribute : *node.mutable_attribute()) {
-    if (attribute.has_t()) fill_in(*attribute.mutable_t(), pending);
+    if (attribute.has_t()) fill_in(*attribute.mutable_t(), exported);
     if (attribute.has_sparse_tensor()) fill_sparse(*attribute.mutable_sparse_tensor());
   }
   for (proto::GraphProto* graph : subgraphs_in(node)) {
-    for (proto::TensorProto& tensor : *graph->mutable_initializer()) fill_in(tensor, pending);
+    for (proto::TensorProto& tensor : *graph->mutable_initializer()) fill_in(tensor, exported);
     std::ranges::for_each(*graph->mutable_sparse_initializer(), fill_sparse);
-    for (proto::NodeProto& inner : *graph->mutable_node()) fill_in(inner, pending);
+    for (proto::NodeProto& inner : *graph->mutable_node()) fill_in(inner, exported);
   }
 }
 
-void update_attributes(const ir::Node& node, proto::NodeProto& message, PendingModel& pending) {
+void update_attributes(const ir::Node& node, proto::NodeProto& message, ExportedModel& exported) {
   const Attributes& as_read = record_of(node)->attrs;
   auto& written = *message.mutable_attribute();
   const auto is_removed = [&](const proto::AttributeProto& each) {
@@ -135,7 +135,7 @@ void update_attributes(const ir::Node& node, proto::NodeProto& message, PendingM
     const auto found = std::ranges::find(written, name, &proto::AttributeProto::name);
     if (found != written.end() && found->has_tp())
       unsupported("{}: a change to the type {} cannot be written", node.describe(), quote(name));
-    encode_attribute(name, value, found == written.end() ? *written.Add() : *found, pending);
+    encode_attribute(name, value, found == written.end() ? *written.Add() : *found, exported);
   }
 }
 

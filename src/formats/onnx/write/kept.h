@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "formats/onnx/write/names.h"
+#include "formats/names.h"
 #include "formats/onnx/write/storage.h"
 #include "ir/graph.h"
 
@@ -16,18 +16,18 @@ class ExternalValues {
   explicit ExternalValues(const ir::Nodes& nodes);
 
   /// Gives those in a copied message their values.
-  void fill_in(proto::NodeProto& node, PendingModel& pending) const;
+  void fill_in(proto::NodeProto& node, ExportedModel& exported) const;
 
  private:
   void gather(const ir::Node& node, std::unordered_set<const ir::Graph*>& seen);
-  void fill_in(proto::TensorProto& tensor, PendingModel& pending) const;
+  void fill_in(proto::TensorProto& tensor, ExportedModel& exported) const;
 
   /// By where they were.
   std::map<std::string, Array> values_;
 };
 
 /// Gives a copied message the attributes that its node has now. Those that were not edited stay as they are.
-void update_attributes(const ir::Node& node, proto::NodeProto& message, PendingModel& pending);
+void update_attributes(const ir::Node& node, proto::NodeProto& message, ExportedModel& exported);
 
 /// Makes the subgraphs of a copied node read their captures under these names, in the order of `captures_of`, and
 /// renames what they define under a name that the main graph has.

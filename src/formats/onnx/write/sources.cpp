@@ -127,10 +127,6 @@ int standard_opset(const proto::ModelProto& model) {
   return model.opset_import().empty() ? 1 : 0;
 }
 
-const proto::ModelProto& model_of(const ir::Node& node) {
-  return static_cast<const OnnxDialect&>(*node.dialect).model();
-}
-
 Sources::Sources(const ir::Graph& graph) {
   for (const ir::Node* node : graph.nodes()) {
     if (record_of(*node) && std::ranges::count(models_, &model_of(*node)) == 0) models_.push_back(&model_of(*node));
@@ -169,9 +165,9 @@ bool Sources::keeps(const ir::Node& node, int opset) const {
   });
 }
 
-PendingModel Sources::start_model(const ir::Graph& prepared, int opset) const {
-  PendingModel pending;
-  proto::ModelProto& model = *pending.model;
+ExportedModel Sources::start_model(const ir::Graph& prepared, int opset) const {
+  ExportedModel exported;
+  proto::ModelProto& model = *exported.model;
   if (models_.empty()) {
     model.set_producer_name("regraft");
     model.set_producer_version(version());
@@ -209,10 +205,10 @@ PendingModel Sources::start_model(const ir::Graph& prepared, int opset) const {
     for (const proto::FunctionProto& function : source->functions()) {
       if (find_namesake(model, function)) continue;
       proto::FunctionProto& copy = *model.add_functions() = function;
-      for (proto::NodeProto& node : *copy.mutable_node()) values.fill_in(node, pending);
+      for (proto::NodeProto& node : *copy.mutable_node()) values.fill_in(node, exported);
     }
   }
-  return pending;
+  return exported;
 }
 
 }  // namespace regraft::onnx

@@ -9,9 +9,6 @@ namespace regraft::onnx {
 /// The version of the standard domain that a model imports, or 0.
 int standard_opset(const proto::ModelProto& model);
 
-/// The model that an ONNX node was read from.
-const proto::ModelProto& model_of(const ir::Node& node);
-
 /// The ONNX files that a graph has nodes from, and what can be taken over from them.
 class Sources {
  public:
@@ -25,7 +22,7 @@ class Sources {
 
   /// A model with an empty graph: the metadata of the first source, and the imports and functions that `prepared`
   /// needs.
-  PendingModel start_model(const ir::Graph& prepared, int opset) const;
+  ExportedModel start_model(const ir::Graph& prepared, int opset) const;
 
  private:
   /// False if a function of an earlier source has the same name and another meaning.

@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "formats/onnx/decode.h"
 #include "formats/onnx/dtypes.h"
+#include "formats/onnx/properties.h"
 #include "regraft/message.h"
 
 namespace regraft::onnx {
@@ -48,36 +49,32 @@ std::string field_header(int number, size_t length) {
 }
 
 /// Moves the large tensors to a file of their own, and points them to their places.
-void write_external_data(PendingModel& pending, const fs::path& path) {
+void write_external_data(ExportedModel& exported, const fs::path& path) {
   const auto is_small = [](const auto& entry) { return entry.second.bytes() < kSmallestExternal; };
   replace_file(path, [&](FileWriter& file) {
-    for (const auto& entry : pending.values) {
+    for (const auto& entry : exported.values) {
       if (is_small(entry)) continue;
       const auto& [tensor, value] = entry;
       file.write(std::string(-file.size() % kAlignment, '\0'));
       tensor->set_data_location(proto::TensorProto::EXTERNAL);
-      for (const auto& [key, content] : {std::pair{"location", path.filename().string()},
-                                         {"offset", std::to_string(file.size())},
-                                         {"length", std::to_string(value.bytes())}}) {
-        proto::StringStringEntryProto& field = *tensor->add_external_data();
-        field.set_key(key);
-        field.set_value(content);
-      }
+      add_property(*tensor->mutable_external_data(), "location", path.filename());
+      add_property(*tensor->mutable_external_data(), "offset", std::to_string(file.size()));
+      add_property(*tensor->mutable_external_data(), "length", std::to_string(value.bytes()));
       file.write(bytes_of(value));
     }
   });
-  std::erase_if(pending.values, std::not_fn(is_small));
+  std::erase_if(exported.values, std::not_fn(is_small));
 }
 
-void write_model(PendingModel pending, const std::string& path) {
+void write_model(ExportedModel exported, const std::string& path) {
   replace_file(path, [&](FileWriter& file) {
-    serialize(std::move(pending), [&](std::string_view bytes) { file.write(bytes); });
+    serialize(std::move(exported), [&](std::string_view bytes) { file.write(bytes); });
   });
 }
 
 }  // namespace
 
-void PendingModel::fill(proto::TensorProto& tensor, const Array& value) {
+void ExportedModel::fill(proto::TensorProto& tensor, const Array& value) {
   drop_data(tensor);
   tensor.clear_external_data();
   if (tensor.data_location() == proto::TensorProto::EXTERNAL) tensor.clear_data_location();
@@ -87,10 +84,10 @@ void PendingModel::fill(proto::TensorProto& tensor, const Array& value) {
 }
 
 // Protobuf serialises everything but the elements of the initializers, which go from their arrays to the file.
-void serialize(PendingModel pending, const ByteSink& sink) {
-  std::unordered_map<proto::TensorProto*, Array> values(pending.values.begin(), pending.values.end());
+void serialize(ExportedModel exported, const ByteSink& sink) {
+  std::unordered_map<proto::TensorProto*, Array> values(exported.values.begin(), exported.values.end());
   google::protobuf::RepeatedPtrField<proto::TensorProto> initializers;
-  std::unique_ptr<proto::GraphProto> graph(pending.model->release_graph());
+  std::unique_ptr<proto::GraphProto> graph(exported.model->release_graph());
   graph->mutable_initializer()->Swap(&initializers);
 
   std::vector<std::pair<std::string, Array>> pieces;
@@ -103,7 +100,7 @@ void serialize(PendingModel pending, const ByteSink& sink) {
                         value);
   }
   for (const auto& [tensor, value] : values) tensor->set_raw_data(std::string(bytes_of(value)));
-  const std::string outside = pending.model->SerializeAsString();
+  const std::string outside = exported.model->SerializeAsString();
   size_t size = graph->ByteSizeLong();
   for (const auto& [head, value] : pieces) size += head.size() + value.bytes();
   const std::string header = field_header(proto::ModelProto::kGraphFieldNumber, size);
@@ -120,16 +117,16 @@ void serialize(PendingModel pending, const ByteSink& sink) {
   }
 }
 
-void store(PendingModel pending, const std::string& path) {
+void store(ExportedModel exported, const std::string& path) {
   // Each tensor also lengthens the headers of the messages around it.
   constexpr size_t kMostOverhead = 64;
-  size_t size = pending.model->ByteSizeLong();
-  for (const auto& [tensor, value] : pending.values) size += value.bytes() + kMostOverhead;
-  if (size <= kLargestFile) return write_model(std::move(pending), path);
+  size_t size = exported.model->ByteSizeLong();
+  for (const auto& [tensor, value] : exported.values) size += value.bytes() + kMostOverhead;
+  if (size <= kLargestFile) return write_model(std::move(exported), path);
   replace_together(path, [&](const fs::path& folder) {
-    const fs::path draft = folder / fs::path(path).filename();
-    write_external_data(pending, draft.string() + ".data");
-    write_model(std::move(pending), draft);
+    const fs::path staged = folder / fs::path(path).filename();
+    write_external_data(exported, staged.string() + ".data");
+    write_model(std::move(exported), staged);
   });
 }
 

@@ -11,7 +11,7 @@
 namespace regraft::onnx {
 
 /// A model whose tensors do not hold their elements yet, so that those are never copied.
-struct PendingModel {
+struct ExportedModel {
   std::unique_ptr<proto::ModelProto> model = std::make_unique<proto::ModelProto>();
   /// Each tensor lies somewhere in `model`.
   std::vector<std::pair<proto::TensorProto*, Array>> values;
@@ -21,9 +21,9 @@ struct PendingModel {
 };
 
 /// The bytes of one file. Throws if they exceed 2 GiB.
-void serialize(PendingModel pending, const ByteSink& sink);
+void serialize(ExportedModel exported, const ByteSink& sink);
 
 /// Writes one file, or if that would exceed 2 GiB, also `path`.data.
-void store(PendingModel pending, const std::string& path);
+void store(ExportedModel exported, const std::string& path);
 
 }  // namespace regraft::onnx

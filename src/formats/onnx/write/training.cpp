@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "formats/onnx/dialect.h"
-#include "ir/order.h"
+#include "ir/queries.h"
 #include "ops/training.h"
 
 namespace regraft::onnx {
@@ -28,18 +28,16 @@ void visit_names(proto::GraphProto& graph, const std::function<void(std::string&
 }
 
 /// The algorithm continues the main graph, so it reads that graph's names and must define none of them again.
-class Joiner {
+class AlgorithmLinker {
  public:
-  Joiner(PendingModel& pending, const ir::Graph& graph, const SaveOptions& options)
-      : pending_(pending), graph_(graph), inputs_(options.inputs.value_or(graph.inputs)) {
-    visit_names(*pending.model->mutable_graph(), [&](const std::string& name) { taken_.insert(name); });
-    for (const auto& [tensor, value] : pending.values) stored_.emplace(tensor->name(), value);
-    ir::Nodes roots;
-    for (const auto& [name, output] : *options.outputs) roots.push_back(&output->producer());
-    for (const ir::Node* node : ir::ancestors(roots)) in_main_.insert(node);
+  AlgorithmLinker(ExportedModel& exported, const ir::Graph& graph, const SaveOptions& options)
+      : exported_(exported), graph_(graph), inputs_(options.inputs.value_or(graph.inputs)) {
+    visit_names(*exported.model->mutable_graph(), [&](const std::string& name) { taken_.insert(name); });
+    for (const auto& [tensor, value] : exported.values) stored_.emplace(tensor->name(), value);
+    for (const ir::Node* node : ir::nodes_behind(*options.outputs)) in_main_.insert(node);
   }
 
-  void join(proto::TrainingInfoProto& info) {
+  void link(proto::TrainingInfoProto& info) {
     proto::GraphProto& algorithm = *info.mutable_algorithm();
     algorithm.set_name("algorithm");
     google::protobuf::RepeatedPtrField<proto::ValueInfoProto> inputs;
@@ -90,7 +88,7 @@ class Joiner {
       claim(name, name);
       proto::TensorProto& initializer = *algorithm.add_initializer();
       initializer.set_name(name);
-      pending_.fill(initializer, leaf.cell->read());
+      exported_.fill(initializer, leaf.cell->read());
     } else if (stored_[name] == leaf.cell->read()) {
       renamed_[name] = name;
     } else {
@@ -101,7 +99,7 @@ class Joiner {
     }
   }
 
-  PendingModel& pending_;
+  ExportedModel& exported_;
   const ir::Graph& graph_;
   NamedTensors inputs_;
   std::unordered_set<const ir::Node*> in_main_;
@@ -112,15 +110,15 @@ class Joiner {
 
 }  // namespace
 
-void add_training_info(PendingModel& pending, PendingModel algorithm, const ir::Graph& graph,
+void add_training_info(ExportedModel& exported, ExportedModel algorithm, const ir::Graph& graph,
                        const SaveOptions& options) {
-  proto::ModelProto& model = *pending.model;
-  Joiner joiner(pending, graph, options);
+  proto::ModelProto& model = *exported.model;
+  AlgorithmLinker linker(exported, graph, options);
   proto::TrainingInfoProto& info =
       model.training_info().empty() ? *model.add_training_info() : *model.mutable_training_info(0);
   info.set_allocated_algorithm(algorithm.model->release_graph());
-  pending.values.insert(pending.values.end(), algorithm.values.begin(), algorithm.values.end());
-  joiner.join(info);
+  exported.values.insert(exported.values.end(), algorithm.values.begin(), algorithm.values.end());
+  linker.link(info);
   constexpr int64_t kTrainingInfoSince = 7;
   model.set_ir_version(std::max({model.ir_version(), algorithm.model->ir_version(), kTrainingInfoSince}));
 }

@@ -7,9 +7,9 @@
 // Writing what training adds to a model.
 namespace regraft::onnx {
 
-/// Moves `algorithm`, a pending of the step that `stateless_step` gave for `graph`, into the `training_info` of
-/// `pending`, which `graph` and `options` gave.
-void add_training_info(PendingModel& pending, PendingModel algorithm, const ir::Graph& graph,
+/// Moves `algorithm`, the model of the step that `stateless_step` gave for `graph`, into the `training_info` of
+/// `exported`, which `graph` and `options` gave.
+void add_training_info(ExportedModel& exported, ExportedModel algorithm, const ir::Graph& graph,
                        const SaveOptions& options);
 
 /// Makes the copy of a node's message say what `release_training_mode` did to the node.

@@ -1,9 +1,9 @@
 #include "formats/tf/checkpoint/checkpoint.h"
 
+#include <fnmatch.h>
 #include <google/protobuf/io/tokenizer.h>
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 #include <optional>
 
@@ -17,12 +17,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kShardPattern = "-#####-of-#####";
 
-bool has_shard_suffix(std::string_view name) {
-  const auto matches = [](char wanted, char c) {
-    return wanted == c || (wanted == '#' && (c == '?' || std::isdigit(static_cast<unsigned char>(c)) != 0));
-  };
-  return name.size() >= kShardPattern.size() &&
-         std::ranges::equal(kShardPattern, name.substr(name.size() - kShardPattern.size()), matches);
+bool has_shard_suffix(const std::string& name) {
+  return fnmatch("*-[0-9?][0-9?][0-9?][0-9?][0-9?]-of-[0-9?][0-9?][0-9?][0-9?][0-9?]", name.c_str(), 0) == 0;
 }
 
 std::string to_prefix(std::string path) {

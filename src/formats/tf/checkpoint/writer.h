@@ -21,7 +21,7 @@ class CheckpointWriter {
 
   bool empty() const { return entries_.empty(); }
 
-  /// Writes two files, one after the other, so `prefix` should lie in a draft.
+  /// Writes two files, one after the other, so `prefix` should lie in a scratch folder.
   void write(const std::string& prefix) const;
 
  private:

@@ -6,7 +6,7 @@
 #include "formats/selection.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
-#include "formats/tf/write/model_builder.h"
+#include "formats/tf/write/meta_graph.h"
 
 namespace regraft::tf {
 namespace {
@@ -35,7 +35,7 @@ std::optional<Copy> copy_of(const ir::Node& node) {
 
 class Renaming {
  public:
-  Renaming(const Copy& copy, ModelBuilder& builder) : copy_(copy), builder_(builder) {}
+  Renaming(const Copy& copy, MetaGraphBuilder& builder) : copy_(copy), builder_(builder) {}
 
   /// Each of these returns whether what it renames has been written.
 
@@ -130,7 +130,7 @@ class Renaming {
   }
 
   const Copy& copy_;
-  ModelBuilder& builder_;
+  MetaGraphBuilder& builder_;
 };
 
 template <class Context>
@@ -145,7 +145,7 @@ NameList renamed_contexts(const NameList& items, const Renaming& renaming) {
 
 }  // namespace
 
-void ModelBuilder::add_collections() {
+void MetaGraphBuilder::add_collections() {
   std::vector<Copy> copies;
   for (const ir::Node* node : nodes) {
     const std::optional<Copy> copy = copy_of(*node);

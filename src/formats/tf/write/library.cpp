@@ -18,10 +18,8 @@ proto::OpDef::ArgDef& new_argument(proto::FunctionDef& function, proto::DataType
 }  // namespace
 
 proto::FunctionDef& Library::add(const std::string& wanted) {
-  std::string name = wanted;
-  for (size_t suffix = names_.size(); !names_.insert(name).second; ++suffix) name = text("{}_{}", wanted, suffix);
   proto::FunctionDef& function = *graph_.mutable_library()->add_function();
-  function.mutable_signature()->set_name(name);
+  function.mutable_signature()->set_name(names_.claim_like(wanted));
   return function;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "formats/tf/schema/model.pb.h"
 #include "formats/tf/write/node_list.h"
@@ -42,7 +41,7 @@ class Library {
   proto::GraphDef& graph_;
   bool has_objects_;
   std::vector<RegisteredGradient> gradients_;
-  std::set<std::string> names_;
+  NameSet names_;
   std::map<const proto::MetaGraphDef*, std::map<std::string, const proto::FunctionDef*>> sources_;
   std::map<const proto::FunctionDef*, std::string> adopted_;
 };

@@ -64,16 +64,9 @@ NodeList::NodeList(proto::FunctionDef& function) : nodes_(*function.mutable_node
   for (const proto::OpDef::ArgDef& argument : function.signature().input_arg()) reserve(argument.name());
 }
 
-std::string NodeList::reserve(std::string_view wanted) {
-  const std::string base = valid_name(wanted);
-  std::string name = base;
-  while (!names_.emplace(name, nullptr).second) name = text("{}_{}", base, ++next_suffix_[base]);
-  return name;
-}
-
 const proto::NodeDef* NodeList::find(const std::string& name) const {
-  const auto found = names_.find(name);
-  return found == names_.end() ? nullptr : found->second;
+  const auto found = added_.find(name);
+  return found == added_.end() ? nullptr : found->second;
 }
 
 proto::NodeDef& NodeList::add(const std::string& name, const std::string& op, const Names& inputs,
@@ -83,7 +76,7 @@ proto::NodeDef& NodeList::add(const std::string& name, const std::string& op, co
   node.set_op(op);
   for (const std::string& input : inputs) node.add_input(input);
   for (const auto& [key, value] : attrs) attribute(node, key) = encode_attribute(value);
-  names_[name] = &node;
+  added_[name] = &node;
   return node;
 }
 

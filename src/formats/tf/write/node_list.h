@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "formats/names.h"
 #include "formats/tf/write/encode.h"
 
 namespace regraft::tf {
@@ -21,7 +22,7 @@ class NodeList {
   explicit NodeList(proto::FunctionDef& function);
 
   /// A valid name that nothing else has or will get.
-  std::string reserve(std::string_view wanted);
+  std::string reserve(std::string_view wanted) { return names_.claim_like(valid_name(wanted)); }
   /// Null unless a node of this name has been added.
   const proto::NodeDef* find(const std::string& name) const;
 
@@ -41,9 +42,8 @@ class NodeList {
  private:
   google::protobuf::RepeatedPtrField<proto::NodeDef>& nodes_;
   bool is_function_ = false;
-  /// Null for a name that is only reserved.
-  std::unordered_map<std::string, const proto::NodeDef*> names_;
-  std::unordered_map<std::string, int> next_suffix_;
+  NameSet names_;
+  std::unordered_map<std::string, const proto::NodeDef*> added_;
 };
 
 inline proto::AttrValue& attribute(proto::NodeDef& node, const std::string& name) {

@@ -1,5 +1,5 @@
 // What TensorFlow 1 expects around each variable, and the nodes of a `tf.train.Saver`.
-#include "formats/tf/write/model_builder.h"
+#include "formats/tf/write/meta_graph.h"
 #include "regraft/message.h"
 
 namespace regraft::tf {
@@ -61,7 +61,7 @@ class VariableNodes {
 
 }  // namespace
 
-void ModelBuilder::add_saver(const std::vector<Variable>& variables) {
+void MetaGraphBuilder::add_saver(const std::vector<Variable>& variables) {
   if (variables.empty()) return;
   auto& collections = *model.meta_graph.mutable_collection_def();
   Names keys;

@@ -4,7 +4,7 @@
 
 #include "autodiff/gradient.h"
 #include "formats/tf/nodes.h"
-#include "formats/tf/write/model_builder.h"
+#include "formats/tf/write/meta_graph.h"
 #include "ir/order.h"
 #include "regraft/message.h"
 
@@ -175,7 +175,7 @@ class Servable {
     reference.set_node_id(child);
   }
 
-  ModelBuilder builder_;
+  MetaGraphBuilder builder_;
   std::vector<Variable> variables_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/files.h"
+#include "formats/tf/interface.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/write/node_list.h"
 #include "regraft/message.h"
@@ -11,13 +12,6 @@ namespace regraft::tf {
 namespace {
 
 using TensorInfos = google::protobuf::Map<std::string, proto::TensorInfo>;
-
-/// The keys of the signatures that compute something, unlike that of the init op.
-std::vector<std::string> callable_keys(const proto::MetaGraphDef& meta_graph) {
-  std::vector<std::string> keys = sorted_keys(meta_graph.signature_def());
-  std::erase_if(keys, [](const std::string& key) { return key.starts_with("__saved_model_"); });
-  return keys;
-}
 
 /// A tensor that the loaded signature has too follows the graph's interface, which an edit may have moved.
 Tensor follow(const std::string& name, const ir::Graph& graph, const TensorInfos& loaded, const ir::NamedTensors& now) {
@@ -62,7 +56,7 @@ std::vector<Signature> other_signatures(const ir::Graph& graph) {
   const proto::SignatureDef& loaded =
       file->signature.empty() ? proto::SignatureDef::default_instance() : definitions.at(file->signature);
   std::vector<Signature> signatures;
-  for (const std::string& key : callable_keys(*file->meta_graph)) {
+  for (const std::string& key : signature_keys(*file->meta_graph)) {
     const proto::SignatureDef& original = definitions.at(key);
     const auto inputs = resolve(original.inputs(), graph, loaded.inputs(), graph.inputs);
     const auto outputs = resolve(original.outputs(), graph, loaded.outputs(), graph.outputs);
@@ -74,7 +68,7 @@ std::vector<Signature> other_signatures(const ir::Graph& graph) {
 void check_nothing_lost(const ir::Graph& graph, const Model& model, const std::string& file) {
   const ModelFile* source = source_file(graph);
   if (!source || !is_same_file(source->path, file)) return;
-  std::vector<std::string> lost = callable_keys(*source->meta_graph);
+  std::vector<std::string> lost = signature_keys(*source->meta_graph);
   std::erase_if(lost, [&](const std::string& key) { return model.meta_graph.signature_def().contains(key); });
   if (lost.empty() && model.other_graphs.size() == source->other_graphs.size()) return;
   fail(Error::Kind::file, "cannot save over {}: the edited model would lose {}; save it under another name", file,

@@ -20,11 +20,11 @@ struct Variable {
 ir::Nodes nodes_needed(const ir::Graph& graph, const SaveOptions& options);
 
 /// A graph prepared for TensorFlow, and the file that is made of it.
-struct ModelBuilder {
+struct MetaGraphBuilder {
   /// `others` are signatures to be written beside the interface that the options give.
-  ModelBuilder(ir::Graph& source, const SaveOptions& options, Storage storage,
-               const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others = {},
-               bool has_objects = false);
+  MetaGraphBuilder(ir::Graph& source, const SaveOptions& options, Storage storage,
+                   const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others = {},
+                   bool has_objects = false);
 
   /// Among `nodes`.
   ir::Nodes variable_leaves() const;

@@ -1,4 +1,4 @@
-#include "formats/tf/write/model_builder.h"
+#include "formats/tf/write/meta_graph.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -85,7 +85,7 @@ std::function<bool(const ir::Node&)> keeping(Storage storage) {
 }
 
 /// Writes the nodes so that `key:0` is each tensor of the interface.
-void write_under_keys(ModelBuilder& builder) {
+void write_under_keys(MetaGraphBuilder& builder) {
   const auto is_own_name = [](const std::string& key, Tensor tensor) {
     return is_tf(tensor->producer()) && tensor->name() == with_index(key);
   };
@@ -116,7 +116,7 @@ void write_under_keys(ModelBuilder& builder) {
 }
 
 /// Takes away the placeholders for what lay outside the scope, as TensorFlow does. Returns whether there were any.
-bool leave_open(ModelBuilder& builder) {
+bool leave_open(MetaGraphBuilder& builder) {
   bool found = false;
   for (const auto& [key, input] : builder.graph->inputs) {
     const std::string& name = input->producer().name();
@@ -131,7 +131,7 @@ bool leave_open(ModelBuilder& builder) {
 }
 
 /// The parts of an op, which may group others, that assign to no variable.
-void add_harmless_parts(ir::Node& node, const ModelBuilder& builder, Names& parts) {
+void add_harmless_parts(ir::Node& node, const MetaGraphBuilder& builder, Names& parts) {
   if (std::ranges::none_of(ir::ancestors({&node}), [](const ir::Node* each) { return changes_variable(*each); })) {
     parts.push_back("^" + *builder.writer.name_of(node));
   } else if (is_op(node, "NoOp")) {
@@ -140,7 +140,7 @@ void add_harmless_parts(ir::Node& node, const ModelBuilder& builder, Names& part
 }
 
 /// The init op fills tables from the assets, so they go along if its nodes do.
-void add_initialization(ModelBuilder& builder, const ModelFile& file) {
+void add_initialization(MetaGraphBuilder& builder, const ModelFile& file) {
   constexpr const char* kMainOp = "saved_model_main_op";
   constexpr const char* kAssets = "saved_model_assets";
   const proto::MetaGraphDef& source = *file.meta_graph;
@@ -163,18 +163,15 @@ void add_initialization(ModelBuilder& builder, const ModelFile& file) {
 }  // namespace
 
 ir::Nodes nodes_needed(const ir::Graph& graph, const SaveOptions& options) {
-  ir::Nodes roots;
-  for (const auto& [key, output] : options.outputs.value_or(graph.outputs)) {
-    ir::check_member(graph, output);
-    roots.push_back(&output->producer());
-  }
-  return ir::ancestors(roots);
+  const NamedTensors& outputs = options.outputs ? *options.outputs : graph.outputs;
+  for (const auto& [key, output] : outputs) ir::check_member(graph, output);
+  return ir::nodes_behind(outputs);
 }
 
-ModelBuilder::ModelBuilder(ir::Graph& source, const SaveOptions& options, Storage storage,
-                           const std::function<bool(const ir::Node&)>& keeps, const std::vector<Signature>& others,
-                           bool has_objects)
-    : scope_prefix(options.scope.value_or("")),
+MetaGraphBuilder::MetaGraphBuilder(ir::Graph& source, const SaveOptions& options, Storage storage,
+                                   const std::function<bool(const ir::Node&)>& keeps,
+                                   const std::vector<Signature>& others, bool has_objects)
+    : scope_prefix(ir::prefix_of(options.scope.value_or(""))),
       library(*model.meta_graph.mutable_graph_def(), has_objects),
       writer(list, library, storage) {
   const ExportTarget target{.keeps = keeps,
@@ -185,7 +182,6 @@ ModelBuilder::ModelBuilder(ir::Graph& source, const SaveOptions& options, Storag
                             .assigns = changes_variable};
   graph = prepare(source, options, target, others, signatures);
   nodes = without_savers(*graph);
-  if (!scope_prefix.empty() && !scope_prefix.ends_with('/')) scope_prefix += '/';
   const std::unordered_set<const ir::Node*> written(nodes.begin(), nodes.end());
   std::erase_if(graph->outputs, [&](const auto& output) { return !written.contains(&output.second->producer()); });
   for (const std::string& key : own_keys(source, others))
@@ -193,13 +189,13 @@ ModelBuilder::ModelBuilder(ir::Graph& source, const SaveOptions& options, Storag
   model.meta_graph.mutable_graph_def()->mutable_versions()->set_producer(producer_of(nodes));
 }
 
-ir::Nodes ModelBuilder::variable_leaves() const {
+ir::Nodes MetaGraphBuilder::variable_leaves() const {
   ir::Nodes leaves = nodes;
   std::erase_if(leaves, [&](const ir::Node* node) { return !writer.is_variable_leaf(*node); });
   return leaves;
 }
 
-std::vector<Variable> ModelBuilder::name_variables() {
+std::vector<Variable> MetaGraphBuilder::name_variables() {
   std::vector<Variable> variables;
   for (const ir::Node* leaf : variable_leaves()) {
     const std::string name = list.reserve(
@@ -210,7 +206,7 @@ std::vector<Variable> ModelBuilder::name_variables() {
   return variables;
 }
 
-void ModelBuilder::write_nodes() {
+void MetaGraphBuilder::write_nodes() {
   for (ir::Node* node : nodes) {
     const std::string frame = attribute_or(*node, "frame_name", std::string());
     if (is_enter(*node) && frame.starts_with(scope_prefix))
@@ -219,7 +215,7 @@ void ModelBuilder::write_nodes() {
   writer.write(nodes);
 }
 
-void ModelBuilder::add_signature(const Signature& signature, const Names& inputs, const Names& outputs) {
+void MetaGraphBuilder::add_signature(const Signature& signature, const Names& inputs, const Names& outputs) {
   proto::SignatureDef& definition = (*model.meta_graph.mutable_signature_def())[signature.key];
   definition.set_method_name(signature.original ? signature.original->method_name() : "tensorflow/serving/predict");
   const auto describe = [](proto::TensorInfo& info, const std::string& name, Tensor tensor) {
@@ -234,7 +230,7 @@ void ModelBuilder::add_signature(const Signature& signature, const Names& inputs
 }
 
 Model frozen_graph(ir::Graph& graph, const SaveOptions& options) {
-  ModelBuilder builder(graph, options, Storage::constants, keeping(Storage::constants));
+  MetaGraphBuilder builder(graph, options, Storage::constants, keeping(Storage::constants));
   // What initialises or trains the variables has no use without them.
   if (!builder.graph->outputs.empty() &&
       std::ranges::any_of(builder.nodes, [](const ir::Node* node) { return is_variable(*node); })) {
@@ -249,14 +245,14 @@ Model frozen_graph(ir::Graph& graph, const SaveOptions& options) {
 }
 
 Model graph_for_viewing(ir::Graph& graph, const SaveOptions& options) {
-  ModelBuilder builder(graph, options, Storage::variables, keeping(Storage::variables));
+  MetaGraphBuilder builder(graph, options, Storage::variables, keeping(Storage::variables));
   write_under_keys(builder);
   return std::move(builder.model);
 }
 
 Model graph_with_saver(ir::Graph& graph, const SaveOptions& options, Unbound unbound,
                        const std::vector<Signature>& others) {
-  ModelBuilder builder(graph, options, Storage::variables, keeping(Storage::variables), others);
+  MetaGraphBuilder builder(graph, options, Storage::variables, keeping(Storage::variables), others);
   const bool is_open = unbound == Unbound::left_open && leave_open(builder);
   const std::vector<Variable> variables = builder.name_variables();
   builder.write_nodes();

@@ -1,4 +1,4 @@
-#include "edit/channel_run.h"
+#include "edit/channel_affine.h"
 
 #include <algorithm>
 #include <cmath>
@@ -11,11 +11,11 @@
 namespace regraft {
 
 ir::Node* sole_reader(Tensor tensor) {
-  if (tensor->users().size() != 1 || is_declared_output(tensor)) return nullptr;
+  if (tensor->users().size() != 1 || ir::is_declared_output(tensor)) return nullptr;
   ir::Node* node = tensor->users()[0];
   if (node->output_count() == 0 || !node->control_inputs().empty() || !node->control_users().empty()) return nullptr;
   for (const Tensor output : node->outputs()) {
-    if (output->index() > 0 && is_used(output)) return nullptr;
+    if (output->index() > 0 && ir::is_used(output)) return nullptr;
   }
   return node->output().dtype() == tensor.dtype() && !node->output()->failure ? node : nullptr;
 }
@@ -45,9 +45,9 @@ Array fixed_value(Tensor tensor) {
   return cell ? cell->read() : tensor.graph().compile({tensor}, {})({})[0];
 }
 
-std::optional<ChannelRun> ChannelRun::after(Tensor start, int axis, Tensor bias) {
+std::optional<ChannelAffine> ChannelAffine::after(Tensor start, int axis, Tensor bias) {
   if (!is_float(start.dtype()) || !sole_reader(start) || !start->type().dim(axis).is_static()) return {};
-  ChannelRun run(axis, start->type().dim(axis).size());
+  ChannelAffine run(axis, start->type().dim(axis).size());
   // The bias of a Gemm may be a matrix, and run along the rows.
   const bool is_matrix = bias && bias.has_rank() && bias.rank() > 1;
   if (bias && !run.shift_by(is_matrix ? run.broadcast_vector_of(bias, start) : run.vector_of(bias), 1)) return {};
@@ -57,14 +57,14 @@ std::optional<ChannelRun> ChannelRun::after(Tensor start, int axis, Tensor bias)
   return run.scales_channels_ && is_finite ? std::optional(std::move(run)) : std::nullopt;
 }
 
-Array ChannelRun::aligned(const Values& values) const {
+Array ChannelAffine::aligned(const Values& values) const {
   Shape shape(result().rank() - axis_, 1);
   shape[0] = channels_;
   return {values, shape};
 }
 
 /// A value for each channel, if the operand is fixed and has one element, or one for each along its only long axis.
-std::optional<ChannelRun::Values> ChannelRun::vector_of(Tensor operand) const {
+std::optional<ChannelAffine::Values> ChannelAffine::vector_of(Tensor operand) const {
   if (!operand || !operand->type().is_static() || !is_float(operand.dtype())) return {};
   const Shape shape = operand->type().static_shape();
   const int64_t count = element_count(shape);
@@ -76,19 +76,19 @@ std::optional<ChannelRun::Values> ChannelRun::vector_of(Tensor operand) const {
 }
 
 /// As `vector_of`, for an operand that is broadcast against `x`.
-std::optional<ChannelRun::Values> ChannelRun::broadcast_vector_of(Tensor operand, Tensor x) const {
+std::optional<ChannelAffine::Values> ChannelAffine::broadcast_vector_of(Tensor operand, Tensor x) const {
   if (!operand || !operand->type().is_static() || operand.rank() > x.rank()) return {};
   const int axis = axis_ - (x.rank() - operand.rank());
   const Dim along_channels = axis < 0 ? 1 : operand->type().dim(axis);
   return along_channels == operand->type().element_count() ? vector_of(operand) : std::nullopt;
 }
 
-bool ChannelRun::shift_by(const std::optional<Values>& values, double sign) {
+bool ChannelAffine::shift_by(const std::optional<Values>& values, double sign) {
   for (int64_t c = 0; values && c < channels_; ++c) shift_[c] += sign * (*values)[c];
   return values.has_value();
 }
 
-bool ChannelRun::scale_by(const std::optional<Values>& values, double power) {
+bool ChannelAffine::scale_by(const std::optional<Values>& values, double power) {
   for (int64_t c = 0; values && c < channels_; ++c) {
     const double factor = std::pow((*values)[c], power);
     scale_[c] *= factor;
@@ -97,12 +97,12 @@ bool ChannelRun::scale_by(const std::optional<Values>& values, double power) {
   return values.has_value();
 }
 
-bool ChannelRun::take(const ir::Node& node, Tensor x) {
+bool ChannelAffine::take(const ir::Node& node, Tensor x) {
   const std::optional<BatchNormLayer> norm = node.input(0) == x ? as_batch_norm(node) : std::nullopt;
   return norm ? norm->channel_axis == axis_ && take_batch_norm(*norm) : take_arithmetic(node, x);
 }
 
-bool ChannelRun::take_batch_norm(const BatchNormLayer& norm) {
+bool ChannelAffine::take_batch_norm(const BatchNormLayer& norm) {
   const auto scale = norm.scale ? vector_of(norm.scale) : Values(channels_, 1);
   const auto offset = norm.offset ? vector_of(norm.offset) : Values(channels_, 0);
   const auto mean = vector_of(norm.mean);
@@ -113,7 +113,7 @@ bool ChannelRun::take_batch_norm(const BatchNormLayer& norm) {
   return shift_by(mean, -1) && scale_by(variance, -0.5) && scale_by(scale, 1) && shift_by(offset, 1);
 }
 
-bool ChannelRun::take_arithmetic(const ir::Node& node, Tensor x) {
+bool ChannelAffine::take_arithmetic(const ir::Node& node, Tensor x) {
   if (node.inputs().size() != 2) return false;
   const bool is_first = node.input(0) == x;
   const Tensor other = node.input(is_first ? 1 : 0);

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-namespace regraft::onnx {
+namespace regraft {
 
 /// The names that are in use in one namespace of a file.
 class NameSet {
@@ -26,4 +26,4 @@ class NameSet {
   std::unordered_map<std::string, int> last_suffix_;
 };
 
-}  // namespace regraft::onnx
+}  // namespace regraft

@@ -18,12 +18,12 @@ ir::Nodes fixed_sources(Tensor tensor);
 Array fixed_value(Tensor tensor);
 
 /// The longest run of nodes after a tensor that only scale and shift its channels.
-class ChannelRun {
+class ChannelAffine {
  public:
   using Values = std::vector<double>;
 
   /// Nothing unless the run has a finite scale for each channel. `bias`, if not null, comes before the first node.
-  static std::optional<ChannelRun> after(Tensor start, int axis, Tensor bias = {});
+  static std::optional<ChannelAffine> after(Tensor start, int axis, Tensor bias = {});
 
   const ir::Nodes& nodes() const { return nodes_; }
   Tensor result() const { return nodes_.back()->output(); }
@@ -33,7 +33,8 @@ class ChannelRun {
   Array aligned(const Values& values) const;
 
  private:
-  ChannelRun(int axis, int64_t channels) : axis_(axis), channels_(channels), scale_(channels, 1), shift_(channels, 0) {}
+  ChannelAffine(int axis, int64_t channels)
+      : axis_(axis), channels_(channels), scale_(channels, 1), shift_(channels, 0) {}
 
   std::optional<Values> vector_of(Tensor operand) const;
   std::optional<Values> broadcast_vector_of(Tensor operand, Tensor x) const;
