@@ -352,6 +352,8 @@ std::string encode_hdf5(Hdf5Content content) {
   uint64_t size = 0;
   for (auto& [path, array] : content.datasets) {
     const DType dtype = array.dtype();
+    if (is_complex(dtype))
+      unsupported("{} is complex, which Keras's files cannot hold; use another format", quote(path));
     if (size_of(dtype) < 4 || is_unsigned(dtype)) array = array.cast(is_float(dtype) ? DType::float32 : DType::int64);
     size += array.bytes() + 1000;
   }

@@ -5,7 +5,6 @@
 #include "autodiff/gradient.h"
 #include "formats/export.h"
 #include "formats/onnx/merged.h"
-#include "formats/onnx/raise/node.h"
 #include "formats/onnx/raise/raise.h"
 #include "formats/onnx/write/graph.h"
 #include "formats/onnx/write/sources.h"
@@ -46,18 +45,19 @@ void check_optional_outputs(const ir::Graph& selected, const proto::GraphProto& 
   }
 }
 
-ExportedModel build_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, int opset, bool has_step) {
-  const ExportTarget target{
-      .keeps = [&](const ir::Node& node) { return sources.keeps(node, opset); },
-      .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, opset); },
-      .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, opset); },
+ExportedModel build_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, raising::Target& target,
+                       bool has_step) {
+  const ExportTarget steps{
+      .keeps = [&](const ir::Node& node) { return sources.keeps(node, target); },
+      .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, target); },
+      .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, target); },
       .needs_ranks = true,
       .has_complex = false,
   };
-  const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, target);
+  const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, steps);
   store_as_exported(*prepared, has_step);
-  ExportedModel exported = sources.start_model(*prepared, opset);
-  write_graph(*prepared, !options.inputs, exported);
+  ExportedModel exported = sources.start_model(*prepared, target.opset);
+  write_graph(*prepared, !options.inputs, target, exported);
   return exported;
 }
 
@@ -67,28 +67,31 @@ ExportedModel build_model(const SaveRequest& request) {
   const std::optional<Graph> step = request.step ? std::optional(request.step()) : std::nullopt;
   const std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options);
   const Sources sources(*selected);
-  int opset = options.opset.value_or(default_opset(*selected, sources.opset()));
+  const int opset = options.opset.value_or(default_opset(*selected, sources.opset()));
   if ((opset < kOldestOpset || opset > kNewestOpset) && (opset != sources.opset() || opset == 0)) {
     fail("the opset must be from {} to {}, but is {}", kOldestOpset, kNewestOpset, opset);
   }
-  // One obstacle may hide another, so the opset to recommend is the first that really works.
-  std::optional<std::string> obstacle;
-  while (true) {
-    try {
-      ExportedModel exported = build_at(graph, options, sources, opset, step.has_value());
-      check_optional_outputs(*selected, exported.model->graph());
-      if (step) {
-        add_training_info(exported, build_at(*step->operator->(), {}, sources, opset, true), graph, options);
-      } else {
-        exported.model->clear_training_info();
-      }
-      if (obstacle) unsupported("{}; the lowest opset that can hold this graph is {}", *obstacle, opset);
-      return exported;
-    } catch (const OpsetTooOld& limit) {
-      if (options.opset && !obstacle) obstacle = limit.subject;
-      opset = options.opset ? limit.needed : std::max(limit.needed, kDefaultOpset);
+  const auto build = [&](raising::Target& target) {
+    ExportedModel exported = build_at(graph, options, sources, target, step.has_value());
+    if (target.needed_opset <= target.opset) check_optional_outputs(*selected, exported.model->graph());
+    if (step) {
+      add_training_info(exported, build_at(*step->operator->(), {}, sources, target, true), graph, options);
+    } else {
+      exported.model->clear_training_info();
     }
+    return exported;
+  };
+  raising::Target target = target_at(opset);
+  ExportedModel exported = build(target);
+  const std::string obstacle = target.obstacle;
+  // A pass gathers all that the graph needs. Only a node that was kept, and that the new opset converts, can need more.
+  while (target.needed_opset > target.opset) {
+    target = target_at(std::max(target.needed_opset, options.opset ? 0 : kDefaultOpset));
+    exported = build(target);
   }
+  if (options.opset && target.opset != opset)
+    unsupported("{}; the lowest opset that can hold this graph is {}", obstacle, target.opset);
+  return exported;
 }
 
 }  // namespace

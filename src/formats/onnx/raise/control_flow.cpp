@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "formats/onnx/raise/sequence.h"
+#include "formats/onnx/raise/list.h"
 #include "ir/order.h"
 #include "ops/control_flow.h"
 #include "ops/elementwise.h"
@@ -44,12 +44,13 @@ void count_iterations_of(ir::Node& loop) {
 }
 
 /// Each output of a subgraph must come from a node of its own in that subgraph.
-void set_results(const ir::Node& owner, ir::Graph& region, Tensors results, int opset) {
+void set_results(const ir::Node& owner, ir::Graph& region, Tensors results, Target& target) {
   const CursorScope inside(region, {&region, owner.origin});
   std::unordered_set<Tensor> seen;
   for (Tensor& result : results) {
     if (result->producer().role == ir::Role::computed && seen.insert(result).second) continue;
-    result = result->type().is_list() ? copy_sequence(result, opset) : standard("Identity", {result}, result->type());
+    result =
+        result->type().is_list() ? copy_sequence(result, target.opset) : standard("Identity", {result}, result->type());
   }
   while (!region.results().empty()) region.exit().erase_input(region.results().size() - 1);
   for (const Tensor result : results) region.exit().add_input(result);
@@ -66,22 +67,22 @@ void replace_node(const ir::Node& node, std::string_view op, const Tensors& inpu
   for (size_t i = 0; i < outputs.size(); ++i) ir::replace_uses(outputs[i], raised[i]);
 }
 
-void raise_if(const ir::Node& node, int opset) {
+void raise_if(const ir::Node& node, Target& target) {
   for (size_t i = 0; i < node.output_count(); ++i) {
     if (!compatible(node.region(0).results()[i]->type(), node.region(1).results()[i]->type())) {
-      CoreNode(node, opset).need(11, "branches that give different shapes");
+      CoreNode(node, target).need(11, "branches that give different shapes");
     }
   }
-  for (const ir::Region& region : node.regions) set_results(node, *region.graph, region.graph->results(), opset);
+  for (const ir::Region& region : node.regions) set_results(node, *region.graph, region.graph->results(), target);
   replace_node(node, "If", node.inputs(), node.outputs(),
                {{"then_branch", node.regions[0].graph}, {"else_branch", node.regions[1].graph}});
 }
 
-void raise_while(ir::Node& loop, int opset) {
+void raise_while(ir::Node& loop, Target& target) {
   ir::Graph& body = loop.region();
   const auto is_collected = [](Tensor result) { return raised_as(result, kCollected) != nullptr; };
   // The first Loop must carry something.
-  if (opset < 11 && std::all_of(body.results().begin() + 1, body.results().end(), is_collected)) {
+  if (target.opset < 11 && std::all_of(body.results().begin() + 1, body.results().end(), is_collected)) {
     add_loop_variable(loop, truth(body), Type::of(DType::boolean, {}), [](Tensor same) { return same; });
   }
   const bool is_counted = loop.input(0).dtype() == DType::int64;
@@ -104,16 +105,16 @@ void raise_while(ir::Node& loop, int opset) {
   }
   inputs.insert(inputs.end(), loop.inputs().end() - loop.captures, loop.inputs().end());
 
-  set_results(loop, body, results, opset);
+  set_results(loop, body, results, target);
   std::for_each(collected.rbegin(), collected.rend(), [&](size_t i) { body.erase_parameter(i); });
   body.insert_parameter(1, facts_for(Type::of(DType::boolean, {})));
   replace_node(loop, "Loop", inputs, outputs, loop.regions);
 }
 
-void check_lists(const ir::Node& node, int opset) {
+void check_lists(const ir::Node& node, Target& target) {
   const Tensors outputs = node.outputs();
   if (std::ranges::none_of(outputs, [](Tensor output) { return output->type().is_list(); })) return;
-  const CoreNode view(node, opset);
+  const CoreNode view(node, target);
   if (node.is(while_op)) view.need(13, "a loop that carries a list, such as the tape of its gradient");
   if (node.is(if_op)) view.need(13, "a branch that gives a list");
   view.need(11, "a list");
@@ -149,13 +150,13 @@ void count_iterations(ir::Graph& graph) {
   }
 }
 
-void raise_control_flow(ir::Graph& graph, int opset) {
+void raise_control_flow(ir::Graph& graph, Target& target) {
   for (ir::Node* node : ir::live_nodes(graph)) {
-    if (node->role == ir::Role::computed) check_lists(*node, opset);
-    for (const ir::Region& region : node->regions) raise_control_flow(*region.graph, opset);
+    if (node->role == ir::Role::computed) check_lists(*node, target);
+    for (const ir::Region& region : node->regions) raise_control_flow(*region.graph, target);
     const CursorScope beside(*node);
-    if (node->is(if_op)) raise_if(*node, opset);
-    if (node->is(while_op)) raise_while(*node, opset);
+    if (node->is(if_op)) raise_if(*node, target);
+    if (node->is(while_op)) raise_while(*node, target);
   }
   ir::remove_dead_nodes(graph);
 }

@@ -14,6 +14,6 @@ Tensor collect(ir::Node& loop, Tensor row);
 /// Makes each While count as a Loop does. Call it before the elementwise ops are raised.
 void count_iterations(ir::Graph& graph);
 
-void raise_control_flow(ir::Graph& graph, int opset);
+void raise_control_flow(ir::Graph& graph, Target& target);
 
 }  // namespace regraft::onnx

@@ -2,7 +2,6 @@
 #include "ops/convolution.h"
 
 #include "formats/onnx/raise/table.h"
-#include "formats/onnx/raise/window.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
 #include "ops/shape.h"
@@ -31,8 +30,8 @@ Tensor raise_conv(const CoreNode& n) {
   const Tensor weights = n.input(1);
   const Geometry geometry(window, spatial_size(x), spatial_size(weights));
   if (n.dtype() == DType::float64) return convolve_by_product(x, weights, geometry, groups);
-  const std::optional<Attributes> with_padding = geometry.attributes();
-  Attributes attrs = with_padding.value_or(geometry.unpadded_attributes());
+  const std::optional<Attributes> with_padding = window_attributes(geometry);
+  Attributes attrs = with_padding.value_or(unpadded_attributes(geometry));
   attrs["group"] = groups;
   return n.as("Conv", {with_padding ? x : geometry.padded(x, 0), weights}, attrs);
 }
@@ -67,7 +66,7 @@ Tensor raise_conv_input_grad(const CoreNode& n) {
   // How far the windows reach past the end of the image. It is negative where they fall short of it.
   const Tensor excess =
       (spatial_size(grad) - 1) * Array(window.strides) + geometry.extent - geometry.before - geometry.image;
-  Attributes attrs = geometry.unpadded_attributes();
+  Attributes attrs = unpadded_attributes(geometry);
   attrs["group"] = groups;
   if (geometry.before->known() && excess->known()) {
     attrs["pads"] = *known_integers(concatenate({geometry.before, maximum(excess, 0)}));
@@ -91,7 +90,7 @@ Tensor raise_conv_weights_grad(const CoreNode& n) {
   return swapaxes(slice(product, Shape(spatial.size()), geometry.kernel, spatial), 0, 1);
 }
 
-constexpr Raising kConvolutions[] = {
+constexpr Raising kConvolutionRaisings[] = {
     {&conv_op, raise_conv},
     {&conv_input_grad_op, raise_conv_input_grad},
     {&conv_weights_grad_op, raise_conv_weights_grad},
@@ -99,6 +98,6 @@ constexpr Raising kConvolutions[] = {
 
 }  // namespace
 
-Raisings convolution_raisings() { return kConvolutions; }
+Raisings convolution_raisings() { return kConvolutionRaisings; }
 
 }  // namespace regraft::onnx

@@ -18,17 +18,9 @@ Tensor random_integer(ir::Graph& graph, double low, double high) {
 /// computes a dropout mask again gets the same one.
 Tensor raise_run_key(const CoreNode& n) { return squeeze(random_integer(n.graph(), 0, 0x1p53), {0}); }
 
-/// The hash of the CPU's kernel, so that a model which makes its own keys gives the same numbers.
-Tensor raise_mix(const CoreNode& n) {
+Tensor raise_hash(const CoreNode& n) {
   n.need(18, "the bit operations that make random numbers");
-  const auto scramble = [](Tensor x) {
-    x = (x ^ right_shift(x, 30)) * uint64_t{0xbf58476d1ce4e5b9};
-    x = (x ^ right_shift(x, 27)) * uint64_t{0x94d049bb133111eb};
-    return x ^ right_shift(x, 31);
-  };
-  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
-  const Tensor key = cast(n.input(0), DType::uint64);
-  return cast(scramble(scramble(key + kGolden) + cast(n.input(1), DType::uint64) * kGolden), DType::int64);
+  return raise_mix(n);
 }
 
 /// ONNX has no assertion, so this reads past the end of a vector. The index is random, or a runtime would compute it
@@ -47,14 +39,14 @@ Tensors raise_fail(const CoreNode& n) {
   return outputs;
 }
 
-constexpr Raising kEffects[] = {
+constexpr Raising kEffectRaisings[] = {
     {&run_key_op, raise_run_key},
-    {&mix_op, raise_mix, kPlain},
+    {&mix_op, raise_hash, kPlain},
     {&fail_op, raise_fail},
 };
 
 }  // namespace
 
-Raisings effect_raisings() { return kEffects; }
+Raisings effect_raisings() { return kEffectRaisings; }
 
 }  // namespace regraft::onnx

@@ -121,7 +121,7 @@ Tensor raise_cast(const CoreNode& n) {
   return n.as("Cast", {cast(bounded, DType::int8)}, attrs);
 }
 
-constexpr Raising kElementwise[] = {
+constexpr Raising kElementwiseRaisings[] = {
     {&add_op, "Add", kWide},
     {&subtract_op, "Sub", kWide},
     {&multiply_op, "Mul", kWide},
@@ -155,6 +155,6 @@ constexpr Raising kElementwise[] = {
 
 }  // namespace
 
-Raisings elementwise_raisings() { return kElementwise; }
+Raisings elementwise_raisings() { return kElementwiseRaisings; }
 
 }  // namespace regraft::onnx

@@ -44,7 +44,7 @@ Tensor into_layer(const CoreNode& n, Tensor result, Tensor operand) {
   if (slot == 0 || !is_unused(affine->bias, 0) || (scales && !is_unused(slot, 1))) return {};
   if (layer.op == "MatMul" && result.rank() != 2) return {};
 
-  const Attributes& attrs = layer.params.as<Standard>().attrs;
+  const Attributes& attrs = layer.attrs;
   const Axes axes = attrs.contains("axis") ? axis_range(std::get<int64_t>(attrs.at("axis")), result.rank()) : Axes{1};
   inputs.resize(std::max(inputs.size(), slot + 1));
   inputs[slot] = parameter_along(operand, result, axes);
@@ -137,7 +137,7 @@ Tensor hard_sigmoid(const CoreNode& n) {
 /// Attributes are float32, which would round the constants of a float64 model.
 constexpr Dtypes kUpToSingle{DType::float16, DType::float32};
 
-constexpr Raising kFusions[] = {
+constexpr Raising kFusionRaisings[] = {
     {&add_op, batch_normalization, kUpToSingle},
     {&multiply_op, batch_normalization, kUpToSingle},
     {&divide_op, batch_normalization, kUpToSingle},
@@ -152,6 +152,6 @@ constexpr Raising kFusions[] = {
 
 }  // namespace
 
-Raisings fusions() { return kFusions; }
+Raisings fusions() { return kFusionRaisings; }
 
 }  // namespace regraft::onnx

@@ -21,13 +21,8 @@ Tensor raise_take(const CoreNode& n) {
 }
 
 Tensor raise_take_along_axis(const CoreNode& n) {
-  const int axis = n.params<OnAxis>().axis;
-  if (n.opset() >= 11) return n.as("GatherElements", n.inputs(), {{"axis", int64_t{axis}}});
-  const Tensor x = n.input(0);
-  const Tensor indices = indices_of(n, axis);
-  Tensor offsets = to_indices(n.graph(), 0);
-  for (int k = 0; k < x.rank(); ++k) offsets = offsets * dim_of(x, k) + (k == axis ? indices : iota_along(indices, k));
-  return take(reshape(x, {-1}), offsets);
+  if (n.opset() < 11) return take_by_offsets(n);
+  return n.as("GatherElements", n.inputs(), {{"axis", int64_t{n.params<OnAxis>().axis}}});
 }
 
 /// Not ScatterND, whose threads race in onnxruntime when indices repeat.
@@ -87,16 +82,6 @@ Tensor raise_put_along_axis(const CoreNode& n) {
   return n.as(n.opset() >= 11 ? "ScatterElements" : "Scatter", {n.input(0), indices_of(n, axis), n.input(2)}, attrs);
 }
 
-Tensor raise_ravel_index(const CoreNode& n) {
-  const Tensor sizes = n.input(1);
-  const int64_t count = sizes->type().dim(0).size();
-  if (count == 0) return zeros(dims_between(n.input(0), 0, n.type().rank()), sizes);
-  const Tensor coordinates = from_start(n.input(0), sizes);
-  Tensor offsets = take(coordinates, 0, -1);
-  for (int64_t k = 1; k < count; ++k) offsets = offsets * take(sizes, k) + take(coordinates, k, -1);
-  return offsets;
-}
-
 Tensor raise_argwhere(const CoreNode& n) {
   const Tensor mask = n.input(0);
   if (mask.rank() == 0) return zeros({n.input(1), 0}, n.input(1));
@@ -106,7 +91,7 @@ Tensor raise_argwhere(const CoreNode& n) {
 /// onnxruntime cannot combine float16 or booleans.
 constexpr Dtypes kScattered = Dtypes::signless() | Dtypes{DType::float32, DType::float64, DType::uint64};
 
-constexpr Raising kIndexing[] = {
+constexpr Raising kIndexingRaisings[] = {
     {&take_op, raise_take, kPlain},
     {&take_along_axis_op, raise_take_along_axis, kPlain},
     {&put_op, raise_put, kScattered},
@@ -117,6 +102,6 @@ constexpr Raising kIndexing[] = {
 
 }  // namespace
 
-Raisings indexing_raisings() { return kIndexing; }
+Raisings indexing_raisings() { return kIndexingRaisings; }
 
 }  // namespace regraft::onnx

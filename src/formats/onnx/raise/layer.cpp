@@ -65,7 +65,7 @@ Tensor raise_standardize(const CoreNode& n) {
   return centred / sqrt(mean(squares, axes, keep_dims) + epsilon);
 }
 
-constexpr Raising kLayers[] = {
+constexpr Raising kLayerRaisings[] = {
     {&matmul_op, raise_matmul, kWide},
     {&softmax_op, [](const CoreNode& n) { return along_axis(n, "Softmax"); }},
     {&log_softmax_op, [](const CoreNode& n) { return along_axis(n, "LogSoftmax"); }},
@@ -76,6 +76,6 @@ constexpr Raising kLayers[] = {
 
 }  // namespace
 
-Raisings layer_raisings() { return kLayers; }
+Raisings layer_raisings() { return kLayerRaisings; }
 
 }  // namespace regraft::onnx

@@ -1,6 +1,6 @@
 #include "ops/list.h"
 
-#include "formats/onnx/raise/sequence.h"
+#include "formats/onnx/raise/list.h"
 #include "formats/onnx/raise/table.h"
 #include "ops/control_flow.h"
 #include "ops/shape.h"
@@ -101,7 +101,7 @@ Tensor raise_splice(const CoreNode& n) {
   });
 }
 
-constexpr Raising kLists[] = {
+constexpr Raising kListRaisings[] = {
     {&list_new_op, raise_new, kPlain},
     {&list_size_op, "SequenceLength", kPlain},
     {&list_grow_op, raise_grow, kPlain},
@@ -149,6 +149,6 @@ Tensor stack_elements(const CoreNode& n, Holes holes) {
   return cond(list_size(list) > 0, stacked, empty)[0];
 }
 
-Raisings list_raisings() { return kLists; }
+Raisings list_raisings() { return kListRaisings; }
 
 }  // namespace regraft::onnx

@@ -90,7 +90,7 @@ Tensor composed_erfc(Tensor x) { return where(x < kTailStart, 1 - erf(x), erfc_t
 
 constexpr Dtypes kSingleOrDouble{DType::float32, DType::float64};
 
-constexpr Raising kMath[] = {
+constexpr Raising kMathRaisings[] = {
     {&sqrt_op, "Sqrt"},
     {&exp_op, "Exp"},
     {&log_op, "Log"},
@@ -116,6 +116,6 @@ constexpr Raising kMath[] = {
 
 }  // namespace
 
-Raisings math_raisings() { return kMath; }
+Raisings math_raisings() { return kMathRaisings; }
 
 }  // namespace regraft::onnx

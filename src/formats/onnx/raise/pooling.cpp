@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "formats/onnx/raise/table.h"
-#include "formats/onnx/raise/window.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/indexing.h"
@@ -22,7 +21,7 @@ Geometry geometry_of(const CoreNode& n, Tensor image_size) {
 
 /// Whether ONNX's pooling op, which has dilations from the opset `dilated_since` on, can take this image as it is.
 std::optional<Attributes> pooling_attributes(const CoreNode& n, const Geometry& geometry, int dilated_since) {
-  std::optional<Attributes> attrs = geometry.attributes();
+  std::optional<Attributes> attrs = window_attributes(geometry);
   if (!attrs || n.input(0).rank() > 5 || (attrs->contains("dilations") && n.opset() < dilated_since)) return {};
   // onnxruntime refuses padding that is as wide as the kernel.
   const bool is_narrow = is_nonnegative(geometry.kernel - 1 - maximum(geometry.before, geometry.reach));
@@ -38,7 +37,7 @@ Tensor raise_max_pool(const CoreNode& n) {
   const Geometry geometry = geometry_of(n, spatial_size(x));
   if (is_float(n.dtype())) {
     if (const auto attrs = pooling_attributes(n, geometry, 10)) return n.as("MaxPool", {x}, *attrs);
-    const Attributes attrs = geometry.unpadded_attributes();
+    const Attributes attrs = unpadded_attributes(geometry);
     if (x.rank() <= 5 && !attrs.contains("dilations")) return n.as("MaxPool", {geometry.padded(x, -HUGE_VAL)}, attrs);
   }
   return max(windows_for_maxima(x, geometry), {2});
@@ -126,7 +125,7 @@ Tensor raise_avg_pool_grad(const CoreNode& n) {
   return Averaging(n, take(shape, Array(axis_range(2, n.type().rank())))).backward(n.input(0), shape);
 }
 
-constexpr Raising kPooling[] = {
+constexpr Raising kPoolingRaisings[] = {
     {&max_pool_op, raise_max_pool, kNumbers}, {&max_pool_indices_op, raise_max_pool_indices, kNumbers},
     {&max_pool_grad_op, raise_max_pool_grad}, {&avg_pool_op, raise_avg_pool},
     {&avg_pool_grad_op, raise_avg_pool_grad},
@@ -134,6 +133,6 @@ constexpr Raising kPooling[] = {
 
 }  // namespace
 
-Raisings pooling_raisings() { return kPooling; }
+Raisings pooling_raisings() { return kPoolingRaisings; }
 
 }  // namespace regraft::onnx

@@ -7,6 +7,7 @@
 #include "ops/pooling.h"
 #include "ops/state.h"
 #include "passes/layout_movement.h"
+#include "passes/pipeline.h"
 #include "passes/recognize.h"
 #include "passes/simplify.h"
 
@@ -21,68 +22,70 @@ void drop_checks(ir::Graph& graph) {
   }
 }
 
-/// A run has one key, but each node that stands for it would draw its own. So regions capture the outermost one.
-void share_run_key(ir::Graph& graph, const std::function<Tensor()>& key_here) {
-  for (ir::Node* node : ir::live_nodes(graph)) {
-    if (node->is(ops::run_key_op)) ir::replace_uses(node->output(), key_here());
-    Tensor outer;
-    const auto capture = [&] {
-      outer = key_here();
-      node->add_input(outer);
-      ++node->captures;
-      for (const ir::Region& region : node->regions) region.graph->add_parameter(outer->facts());
-    };
-    for (const ir::Region& region : node->regions) {
-      share_run_key(*region.graph, [&] {
-        if (!outer) capture();
-        return region.graph->parameters().back();
-      });
-    }
-  }
-}
-
-Tensors keep_composites_with_rows(const ir::Node& node) {
-  return has_raising(*node.def) || !node.def->decompose ? recognize_composite(node) : decompose(node);
-}
-
 /// ONNX pools only with the channels first.
 bool lay_out(const ir::Node& node, Layouts& layouts) {
   return node.is(ops::max_pool_op) || node.is(ops::max_pool_grad_op) || node.is(ops::avg_pool_op) ||
          node.is(ops::avg_pool_grad_op) || through_movement(node, layouts);
 }
 
-void raise(ir::Graph& graph, int opset, Round round) {
-  simplify(graph, [&](const ir::Node& node) -> Tensors {
-    // What a raising builds from core ops is simplified before it is raised in its turn.
+Raiser layer_raiser(Target& target) {
+  return {target,
+          {convolution_raisings(), layer_raisings(), pooling_raisings(), recurrent_raisings(), resampling_raisings(),
+           slicing_raisings()}};
+}
+
+Raiser other_raiser(Target& target) {
+  return {target,
+          {effect_raisings(), elementwise_raisings(), fft_raisings(), indexing_raisings(), list_raisings(),
+           math_raisings(), reduction_raisings(), shape_raisings()}};
+}
+
+/// What a raising builds from core ops is simplified before it is raised in its turn.
+Rewrite layers_or(const Raiser& layers, const Rewrite& others) {
+  return [=](const ir::Node& node) -> Tensors {
     if (const Tensor simpler = apply_algebraic_rules(node)) return {simpler};
-    const size_t first_new = node.graph().id_limit();
-    Tensors raised = raise_node(CoreNode(node, opset), round);
-    for (size_t i = 0; i < raised.size(); ++i) {
-      const bool is_new = static_cast<size_t>(raised[i]->producer().id()) >= first_new;
-      if (is_new && !raised[i]->known()) raised[i]->set_facts(node.output(i)->facts());
-    }
-    return raised;
-  });
+    return layers.covers(node) ? layers(node) : others(node);
+  };
 }
 
 }  // namespace
 
-void raise_layers(ir::Graph& graph, int opset) {
-  drop_checks(graph);
-  simplify(graph, keep_composites_with_rows);
-  assign_layouts(graph, lay_out);
-  simplify(graph);
-  raise(graph, opset, Round::first);
+Target target_at(int opset) {
+  const auto emit = [](const CoreNode& n, std::string_view op, const Tensors& inputs, Attributes attrs) {
+    return standard(op, inputs, n.type(), std::move(attrs));
+  };
+  return {"onnxruntime", kFloats, emit, opset};
 }
 
-void raise_the_rest(ir::Graph& graph, int opset) {
-  drop_checks(graph);
-  const Tensor key = emit_many(graph, ops::run_key_op, {})[0];
-  share_run_key(graph, [&] { return key; });
-  lighten_lists(graph, opset);
-  count_iterations(graph);
-  raise(graph, opset, Round::all);
-  raise_control_flow(graph, opset);
+void raise_layers(ir::Graph& graph, Target& target) {
+  const Raiser layers = layer_raiser(target);
+  const Raiser others = other_raiser(target);
+  const Raiser fuser(target, {fusions()});
+  const auto recognize = [&](const ir::Node& node) {
+    const bool has_row = layers.covers(node) || others.covers(node);
+    return has_row || !node.def->decompose ? recognize_composite(node) : decompose(node);
+  };
+  const Pipeline passes{
+      {"drop-checks", drop_checks},
+      rewriting("recognize", recognize),
+      {"layout", [](ir::Graph& lowered) { assign_layouts(lowered, lay_out); }},
+      rewriting("simplify"),
+      rewriting("raise-layers", layers_or(layers, [&](const ir::Node& node) { return fuser.fuse(node); })),
+  };
+  run_passes(graph, passes);
+}
+
+void raise_the_rest(ir::Graph& graph, Target& target) {
+  const Pipeline passes{
+      {"drop-checks", drop_checks},
+      {"share-run-key", [](ir::Graph& lowered) { share_run_key(lowered, emit_many(lowered, ops::run_key_op, {})[0]); }},
+      {"lighten-lists", [&](ir::Graph& lowered) { lighten_lists(lowered, target); }},
+      {"count-iterations", count_iterations},
+      rewriting("raise", layers_or(layer_raiser(target), other_raiser(target))),
+  };
+  run_passes(graph, passes);
+  // No pass, as the results of a Loop do not line up with those of its body, and so cannot be verified.
+  raise_control_flow(graph, target);
 }
 
 }  // namespace regraft::onnx

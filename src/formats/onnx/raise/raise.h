@@ -1,15 +1,17 @@
 #pragma once
 
-#include "ir/graph.h"
+#include "formats/raise.h"
 
-// The two halves of raising a lowered graph. Both throw OpsetTooOld (see node.h) for what the opset cannot express.
 namespace regraft::onnx {
+
+/// What the opset cannot express is raised all the same, and noted here.
+raising::Target target_at(int opset);
 
 /// Lays the graph out with channels first and raises its layers. The ops that rearrange weights stay core ops, so that
 /// they can be folded.
-void raise_layers(ir::Graph& graph, int opset);
+void raise_layers(ir::Graph& graph, raising::Target& target);
 
-/// Leaves only `standard_op` nodes, parameters and stored tensors.
-void raise_the_rest(ir::Graph& graph, int opset);
+/// Leaves only standard ops, parameters and stored tensors.
+void raise_the_rest(ir::Graph& graph, raising::Target& target);
 
 }  // namespace regraft::onnx

@@ -92,13 +92,13 @@ Tensor raise_recurrence(const CoreNode& n) {
   return moveaxis(list_stack(rows, row_shape), 0, axis);
 }
 
-constexpr Raising kRecurrent[] = {
+constexpr Raising kRecurrentRaisings[] = {
     {&recurrent_op, raise_recurrent},
     {&recurrence_op, raise_recurrence, kSignless},
 };
 
 }  // namespace
 
-Raisings recurrent_raisings() { return kRecurrent; }
+Raisings recurrent_raisings() { return kRecurrentRaisings; }
 
 }  // namespace regraft::onnx

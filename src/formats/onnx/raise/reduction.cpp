@@ -10,7 +10,7 @@ using namespace ops;
 
 Tensor reduce(const CoreNode& n, std::string_view op, int axes_are_an_input_since = 18) {
   const auto& [axes, keep] = n.params<Reduce>();
-  return axes.empty() ? n.input(0) : n.with_axes(op, axes, axes_are_an_input_since, {{"keepdims", keep}});
+  return axes.empty() ? n.input(0) : with_axes(n, op, axes, axes_are_an_input_since, {{"keepdims", keep}});
 }
 
 /// Of no booleans at all, `any` is false and `all` is true, which the extremes of integers would not give.
@@ -50,8 +50,8 @@ Tensor raise_arg_top(const CoreNode& n) {
     if (n.dtype() == DType::int32) inputs[0] = cast(inputs[0], DType::float64);
     if (!largest) inputs[0] = -inputs[0];
   }
-  if (n.opset() < 10) {
-    if (!inputs[1]->known()) n.need(10, "taking a computed number of elements");
+  if (!inputs[1]->known()) n.need(10, "taking a computed number of elements");
+  if (n.opset() < 10 && inputs[1]->known()) {
     attrs["k"] = inputs[1]->known().to_integers()[0];
     inputs.pop_back();
   }
@@ -66,7 +66,7 @@ Tensor raise_cumsum(const CoreNode& n) {
 
 constexpr Dtypes kNumbersOrBooleans = kNumbers | Dtypes{DType::boolean};
 
-constexpr Raising kReductions[] = {
+constexpr Raising kReductionRaisings[] = {
     {&sum_op, [](const CoreNode& n) { return reduce(n, "ReduceSum", 13); }, kSignless},
     {&prod_op, [](const CoreNode& n) { return reduce(n, "ReduceProd"); }, kSignless},
     {&max_op, extreme<true>, kNumbersOrBooleans},
@@ -79,6 +79,6 @@ constexpr Raising kReductions[] = {
 
 }  // namespace
 
-Raisings reduction_raisings() { return kReductions; }
+Raisings reduction_raisings() { return kReductionRaisings; }
 
 }  // namespace regraft::onnx

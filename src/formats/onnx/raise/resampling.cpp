@@ -103,13 +103,13 @@ Tensor raise_grid_sample(const CoreNode& n) {
                {"align_corners", align_corners}});
 }
 
-constexpr Raising kResampling[] = {
+constexpr Raising kResamplingRaisings[] = {
     {&resize_op, raise_resize, Dtypes::all()},
     {&grid_sample_op, raise_grid_sample, Dtypes::all()},
 };
 
 }  // namespace
 
-Raisings resampling_raisings() { return kResampling; }
+Raisings resampling_raisings() { return kResamplingRaisings; }
 
 }  // namespace regraft::onnx

@@ -5,6 +5,7 @@
 
 #include "autodiff/dependence.h"
 #include "formats/onnx/raise/control_flow.h"
+#include "formats/onnx/raise/list.h"
 #include "ir/order.h"
 #include "ops/control_flow.h"
 #include "ops/indexing.h"
@@ -225,12 +226,12 @@ void construct_sequences(ir::Graph& graph) {
   }
 }
 
-void read_whole_lists(ir::Graph& graph, const TensorSet& holed, int opset) {
+void read_whole_lists(ir::Graph& graph, const TensorSet& holed, Target& target) {
   for (const ir::Node* node : ir::live_nodes(graph)) {
-    for (const ir::Region& region : node->regions) read_whole_lists(*region.graph, holed, opset);
+    for (const ir::Region& region : node->regions) read_whole_lists(*region.graph, holed, target);
     if ((!node->is(list_get_op) && !node->is(list_stack_op)) || holed.contains(node->input(0))) continue;
     const CursorScope beside(*node);
-    const CoreNode view(*node, opset);
+    const CoreNode view(*node, target);
     const Tensor value = node->is(list_get_op) ? read_element(view, Holes::none) : stack_elements(view, Holes::none);
     if (!value->known()) value->set_facts(node->output()->facts());
     ir::replace_uses(node->output(), value);
@@ -239,7 +240,7 @@ void read_whole_lists(ir::Graph& graph, const TensorSet& holed, int opset) {
 
 }  // namespace
 
-void lighten_lists(ir::Graph& graph, int opset) {
+void lighten_lists(ir::Graph& graph, Target& target) {
   unstack_inside_regions(graph);
   simplify(graph, shorten);
   use_scan_outputs(graph);
@@ -248,7 +249,7 @@ void lighten_lists(ir::Graph& graph, int opset) {
   simplify(graph);
 
   const TensorSet holed = Flows(graph).lists_with_holes();
-  read_whole_lists(graph, holed, opset);
+  read_whole_lists(graph, holed, target);
   // Nothing outside knows about holes.
   for (size_t i = 0; i < graph.results().size(); ++i) {
     const Tensor list = graph.results()[i];

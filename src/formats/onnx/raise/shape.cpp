@@ -34,7 +34,7 @@ Tensor raise_reshape(const CoreNode& n) {
 
 Tensor change_rank(const CoreNode& n, std::string_view op) {
   const Axes& axes = n.params<OnAxes>().axes;
-  return axes.empty() ? n.input(0) : n.with_axes(op, axes, 13);
+  return axes.empty() ? n.input(0) : with_axes(n, op, axes, 13);
 }
 
 Tensor raise_transpose(const CoreNode& n) {
@@ -82,7 +82,7 @@ Tensor raise_iota(const CoreNode& n) {
   return squeeze(standard("NonZero", {ones}, {DType::int64, Dims{1, n.type().dim(0)}}), {0});
 }
 
-constexpr Raising kShapes[] = {
+constexpr Raising kShapeRaisings[] = {
     {&shape_of_op, "Shape", kPlain},
     {&iota_op, raise_iota, kPlain},
     {&reshape_op, raise_reshape, kPlain},
@@ -95,6 +95,6 @@ constexpr Raising kShapes[] = {
 
 }  // namespace
 
-Raisings shape_raisings() { return kShapes; }
+Raisings shape_raisings() { return kShapeRaisings; }
 
 }  // namespace regraft::onnx

@@ -117,7 +117,7 @@ Tensor raise_concatenate(const CoreNode& n) {
   return n.as("Concat", parts, {{"axis", int64_t{axis}}});
 }
 
-constexpr Raising kSlicing[] = {
+constexpr Raising kSlicingRaisings[] = {
     {&slice_op, raise_slice, kPlain},
     {&slice_add_op, raise_slice_add, kWide},
     {&concatenate_op, raise_concatenate, kPlain},
@@ -126,6 +126,6 @@ constexpr Raising kSlicing[] = {
 
 }  // namespace
 
-Raisings slicing_raisings() { return kSlicing; }
+Raisings slicing_raisings() { return kSlicingRaisings; }
 
 }  // namespace regraft::onnx

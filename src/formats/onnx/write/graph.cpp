@@ -38,10 +38,11 @@ std::string identity_of(const Array& value) {
 
 class GraphWriter {
  public:
-  GraphWriter(const ir::Graph& graph, ExportedModel& exported)
+  GraphWriter(const ir::Graph& graph, Target& target, ExportedModel& exported)
       : graph_(graph),
         nodes_(ir::ancestors(graph.nodes())),
         declarations_(nodes_),
+        target_(target),
         exported_(exported),
         main_(*exported.model->mutable_graph()) {}
 
@@ -135,7 +136,7 @@ class GraphWriter {
     }
     for (const Tensor output : node.outputs()) message.add_output(name_of(output));
     message.set_name(node.name().empty() ? node_names_.claim_like(message.output(0)) : node.name());
-    for (const auto& [name, value] : node.params.as<Standard>().attrs) {
+    for (const auto& [name, value] : node.attrs) {
       encode_attribute(name, value, *message.add_attribute(), exported_);
     }
     for (const ir::Region& region : node.regions) {
@@ -235,9 +236,8 @@ class GraphWriter {
       declarations_.declare(output, key, *main_.add_output());
       if (name_of(output) == key) continue;
       constexpr int kListIdentitySince = 14;
-      if (output->type().is_list() && standard_opset(*exported_.model) < kListIdentitySince) {
-        throw OpsetTooOld{kListIdentitySince, text("the output {} is a sequence under a second name", quote(key))};
-      }
+      const auto why = [&name = key] { return text("the output {} is a sequence under a second name", quote(name)); };
+      if (output->type().is_list()) target_.need(kListIdentitySince, why);
       proto::NodeProto& identity = *main_.add_node();
       identity.set_op_type("Identity");
       identity.set_name(node_names_.claim_like(key));
@@ -249,6 +249,7 @@ class GraphWriter {
   const ir::Graph& graph_;
   const ir::Nodes nodes_;
   const Declarations declarations_;
+  Target& target_;
   ExportedModel& exported_;
   proto::GraphProto& main_;
 
@@ -261,8 +262,8 @@ class GraphWriter {
 
 }  // namespace
 
-void write_graph(const ir::Graph& prepared, bool keeps_defaults, ExportedModel& exported) {
-  GraphWriter(prepared, exported).write(keeps_defaults);
+void write_graph(const ir::Graph& prepared, bool keeps_defaults, Target& target, ExportedModel& exported) {
+  GraphWriter(prepared, target, exported).write(keeps_defaults);
 }
 
 }  // namespace regraft::onnx

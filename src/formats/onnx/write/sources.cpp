@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "formats/onnx/raise/node.h"
 #include "formats/onnx/write/kept.h"
 #include "regraft/graph.h"
 
@@ -149,19 +148,20 @@ bool Sources::can_keep_functions(const proto::ModelProto& model, int opset) cons
   });
 }
 
-bool Sources::keeps(const ir::Node& node, int opset) const {
+bool Sources::keeps(const ir::Node& node, raising::Target& target) const {
+  const int opset = target.opset;
   const Record* record = record_of(node);
   if (!record || !record->node) return record != nullptr;
   if (record->is_call) return can_keep_functions(model_of(node), opset);
   if (record->domain.empty() && !survives(node, record->opset, opset)) {
     if (opset > record->opset || !node.dialect->obstacle(node)) return false;
-    throw OpsetTooOld{
-        static_cast<int>(record->opset),
-        text("{}: regraft does not know this op, so it cannot convert it to opset {}", node.describe(), opset)};
+    target.need(static_cast<int>(record->opset), [&] {
+      return text("{}: regraft does not know this op, so it cannot convert it to opset {}", node.describe(), opset);
+    });
   }
   return std::ranges::all_of(node.regions, [&](const ir::Region& region) {
     return std::ranges::all_of(region.graph->nodes(),
-                               [&](const ir::Node* inner) { return !inner->dialect || keeps(*inner, opset); });
+                               [&](const ir::Node* inner) { return !inner->dialect || keeps(*inner, target); });
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include "formats/onnx/dialect.h"
 #include "formats/onnx/write/storage.h"
-#include "ir/graph.h"
+#include "formats/raise.h"
 
 namespace regraft::onnx {
 
@@ -17,8 +17,8 @@ class Sources {
   /// The newest that they import of the standard domain, or 0.
   int opset() const;
 
-  /// Whether the node means the same in this opset. Throws OpsetTooOld if not, and it cannot be converted either.
-  bool keeps(const ir::Node& node, int opset) const;
+  /// Whether the node means the same in the target's opset. One that cannot be converted either needs its own.
+  bool keeps(const ir::Node& node, raising::Target& target) const;
 
   /// A model with an empty graph: the metadata of the first source, and the imports and functions that `prepared`
   /// needs.

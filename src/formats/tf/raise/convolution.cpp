@@ -74,14 +74,13 @@ class Product {
   }
 
   Tensor padded_first(Tensor x, Tensor weights) const {
-    const Margins margins = margins_of(how_.window, x, dims_between(weights, 2, rank_));
-    return convolve(pad_spatial(x, margins.before, margins.after + margins.overhang, 0), weights,
+    return convolve(padded_exactly(how_.window, x, spatial_size(weights), 0), weights,
                     {unpadded(how_.window), how_.groups});
   }
 
   Tensor strided_after(Tensor x, Tensor weights) const {
-    const Margins margins = margins_of(how_.window, x, dims_between(weights, 2, rank_));
-    const Tensor every = convolve(pad_spatial(x, margins.before, margins.after, 0), weights,
+    const Geometry geometry(how_.window, spatial_size(x), spatial_size(weights));
+    const Tensor every = convolve(pad_spatial(x, geometry.before, geometry.after, 0), weights,
                                   {{.dilations = how_.window.dilations}, how_.groups});
     return slice(every, Shape(rank_ - 2, 0), Shape(rank_ - 2, kPastEnd), axis_range(2, rank_), how_.window.strides);
   }
@@ -161,16 +160,16 @@ class Product {
   Tensor grad_;
 };
 
-Tensor raise_product(const ir::Node& node) { return Product(node).raise(); }
+Tensor raise_product(const CoreNode& n) { return Product(n.node()).raise(); }
 
-constexpr Raising kConvolutions[] = {
-    {&conv_op, raise_product, Kernels::wide},
-    {&conv_input_grad_op, raise_product, Kernels::wide},
-    {&conv_weights_grad_op, raise_product, Kernels::wide},
+constexpr Raising kConvolutionRaisings[] = {
+    {&conv_op, raise_product, kWide},
+    {&conv_input_grad_op, raise_product, kWide},
+    {&conv_weights_grad_op, raise_product, kWide},
 };
 
 }  // namespace
 
-Raisings convolution_raisings() { return kConvolutions; }
+Raisings convolution_raisings() { return kConvolutionRaisings; }
 
 }  // namespace regraft::tf

@@ -5,6 +5,7 @@
 #include "autodiff/surrogate.h"
 #include "autodiff/user_kernel.h"
 #include "formats/tf/raise/standard.h"
+#include "passes/simplify.h"
 
 namespace regraft::tf {
 namespace {

@@ -6,46 +6,26 @@ namespace {
 
 using namespace ops;
 
-/// TensorFlow does not count negative indices from the end.
-Tensor wrapped(Tensor indices, Tensor size) {
-  return is_zeros(minimum(indices, 0)) ? indices : where(indices < 0, indices + size, indices);
-}
-
-Tensor raise_take(const ir::Node& node) {
-  ir::Graph& graph = node.graph();
-  const Tensor x = node.input(0);
-  const Tensor indices = node.input(1);
-  const int axis = node.params.as<OnAxis>().axis;
-  const Type& type = node.output()->type();
+Tensor raise_take(const CoreNode& n) {
+  ir::Graph& graph = n.graph();
+  const Tensor x = n.input(0);
+  const Tensor indices = n.input(1);
+  const int axis = n.params<OnAxis>().axis;
+  const Type& type = n.type();
   if (axis == 0 && indices.rank() == 0 && indices->known()) {
     // Unlike a gather, this lets TensorFlow follow a size from one shape into another.
     const Tensor begin = expand_dims(indices, {0});
     return standard("StridedSlice", {x, begin, begin + 1, to_vector(graph, {1})}, type,
                     {{"Index", DType::int64}, {"shrink_axis_mask", int64_t{1}}});
   }
-  return standard_node(graph, "GatherV2", {x, wrapped(indices, dim_of(x, axis)), narrow(graph, axis)},
+  return standard_node(graph, "GatherV2", {x, from_start(indices, dim_of(x, axis)), narrow(graph, axis)},
                        {{"Tparams", x.dtype()}, {"Tindices", DType::int64}, {"Taxis", DType::int32}}, {type})[0];
 }
 
-/// The row-major offsets in `x` of the elements that the node's indices pick along its axis.
-Tensor offsets_along(Tensor x, Tensor indices, int axis) {
-  Tensor offsets;
-  for (int k = 0; k < x.rank(); ++k) {
-    const Tensor position = k == axis ? wrapped(indices, dim_of(x, k)) : iota_along(indices, k);
-    offsets = offsets ? offsets * dim_of(x, k) + position : position;
-  }
-  return offsets;
-}
-
-Tensor raise_take_along_axis(const ir::Node& node) {
-  const Tensor x = node.input(0);
-  return take(reshape(x, {-1}), offsets_along(x, node.input(1), node.params.as<OnAxis>().axis));
-}
-
-Tensor raise_put_along_axis(const ir::Node& node) {
-  const Tensor base = node.input(0);
-  const auto [axis, combine] = node.params.as<Put>();
-  return reshape(put(reshape(base, {-1}), offsets_along(base, node.input(1), axis), node.input(2), 0, combine),
+Tensor raise_put_along_axis(const CoreNode& n) {
+  const Tensor base = n.input(0);
+  const auto [axis, combine] = n.params<Put>();
+  return reshape(put(reshape(base, {-1}), offsets_along(base, n.input(1), axis), n.input(2), 0, combine),
                  shape_of(base));
 }
 
@@ -55,12 +35,12 @@ Tensor reduce_rows(const char* op, Tensor updates, Tensor rows, Tensor count, co
   return standard(op, {updates, narrow(rows), narrow(count)}, result, {{"Tindices", DType::int32}});
 }
 
-Tensor raise_put(const ir::Node& node) {
-  const Tensor base = node.input(0);
-  const Tensor indices = node.input(1);
-  const auto [axis, combine] = node.params.as<Put>();
-  const Tensor rows = reshape(wrapped(indices, dim_of(base, axis)), {-1});
-  const Tensor updates = moveaxis(merge_axes(node.input(2), axis, axis + indices.rank()), axis, 0);
+Tensor raise_put(const CoreNode& n) {
+  const Tensor base = n.input(0);
+  const Tensor indices = n.input(1);
+  const auto [axis, combine] = n.params<Put>();
+  const Tensor rows = reshape(from_start(indices, dim_of(base, axis)), {-1});
+  const Tensor updates = moveaxis(merge_axes(n.input(2), axis, axis + indices.rank()), axis, 0);
   const Tensor moved = moveaxis(base, axis, 0);
   const auto reduced = [&, axis = axis](const char* op) {
     return moveaxis(reduce_rows(op, updates, rows, dim_of(base, axis), moved->type()), 0, axis);
@@ -76,25 +56,16 @@ Tensor raise_put(const ir::Node& node) {
                   axis);
 }
 
-Tensor raise_ravel_index(const ir::Node& node) {
-  const Tensor sizes = node.input(1);
-  std::vector<Operand> strides;
-  for (int64_t axis = 0; axis < sizes->type().dim(0).size(); ++axis) {
-    strides.emplace_back(prod(slice(sizes, {axis + 1}, {kPastEnd}, {0})));
-  }
-  return sum(wrapped(node.input(0), sizes) * to_vector(node.graph(), Sizes(strides)), {-1});
+Tensor raise_argwhere(const CoreNode& n) {
+  const Tensor mask = n.input(0);
+  if (mask.rank() == 0) return full(n.graph(), {n.input(1), 0}, 0, DType::int64);
+  return n.as("Where", {mask});
 }
 
-Tensor raise_argwhere(const ir::Node& node) {
-  const Tensor mask = node.input(0);
-  if (mask.rank() == 0) return full(node.graph(), {node.input(1), 0}, 0, DType::int64);
-  return standard("Where", {mask}, node.output()->type());
-}
-
-constexpr Raising kIndexing[] = {
+constexpr Raising kIndexingRaisings[] = {
     {&take_op, raise_take},
-    {&take_along_axis_op, raise_take_along_axis},
-    {&put_op, raise_put, Kernels::numbers},
+    {&take_along_axis_op, take_by_offsets},
+    {&put_op, raise_put, kNumbers},
     {&put_along_axis_op, raise_put_along_axis},
     {&ravel_index_op, raise_ravel_index},
     {&argwhere_op, raise_argwhere},
@@ -102,6 +73,6 @@ constexpr Raising kIndexing[] = {
 
 }  // namespace
 
-Raisings indexing_raisings() { return kIndexing; }
+Raisings indexing_raisings() { return kIndexingRaisings; }
 
 }  // namespace regraft::tf

@@ -1,6 +1,6 @@
 #include "formats/tf/raise/lists.h"
 
-#include "formats/tf/raise/standard.h"
+#include "formats/tf/raise/table.h"
 #include "ir/order.h"
 
 namespace regraft::tf {
@@ -8,14 +8,9 @@ namespace {
 
 using namespace ops;
 
-bool is_equal(Tensor scalar, int64_t value) { return scalar->known() && scalar->known().to_integers() == Shape{value}; }
+bool is_equal(Tensor scalar, int64_t value) { return known_integers(scalar) == Shape{value}; }
 
 Tensor resized(Tensor list, Tensor length) { return list_grow(list, length - list_size(list)); }
-
-Tensor from_start(Tensor list, Tensor position) {
-  if (position->known()) return position->known().to_integers()[0] < 0 ? position + list_size(list) : position;
-  return where(position < 0, position + list_size(list), position);
-}
 
 /// A derivative has just read the element that it erases, with the shape that a hole would need.
 Tensor element_at(Tensor list, Tensor position) {
@@ -45,8 +40,8 @@ Tensor expand_splice(const ir::Node& node) {
     return list_set(target, to, erases ? zeros_like(element_at(target, to)) : list_get(source, from), accumulate);
   };
   if (is_equal(count, 1)) return copy(list, node.input(1), node.input(3));
-  const Tensor at = from_start(list, node.input(1));
-  const Tensor from = from_start(source, node.input(3));
+  const Tensor at = from_start(node.input(1), list_size(list));
+  const Tensor from = from_start(node.input(3), list_size(source));
   return repeat(count, {list},
                 [&](Tensor i, const Tensors& state) -> Tensors { return {copy(state[0], at + i, from + i)}; })[0];
 }
@@ -54,13 +49,13 @@ Tensor expand_splice(const ir::Node& node) {
 Tensor any_shape(ir::Graph& graph) { return narrow(graph, -1); }
 
 /// The operand that tells TensorFlow the shape of a hole: the node's own, or what its type says, with -1 for the rest.
-Tensor element_shape(const ir::Node& node, size_t shape_input, int first_axis) {
-  if (node.inputs().size() > shape_input) return narrow(node.input(shape_input));
-  const Dims& dims = node.output()->type().dims();
+Tensor element_shape(const CoreNode& n, int shape_input, int first_axis) {
+  if (n.count() > shape_input) return narrow(n.input(shape_input));
+  const Dims& dims = n.type().dims();
   Shape sizes;
   for (size_t axis = first_axis; axis < dims.size(); ++axis)
     sizes.push_back(dims[axis].is_static() ? dims[axis].size() : -1);
-  return narrow(node.graph(), Array(sizes));
+  return narrow(n.graph(), Array(sizes));
 }
 
 Tensor list_op(const ir::Node& node, const std::string& op, const Tensors& inputs, Attributes attrs = {}) {
@@ -68,35 +63,44 @@ Tensor list_op(const ir::Node& node, const std::string& op, const Tensors& input
   return standard_node(node.graph(), op, inputs, std::move(attrs), {node.output()->type()})[0];
 }
 
-Tensor raise_size(Tensor list) {
-  const Tensor length = standard_node(graph_of(list), "TensorListLength", {list}, {}, {Type::of(DType::int32, {})})[0];
+Tensor raise_new(const CoreNode& n) {
+  return list_op(n.node(), "TensorListReserve", {any_shape(n.graph()), narrow(n.input(0))},
+                 {{"shape_type", DType::int32}});
+}
+
+Tensor raise_unstack(const CoreNode& n) {
+  return list_op(n.node(), "TensorListFromTensor", {n.input(0), any_shape(n.graph())}, {{"shape_type", DType::int32}});
+}
+
+Tensor raise_size(const CoreNode& n) {
+  const Tensor length = standard_node(n.graph(), "TensorListLength", n.inputs(), {}, {Type::of(DType::int32, {})})[0];
   return cast(length, DType::int64);
 }
 
-Tensor raise_grow(const ir::Node& node) {
-  const Tensors inputs{node.input(0), narrow(list_size(node.input(0)) + node.input(1))};
-  return standard_node(node.graph(), "TensorListResize", inputs, {}, {node.output()->type()})[0];
+Tensor raise_grow(const CoreNode& n) {
+  const Tensors inputs{n.input(0), narrow(list_size(n.input(0)) + n.input(1))};
+  return standard_node(n.graph(), "TensorListResize", inputs, {}, {n.type()})[0];
 }
 
-Tensor raise_get(const ir::Node& node) {
-  const Tensor position = narrow(from_start(node.input(0), node.input(1)));
-  return list_op(node, "TensorListGetItem", {node.input(0), position, element_shape(node, 2, 0)});
+Tensor raise_get(const CoreNode& n) {
+  const Tensor position = narrow(from_start(n.input(1), list_size(n.input(0))));
+  return list_op(n.node(), "TensorListGetItem", {n.input(0), position, element_shape(n, 2, 0)});
 }
 
-Tensor raise_set(const ir::Node& node) {
-  const Tensor list = node.input(0);
-  const Tensor element = node.input(2);
-  if (node.params.as<ListWrite>().accumulate) {
-    return list_set(list, node.input(1), list_get(list, node.input(1), shape_of(element)) + element);
+Tensor raise_set(const CoreNode& n) {
+  const Tensor list = n.input(0);
+  const Tensor element = n.input(2);
+  if (n.params<ListWrite>().accumulate) {
+    return list_set(list, n.input(1), list_get(list, n.input(1), shape_of(element)) + element);
   }
-  return list_op(node, "TensorListSetItem", {list, narrow(from_start(list, node.input(1))), element});
+  return list_op(n.node(), "TensorListSetItem", {list, narrow(from_start(n.input(1), list_size(list))), element});
 }
 
-Tensor raise_stack(const ir::Node& node) {
-  Tensor shape = element_shape(node, 1, 1);
+Tensor raise_stack(const CoreNode& n) {
+  Tensor shape = element_shape(n, 1, 1);
   // An empty list has no element to tell the unknown sizes.
-  if (node.inputs().size() == 1) shape = where(list_size(node.input(0)) > 0, shape, maximum(shape, 0));
-  return list_op(node, "TensorListStack", {node.input(0), shape});
+  if (n.count() == 1) shape = where(list_size(n.input(0)) > 0, shape, maximum(shape, 0));
+  return list_op(n.node(), "TensorListStack", {n.input(0), shape});
 }
 
 /// A tape grows by one element on each iteration.
@@ -105,6 +109,12 @@ Tensor as_push(const ir::Node& node) {
   if (!grow || !is_equal(grow->input(1), 1) || !is_equal(node.input(1), -1)) return {};
   return list_op(node, "TensorListPushBack", {grow->input(0), node.input(2)});
 }
+
+constexpr Raising kListRaisings[] = {
+    {&list_new_op, raise_new},     {&list_unstack_op, raise_unstack}, {&list_size_op, raise_size},
+    {&list_grow_op, raise_grow},   {&list_get_op, raise_get},         {&list_set_op, raise_set},
+    {&list_stack_op, raise_stack},
+};
 
 }  // namespace
 
@@ -119,18 +129,6 @@ void expand_splices(ir::Graph& lowered) {
   }
 }
 
-Tensors raise_list_op(const ir::Node& node) {
-  const Attributes shape_type{{"shape_type", DType::int32}};
-  if (node.is(list_new_op))
-    return {list_op(node, "TensorListReserve", {any_shape(node.graph()), narrow(node.input(0))}, shape_type)};
-  if (node.is(list_unstack_op))
-    return {list_op(node, "TensorListFromTensor", {node.input(0), any_shape(node.graph())}, shape_type)};
-  if (node.is(list_size_op)) return {raise_size(node.input(0))};
-  if (node.is(list_grow_op)) return {raise_grow(node)};
-  if (node.is(list_get_op)) return {raise_get(node)};
-  if (node.is(list_set_op)) return {raise_set(node)};
-  if (node.is(list_stack_op)) return {raise_stack(node)};
-  return {};
-}
+Raisings list_raisings() { return kListRaisings; }
 
 }  // namespace regraft::tf

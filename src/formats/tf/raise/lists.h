@@ -8,7 +8,4 @@ namespace regraft::tf {
 /// Rewrites each `list_splice` in a lowered graph into simpler list ops.
 void expand_splices(ir::Graph& lowered);
 
-/// The rewrite that turns the other list ops into standard ones.
-Tensors raise_list_op(const ir::Node& node);
-
 }  // namespace regraft::tf

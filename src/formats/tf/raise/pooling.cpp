@@ -33,9 +33,9 @@ std::optional<Attributes> pooling_attributes(const Type& x, const Pooling& how, 
 }
 
 /// `kind` is "Max" or "Avg", and `suffix` is "Grad" or nothing.
-Tensor pool_directly(const ir::Node& node, const char* kind, const char* suffix, const Tensors& inputs,
+Tensor pool_directly(const CoreNode& n, const char* kind, const char* suffix, const Tensors& inputs,
                      const Attributes& attrs) {
-  const Type& type = node.output()->type();
+  const Type& type = n.type();
   const std::string op = text("{}Pool{}{}", kind, type.rank() == 5 ? "3D" : "", suffix);
   return from_image(standard(op, inputs, image_type(type), attrs), type.rank());
 }
@@ -59,8 +59,7 @@ Tensors cells_of(Tensor x, const Pooling& how) {
 }
 
 Tensor padded_with(const Operand& value, Tensor x, const Pooling& how) {
-  const Margins margins = margins_of(how.window, x, to_vector(graph_of(x), how.kernel));
-  return pad_spatial(x, margins.before, margins.after + margins.overhang, value);
+  return padded_exactly(how.window, x, to_vector(graph_of(x), how.kernel), value);
 }
 
 Tensor padded_for_maximum(Tensor x, const Pooling& how) {
@@ -68,21 +67,21 @@ Tensor padded_for_maximum(Tensor x, const Pooling& how) {
                      x, how);
 }
 
-Tensor raise_max_pool(const ir::Node& node) {
-  const Tensor x = node.input(0);
-  const Pooling& how = node.params.as<Pooling>();
+Tensor raise_max_pool(const CoreNode& n) {
+  const Tensor x = n.input(0);
+  const Pooling& how = n.params<Pooling>();
   if (const auto attrs = pooling_attributes(x->type(), how, true))
-    return pool_directly(node, "Max", "", {to_image(x)}, *attrs);
+    return pool_directly(n, "Max", "", {to_image(x)}, *attrs);
   if (has_kernel(x->type(), how)) return pool_max(padded_for_maximum(x, how), {how.kernel, unpadded(how.window)});
   Tensor largest;
   for (const Tensor cell : cells_of(padded_for_maximum(x, how), how)) largest = largest ? maximum(largest, cell) : cell;
   return largest;
 }
 
-Tensor raise_max_pool_indices(const ir::Node& node) {
-  const Tensor x = node.input(0);
-  const Pooling& how = node.params.as<Pooling>();
-  const Tensor sizes = dims_between(x, 2, x.rank());
+Tensor raise_max_pool_indices(const CoreNode& n) {
+  const Tensor x = n.input(0);
+  const Pooling& how = n.params<Pooling>();
+  const Tensor sizes = spatial_size(x);
   const Tensors values = cells_of(padded_for_maximum(x, how), how);
   const Tensors offsets = cells_of(padded_with(-1, reshape(iota(prod(sizes)), {1, 1, sizes}), how), how);
   Tensor largest = values[0];
@@ -94,15 +93,15 @@ Tensor raise_max_pool_indices(const ir::Node& node) {
   return offset;
 }
 
-Tensor raise_max_pool_grad(const ir::Node& node) {
-  const Tensor x = node.input(0);
-  const Tensor grad = node.input(1);
-  const Pooling& how = node.params.as<Pooling>();
+Tensor raise_max_pool_grad(const CoreNode& n) {
+  const Tensor x = n.input(0);
+  const Tensor grad = n.input(1);
+  const Pooling& how = n.params<Pooling>();
   // In three dimensions, TensorFlow gives the whole gradient to every cell that is nearly the largest.
   if (x.rank() <= 4 && has_kernel(x->type(), how)) {
     const auto attrs = pooling_attributes(x->type(), how, true);
     if (attrs)
-      return pool_directly(node, "Max", "Grad", {to_image(x), to_image(pool_max(x, how)), to_image(grad)}, *attrs);
+      return pool_directly(n, "Max", "Grad", {to_image(x), to_image(pool_max(x, how)), to_image(grad)}, *attrs);
     return pull_back(x, grad, [&](Tensor image) {
       return pool_max(padded_for_maximum(image, how), {how.kernel, unpadded(how.window)});
     });
@@ -120,38 +119,36 @@ Tensor compose_average(Tensor x, const Pooling& how) {
   };
   const Tensor diluted = average(padded_with(0, x, how));
   if (how.count_padding && !how.window.ceil_mode) return diluted;
-  const Margins margins = margins_of(how.window, x, to_vector(graph_of(x), how.kernel));
-  const Tensor ones = full(graph_of(x), {1, 1, dims_between(x, 2, x.rank())}, 1, x.dtype());
-  const Tensor counted = pad_spatial(ones, margins.before, margins.after, how.count_padding ? 1 : 0);
-  return diluted / average(pad_spatial(counted, zeros_like(margins.overhang), margins.overhang, 0));
+  const Geometry geometry(how.window, spatial_size(x), to_vector(graph_of(x), how.kernel));
+  const Tensor ones = full(graph_of(x), {1, 1, spatial_size(x)}, 1, x.dtype());
+  const Tensor counted = pad_spatial(ones, geometry.before, geometry.after, how.count_padding ? 1 : 0);
+  return diluted / average(pad_spatial(counted, zeros_like(geometry.overhang()), geometry.overhang(), 0));
 }
 
-Tensor raise_avg_pool(const ir::Node& node) {
-  const Tensor x = node.input(0);
-  const Pooling& how = node.params.as<Pooling>();
+Tensor raise_avg_pool(const CoreNode& n) {
+  const Tensor x = n.input(0);
+  const Pooling& how = n.params<Pooling>();
   const auto attrs = pooling_attributes(x->type(), how, false);
-  return attrs ? pool_directly(node, "Avg", "", {to_image(x)}, *attrs) : compose_average(x, how);
+  return attrs ? pool_directly(n, "Avg", "", {to_image(x)}, *attrs) : compose_average(x, how);
 }
 
-Tensor raise_avg_pool_grad(const ir::Node& node) {
-  const Tensor grad = node.input(0);
-  const Tensor shape = node.input(1);
-  const Pooling& how = node.params.as<Pooling>();
-  const auto attrs = pooling_attributes(node.output()->type(), how, false);
-  if (attrs) return pool_directly(node, "Avg", "Grad", {image_shape(shape), to_image(grad)}, *attrs);
+Tensor raise_avg_pool_grad(const CoreNode& n) {
+  const Tensor grad = n.input(0);
+  const Tensor shape = n.input(1);
+  const Pooling& how = n.params<Pooling>();
+  const auto attrs = pooling_attributes(n.type(), how, false);
+  if (attrs) return pool_directly(n, "Avg", "Grad", {image_shape(shape), to_image(grad)}, *attrs);
   return pull_back_linear(shape, grad, [&](Tensor x) { return compose_average(x, how); });
 }
 
-constexpr Raising kPooling[] = {
-    {&max_pool_op, raise_max_pool, Kernels::numbers},
-    {&max_pool_indices_op, raise_max_pool_indices, Kernels::numbers},
-    {&max_pool_grad_op, raise_max_pool_grad, Kernels::wide},
-    {&avg_pool_op, raise_avg_pool, Kernels::wide},
-    {&avg_pool_grad_op, raise_avg_pool_grad, Kernels::wide},
+constexpr Raising kPoolingRaisings[] = {
+    {&max_pool_op, raise_max_pool, kNumbers},        {&max_pool_indices_op, raise_max_pool_indices, kNumbers},
+    {&max_pool_grad_op, raise_max_pool_grad, kWide}, {&avg_pool_op, raise_avg_pool, kWide},
+    {&avg_pool_grad_op, raise_avg_pool_grad, kWide},
 };
 
 }  // namespace
 
-Raisings pooling_raisings() { return kPooling; }
+Raisings pooling_raisings() { return kPoolingRaisings; }
 
 }  // namespace regraft::tf

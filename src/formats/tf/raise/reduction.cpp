@@ -6,43 +6,43 @@ namespace {
 
 using namespace ops;
 
-Tensor reduce(const ir::Node& node, const char* op, const char* of_booleans = nullptr) {
-  const Tensor x = node.input(0);
-  const auto& [axes, keep] = node.params.as<Reduce>();
+Tensor reduce(const CoreNode& n, const char* op, const char* of_booleans = nullptr) {
+  const Tensor x = n.input(0);
+  const auto& [axes, keep] = n.params<Reduce>();
   if (axes.empty()) return x;
   Attributes attrs{{"keep_dims", keep}};
   if (x.dtype() != DType::boolean) attrs.emplace("T", x.dtype());
-  return standard_node(node.graph(), x.dtype() == DType::boolean ? of_booleans : op,
-                       {x, narrow(node.graph(), Array(axes))}, attrs, {node.output()->type()})[0];
+  return standard_node(n.graph(), x.dtype() == DType::boolean ? of_booleans : op, {x, narrow(n.graph(), Array(axes))},
+                       attrs, {n.type()})[0];
 }
 
-Tensor raise_arg_extreme(const ir::Node& node) {
-  const auto [axis, largest, last] = node.params.as<Ranking>();
-  const Tensor x = last ? flip(node.input(0), {axis}) : node.input(0);
-  const Tensor first = standard(largest ? "ArgMax" : "ArgMin", {x, narrow(node.graph(), axis)}, node.output()->type());
-  return last ? dim_of(node.input(0), axis) - 1 - first : first;
+Tensor raise_arg_extreme(const CoreNode& n) {
+  const auto [axis, largest, last] = n.params<Ranking>();
+  const Tensor x = last ? flip(n.input(0), {axis}) : n.input(0);
+  const Tensor first = standard(largest ? "ArgMax" : "ArgMin", {x, narrow(n.graph(), axis)}, n.type());
+  return last ? dim_of(n.input(0), axis) - 1 - first : first;
 }
 
-Tensor raise_arg_top(const ir::Node& node) {
-  const Ranking& ranking = node.params.as<Ranking>();
-  Tensor x = moveaxis(node.input(0), ranking.axis, -1);
+Tensor raise_arg_top(const CoreNode& n) {
+  const Ranking& ranking = n.params<Ranking>();
+  Tensor x = moveaxis(n.input(0), ranking.axis, -1);
   if (!ranking.largest) x = is_float(x.dtype()) ? -x : ~x;
   Dims dims = x->type().dims();
-  dims.back() = node.output()->type().dim(ranking.axis);
-  const Tensors top = standard_node(node.graph(), "TopKV2", {x, narrow(reshape(node.input(1), Shape{}))},
-                                    {{"T", x.dtype()}}, {{x.dtype(), dims}, {DType::int32, dims}});
+  dims.back() = n.type().dim(ranking.axis);
+  const Tensors top = standard_node(n.graph(), "TopKV2", {x, narrow(reshape(n.input(1), Shape{}))}, {{"T", x.dtype()}},
+                                    {{x.dtype(), dims}, {DType::int32, dims}});
   return moveaxis(cast(top[1], DType::int64), -1, ranking.axis);
 }
 
-Tensor raise_cumsum(const ir::Node& node) {
-  const auto [axis, reverse] = node.params.as<Running>();
-  return standard("Cumsum", {node.input(0), narrow(node.graph(), axis)}, node.output()->type(), {{"reverse", reverse}});
+Tensor raise_cumsum(const CoreNode& n) {
+  const auto [axis, reverse] = n.params<Running>();
+  return n.as("Cumsum", {n.input(0), narrow(n.graph(), axis)}, {{"reverse", reverse}});
 }
 
 /// Each step joins every stretch of the recurrence to the one before it, which doubles their length.
-Tensor raise_recurrence(const ir::Node& node) {
-  const Running& running = node.params.as<Running>();
-  const Tensor size = dim_of(node.input(0), running.axis);
+Tensor raise_recurrence(const CoreNode& n) {
+  const Running& running = n.params<Running>();
+  const Tensor size = dim_of(n.input(0), running.axis);
   const Tensor position = iota(size);
   const auto step = [&](Tensor iteration, const Tensors& state) -> Tensors {
     const Tensor distance = left_shift(1, iteration);
@@ -53,19 +53,19 @@ Tensor raise_recurrence(const ir::Node& node) {
     return {where(joins, state[0] * earlier(state[0]), state[0]),
             where(joins, state[0] * earlier(state[1]) + state[1], state[1])};
   };
-  const Tensor steps = sum(left_shift(1, iota(to_indices(node.graph(), 62))) < size);
-  if (!steps->known()) return repeat(steps, node.inputs(), step)[1];
-  Tensors state = node.inputs();
+  const Tensor steps = sum(left_shift(1, iota(to_indices(n.graph(), 62))) < size);
+  if (!steps->known()) return repeat(steps, n.inputs(), step)[1];
+  Tensors state = n.inputs();
   for (int64_t iteration = 0; iteration < steps->known().to_integers()[0]; ++iteration)
-    state = step(to_indices(node.graph(), iteration), state);
+    state = step(to_indices(n.graph(), iteration), state);
   return state[1];
 }
 
-Tensor raise_matmul(const ir::Node& node) {
-  const Tensor a = node.input(0);
-  const Tensor b = node.input(1);
-  const Matmul& how = node.params.as<Matmul>();
-  const Type& type = node.output()->type();
+Tensor raise_matmul(const CoreNode& n) {
+  const Tensor a = n.input(0);
+  const Tensor b = n.input(1);
+  const Matmul& how = n.params<Matmul>();
+  const Type& type = n.type();
   if (type.rank() == 2) {
     return standard("MatMul", {a, b}, type, {{"transpose_a", how.transpose_a}, {"transpose_b", how.transpose_b}});
   }
@@ -77,21 +77,21 @@ Tensor raise_matmul(const ir::Node& node) {
   return standard("BatchMatMulV2", {a, b}, type, {{"adj_x", how.transpose_a}, {"adj_y", how.transpose_b}});
 }
 
-constexpr Raising kReductions[] = {
-    {&sum_op, +[](const ir::Node& node) { return reduce(node, "Sum"); }, Kernels::wide},
-    {&prod_op, +[](const ir::Node& node) { return reduce(node, "Prod"); }, Kernels::wide},
-    {&mean_op, +[](const ir::Node& node) { return reduce(node, "Mean"); }, Kernels::wide},
-    {&max_op, +[](const ir::Node& node) { return reduce(node, "Max", "Any"); }},
-    {&min_op, +[](const ir::Node& node) { return reduce(node, "Min", "All"); }},
-    {&arg_extreme_op, raise_arg_extreme, Kernels::numbers},
-    {&arg_top_op, raise_arg_top, Kernels::numbers},
-    {&cumsum_op, raise_cumsum, Kernels::wide},
-    {&recurrence_op, raise_recurrence, Kernels::wide},
-    {&matmul_op, raise_matmul, Kernels::wide},
+constexpr Raising kReductionRaisings[] = {
+    {&sum_op, [](const CoreNode& n) { return reduce(n, "Sum"); }, kWide},
+    {&prod_op, [](const CoreNode& n) { return reduce(n, "Prod"); }, kWide},
+    {&mean_op, [](const CoreNode& n) { return reduce(n, "Mean"); }, kWide},
+    {&max_op, [](const CoreNode& n) { return reduce(n, "Max", "Any"); }},
+    {&min_op, [](const CoreNode& n) { return reduce(n, "Min", "All"); }},
+    {&arg_extreme_op, raise_arg_extreme, kNumbers},
+    {&arg_top_op, raise_arg_top, kNumbers},
+    {&cumsum_op, raise_cumsum, kWide},
+    {&recurrence_op, raise_recurrence, kWide},
+    {&matmul_op, raise_matmul, kWide},
 };
 
 }  // namespace
 
-Raisings reduction_raisings() { return kReductions; }
+Raisings reduction_raisings() { return kReductionRaisings; }
 
 }  // namespace regraft::tf

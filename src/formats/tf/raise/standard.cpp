@@ -2,23 +2,14 @@
 
 namespace regraft::tf {
 
-constinit const OpDef standard_op{.name = "standard", .kind = OpKind::structural};
-
-Tensors standard_node(ir::Graph& graph, std::string op, const Tensors& inputs, Attributes attrs, const Types& outputs) {
-  std::vector<Facts> facts;
-  for (const Type& type : outputs) facts.push_back(facts_for(type));
-  ir::Operation operation{.op = std::move(op), .def = &standard_op, .attrs = std::move(attrs)};
-  return emit_typed(graph, std::move(operation), inputs, std::move(facts)).outputs();
-}
-
-Tensor standard(std::string op, const Tensors& inputs, const Type& output, Attributes attrs) {
+Tensor standard(std::string_view op, const Tensors& inputs, const Type& output, Attributes attrs) {
   attrs.emplace("T", inputs[0].dtype());
-  return standard_node(graph_of(inputs[0]), std::move(op), inputs, std::move(attrs), {output})[0];
+  return standard_node(graph_of(inputs[0]), op, inputs, std::move(attrs), {output})[0];
 }
 
-const ir::Node* produced_by(Tensor x, std::string_view op) {
-  const ir::Node* node = x->produced_by(standard_op);
-  return node && node->op == op ? node : nullptr;
+bool is_zeros(Tensor x) {
+  if (const ir::Node* fill = raised_as(x, "Fill")) x = fill->input(1);
+  return x->known() && x->known() == Array::zeros(x.dtype(), x->known().shape());
 }
 
 Tensor narrow(Tensor integers) { return narrow(graph_of(integers), integers); }

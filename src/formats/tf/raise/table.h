@@ -1,34 +1,14 @@
 #pragma once
 
-#include <span>
-#include <string_view>
-#include <variant>
-
 #include "formats/tf/raise/standard.h"
 
 namespace regraft::tf {
 
-/// The dtypes of its first operand that a raising is given. The others are cast to one of these, and back.
-enum class Kernels : uint8_t {
-  all,
-  /// All but bool.
-  numbers,
-  /// Floats and signed integers. A uint64 wraps around as an int64.
-  with_sign,
-  /// As `with_sign`, but of 32 or 64 bits. Also for sums, which TensorFlow would round at every step.
-  wide,
-};
-
-/// How one core op is written in TensorFlow's ops.
-struct Raising {
-  const OpDef* op;
-  /// The name of an op with the same operands, or a function that builds the outputs from standard ops and simpler
-  /// core ops. For a composite the function may give nothing, which asks for the decomposition.
-  std::variant<std::string_view, Tensor (*)(const ir::Node&), Tensors (*)(const ir::Node&)> how;
-  Kernels kernels = Kernels::all;
-};
-
-using Raisings = std::span<const Raising>;
+inline constexpr Dtypes kNumbers = Dtypes::all() - Dtypes{DType::boolean};
+/// A uint64 wraps around as an int64.
+inline constexpr Dtypes kSigned = kNumbers - Dtypes{DType::uint8, DType::uint16, DType::uint32, DType::uint64};
+/// Also for sums, which TensorFlow would round at every step.
+inline constexpr Dtypes kWide = kSigned - Dtypes{DType::int8, DType::int16, DType::float16, DType::bfloat16};
 
 // These wrap TensorFlow's op in transposes, so they come before the layout pass, which cancels those.
 
@@ -46,11 +26,9 @@ Raisings complex_raisings();
 Raisings movement_raisings();
 Raisings indexing_raisings();
 Raisings reduction_raisings();
+Raisings list_raisings();
 
-/// An op of TensorFlow's that broadcasts its operands to the shape of the node's output.
-Tensor broadcasting(const ir::Node& node, std::string op, Tensors inputs);
-
-/// Whether every element is certain to be zero.
-bool is_zeros(Tensor x);
+/// CoreNode::as for an elementwise op, which broadcasts its operands to the shape of the node's output.
+Tensor broadcasting(const CoreNode& n, std::string_view op, Tensors inputs);
 
 }  // namespace regraft::tf

@@ -76,28 +76,9 @@ std::optional<Attributes> window_attributes(const Window& window, const Dims& in
   return attrs;
 }
 
-Margins margins_of(const Window& window, Tensor x, Tensor kernel) {
-  ir::Graph& graph = graph_of(x);
-  const Tensor size = dims_between(x, 2, x.rank());
-  const Tensor reach = (kernel - 1) * Array(window.dilations) + 1;
-  const Tensor strides = to_vector(graph, window.strides);
-  const Tensor none = to_vector(graph, Shape(window.strides.size()));
-  const auto round_up = [&](Tensor start) { return truncate_divide(start + (strides - 1), strides) * strides; };
-  if (window.padding != Padding::given) {
-    const Tensor total = are_all(window.strides, 1) ? reach - 1 : maximum(round_up(size) - strides + reach - size, 0);
-    const Tensor half = truncate_divide(total, 2);
-    return window.padding == Padding::same_upper ? Margins{half, total - half, none}
-                                                 : Margins{total - half, half, none};
-  }
-  const Tensor before = to_vector(graph, window.before);
-  const Tensor after = to_vector(graph, window.after);
-  if (!window.ceil_mode) return {before, after, none};
-  const Tensor slack = before + size + after - reach;
-  return {before, after, minimum(round_up(slack), round_up(before + size) - strides) - slack};
-}
-
-Tensor pad_spatial(Tensor x, Tensor before, Tensor after, const Operand& value) {
-  return pad(x, {0, 0, before}, {0, 0, after}, PadMode::constant, value);
+Tensor padded_exactly(const Window& window, Tensor x, Tensor kernel, const Operand& value) {
+  const Geometry geometry(window, spatial_size(x), kernel);
+  return pad_spatial(x, geometry.before, geometry.after + geometry.overhang(), value);
 }
 
 Window unpadded(const Window& window) { return {window.strides, window.dilations}; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/tf/raise/standard.h"
+#include "nn/geometry.h"
 
 // What convolutions and pools share. Core ops have their channels first, and TensorFlow's have them last.
 namespace regraft::tf {
@@ -21,17 +22,8 @@ Shape image_list(Shape spatial, int64_t neutral = 1);
 std::optional<Attributes> window_attributes(const ops::Window& window, const Dims& input, const Dims& kernel,
                                             bool may_be_explicit);
 
-/// How much padding a window has on each spatial axis, as int64 vectors.
-struct Margins {
-  Tensor before;
-  Tensor after;
-  /// What `ceil_mode` adds after that.
-  Tensor overhang;
-};
-
-Margins margins_of(const ops::Window& window, Tensor x, Tensor kernel);
-
-Tensor pad_spatial(Tensor x, Tensor before, Tensor after, const ops::Operand& value);
+/// The image with the padding that its windows cover, and no more.
+Tensor padded_exactly(const ops::Window& window, Tensor x, Tensor kernel, const ops::Operand& value);
 
 /// The same strides and dilations, without padding.
 ops::Window unpadded(const ops::Window& window);

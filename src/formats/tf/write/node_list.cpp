@@ -26,7 +26,7 @@ constexpr std::pair<std::string_view, std::string_view> kOutputWords[] = {
     {"item", "TensorListGetItem"},
     {"length", "TensorListLength"},
     {"logsoftmax", "LogSoftmax"},
-    {"out", "Cumsum"},
+    {"out", "Complex Cumsum"},
     {"product", "MatMul"},
     {"softmax", "Softmax"},
     {"sum", "AddN"},

@@ -1,60 +1,37 @@
-#include "formats/onnx/raise/window.h"
-
-#include <algorithm>
+#include "nn/geometry.h"
 
 #include "ops/elementwise.h"
 #include "ops/shape.h"
 
-namespace regraft::onnx {
-
-using namespace ops;
-
-namespace {
-
-bool all_ones(const Shape& numbers) { return numbers == Shape(numbers.size(), 1); }
-
-}  // namespace
+namespace regraft::ops {
 
 Geometry::Geometry(const Window& given, Tensor image_size, Tensor kernel_size)
     : window(given), image(image_size), kernel(kernel_size), extent((kernel - 1) * Array(window.dilations) + 1) {
-  const Tensor strides = vector_of(graph_of(image), window.strides);
+  const Tensor strides = to_vector(graph_of(image), window.strides);
+  const bool is_strided = window.strides != Shape(window.strides.size(), 1);
   const auto covered = [&] { return (outputs - 1) * strides + extent; };
   if (window.padding != Padding::given) {
     outputs = truncate_divide(image + strides - 1, strides);
     // A kernel of one cell needs no padding, whatever the size of the image.
-    const Tensor total = where(equal(extent, 1), 0, maximum(covered() - image, 0));
+    const Tensor total = is_strided ? where(equal(extent, 1), 0, maximum(covered() - image, 0)) : extent - 1;
     before = truncate_divide(window.padding == Padding::same_upper ? total : total + 1, 2);
     reach = after = total - before;
     return;
   }
-  before = vector_of(graph_of(image), window.before);
-  reach = after = vector_of(graph_of(image), window.after);
+  before = to_vector(graph_of(image), window.before);
+  reach = after = to_vector(graph_of(image), window.after);
   const Tensor slack = image + before + after - extent;
   outputs = truncate_divide(slack + strides, strides);
-  if (window.ceil_mode && !all_ones(window.strides)) {
+  if (window.ceil_mode) {
     outputs = truncate_divide(minimum(slack + strides - 1, image + before - 1) + strides, strides);
-    reach = maximum(covered() - image - before, after);
+    if (is_strided) reach = maximum(covered() - image - before, after);
   }
 }
 
-Attributes Geometry::unpadded_attributes() const {
-  Attributes attrs{{"strides", window.strides}};
-  if (kernel->known()) attrs["kernel_shape"] = kernel->known().to_integers();
-  if (!all_ones(window.dilations)) attrs["dilations"] = window.dilations;
-  return attrs;
-}
-
-std::optional<Attributes> Geometry::attributes() const {
-  Attributes attrs = unpadded_attributes();
-  if (const std::optional<Shape> pads = known_integers(concatenate({before, reach}))) {
-    attrs["pads"] = *pads;
-    return attrs;
-  }
-  // onnxruntime refuses dilations here, and would crop where the windows leave gaps.
-  const bool is_gapless = is_nonnegative(kernel - Array(window.strides)) && all_ones(window.dilations);
-  if (window.padding == Padding::given || !kernel->known() || !is_gapless) return std::nullopt;
-  attrs["auto_pad"] = std::string(window.padding == Padding::same_upper ? "SAME_UPPER" : "SAME_LOWER");
-  return attrs;
+Tensor Geometry::overhang() const {
+  if (!window.ceil_mode || window.padding != Padding::given)
+    return to_vector(graph_of(image), Shape(window.strides.size()));
+  return (outputs - 1) * Array(window.strides) + extent - image - before - after;
 }
 
 Tensor Geometry::padded(Tensor x, const Operand& value) const { return pad_spatial(x, before, reach, value); }
@@ -78,4 +55,4 @@ Tensor pad_spatial(Tensor x, Tensor before, Tensor after, const Operand& value) 
   return pad(x, {0, 0, before}, {0, 0, after}, PadMode::constant, value);
 }
 
-}  // namespace regraft::onnx
+}  // namespace regraft::ops
