@@ -74,6 +74,8 @@ def test_selection(model, load):
     assert graph.select() == graph.nodes
     with pytest.raises(rg.InvalidError, match="not a regular expression"):
         graph.select(pattern="(")
+    with pytest.raises(rg.InvalidError, match="RE2"):
+        graph.select(pattern="(?!a)")
 
 
 def test_a_pattern_copes_with_a_very_long_name():
