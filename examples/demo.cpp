@@ -50,7 +50,7 @@ struct Answer {
 
 void demo(const std::filesystem::path& model_path, const std::string& figure_path) {
   const rg::Function step = compile_step(rg::load(model_path));
-  const rg::Array original = figure::read_picture(model_path.parent_path() / "star.png");
+  const rg::Array original = rg::data::read_image(model_path.parent_path() / "star.png");
   const std::vector<rg::Array> first = step({original});
 
   rg::Array picture = original;

@@ -6,15 +6,12 @@
 #include <array>
 #include <cmath>
 
-#include "base/files.h"
-#include "cli/files/file.h"
-#include "cli/files/image.h"
-#include "regraft/message.h"
+#include <regraft/data.h>
+#include <regraft/message.h>
 
 namespace figure {
 namespace {
 
-namespace files = regraft::files;
 using regraft::Array;
 using Colour = std::array<float, 3>;
 
@@ -93,8 +90,6 @@ void draw_bars(Canvas& canvas, int64_t left, int64_t top, int64_t width, std::sp
 
 }  // namespace
 
-Array read_picture(const std::string& path) { return files::decode_image(files::read_file(path), 3); }
-
 void write(const std::string& path, std::span<const char* const> labels, const Classified& before,
            const Array& gradient, const Classified& after, int steps) {
   const int64_t width = gradient.shape()[1];
@@ -108,7 +103,7 @@ void write(const std::string& path, std::span<const char* const> labels, const C
   draw_bars(canvas, column(0), below, width, labels, before.probabilities.values<float>(), kRight);
 
   canvas.print(column(1), kMargin, "Gradient", kInk);
-  canvas.paste(column(1), top, files::saliency_map(gradient));
+  canvas.paste(column(1), top, regraft::data::saliency_map(gradient, regraft::data::Layout::channels_last));
   canvas.print(column(1), below,
                regraft::text("Through the ONNX model\nand our own resize.\n\n"
                              "No pixel moved by more\nthan {} of 255 levels.",
@@ -119,7 +114,7 @@ void write(const std::string& path, std::span<const char* const> labels, const C
   canvas.paste(column(2), top, after.picture);
   draw_bars(canvas, column(2), below, width, labels, after.probabilities.values<float>(), kWrong);
 
-  regraft::replace_file(path, files::encode_png(canvas.pixels()));
+  regraft::data::write_image(path, canvas.pixels());
 }
 
 }  // namespace figure

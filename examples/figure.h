@@ -5,15 +5,13 @@
 #include <span>
 #include <string>
 
-// The demo's pictures, in and out. Each is float32 [height, width, 3], with values in [0, 1].
+// The demo's figure. Each picture is float32 [height, width, 3], with values in [0, 1].
 namespace figure {
 
 struct Classified {
   regraft::Array picture;
   regraft::Array probabilities;
 };
-
-regraft::Array read_picture(const std::string& path);
 
 /// Writes a PNG of three panels: the picture before, the gradient, and the picture after `steps` steps.
 void write(const std::string& path, std::span<const char* const> labels, const Classified& before,

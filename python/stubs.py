@@ -25,7 +25,7 @@ REWRITES = {
     r" \| None(?=[,)])": "",
     # A binding that has no annotation checks for itself.
     r"(: |-> )object\b": r"\1Any",
-    r"(\*\w+)(?=[,)])": r"\1: Any",
+    r"(\*\w+)(?=[,)].* -> )": r"\1: Any",
     # What is converted on the way in has one type on the way out.
     r"-> ArrayLike\b": "-> Array",
     r"-> DTypeLike\b": "-> DType",

@@ -53,9 +53,20 @@ set_source_files_properties(api/engine.cpp PROPERTIES COMPILE_DEFINITIONS REGRAF
 regraft_layer(verify)
 
 find_package(ZLIB REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc)
+# These have no CMake packages.
+find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
+find_library(STB_LIBRARY stb REQUIRED)
+find_path(CSV_INCLUDE_DIR csv.h REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)
+find_path(EXIF_INCLUDE_DIR libexif/exif-data.h REQUIRED)
+find_library(EXIF_LIBRARY exif REQUIRED)
+regraft_layer(io nlohmann_json::nlohmann_json ZLIB::ZLIB ICU::uc ${STB_LIBRARY} ${ZIP_LIBRARY} ${CSV_LIBRARY} ${EXIF_LIBRARY})
+target_include_directories(regraft_io SYSTEM PRIVATE ${STB_INCLUDE_DIR} ${ZIP_INCLUDE_DIR} ${CSV_INCLUDE_DIR} ${EXIF_INCLUDE_DIR})
+
 # The MPI plug-in is a module of its own.
 set_property(GLOBAL APPEND PROPERTY REGRAFT_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/train/mpi/plugin.cpp)
-regraft_layer(train nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
+regraft_layer(train ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 # Optional. The library loads this module from its own folder, and only under mpirun.
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -56,6 +56,8 @@ struct Diff {
   Feeds feeds;
   /// 2 if the models agree at first, and part ways on their second call, through their state.
   int call = 1;
+  /// A, which keeps the tensors valid.
+  std::optional<Graph> graph = {};
 
   /// The earliest of `tensors` that differs, or null if all agree.
   const Comparison* first() const;
@@ -67,6 +69,10 @@ Diff diff(const Graph& a, const Graph& b, const DiffOptions& options = {});
 
 /// The same against tensors that another runtime recorded. Each input must be among them, or be fed.
 Diff diff(const Graph& a, const NamedArrays& recorded, const DiffOptions& options = {});
+
+/// `given`, with random arrays for the other inputs that `outputs` need. A file does not say which sizes and values
+/// make sense, so a few kinds are tried until the graph runs on one, if possible without a NaN.
+Feeds generate_feeds(const Graph& graph, const Tensors& outputs, const Feeds& given = {});
 
 /// One line, with the tensor, its op and the size of the error.
 std::string to_string(const Comparison& comparison);

@@ -22,6 +22,8 @@ void set_limits(const Limits& limits);
 
 /// "4096", "512MiB" or "1.5 GB".
 int64_t parse_bytes(std::string_view amount);
+/// "4096".
+int64_t parse_count(std::string_view digits);
 /// "1.5 GiB".
 std::string describe_bytes(double bytes);
 

@@ -1,10 +1,13 @@
 #pragma once
 
 #include "regraft/array.h"
+#include "regraft/convert.h"
 #include "regraft/custom.h"
+#include "regraft/data.h"
 #include "regraft/diff.h"
 #include "regraft/error.h"
 #include "regraft/graph.h"
+#include "regraft/inspect.h"
 #include "regraft/limits.h"
 #include "regraft/nn.h"
 #include "regraft/ops.h"

@@ -39,6 +39,15 @@ struct CrossEntropyOptions {
 /// The labels are integer classes, with the logits' shape less their axis, or distributions with the logits' shape.
 Tensor softmax_cross_entropy(const ops::Operand& labels, Tensor logits, const CrossEntropyOptions& options = {});
 
+/// The share of the counted labels whose class has the highest score, as a float32 scalar.
+Tensor accuracy(Tensor classes, Tensor scores, int64_t axis = -1, std::optional<int64_t> ignore_index = {});
+/// The same for labels that are probabilities, and predictions as `sigmoid_cross_entropy` takes them.
+Tensor binary_accuracy(Tensor labels, Tensor predictions);
+
+/// The same loss. If it is one sum over another inside a node from a file, as ONNX's own cross-entropy is, `fit` can
+/// now add each up over batches and processes.
+Tensor with_ratio_exposed(Tensor loss);
+
 }  // namespace regraft::losses
 
 /// The optimizers follow the formulas and the defaults of torch.optim.
@@ -258,10 +267,24 @@ History fit(Node step, Tensor loss, const Dataset& data, const FitOptions& optio
 /// How many steps `fit` makes from the start, for a schedule that is to end with them.
 int64_t count_steps(const Dataset& data, const FitOptions& options);
 
+/// Elements of the float variables that lead to a loss.
+struct ParameterCounts {
+  int64_t trained = 0;
+  /// Those that nothing changes. Statistics that follow the batches are neither.
+  int64_t frozen = 0;
+  /// Those of either kind that several layers read. Unknown if the model cannot be lowered before it is fed.
+  std::optional<int64_t> tied = {};
+};
+
+/// `training` is that of the runs.
+ParameterCounts count_parameters(Node step, Tensor loss, bool training = false);
+
 /// Every variable of the graph, optimizer state included, in a safetensors file. See docs/training.md for its layout.
 void save_checkpoint(const Graph& graph, const std::string& path);
 /// Sets every variable of the graph, or else none. The file may hold others too.
 void load_checkpoint(const Graph& graph, const std::string& path);
+/// Earlier releases trained a tied embedding and head apart. To resume such a run, call this before making the step.
+void untie_as_in_checkpoint(const Graph& graph, const std::string& path);
 
 /// This process's number among those that `mpirun` started, and their count: 0 and 1 without it.
 int rank();

@@ -1,6 +1,6 @@
 """Load ONNX, TensorFlow and Keras models, graft them into your own graph, differentiate through them and run them."""
 
-from regraft import losses, ops, optim, train
+from regraft import data, losses, ops, optim, train
 from regraft._core import (
     Comparison,
     Diff,
@@ -13,8 +13,11 @@ from regraft._core import (
     Tensor,
     __version__,
     backward_walk,
+    check_save,
+    convert,
     diff,
     forward_walk,
+    generate_feeds,
     get_limits,
     get_threads,
     load,
@@ -55,8 +58,12 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "backward_walk",
+    "check_save",
+    "convert",
+    "data",
     "diff",
     "forward_walk",
+    "generate_feeds",
     "get_limits",
     "get_threads",
     "load",

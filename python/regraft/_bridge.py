@@ -18,7 +18,8 @@ Seed = int | Callable[[], int]
 
 
 def is_float(tensor: Tensor) -> bool:
-    return str(tensor.dtype) in ("float16", "bfloat16", "float32", "float64")
+    """Or complex: whether it can have a gradient."""
+    return str(tensor.dtype) in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
 @dataclass

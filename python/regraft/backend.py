@@ -4,7 +4,6 @@ Unlike the rest of regraft, this module needs the `onnx` package, whose messages
 """
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,13 +70,7 @@ def prepare(model: _Model, device: str = "CPU", **kwargs: Any) -> PreparedModel:
     """Loads a model from a message or a path. Options that are meant for other backends are ignored."""
     if not supports_device(device):
         raise ValueError(f"the device {device!r} is not supported; use 'CPU'")
-    if not isinstance(model, onnx.ModelProto):
-        return PreparedModel(rg.load(model))
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "model.onnx")
-        with open(path, "wb") as file:
-            file.write(model.SerializeToString())
-        return PreparedModel(rg.load(path))
+    return PreparedModel(rg.load(model))
 
 
 def run_model(model: _Model, inputs: _Inputs, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

@@ -36,7 +36,7 @@ class Function(tf.Module):  # type: ignore[misc]
             tf.convert_to_tensor(value, dtype_hint=_dtype_of(like)) for value, like in zip(values, program.inputs)
         ]
         others = self._variables[len(self.weights) :]
-        wanted = [x.dtype.is_floating and i < len(tensors) - len(others) for i, x in enumerate(tensors)]
+        wanted = [x.dtype.real_dtype.is_floating and i < len(tensors) - len(others) for i, x in enumerate(tensors)]
         seed = tf.random.uniform((), maxval=2**62, dtype=tf.int64)
         results = _call(program, seed, tensors, wanted, others if training else [])
         for variable, moved in zip(others, results[len(program.outputs) :]):

@@ -93,7 +93,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         for buffer, array in zip(buffers, moved):
             buffer.copy_(torch.from_dlpack(array))
         results = tuple(_to_tensor(array, output) for array, output in zip(arrays, program.outputs))
-        ctx.mark_non_differentiable(*(result for result in results if not result.is_floating_point()))
+        ctx.mark_non_differentiable(*(y for y in results if not y.is_floating_point() and not y.is_complex()))
         return results
 
     @staticmethod
@@ -115,7 +115,8 @@ def _to_array(tensor: torch.Tensor) -> NDArray[Any]:
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"regraft runs on the CPU, but got a tensor on {tensor.device}; move it with .cpu()")
     # NumPy has no bfloat16.
-    return np.from_dlpack((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().resolve_neg())
+    wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return np.from_dlpack(wide.detach().resolve_conj().resolve_neg())
 
 
 def _to_tensor(array: NDArray[Any], like: Tensor) -> torch.Tensor:

@@ -1,34 +1,55 @@
-// diff, and what it returns.
+// diff and convert, and what they return.
 #include "regraft/diff.h"
 
-#include "bindings.h"
+#include <algorithm>
+
+#include "data.h"
+#include "regraft/convert.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft::python {
 namespace {
 
 using namespace nb::literals;
 
-/// A result, and the graph that keeps its tensors valid.
-template <class T>
-struct WithGraph : T {
-  Graph graph;
-};
-using HeldComparison = WithGraph<Comparison>;
-using HeldDiff = WithGraph<Diff>;
+Feeds to_feeds(const Graph& graph, nb::handle mapping) {
+  Feeds feeds;
+  for (const auto& [key, value] : items_of(mapping, "feeds"))
+    feeds.emplace_back(to_tensor(graph, key), from_python<Array>(value));
+  return feeds;
+}
 
-HeldDiff compare(const Graph& a, As<"Graph | Mapping[str, ArrayLike]"> b, FeedDict feeds, Float rtol, Float atol,
-                 bool outputs_only) {
-  DiffOptions options{
-      .rtol = unless_none<double>(rtol), .atol = unless_none<double>(atol), .outputs_only = outputs_only};
-  for (const auto& [key, value] : items_of(feeds, "feeds"))
-    options.feeds.emplace_back(to_tensor(a, key), from_python<Array>(value));
-  if (!is_mapping(b)) return {diff(a, from_python<Graph>(b), options), a};
-  NamedArrays recorded;
-  for (const auto& [name, value] : items_of(b, "b")) {
-    recorded.emplace_back(from_python<std::string>(name), from_python<Array>(value));
-  }
-  return {diff(a, recorded, options), a};
+/// With the graph that keeps its tensor valid.
+struct HeldComparison : Comparison {
+  Graph graph = tensor.graph();
+};
+
+Diff compare(const Graph& a, As<"Graph | Mapping[str, ArrayLike]"> b, FeedDict feeds, Float rtol, Float atol,
+             bool outputs_only) {
+  const DiffOptions options{to_feeds(a, feeds), unless_none<double>(rtol), unless_none<double>(atol), outputs_only};
+  return is_mapping(b) ? diff(a, to_named_arrays(b, "b"), options) : diff(a, from_python<Graph>(b), options);
+}
+
+Returns<"Diff | Any"> convert_model(nb::handle source, Path target, Str format, Int opset, Strs outputs, FeedDict feeds,
+                                    bool verify, Float rtol, Float atol, const nb::kwargs& loading) {
+  const bool is_loaded = nb::isinstance<Held<Graph>>(source);
+  if (is_loaded && loading.size() > 0)
+    fail(Error::Kind::dtype, "convert takes {} only to load a source, and this is a graph",
+         nb::str(loading.keys()).c_str());
+  const nb::object graph =
+      is_loaded ? nb::borrow(source) : nb::module_::import_("regraft").attr("load")(source, **loading);
+  ConvertOptions options{.load = {.signature = unless_none<std::string>(loading.get("signature", nb::none()))},
+                         .format = unless_none<std::string>(format),
+                         .outputs = to_strings(outputs),
+                         .verify = verify,
+                         .feeds = to_named_arrays(feeds, "feeds"),
+                         .rtol = unless_none<double>(rtol),
+                         .atol = unless_none<double>(atol)};
+  if (!opset.is_none())
+    options.opset = static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(opset), INT32_MIN, INT32_MAX));
+  const std::optional<Diff> result = convert(from_python<Graph>(graph), to_path(target), options);
+  return result ? nb::cast(*result, nb::rv_policy::copy) : nb::none();
 }
 
 void bind_comparison(nb::module_& module) {
@@ -50,23 +71,19 @@ void bind_comparison(nb::module_& module) {
 }
 
 void bind_result(nb::module_& module) {
-  using Self = const HeldDiff&;
+  using Self = const Diff&;
   const auto list_of = [](std::vector<Comparison> Diff::*member) {
     return [member](Self self) -> Returns<"list[Comparison]"> {
       nb::list list;
-      for (const Comparison& each : self.*member) list.append(HeldComparison{each, self.graph});
+      for (const Comparison& each : self.*member) list.append(HeldComparison{each});
       return list;
     };
   };
   const auto first = [](Self self) -> Returns<"Comparison | None"> {
-    return self.first() ? nb::cast(HeldComparison{*self.first(), self.graph}) : nb::none();
+    return self.first() ? nb::cast(HeldComparison{*self.first()}) : nb::none();
   };
-  const auto feeds = [](Self self) -> Returns<"dict[Tensor, Array]"> {
-    nb::dict arrays;
-    for (const auto& [tensor, array] : self.feeds) arrays[to_python(tensor)] = to_python(array);
-    return arrays;
-  };
-  public_class<HeldDiff>(module, "Diff", "How two models compare. It is true if they differ, and prints as a report.")
+  const auto feeds = [](Self self) { return to_feed_dict(self.feeds); };
+  public_class<Diff>(module, "Diff", "How two models compare. It is true if they differ, and prints as a report.")
       .def_prop_ro("first", first, "The earliest tensor that differs, or None.")
       .def_prop_ro("tensors", list_of(&Diff::tensors), "In the order in which they are computed, outputs included.")
       .def_prop_ro("outputs", list_of(&Diff::outputs))
@@ -86,6 +103,21 @@ void bind_diff(nb::module_& module) {
   module.def("diff", compare, "a"_a, "b"_a.none(), optional("feeds"), nb::kw_only(), optional("rtol"), optional("atol"),
              "outputs_only"_a = false,
              "Compares the tensors of a graph with those of another on the same inputs, or with recorded arrays.");
+  module.def("convert", convert_model, "source"_a, "target"_a, nb::kw_only(), optional("format"), optional("opset"),
+             optional("outputs"), optional("feeds"), "verify"_a = true, optional("rtol"), optional("atol"),
+             "load_options"_a,
+             "Saves a Graph, or what `load` takes, if a copy that is read back has the same outputs. Returns that "
+             "comparison, or None without `verify`.");
+  const auto generate = [](const Graph& graph, Keys outputs, FeedDict feeds) {
+    return to_feed_dict(
+        generate_feeds(graph, outputs.is_none() ? values_of(graph.outputs()) : to_tensors(graph, one_or_many(outputs)),
+                       to_feeds(graph, feeds)));
+  };
+  module.def("generate_feeds", generate, "graph"_a, optional("outputs"), optional("feeds"),
+             "`feeds`, with random arrays that the graph runs on for its other inputs.");
+  module.def(
+      "check_save", [](const Graph& graph, Path path) { check_save(graph, to_path(path)); }, "graph"_a, "path"_a,
+      "Raises what `graph.save(path)` would, and leaves nothing behind.");
 }
 
 }  // namespace regraft::python

@@ -1,5 +1,6 @@
 // The module, and its free functions.
 #include "bindings.h"
+#include "data.h"
 #include "gil.h"
 #include "regraft/message.h"
 
@@ -83,8 +84,10 @@ NB_MODULE(_core, module) {
   bind_functions(module);
   bind_custom(module, ops);
   bind_diff(module);
+  bind_weights(module);
   bind_limits(module);
-  for (const auto& [name, bind] : {std::pair("losses", &bind_losses), {"optim", &bind_optim}, {"train", &bind_train}}) {
+  for (const auto& [name, bind] :
+       {std::pair("data", &bind_data), {"losses", &bind_losses}, {"optim", &bind_optim}, {"train", &bind_train}}) {
     nb::module_ part = module.def_submodule(name);
     bind(part);
   }

@@ -131,6 +131,18 @@ void bind_losses(nb::module_& module) {
   module.def("softmax_cross_entropy", softmax, "labels"_a, "logits"_a, nb::kw_only(), optional("axis"),
              optional("ignore_index"), "label_smoothing"_a = 0.0, "reduction"_a = "mean",
              "The labels are integer classes, or distributions.");
+
+  const auto accuracy = [](Tensor labels, Tensor scores, int64_t axis, Int ignore_index) {
+    return losses::accuracy(labels, scores, axis, unless_none<int64_t>(ignore_index));
+  };
+  module
+      .def("accuracy", accuracy, "labels"_a, "scores"_a, "axis"_a = -1, optional("ignore_index"),
+           "The share of the counted labels whose class has the highest score.")
+      .def("binary_accuracy", losses::binary_accuracy, "labels"_a, "logits"_a,
+           "The same for the arguments of `sigmoid_cross_entropy`.")
+      .def("with_ratio_exposed", losses::with_ratio_exposed, "loss"_a,
+           "The same loss. If a file's node divides one sum by another, `fit` can now add each up over batches and "
+           "processes.");
 }
 
 void bind_optim(nb::module_& module) {

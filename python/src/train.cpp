@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "costs.h"
+#include "data.h"
 #include "gil.h"
 #include "regraft/message.h"
 
@@ -22,6 +23,17 @@ struct LazyDataset {
   std::optional<std::string> fingerprint;
 };
 
+/// With the graph that keeps its tensors valid.
+template <class T>
+struct WithGraph : T {
+  Graph graph;
+};
+using BoundDataset = WithGraph<Dataset>;
+
+std::optional<data::Source> to_source(nb::handle source) {
+  return nb::isinstance<data::Source>(source) ? std::optional(nb::cast<data::Source>(source)) : std::nullopt;
+}
+
 /// Makes the library's arguments, and keeps alive the arrays that they view.
 class Converter {
  public:
@@ -35,6 +47,7 @@ class Converter {
   }
 
   Dataset dataset(nb::handle source, const char* what) {
+    if (nb::isinstance<BoundDataset>(source)) return nb::cast<const BoundDataset&>(source);
     if (!nb::isinstance<LazyDataset>(source)) return Dataset(feeds(source, what));
     const auto& lazy = nb::cast<const LazyDataset&>(source);
     Tensors inputs;
@@ -59,11 +72,12 @@ std::optional<std::string> to_optional_path(nb::handle source) {
   return source.is_none() ? std::nullopt : std::optional(to_path(source));
 }
 
-History fit_from_python(Node step, Key loss, As<"Feeds | Dataset"> data, Int steps, Int epochs, Int batch_size,
-                        bool shuffle, uint64_t seed, As<"float | Feeds | Dataset"> validation, Int validate_every,
-                        As<"Mapping[str, Key]"> metrics, FeedDict feeds, bool training, ByteCount memory_budget,
-                        Path checkpoint, Int checkpoint_every, bool resume, Path logdir, bool progress,
-                        bool data_parallel, As<"Callable[[Report], bool | None]"> on_step) {
+History fit_from_python(Node step, Key loss, As<"Feeds | Dataset | BoundDataset | regraft.data.Source"> data, Int steps,
+                        Int epochs, Int batch_size, bool shuffle, uint64_t seed,
+                        As<"float | Feeds | Dataset | BoundDataset | regraft.data.Source"> validation,
+                        Int validate_every, As<"Mapping[str, Key]"> metrics, FeedDict feeds, bool training,
+                        ByteCount memory_budget, Path checkpoint, Int checkpoint_every, bool resume, Path logdir,
+                        bool progress, bool data_parallel, As<"Callable[[Report], bool | None]"> on_step) {
   const Graph graph = step.graph();
   Converter convert(graph);
   FitOptions options{.steps = unless_none<int64_t>(steps),
@@ -80,7 +94,8 @@ History fit_from_python(Node step, Key loss, As<"Feeds | Dataset"> data, Int ste
                      .logdir = to_optional_path(logdir),
                      .progress = progress,
                      .data_parallel = data_parallel};
-  if (!validation.is_none() && !nb::try_cast(validation, std::get<double>(options.validation)))
+  const std::optional<data::Source> held_out = to_source(validation);
+  if (!validation.is_none() && !held_out && !nb::try_cast(validation, std::get<double>(options.validation)))
     options.validation = convert.dataset(validation, "validation");
   options.metrics = to_named_tensors(graph, metrics, "metrics");
 
@@ -91,9 +106,42 @@ History fit_from_python(Node step, Key loss, As<"Feeds | Dataset"> data, Int ste
     return answer.is_none() || static_cast<bool>(nb::bool_(answer));
   };
   const Tensor objective = to_tensor(graph, loss);
-  const Dataset examples = convert.dataset(data, "data");
+  const std::optional<data::Source> source = to_source(data);
+  data::Datasets datasets =
+      source ? data::bind(*source, objective, options, held_out) : data::Datasets{convert.dataset(data, "data")};
+  if (held_out && !source) datasets.validation = data::bind(*held_out, objective, options).training;
+  if (datasets.validation) options.validation = *datasets.validation;
   const WithoutGil released;
-  return fit(step, objective, examples, options);
+  return fit(step, objective, datasets.training, options);
+}
+
+void bind_objective(nb::module_& module) {
+  using Self = const WithGraph<Objective>&;
+  const auto attach = [](const std::string& name, Tensor output, const data::Source& source,
+                         const std::optional<data::Source>& validation, FeedDict feeds, Int class_axis,
+                         Int ignore_index, Float label_smoothing) {
+    Converter convert(output.graph());
+    const ObjectiveOptions options{unless_none<int64_t>(class_axis), unless_none<int64_t>(ignore_index),
+                                   unless_none<double>(label_smoothing), convert.feeds(feeds, "feeds"), validation};
+    return WithGraph<Objective>{attach_loss(name, output, source, options), output.graph()};
+  };
+  const auto validation = [](Self self) {
+    return self.data.validation ? std::optional(BoundDataset{*self.data.validation, self.graph}) : std::nullopt;
+  };
+  nb::class_<BoundDataset>(module, "BoundDataset", "Examples for the inputs of one graph.")
+      .def("__len__", [](const BoundDataset& self) { return self.size; });
+  nb::class_<WithGraph<Objective>>(module, "Objective", "A loss, with the metrics and the data to give to `fit`.")
+      .def_prop_ro("loss", [](Self self) { return self.loss; })
+      .def_prop_ro("metrics", [](Self self) { return self.metrics; })
+      .def_prop_ro("data",
+                   [](Self self) {
+                     return BoundDataset{self.data.training, self.graph};
+                   })
+      .def_prop_ro("validation", validation);
+  module.def("attach_loss", attach, "name"_a, "output"_a, "data"_a, optional("validation"), nb::kw_only(),
+             optional("feeds"), optional("class_axis"), optional("ignore_index"), optional("label_smoothing"),
+             "Adds an input that suits the labels, and 'mse', 'l1', 'huber', 'cross-entropy' or "
+             "'sigmoid-cross-entropy' against it.");
 }
 
 Returns<"dict[str, float]"> to_dict(const Scores& scores) {
@@ -117,6 +165,10 @@ void bind_results(nb::module_& module) {
     for (const Report& report : self.steps) reports.append(Report(report));
     return reports;
   };
+  nb::class_<ParameterCounts>(module, "ParameterCounts", "Elements of the float variables that lead to a loss.")
+      .def_ro("trained", &ParameterCounts::trained)
+      .def_ro("frozen", &ParameterCounts::frozen)
+      .def_ro("tied", &ParameterCounts::tied, "Those that several layers read, if that is known before a run.");
   nb::class_<History>(module, "History", "What a call of `fit` did.")
       .def_prop_ro("steps", steps)
       .def_ro("finished", &History::finished);
@@ -126,6 +178,7 @@ void bind_results(nb::module_& module) {
 
 void bind_train(nb::module_& module) {
   bind_results(module);
+  bind_objective(module);
   const auto create = [](LazyDataset* self, Keys inputs, int64_t size, const nb::callable& load, Str fingerprint) {
     new (self) LazyDataset{one_or_many(inputs), size, load, unless_none<std::string>(fingerprint)};
   };
@@ -135,15 +188,20 @@ void bind_train(nb::module_& module) {
 
   const auto save = [](const Graph& graph, Path path) { save_checkpoint(graph, to_path(path)); };
   const auto load = [](const Graph& graph, Path path) { load_checkpoint(graph, to_path(path)); };
+  const auto untie = [](const Graph& graph, Path path) { untie_as_in_checkpoint(graph, to_path(path)); };
   module
       .def("fit", fit_from_python, "step"_a.none(), "loss"_a, "data"_a, nb::kw_only(), optional("steps"),
            optional("epochs"), optional("batch_size"), "shuffle"_a = true, "seed"_a = 0, optional("validation"),
            optional("validate_every"), optional("metrics"), optional("feeds"), "training"_a = false,
            optional("memory_budget"), optional("checkpoint"), optional("checkpoint_every"), "resume"_a = false,
            optional("logdir"), "progress"_a = false, "data_parallel"_a = false, optional("on_step"),
-           "Runs `step` on batch after batch of `data`, which maps inputs to arrays or is a Dataset.")
+           "Runs `step` on batch after batch of `data`, which maps inputs to arrays, or is a Dataset or what "
+           "`data.load` gives.")
       .def("save_checkpoint", save, "graph"_a, "path"_a, "Writes every variable, optimizer state included.")
       .def("load_checkpoint", load, "graph"_a, "path"_a, "Sets every variable, or else none.")
+      .def("untie_as_in_checkpoint", untie, "graph"_a, "path"_a,
+           "Parts the tied weights that an old checkpoint holds apart. Call it before making the step.")
+      .def("count_parameters", count_parameters, "step"_a, "loss"_a, "training"_a = false)
       .def("rank", rank, "This process's number among those that mpirun started.")
       .def("world_size", world_size, "How many processes mpirun started; 1 without it.");
 }

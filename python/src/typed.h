@@ -36,7 +36,7 @@ using ByteCount = As<"ByteCount">;
 
 }  // namespace regraft::python
 
-template <regraft::python::Literal type>
-struct nanobind::detail::type_caster<regraft::python::Annotation<type>> {
-  static constexpr auto Name = const_name(type.text);
+template <regraft::python::Literal literal>
+struct nanobind::detail::type_caster<regraft::python::Annotation<literal>> {
+  static constexpr auto Name = const_name(literal.text);
 };

@@ -1,17 +1,16 @@
 #include "api/function.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_set>
 
 #include "api/engine.h"
-#include "api/named.h"
 #include "api/training.h"
 #include "backends/cpu/backend.h"
 #include "backends/cpu/parallel.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft {
 namespace {
@@ -61,12 +60,6 @@ std::vector<std::string> missing_ops(const ir::Graph& snapshot) {
   return ops;
 }
 
-bool has_shape(const Array& array, const PartialShape& shape) {
-  return !shape || std::ranges::equal(array.shape(), *shape, [](int64_t size, const Dim& wanted) {
-    return !wanted.is_static() || wanted.size() == size;
-  });
-}
-
 std::vector<ArrayOrSequence> generalize(const std::vector<Array>& arrays) { return {arrays.begin(), arrays.end()}; }
 
 KeySource keys_from(std::optional<uint64_t> seed) {
@@ -74,28 +67,6 @@ KeySource keys_from(std::optional<uint64_t> seed) {
 }
 
 }  // namespace
-
-Array conform(const Array& array, const Type& wanted, const std::string& what) {
-  if (!array) fail("{} must be {}, but no array was given", what, wanted);
-  if (!has_shape(array, wanted.shape))
-    fail("{} must have the shape {}, but has {}", what, *wanted.shape, array.shape());
-  if (wanted.dtype == array.dtype() || wanted.dtype == DType::unknown) return array;
-  if (size_of(wanted.dtype) == 0) unsupported("{} is a {}, which no array can hold", what, wanted);
-  if (is_complex(wanted.dtype)) return array.cast(wanted.dtype);
-  if (is_complex(array.dtype()))
-    fail(Error::Kind::dtype, "{} must be {}, but is {}", what, wanted.dtype, array.dtype());
-  // No language has the storage types, so they are fed as floats. Those that do not fit are refused below.
-  if (is_float(array.dtype()) && !is_float(wanted.dtype) && !is_storage(wanted.dtype)) {
-    fail(Error::Kind::dtype, "{} must be {}, but is {}; floats are never rounded to integers", what, wanted.dtype,
-         array.dtype());
-  }
-  Array converted = array.cast(wanted.dtype);
-  const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
-  if (!is_float(wanted.dtype) && !std::ranges::equal(converted.to_doubles(), array.to_doubles(), same)) {
-    fail(Error::Kind::dtype, "{} must be {}, but has {} values that do not fit", what, wanted.dtype, array.dtype());
-  }
-  return converted;
-}
 
 Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
                      const RunOptions& options)
@@ -205,7 +176,7 @@ std::vector<ArrayOrSequence> Function::Impl::call(const std::vector<ArrayOrSeque
                                                   const KeySource& draw_key) {
   const std::vector<Datum> converted = conform_all(arguments);
   const int threads = get_threads();
-  const cpu::ThreadScope team(threads);
+  const cpu::ThreadScope scope(threads);
   const Pool::Scope memory(pool_.get());
   const std::shared_ptr<Executable> executable = executable_for(converted, threads);
   std::vector<Datum> computed = executable->run(converted, draw_key);
@@ -229,14 +200,14 @@ std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, con
 }
 
 MemoryPlan Function::Impl::plan(const std::vector<Array>& arguments) {
-  const cpu::ThreadScope team(get_threads());
+  const cpu::ThreadScope scope(get_threads());
   const std::vector<Datum> converted = conform_all(generalize(arguments));
   return executable_for(converted, cpu::thread_count())->plan(converted);
 }
 
 std::vector<OpProfile> Function::Impl::profile(const std::vector<Array>& arguments) {
   const std::vector<Datum> converted = conform_all(generalize(arguments));
-  const cpu::ThreadScope team(get_threads());
+  const cpu::ThreadScope scope(get_threads());
   const std::shared_ptr<Executable> executable = executable_for(converted, cpu::thread_count());
   const Pool::Scope memory(pool_.get());
   Timings timings;

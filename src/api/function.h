@@ -5,7 +5,7 @@
 #include <mutex>
 #include <optional>
 
-#include "api/sequences.h"
+#include "api/arguments.h"
 #include "array/pool.h"
 #include "ir/graph.h"
 #include "passes/lower.h"
@@ -13,9 +13,6 @@
 #include "runtime/executable.h"
 
 namespace regraft {
-
-/// The array in the dtype of `wanted`, whose shape it must have. `what` names the receiver in errors.
-Array conform(const Array& array, const Type& wanted, const std::string& what);
 
 /// A snapshot of the user's graph, and the programs compiled from it for the shapes that it has been called with.
 class Function::Impl {

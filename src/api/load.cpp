@@ -3,11 +3,10 @@
 
 #include "api/diagnose.h"
 #include "api/formats.h"
-#include "api/named.h"
 #include "api/training.h"
 #include "ir/graph.h"
 #include "regraft/graph.h"
-#include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft {
 namespace {

@@ -1,5 +1,3 @@
-#include "api/save.h"
-
 #include "api/formats.h"
 #include "api/training.h"
 #include "regraft/message.h"
@@ -37,12 +35,6 @@ SaveRequest request_for(const Graph& graph, const Format& format, const SaveOpti
 }
 
 }  // namespace
-
-void check_destination(const std::string& path) { destination_of(path); }
-
-std::string model_path(const std::string& path, const std::optional<std::string>& format) {
-  return whole_model(path, format);
-}
 
 Destination destination_of(const std::string& path, const std::optional<std::string>& format) {
   if (path.empty()) fail("cannot save to an empty path");

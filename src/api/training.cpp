@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "api/lowered.h"
-#include "api/named.h"
+#include "edit/lowered.h"
 #include "formats/onnx/merged.h"
 #include "formats/onnx/training.h"
 #include "formats/tf/events.h"
@@ -100,24 +99,6 @@ Feeding feeding_for(const ir::Graph& graph, const ir::Nodes& roots) {
 
 }  // namespace
 
-StoredNames::StoredNames(const ir::Graph& graph) {
-  for (const auto& [name, tensor] : graph.aliases()) aliases_.emplace(tensor, name);
-}
-
-const std::string& StoredNames::operator[](Tensor stored) const {
-  const auto alias = aliases_.find(stored);
-  return alias == aliases_.end() ? stored->name() : alias->second;
-}
-
-NamedTensors variables_of(const ir::Graph& graph) {
-  const StoredNames names(graph);
-  NamedTensors variables;
-  for (const ir::Node* node : graph.nodes()) {
-    if (node->cell && node->role != ir::Role::constant) variables.emplace_back(names[node->output()], node->output());
-  }
-  return variables;
-}
-
 std::unordered_map<std::string, std::string> unstored_variables(const ir::Graph& graph) {
   const StoredNames names(graph);
   std::unordered_map<std::string, std::string> sources;
@@ -203,14 +184,17 @@ std::vector<std::string> training_notes(const Graph& graph, Node step, bool trai
   return notes;
 }
 
-NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots) {
-  ir::Nodes nodes = ir::ancestors(roots);
-  std::ranges::sort(nodes, {}, &ir::Node::id);
-  NamedTensors inputs;
-  for (const ir::Node* node : nodes) {
-    if (node->role == ir::Role::input) inputs.emplace_back(name_among(graph.inputs, node->output()), node->output());
+std::shared_ptr<ir::Graph> try_lower(const ir::Graph& graph, const Tensors& tensors, const ir::Nodes& targets,
+                                     bool training) {
+  ir::Nodes roots = targets;
+  for (const Tensor tensor : tensors) roots.push_back(&tensor->producer());
+  const Feeding feeding = feeding_for(graph, roots);
+  try {
+    const RunSnapshot run = snapshot_run(graph, feeding.tensors, tensors, targets, training);
+    return lower(*run.graph, feeding.facts, {.training = run.training}).graph;
+  } catch (const Error&) {
+    return nullptr;
   }
-  return inputs;
 }
 
 ScalarLog open_scalar_log(const std::string& folder, int64_t first_step) {

@@ -4,24 +4,11 @@
 #include <string>
 #include <unordered_map>
 
-#include "ir/graph.h"
+#include "ir/variables.h"
 #include "regraft/graph.h"
 
 // What training needs of a graph, whatever formats its nodes came from.
 namespace regraft {
-
-/// The names that users know stored tensors by: a variable's own, where it has one besides its tensor's.
-class StoredNames {
- public:
-  explicit StoredNames(const ir::Graph& graph);
-  const std::string& operator[](Tensor stored) const;
-
- private:
-  std::unordered_map<Tensor, std::string> aliases_;
-};
-
-/// The weights and the state, in the graph's order.
-NamedTensors variables_of(const ir::Graph& graph);
 
 /// The variables that a reader made of what their file does not store as such, and that a checkpoint of version 1 may
 /// therefore lack. Each name leads to that of the variable that the file merges it with, or to an empty one.
@@ -54,8 +41,10 @@ RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Ten
 /// `training` is that of the run.
 std::vector<std::string> training_notes(const Graph& graph, Node step, bool training = false);
 
-/// The inputs that the nodes need, in the graph's order and under the names of its interface.
-NamedTensors inputs_needed_by(const ir::Graph& graph, const ir::Nodes& roots);
+/// What `tensors` and `targets` lower to, with the sizes that the inputs declare, for looking inside a file's nodes.
+/// Null if it takes a run to tell.
+std::shared_ptr<ir::Graph> try_lower(const ir::Graph& graph, const Tensors& tensors, const ir::Nodes& targets = {},
+                                     bool training = false);
 
 /// Adds a step's scalars to a TensorBoard log.
 using ScalarLog = std::function<void(int64_t step, const std::vector<std::pair<std::string, double>>& scalars)>;

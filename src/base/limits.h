@@ -18,6 +18,4 @@ void check_memory(size_t bytes);
 void check_nesting(size_t depth, std::string_view what);
 void check_node_count(int64_t count);
 
-int64_t parse_count(std::string_view digits);
-
 }  // namespace regraft

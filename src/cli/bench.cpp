@@ -2,14 +2,12 @@
 #include <chrono>
 #include <map>
 
-#include "api/named.h"
-#include "base/limits.h"
 #include "cli/commands.h"
-#include "cli/feeds.h"
 #include "cli/parsing.h"
 #include "cli/terminal.h"
+#include "regraft/limits.h"
 #include "regraft/message.h"
-#include "verify/samples.h"
+#include "regraft/named.h"
 
 namespace regraft::cli {
 namespace {
@@ -30,16 +28,6 @@ Tensors gradients_to_time(Graph& graph, const Tensors& outputs, const std::vecto
   std::erase(gradients, Tensor());
   if (gradients.empty()) fail("no gradient: no differentiable path leads from {} to the outputs", quote_names(xs));
   return gradients;
-}
-
-Feeds complete_feeds(const Graph& graph, const Tensors& outputs, const Feeds& given) {
-  std::vector<diffing::OpenInput> open;
-  const std::vector<Node> needed = backward_walk({outputs.begin(), outputs.end()});
-  for (const auto& [name, input] : graph.inputs()) {
-    if (!is_fed(input, given) && std::ranges::count(needed, input.node()) > 0)
-      open.push_back({input, {input.dtype(), input.shape()}});
-  }
-  return open.empty() ? given : diffing::with_samples(graph, outputs, given, open);
 }
 
 void print_ops(const char* title, std::vector<OpProfile> ops, double total, size_t most) {
@@ -76,14 +64,14 @@ void print_profile(const std::vector<OpProfile>& profile, size_t top) {
 void bench(const BenchArguments& arguments) {
   Graph graph = load_model(arguments.model);
   const Tensors outputs = values_of(arguments.of.empty() ? graph.outputs() : look_up(graph, arguments.of));
-  if (outputs.empty()) throw Misuse("the model declares no outputs; name a tensor with --of");
+  if (outputs.empty()) throw UsageError("the model declares no outputs; name a tensor with --of");
   const Tensors fetches =
       arguments.grad || !arguments.wrt.empty() ? gradients_to_time(graph, outputs, arguments.wrt) : outputs;
 
   Tensors inputs;
   std::vector<Array> arrays;
   std::vector<Row> rows;
-  for (const auto& [input, array] : complete_feeds(graph, outputs, load_feeds(graph, arguments.feeds).feeds)) {
+  for (const auto& [input, array] : generate_feeds(graph, outputs, load_feeds(graph, arguments.feeds).feeds)) {
     inputs.push_back(input);
     arrays.push_back(array);
     rows.push_back({"input", text("{} {}", input.name(), array)});

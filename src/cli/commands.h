@@ -1,21 +1,14 @@
 #pragma once
 
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "regraft/graph.h"
-#include "regraft/train.h"
+#include "regraft/convert.h"
+#include "regraft/data.h"
 
 // Each command and its arguments, apart from how main.cpp parses them.
 namespace regraft::cli {
-
-/// A command line that is wrong in itself, as opposed to a failure while carrying it out.
-class Misuse : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 struct ModelArguments {
   std::string path;
@@ -26,44 +19,13 @@ struct ModelArguments {
   std::vector<std::string> shapes;
 };
 
-enum class Layout { detect, channels_first, channels_last };
-
-/// A pixel in [0, 1] is fed as `(pixel * scale - mean) / deviation`.
-struct ImageArguments {
-  Layout layout = Layout::detect;
-  std::optional<double> scale;
-  /// One value, or one for each channel.
-  std::vector<double> mean = {0};
-  std::vector<double> deviation = {1};
-  bool bgr = false;
-};
-
-struct TableArguments {
-  /// Whether a first line that holds numbers names the columns.
-  std::optional<bool> header;
-  /// A list of the columns that feed the model, in its order.
-  std::optional<std::string> columns;
-};
-
 struct FeedArguments {
   /// An .npz file, keyed by tensor name.
   std::optional<std::string> archive;
   /// Each is [NAME=]FILE.
   std::vector<std::string> files;
-  ImageArguments images;
-  TableArguments tables;
-};
-
-struct Tolerances {
-  std::optional<double> rtol;
-  std::optional<double> atol;
-};
-
-struct SaveArguments {
-  std::optional<std::string> format;
-  std::optional<int> opset;
-  bool no_verify = false;
-  Tolerances tolerances;
+  data::ImageOptions images;
+  data::TableOptions tables;
 };
 
 struct InspectArguments {
@@ -92,15 +54,14 @@ struct GradArguments {
   std::optional<std::string> picture;
   std::optional<int64_t> memory_budget;
   std::optional<std::string> save;
-  SaveArguments saving;
+  ConvertOptions saving;
 };
 
 struct ConvertArguments {
   ModelArguments model;
   FeedArguments feeds;
-  std::vector<std::string> fetches;
   std::string output;
-  SaveArguments saving;
+  ConvertOptions saving;
 };
 
 struct DiffArguments {
@@ -109,8 +70,7 @@ struct DiffArguments {
   std::vector<std::string> fetches;
   /// A model, or an .npz file.
   std::string other;
-  Tolerances tolerances;
-  bool outputs_only = false;
+  DiffOptions options;
 };
 
 struct BenchArguments {
@@ -131,7 +91,6 @@ struct DataArguments {
   std::optional<std::string> labels;
   /// A list of columns.
   std::optional<std::string> drop;
-  TableArguments tables;
 };
 
 struct OptimizerArguments {
@@ -155,17 +114,11 @@ struct TrainArguments {
   std::optional<std::string> loss;
   std::optional<std::string> of;
   std::optional<std::string> train_op;
-  std::optional<int64_t> class_axis;
-  std::optional<int64_t> ignore_index;
-  std::optional<double> label_smoothing;
+  train::ObjectiveOptions objective;
   OptimizerArguments optimizer;
   train::FitOptions fit = {.progress = true};
   std::string output;
 };
-
-Graph load_model(const ModelArguments& arguments);
-/// A file to compare with a model, under the same signature if it has that.
-Graph load_counterpart(const std::string& path, const ModelArguments& model);
 
 void inspect(const InspectArguments& arguments);
 void run(const RunArguments& arguments);

@@ -1,12 +1,8 @@
 #include "regraft/diff.h"
 
-#include <fstream>
 #include <sstream>
 
 #include "cli/commands.h"
-#include "cli/feeds.h"
-#include "cli/files/file.h"
-#include "cli/files/npz.h"
 #include "cli/parsing.h"
 #include "cli/terminal.h"
 #include "regraft/message.h"
@@ -14,26 +10,29 @@
 namespace regraft::cli {
 namespace {
 
-/// A Keras file is a zip archive too, but one that names no array near its start.
-bool is_record(const std::string& path) {
-  std::string head(512, '\0');
-  std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head));
-  return files::is_npz(head) && (files::extension_of(path) == ".npz" || head.find(".npy") != std::string::npos);
-}
-
-NamedArrays read_record(const std::string& path) {
-  return files::decode_file(path, [](std::string_view bytes) { return files::decode_npz(bytes); });
+/// Under the same signature, if it has that.
+Graph load_counterpart(const std::string& path, const ModelArguments& model) {
+  try {
+    return load(path, {.signature = model.signature});
+  } catch (const Error&) {
+    if (!model.signature) throw;
+    return load(path);
+  }
 }
 
 }  // namespace
 
 void diff(const DiffArguments& arguments) {
   Graph graph = load_model(arguments.model);
-  const bool has_record = is_record(arguments.other);
-  if (!has_record || !arguments.fetches.empty()) set_outputs(graph, choose_outputs(graph, arguments.fetches));
-  const DiffOptions options = {load_feeds(graph, arguments.feeds).feeds, arguments.tolerances.rtol,
-                               arguments.tolerances.atol, arguments.outputs_only};
-  const Diff result = has_record ? regraft::diff(graph, read_record(arguments.other), options)
+  const bool has_record = data::holds_arrays(arguments.other);
+  if (!has_record || !arguments.fetches.empty()) {
+    const NamedTensors outputs = choose_outputs(graph, arguments.fetches);
+    for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
+    for (const auto& [name, output] : outputs) graph.set_output(name, output);
+  }
+  DiffOptions options = arguments.options;
+  options.feeds = load_feeds(graph, arguments.feeds).feeds;
+  const Diff result = has_record ? regraft::diff(graph, data::read_arrays(arguments.other), options)
                                  : regraft::diff(graph, load_counterpart(arguments.other, arguments.model), options);
   std::istringstream report(to_string(result));
   for (std::string line; std::getline(report, line);) print(line);

@@ -2,24 +2,18 @@
 #include <cmath>
 #include <numeric>
 
-#include "api/named.h"
-#include "array/position.h"
-#include "base/files.h"
 #include "cli/commands.h"
-#include "cli/feeds.h"
-#include "cli/files/image.h"
-#include "cli/images.h"
 #include "cli/parsing.h"
 #include "cli/results.h"
-#include "cli/saving.h"
 #include "cli/terminal.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 #include "regraft/ops.h"
 
 namespace regraft::cli {
 namespace {
 
-bool is_discrete(Tensor tensor) { return !is_float(tensor.dtype()) && tensor.dtype() != DType::unknown; }
+bool is_discrete(Tensor tensor) { return !is_inexact(tensor.dtype()) && tensor.dtype() != DType::unknown; }
 
 /// The tensors that `option` names, or by default the only float one among the model's inputs or outputs.
 NamedTensors choose(const Graph& graph, std::string_view option, const std::vector<std::string>& names,
@@ -27,7 +21,8 @@ NamedTensors choose(const Graph& graph, std::string_view option, const std::vect
   if (names.empty()) {
     std::erase_if(defaults, [](const auto& named) { return is_discrete(named.second); });
     if (defaults.size() == 1) return defaults;
-    throw Misuse(text("choose a tensor with {}; the model's float {} are: {}", option, kind, quote_names(defaults)));
+    throw UsageError(
+        text("choose a tensor with {}; the model's float {} are: {}", option, kind, quote_names(defaults)));
   }
   NamedTensors chosen = look_up(graph, names);
   for (const auto& [name, tensor] : chosen) {
@@ -53,7 +48,7 @@ Tensor element_at(const std::string& index, const std::string& name, Tensor y, c
   Shape position;
   for (const std::string& item : split_list(index)) {
     const std::optional<int64_t> at = parse_integer(item);
-    if (!at) throw Misuse(text("--index {}: expected 'max' or whole numbers, such as 0,3", index));
+    if (!at) throw UsageError(text("--index {}: expected 'max' or whole numbers, such as 0,3", index));
     position.push_back(*at);
   }
   const bool is_flat = position.size() == 1;
@@ -92,34 +87,35 @@ Tensor objective(const Graph& graph, const std::optional<std::string>& index, co
   return ops::take(flat, ops::argmax(flat, 0));
 }
 
-void save_backward_pass(Graph& graph, NamedTensors gradients, const GradArguments& arguments, const std::string& path,
-                        const Feeds& feeds) {
-  for (auto& [name, gradient] : gradients)
-    name = "grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0));
-  set_outputs(graph, gradients);
+void save_backward_pass(Graph& graph, const NamedTensors& gradients, const GradArguments& arguments,
+                        const std::string& path, const Feeds& feeds) {
+  ConvertOptions options = arguments.saving;
+  for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
+  for (const auto& [name, gradient] : gradients) {
+    graph.set_output(
+        options.outputs.emplace_back("grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0))), gradient);
+  }
   // The file takes the model's own inputs, whatever else was fed.
   Feeds inputs = feeds;
   std::erase_if(inputs, [&](const auto& feed) {
     return std::ranges::count(graph.inputs(), feed.first, &NamedTensors::value_type::second) == 0;
   });
-  print_note(save_checked(graph, arguments.model, path, arguments.saving, inputs, {.outputs = gradients}));
+  print_note(save_checked(graph, arguments.model, path, options, inputs));
 }
 
 void deliver_with_picture(const NamedArrays& arrays, const GradArguments& arguments) {
   if (!arguments.picture) return deliver(arrays, arguments.output);
   // The picture's draft waits for the arrays, so that a failure of either changes neither file.
-  replace_file(*arguments.picture, [&](FileWriter& file) {
-    file.write(files::encode_png(files::saliency_map(as_image(arrays[0].second, arguments.feeds.images.layout))));
-    deliver(arrays, arguments.output);
-  });
+  data::write_image(*arguments.picture, data::saliency_map(arrays[0].second, arguments.feeds.images.layout),
+                    [&] { deliver(arrays, arguments.output); });
 }
 
 }  // namespace
 
 void grad(const GradArguments& arguments) {
-  const SaveArguments& saving = arguments.saving;
-  if (!arguments.save && (saving.format || saving.opset || saving.tolerances.rtol || saving.tolerances.atol)) {
-    throw Misuse("--format, --opset, --rtol and --atol apply to --save");
+  const ConvertOptions& saving = arguments.saving;
+  if (!arguments.save && (saving.format || saving.opset || saving.rtol || saving.atol)) {
+    throw UsageError("--format, --opset, --rtol and --atol apply to --save");
   }
   Graph graph = load_model(arguments.model);
   const auto named = arguments.of ? std::vector{*arguments.of} : std::vector<std::string>();

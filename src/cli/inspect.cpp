@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "cli/parsing.h"
 #include "cli/terminal.h"
 #include "regraft/message.h"
 

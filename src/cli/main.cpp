@@ -3,17 +3,17 @@
 #include <cmath>
 #include <cstdio>
 
-#include "base/limits.h"
 #include "cli/commands.h"
-#include "cli/files/file.h"
+#include "cli/parsing.h"
 #include "cli/terminal.h"
+#include "regraft/limits.h"
 #include "regraft/message.h"
 
 namespace regraft::cli {
 namespace {
 
 constexpr int kFailure = 1;
-constexpr int kMisuse = 2;
+constexpr int kUsage = 2;
 
 /// Takes one value each time it is given, so that it never swallows MODEL.
 template <class T>
@@ -32,7 +32,7 @@ CLI::Option* add_optional(CLI::App& command, const std::string& flags, std::opti
 /// A slip such as `-o model.onnx` then overwrites nothing.
 CLI::Validator ends_in(const std::vector<std::string>& extensions) {
   const auto complaint = [extensions](const std::string& path) -> std::string {
-    if (std::ranges::count(extensions, files::extension_of(path)) > 0) return {};
+    if (std::ranges::any_of(extensions, std::bind_front(has_extension, path))) return {};
     return text("expected a name that ends in {}, got {}", CLI::detail::join(extensions, " or "), quote(path));
   };
   return {complaint, ""};
@@ -52,14 +52,14 @@ CLI::Validator not_negative() {
   return number("a number of 0 or more", [](double value) { return value >= 0; });
 }
 
-/// Misuse, unless `accept` takes the text without an Error.
+/// A UsageError, unless `accept` takes the text without an Error.
 CLI::Option* add_parsed(CLI::App& command, const std::string& flag, const std::string& help,
                         const std::function<void(const std::string&)>& accept) {
   const auto take = [=](const std::string& given) {
     try {
       accept(given);
     } catch (const Error& error) {
-      throw Misuse(error.within(flag).what());
+      throw UsageError(error.within(flag).what());
     }
   };
   return command.add_option_function<std::string>(flag, take, help);
@@ -118,7 +118,7 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
           "--no-header", [&feeds] { feeds.tables.header = false; }, "Such a line is data")
       ->excludes(header);
 
-  ImageArguments& images = feeds.images;
+  data::ImageOptions& images = feeds.images;
   const CLI::Validator any_number = number("a number", [](double) { return true; });
   command.option_defaults()->group("Images, fed as (pixel * scale - mean) / std with pixel in [0, 1]");
   add_optional(command, "--scale", images.scale, "Default: 1, or 255 for an integer input")
@@ -128,13 +128,13 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
       ->type_name("X[,X,X]")
       ->delimiter(',')
       ->check(any_number);
-  add_repeated(command, "--std", images.deviation, "One value, or one for each channel")
+  add_repeated(command, "--std", images.std, "One value, or one for each channel")
       ->type_name("X[,X,X]")
       ->delimiter(',')
       ->check(number("a number above 0", [](double deviation) { return deviation > 0; }));
   command.add_flag("--bgr", images.bgr, "Feed blue first and red last");
   const auto set_layout = [&images](const std::string& name) {
-    images.layout = name == "chw" ? Layout::channels_first : Layout::channels_last;
+    images.layout = name == "chw" ? data::Layout::channels_first : data::Layout::channels_last;
   };
   command
       .add_option_function<std::string>("--layout", set_layout, "Channels first or last, if the shape does not tell")
@@ -153,7 +153,8 @@ void add_output_option(CLI::App& command, std::optional<std::string>& output) {
       ->check(ends_in({".npz", ".npy"}));
 }
 
-void add_tolerances(CLI::App& command, Tolerances& tolerances) {
+template <class Options>
+void add_tolerances(CLI::App& command, Options& tolerances) {
   add_optional(command, "--rtol", tolerances.rtol, "Error allowed, times the largest magnitude; float32: 1e-4")
       ->type_name("X")
       ->check(not_negative());
@@ -162,7 +163,7 @@ void add_tolerances(CLI::App& command, Tolerances& tolerances) {
       ->check(not_negative());
 }
 
-void add_save_options(CLI::App& command, SaveArguments& saving) {
+void add_save_options(CLI::App& command, ConvertOptions& saving) {
   command.option_defaults()->group("Saving");
   add_optional(command, "--format", saving.format, "onnx, graphdef, metagraph, savedmodel or tensorboard")
       ->type_name("FORMAT")
@@ -170,8 +171,9 @@ void add_save_options(CLI::App& command, SaveArguments& saving) {
   add_optional(command, "--opset", saving.opset, "The ONNX opset to write")
       ->type_name("N")
       ->check(number("a whole number", [](double opset) { return opset == std::trunc(opset); }));
-  command.add_flag("--no-verify", saving.no_verify, "Do not read the file back and compare it with its source");
-  add_tolerances(command, saving.tolerances);
+  command.add_flag_callback(
+      "--no-verify", [&saving] { saving.verify = false; }, "Do not read the file back and compare it with its source");
+  add_tolerances(command, saving);
 }
 
 void add_inspect(CLI::App& app, InspectArguments& arguments) {
@@ -269,10 +271,12 @@ void add_loss_options(CLI::App& command, TrainArguments& arguments) {
       ->type_name("LOSS");
   add_optional(command, "--of", arguments.of, "The tensor to compare with the labels; default: the only output")
       ->type_name("NAME");
-  add_optional(command, "--class-axis", arguments.class_axis, "For cross-entropy, where the labels do not tell")
+  add_optional(command, "--class-axis", arguments.objective.class_axis,
+               "For cross-entropy, where the labels do not tell")
       ->type_name("N");
-  add_optional(command, "--ignore-index", arguments.ignore_index, "The label that marks padding")->type_name("N");
-  add_optional(command, "--label-smoothing", arguments.label_smoothing, "From 0 to 1")->type_name("X");
+  add_optional(command, "--ignore-index", arguments.objective.ignore_index, "The label that marks padding")
+      ->type_name("N");
+  add_optional(command, "--label-smoothing", arguments.objective.label_smoothing, "From 0 to 1")->type_name("X");
   add_optional(command, "--train-op", arguments.train_op, "Run this step of the model's own")->type_name("NODE");
 }
 
@@ -332,17 +336,12 @@ void add_train(CLI::App& app, TrainArguments& arguments) {
       "Examples:\n"
       "  regraft train model.onnx --data data.npz --loss mse --optimizer sgd --lr 0.01 --steps 100 -o trained.onnx\n"
       "  mpirun -n 4 regraft train model.onnx --data photos --loss cross-entropy --epochs 5 -o trained.onnx");
-  command.callback([&arguments] {
-    // The options for tables are meant for the data, and not for the values that all batches share.
-    arguments.data.tables = arguments.feeds.tables;
-    arguments.feeds.tables.columns.reset();
-    train_model(arguments);
-  });
+  command.callback([&arguments] { train_model(arguments); });
 }
 
 void add_convert(CLI::App& app, ConvertArguments& arguments) {
   CLI::App& command = *app.add_subcommand("convert", "Write a model in another format, and check the result");
-  add_fetch_option(command, arguments.fetches);
+  add_fetch_option(command, arguments.saving.outputs);
   add_model_options(command, arguments.model);
   command.option_defaults()->group("Options");
   command.add_option("OUT", arguments.output, "A name ending in .onnx, .pb, .pbtxt or .meta, or a SavedModel folder")
@@ -361,8 +360,8 @@ void add_convert(CLI::App& app, ConvertArguments& arguments) {
 void add_diff(CLI::App& app, DiffArguments& arguments) {
   CLI::App& command = *app.add_subcommand("diff", "Run two models, and name the first tensor that differs");
   add_fetch_option(command, arguments.fetches);
-  command.add_flag("--outputs-only", arguments.outputs_only, "Leave inner tensors and weights out");
-  add_tolerances(command, arguments.tolerances);
+  command.add_flag("--outputs-only", arguments.options.outputs_only, "Leave inner tensors and weights out");
+  add_tolerances(command, arguments.options);
   add_model_options(command, arguments.model);
   command.option_defaults()->group("Options");
   command.add_option("OTHER", arguments.other, "Another model, or an .npz file of tensors that a runtime recorded")
@@ -424,22 +423,22 @@ void parse_and_run(int argc, char** argv) {
   add_diff(app, diff_arguments);
   add_bench(app, bench_arguments);
 
-  const auto misuse = [&](const std::string& problem) {
+  const auto usage_error = [&](const std::string& problem) {
     if (!app.get_subcommands().empty()) {
-      return Misuse(text("{}; see 'regraft {} --help'", problem, app.get_subcommands()[0]->get_name()));
+      return UsageError(text("{}; see 'regraft {} --help'", problem, app.get_subcommands()[0]->get_name()));
     }
     std::vector<std::string> commands;
     for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
-    return Misuse(text("expected a command ({}){}; see 'regraft --help'", CLI::detail::join(commands, ", "),
-                       argc > 1 ? ", got " + quote(argv[1]) : ""));
+    return UsageError(text("expected a command ({}){}; see 'regraft --help'", CLI::detail::join(commands, ", "),
+                           argc > 1 ? ", got " + quote(argv[1]) : ""));
   };
   try {
     app.parse(argc, argv);
-    if (app.get_subcommands().empty()) throw misuse({});
+    if (app.get_subcommands().empty()) throw usage_error({});
   } catch (const CLI::Success& request) {
     app.exit(request);
   } catch (const CLI::ParseError& error) {
-    throw misuse(error.what());
+    throw usage_error(error.what());
   }
   if (std::fflush(stdout) != 0 || std::ferror(stdout)) fail(Error::Kind::file, "cannot write to standard output");
 }
@@ -448,13 +447,14 @@ void parse_and_run(int argc, char** argv) {
 }  // namespace regraft::cli
 
 int main(int argc, char** argv) {
+  using namespace regraft;
   using namespace regraft::cli;
   try {
     parse_and_run(argc, argv);
     return 0;
-  } catch (const Misuse& misuse) {
-    print_error(misuse.what());
-    return kMisuse;
+  } catch (const UsageError& error) {
+    print_error(error.what());
+    return kUsage;
   } catch (const std::bad_alloc&) {
     print_error("out of memory");
   } catch (const std::exception& error) {

@@ -1,22 +1,60 @@
 #include "cli/parsing.h"
 
-#include <algorithm>
-#include <charconv>
+#include <strings.h>
 
-#include "cli/commands.h"
-#include "regraft/message.h"
+#include <cctype>
+#include <charconv>
+#include <filesystem>
+#include <sstream>
+
+#include "regraft/named.h"
 
 namespace regraft::cli {
+namespace {
 
-std::vector<std::string> split_list(std::string_view list) {
-  std::vector<std::string> items(list.empty() ? 0 : 1);
-  for (const char character : list) {
-    if (character == ',') {
-      items.emplace_back();
-    } else if (character != ' ' || !items.back().empty()) {
-      items.back() += character;
+[[noreturn]] void bad_shape(const std::string& argument) {
+  throw UsageError(text("--shape {}: expected NAME=SIZES, such as image=1,3,224,224 or x=batch,?,8", quote(argument)));
+}
+
+std::pair<std::string, Dims> parse_shape(const std::string& argument) {
+  // The name may hold an equals sign, but the sizes cannot.
+  const size_t equals = argument.rfind('=');
+  if (equals == std::string::npos || equals == 0) bad_shape(argument);
+  Dims dims;
+  for (const std::string& item : split_list(argument.substr(equals + 1))) {
+    if (item == "?" || item == "-1" || item == "None") {
+      dims.push_back(Dim::unknown());
+    } else if (const int64_t size = parse_integer(item).value_or(-1); size >= 0) {
+      dims.emplace_back(size);
+    } else if (std::isalpha(static_cast<unsigned char>(item[0]))) {
+      dims.emplace_back(item);
+    } else {
+      bad_shape(argument);
     }
   }
+  return {argument.substr(0, equals), dims};
+}
+
+/// Names and paths may both hold an equals sign, so it is split where most of it makes sense.
+data::InputFile parse_file(const Graph& graph, const std::string& argument) {
+  data::InputFile best = {"", argument};
+  int best_score = exists(argument) ? 2 : 0;
+  for (size_t equals = argument.find('='); equals != std::string::npos; equals = argument.find('=', equals + 1)) {
+    data::InputFile split = {argument.substr(0, equals), argument.substr(equals + 1)};
+    const int score = (graph.contains(split.input) ? 1 : 0) + (exists(split.path) ? 1 : 0);
+    if (score == 2) return split;
+    if (score >= best_score) std::tie(best, best_score) = std::pair(split, score);
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<std::string> split_list(const std::string& list) {
+  // With a comma after each item, an empty last one counts.
+  std::istringstream stream(list.empty() ? "" : list + ",");
+  std::vector<std::string> items;
+  for (std::string item; std::getline(stream >> std::ws, item, ',');) items.push_back(item);
   return items;
 }
 
@@ -27,23 +65,43 @@ std::optional<int64_t> parse_integer(std::string_view digits) {
   return value;
 }
 
-NamedTensors look_up(const Graph& graph, const std::vector<std::string>& names) {
-  NamedTensors tensors;
-  for (auto name = names.begin(); name != names.end(); ++name) {
-    if (std::find(names.begin(), name, *name) == name) tensors.emplace_back(*name, graph[*name]);
-  }
-  return tensors;
+bool has_extension(const std::string& path, const std::string& extension) {
+  return strcasecmp(std::filesystem::path(path).extension().c_str(), extension.c_str()) == 0;
 }
 
-void set_outputs(Graph& graph, const NamedTensors& outputs) {
-  for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
-  for (const auto& [name, output] : outputs) graph.set_output(name, output);
+bool exists(const std::string& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+Graph load_model(const ModelArguments& arguments) {
+  LoadOptions options = {.checkpoint = arguments.checkpoint, .signature = arguments.signature};
+  if (!arguments.tags.empty()) options.tags = arguments.tags;
+  for (const std::string& argument : arguments.shapes) {
+    const auto [shape, is_new] = options.input_shapes.insert(parse_shape(argument));
+    if (!is_new) throw UsageError(text("--shape is given twice for {}", quote(shape->first)));
+  }
+  return load(arguments.path, options);
 }
 
 NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches) {
   NamedTensors outputs = fetches.empty() ? graph.outputs() : look_up(graph, fetches);
-  if (outputs.empty()) throw Misuse("the model declares no outputs; name a tensor with --fetch");
+  if (outputs.empty()) throw UsageError("the model declares no outputs; name a tensor with --fetch");
   return outputs;
+}
+
+std::vector<data::InputFile> parse_files(const Graph& graph, const std::vector<std::string>& arguments) {
+  std::vector<data::InputFile> files;
+  for (const std::string& argument : arguments) files.push_back(parse_file(graph, argument));
+  return files;
+}
+
+LoadedFeeds load_feeds(const Graph& graph, const FeedArguments& arguments) {
+  const std::vector<data::InputFile> files = parse_files(graph, arguments.files);
+  LoadedFeeds loaded{data::read_feeds(graph, {arguments.archive, files, arguments.images, arguments.tables})};
+  for (const data::InputFile& file : files) loaded.paths.push_back(file.path);
+  if (arguments.archive) loaded.paths.push_back(*arguments.archive);
+  return loaded;
 }
 
 }  // namespace regraft::cli

@@ -2,26 +2,35 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "regraft/graph.h"
+#include "cli/commands.h"
 
-// Small parsers and look-ups that the commands share.
+// From the options that several commands share to what they stand for.
 namespace regraft::cli {
 
-/// "1, 2,3" has three items and "" has none.
-std::vector<std::string> split_list(std::string_view list);
-
+/// Those of "1, 2,3".
+std::vector<std::string> split_list(const std::string& list);
 std::optional<int64_t> parse_integer(std::string_view digits);
 
-/// The tensors with these names, each name once.
-NamedTensors look_up(const Graph& graph, const std::vector<std::string>& names);
+/// In any case of letters.
+bool has_extension(const std::string& path, const std::string& extension);
+bool exists(const std::string& path);
 
-/// Makes these the only outputs of the graph.
-void set_outputs(Graph& graph, const NamedTensors& outputs);
+Graph load_model(const ModelArguments& arguments);
 
 /// Those that `--fetch` names, or else the model's outputs, of which there must be some.
 NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches);
+
+/// Splits each [NAME=]FILE.
+std::vector<data::InputFile> parse_files(const Graph& graph, const std::vector<std::string>& arguments);
+
+struct LoadedFeeds {
+  Feeds feeds;
+  /// The files that they came from.
+  std::vector<std::string> paths;
+};
+
+LoadedFeeds load_feeds(const Graph& graph, const FeedArguments& arguments);
 
 }  // namespace regraft::cli

@@ -4,12 +4,7 @@
 #include <cmath>
 #include <filesystem>
 
-#include "array/position.h"
-#include "base/files.h"
-#include "cli/commands.h"
-#include "cli/files/file.h"
-#include "cli/files/npy.h"
-#include "cli/files/npz.h"
+#include "cli/parsing.h"
 #include "cli/terminal.h"
 #include "regraft/message.h"
 
@@ -18,11 +13,13 @@ namespace {
 
 constexpr int64_t kMostValuesShown = 10;
 
-bool wants_npy(const std::string& path) { return files::extension_of(path) == ".npy"; }
-
 std::string element(const Array& array, int64_t offset) {
   const Array one =
       Array::view(static_cast<const char*>(array.data()) + offset * size_of(array.dtype()), array.dtype(), {});
+  if (is_complex(array.dtype())) {
+    const std::vector<double> parts = one.view_as_real().to_doubles();
+    return text("{:.6g}{:+.6g}j", parts[0], parts[1]);
+  }
   if (is_float(array.dtype()) || is_storage(array.dtype())) return text("{:.6g}", one.to_doubles()[0]);
   const int64_t value = one.to_integers()[0];
   if (array.dtype() == DType::boolean) return value != 0 ? "true" : "false";
@@ -50,22 +47,40 @@ std::string statistics(const Array& array) {
 
 std::string summary(const Array& array) {
   if (array.size() == 0) return "empty";
-  if (array.size() > kMostValuesShown) return statistics(array);
+  if (array.size() > kMostValuesShown)
+    return (is_complex(array.dtype()) ? "as (real, imaginary) pairs: " : "") + statistics(array.view_as_real());
   std::string values = element(array, 0);
   for (int64_t i = 1; i < array.size(); ++i) values += " " + element(array, i);
   return values;
+}
+
+std::string describe_check(const Diff& result, bool inputs_given) {
+  const Comparison* worst = nullptr;
+  for (const Comparison& output : result.outputs) {
+    if (output.is_random) {
+      print_note(text("{} is random, so only its shape was checked", quote(output.name)));
+      continue;
+    }
+    if (std::ranges::any_of(output.value.view_as_real().to_doubles(), [](double x) { return std::isnan(x); })) {
+      print_note(text("{} holds NaN on these inputs, in the source too; others would check more", quote(output.name)));
+    }
+    if (!worst || output.error > worst->error) worst = &output;
+  }
+  if (!worst) return "its values were not checked";
+  return text("largest error {:.3g}, in {}, on {} inputs", worst->error, quote(worst->name),
+              inputs_given ? "the given" : "generated");
 }
 
 }  // namespace
 
 void check_destination(const std::optional<std::string>& path, size_t count, const std::vector<std::string>& sources) {
   if (!path) return;
-  if (wants_npy(*path) && count != 1)
-    throw Misuse(text("{} can hold one array, not {}; write an .npz file", *path, count));
+  if (has_extension(*path, ".npy") && count != 1)
+    throw UsageError(text("{} can hold one array, not {}; write an .npz file", *path, count));
   for (const std::string& source : sources) {
     std::error_code missing;
     if (std::filesystem::equivalent(*path, source, missing)) {
-      throw Misuse(text("{} is one of the inputs; write the result to another file", *path));
+      throw UsageError(text("{} is one of the inputs; write the result to another file", *path));
     }
   }
 }
@@ -80,12 +95,19 @@ NamedArrays compute(const Graph& graph, const NamedTensors& tensors, const Feeds
 }
 
 void deliver(const NamedArrays& arrays, const std::optional<std::string>& path) {
-  if (path) {
-    return replace_file(*path, wants_npy(*path) ? files::encode_npy(arrays[0].second) : files::encode_npz(arrays));
-  }
+  if (path) return data::write_arrays(*path, arrays);
   std::vector<Row> rows;
   for (const auto& [name, array] : arrays) rows.push_back({name, to_string(array), summary(array)});
   print_table(rows);
+}
+
+std::string save_checked(const Graph& graph, const ModelArguments& source, const std::string& path,
+                         ConvertOptions options, const Feeds& feeds) {
+  options.load.signature = source.signature;
+  for (const auto& [input, array] : feeds) options.feeds.emplace_back(input.name(), array);
+  const std::optional<Diff> result = regraft::convert(graph, path, options);
+  return text("wrote {}: {}", path,
+              result ? describe_check(*result, result->feeds.size() == feeds.size()) : "not checked");
 }
 
 }  // namespace regraft::cli

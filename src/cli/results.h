@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "regraft/diff.h"
+#include "cli/commands.h"
 
 // From tensors to what the user gets: a file, or a summary.
 namespace regraft::cli {
@@ -17,5 +17,9 @@ NamedArrays compute(const Graph& graph, const NamedTensors& tensors, const Feeds
 
 /// Writes an .npz or .npy file, or prints a line for each array if there is no path.
 void deliver(const NamedArrays& arrays, const std::optional<std::string>& path);
+
+/// Calls `regraft::convert`, and returns a line that says what it checked.
+std::string save_checked(const Graph& graph, const ModelArguments& source, const std::string& path,
+                         ConvertOptions options, const Feeds& feeds);
 
 }  // namespace regraft::cli

@@ -1,5 +1,4 @@
 #include "cli/commands.h"
-#include "cli/feeds.h"
 #include "cli/parsing.h"
 #include "cli/results.h"
 

@@ -38,8 +38,6 @@ void print_table(const std::vector<Row>& rows, std::string_view indent) {
   }
 }
 
-void print_note(std::string_view message) { write_line(stderr, text("regraft: note: {}", message)); }
-
 void print_error(std::string_view message) {
   std::fflush(stdout);
   write_line(stderr, text("regraft: error: {}", message));

@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "regraft/notes.h"
+
 // All that the command prints passes through here, where control characters are escaped: a model's names are anyone's.
 namespace regraft::cli {
 
@@ -15,8 +17,6 @@ void print(std::string_view line = {});
 /// Aligned columns on stdout.
 void print_table(const std::vector<Row>& rows, std::string_view indent = {});
 
-/// "regraft: note: ..." on stderr.
-void print_note(std::string_view message);
 void print_error(std::string_view message);
 
 }  // namespace regraft::cli

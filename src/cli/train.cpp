@@ -3,22 +3,13 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <set>
 
-#include "api/columns.h"
-#include "api/named.h"
-#include "api/training.h"
-#include "base/files.h"
-#include "cli/feeds.h"
-#include "cli/objective.h"
 #include "cli/parsing.h"
 #include "cli/results.h"
-#include "cli/saving.h"
 #include "cli/terminal.h"
-#include "edit/transaction.h"
-#include "regraft/message.h"
-#include "train/checkpoint.h"
-#include "train/parameters.h"
-#include "train/scores.h"
+#include "regraft/inspect.h"
+#include "regraft/named.h"
 
 namespace regraft::cli {
 namespace {
@@ -56,7 +47,7 @@ optim::Optimizer optimizer_for(const OptimizerArguments& arguments, const optim:
   const double momentum = arguments.momentum.value_or(0);
   if (name == "sgd") return optim::SGD(rate, {.momentum = momentum, .weight_decay = decay});
   if (name == "rmsprop") return optim::RMSProp(rate, {.weight_decay = decay, .momentum = momentum});
-  if (arguments.momentum) throw Misuse(text("--momentum is for sgd and rmsprop, not for {}", name));
+  if (arguments.momentum) throw UsageError(text("--momentum is for sgd and rmsprop, not for {}", name));
   if (name == "adagrad") return optim::Adagrad(rate, {.weight_decay = decay});
   if (name == "adam") return optim::Adam(rate, {.weight_decay = decay});
   return optim::AdamW(rate, {.weight_decay = arguments.weight_decay});
@@ -79,20 +70,21 @@ struct Plan {
 };
 
 Plan plan_for(const Graph& graph, const TrainArguments& arguments) {
+  const train::ObjectiveOptions& objective = arguments.objective;
   if (arguments.loss != "cross-entropy" &&
-      (arguments.class_axis || arguments.ignore_index || arguments.label_smoothing))
-    throw Misuse("--class-axis, --ignore-index and --label-smoothing apply to --loss cross-entropy");
+      (objective.class_axis || objective.ignore_index || objective.label_smoothing))
+    throw UsageError("--class-axis, --ignore-index and --label-smoothing apply to --loss cross-entropy");
   Plan plan;
-  if (arguments.loss && is_known_loss(*arguments.loss)) {
-    if (arguments.train_op) throw Misuse("with --train-op, --loss must name the model's own loss");
+  if (arguments.loss && train::is_loss_name(*arguments.loss)) {
+    if (arguments.train_op) throw UsageError("with --train-op, --loss must name the model's own loss");
     const NamedTensors outputs = arguments.of ? look_up(graph, {*arguments.of}) : graph.outputs();
     if (outputs.size() != 1)
-      throw Misuse(text("choose an output with --of; the model's are: {}", quote_names(outputs)));
+      throw UsageError(text("choose an output with --of; the model's are: {}", quote_names(outputs)));
     plan.output = outputs[0];
     return plan;
   }
   if (arguments.loss && !graph.contains(*arguments.loss)) {
-    throw Misuse(
+    throw UsageError(
         text("--loss {}: expected mse, l1, huber, cross-entropy, sigmoid-cross-entropy or a tensor of the model",
              quote(*arguments.loss)));
   }
@@ -104,40 +96,63 @@ Plan plan_for(const Graph& graph, const TrainArguments& arguments) {
   } else if (plan.step && !arguments.train_op && plan.step->inputs().size() == 1) {
     plan.loss = plan.step->inputs()[0];
   } else {
-    throw Misuse("choose a loss with --loss: mse, l1, huber, cross-entropy, sigmoid-cross-entropy or a tensor's name");
+    throw UsageError(
+        "choose a loss with --loss: mse, l1, huber, cross-entropy, sigmoid-cross-entropy or a tensor's name");
   }
   if (arguments.of || arguments.data.labels)
-    throw Misuse("--of and --labels do not apply to a loss of the model's own; give its inputs their data by name");
+    throw UsageError("--of and --labels do not apply to a loss of the model's own; give its inputs their data by name");
   const bool is_tuned = given.name || given.momentum || given.weight_decay || given.schedule || given.warm_up ||
                         !given.weights.empty() || !given.freeze.empty() || given.step.clip_norm ||
                         given.step.clip_value || given.step.accumulate != 1;
   if (plan.step && is_tuned)
-    throw Misuse("the model's own step takes only --lr; --optimizer and --loss make a new one");
+    throw UsageError("the model's own step takes only --lr; --optimizer and --loss make a new one");
   return plan;
 }
 
 /// The inputs that the data must provide. A model's own step may have one for its rate, which is added to `feeds`.
-Wanted wanted_for(const Graph& graph, const Plan& plan, std::optional<double> rate, Feeds& feeds) {
-  ir::Nodes roots = {&(plan.loss ? plan.loss : plan.output.second)->producer()};
-  if (plan.step) roots.push_back(plan.step->operator->());
-  Wanted wanted{inputs_needed_by(*graph.operator->(), roots)};
-  std::erase_if(wanted.inputs, [&](const auto& input) { return is_fed(input.second, feeds); });
-  if (!plan.loss) wanted.labelled = plan.output.first;
+NamedTensors inputs_for_data(const Graph& graph, const Plan& plan, std::optional<double> rate, Feeds& feeds) {
+  std::vector<Fetch> roots = {plan.loss ? plan.loss : plan.output.second};
+  if (plan.step) roots.emplace_back(*plan.step);
+  NamedTensors wanted = missing_inputs(graph, roots, feeds);
   if (!plan.step) return wanted;
 
   const auto is_scalar = [](const auto& input) {
-    const Type& type = input.second->type();
-    return is_float(type.dtype) && type.is_static() && type.rank() < 2 && type.element_count() == 1;
+    const PartialShape shape = input.second.shape();
+    return is_float(input.second.dtype()) && (shape == Dims() || shape == Dims{1});
   };
-  const auto scalars = std::ranges::count_if(wanted.inputs, is_scalar);
+  const auto scalars = std::ranges::count_if(wanted, is_scalar);
   if (rate && scalars != 1)
-    throw Misuse(text("--lr needs the model's own step to have one scalar input, but it has {}", scalars));
+    throw UsageError(text("--lr needs the model's own step to have one scalar input, but it has {}", scalars));
   if (scalars != 1) return wanted;
-  const auto input = std::ranges::find_if(wanted.inputs, is_scalar);
-  if (!rate) throw Misuse(text("give {} a value with --lr or -i", quote(input->first)));
-  feeds.emplace_back(input->second, Array::scalar(*rate).reshaped(input->second->type().static_shape()));
-  wanted.inputs.erase(input);
+  const auto input = std::ranges::find_if(wanted, is_scalar);
+  if (!rate) throw UsageError(text("give {} a value with --lr or -i", quote(input->first)));
+  feeds.emplace_back(input->second, Array::scalar(*rate).reshaped(Shape(input->second.rank(), 1)));
+  wanted.erase(input);
   return wanted;
+}
+
+/// The model's own loss, or a new one, and the data for it.
+train::Objective objective_for(const Plan& plan, const NamedTensors& inputs, const std::vector<data::InputFile>& files,
+                               const Feeds& feeds, const TrainArguments& arguments) {
+  data::LoadOptions loading{.labels = arguments.data.labels,
+                            .drop = arguments.data.drop,
+                            .names = keys_of(inputs),
+                            .images = arguments.feeds.images,
+                            .tables = arguments.feeds.tables};
+  loading.names.push_back(plan.output.first);
+  const data::Source source = data::load(files, loading);
+  train::ObjectiveOptions options = arguments.objective;
+  options.feeds = feeds;
+  if (arguments.validation_data) {
+    if (loading.labels && exists(*loading.labels) && !fs::is_directory(*loading.labels))
+      throw UsageError("--validation-data must hold its own labels; with a file of --labels, use --validation");
+    const Graph graph = (plan.loss ? plan.loss : plan.output.second).graph();
+    options.validation = data::load(parse_files(graph, {*arguments.validation_data}), loading);
+  }
+  if (!plan.loss) return train::attach_loss(arguments.loss.value_or(""), plan.output.second, source, options);
+  return {plan.step ? plan.loss : losses::with_ratio_exposed(plan.loss),
+          {},
+          data::bind(source, inputs, options.validation)};
 }
 
 std::string describe(const train::ParameterCounts& counts) {
@@ -174,56 +189,42 @@ void train_model(const TrainArguments& arguments) {
   const bool leads = train::rank() == 0;
   fs::path output = arguments.output;
   if (!output.has_filename()) output = output.parent_path();
-  const Graph graph = load_model(arguments.model);
-  const size_t first_added = graph->id_limit();
+  Graph graph = load_model(arguments.model);
+  std::set<std::string> own_nodes;
+  for (const Node node : graph.nodes()) own_nodes.insert(node.name());
   const Plan plan = plan_for(graph, arguments);
 
-  train::FitOptions options = arguments.fit;
-  const bool has_folder = std::ranges::any_of(arguments.data.sources, [](const std::string& source) {
-    return is_folder(source) || is_folder(source.substr(source.find('=') + 1));
-  });
+  // The options for tables and for a folder's images are meant for the data, and not for what all batches share.
+  const std::vector<data::InputFile> files = parse_files(graph, arguments.data.sources);
   FeedArguments fixed = arguments.feeds;
-  if (has_folder) fixed.images = {};
+  fixed.tables.columns.reset();
+  if (std::ranges::any_of(files, [](const auto& file) { return exists(file.path) && fs::is_directory(file.path); }))
+    fixed.images = {};
   auto [feeds, paths] = load_feeds(graph, fixed);
   paths.push_back(arguments.model.path);
-  paths.insert(paths.end(), arguments.data.sources.begin(), arguments.data.sources.end());
+  for (const data::InputFile& file : files) paths.push_back(file.path);
   check_destination(arguments.output, 1, paths);
-  const Wanted wanted = wanted_for(graph, plan, arguments.optimizer.rate, feeds);
-  options.feeds = feeds;
+  const NamedTensors inputs = inputs_for_data(graph, plan, arguments.optimizer.rate, feeds);
   try {
-    if (leads) rehearse_saving(graph, output);
+    if (leads) check_save(graph, output);
   } catch (const Error& error) {
     throw error.within("nothing was trained");
   }
 
-  Examples examples = load_examples(graph, wanted, arguments.data.sources, arguments.data);
-  std::optional<Objective> objective;
-  if (!plan.loss) objective.emplace(arguments, plan.output.second, examples);
-  const std::vector<std::string> columns = examples.columns.value_or(std::vector<std::string>());
-  const auto column_names = examples.column_names;
-  const auto dataset_of = [&](Examples loaded) {
-    if (loaded.columns && *loaded.columns != columns && std::ranges::is_permutation(*loaded.columns, columns))
-      fail("the columns for validation are {}; put them in the order {}", quote_all(*loaded.columns),
-           quote_all(columns));
-    if (objective) objective->feed_labels(loaded);
-    return to_dataset(loaded, arguments.feeds.images);
-  };
-  const train::Dataset data = dataset_of(std::move(examples));
-  if (arguments.validation_data) {
-    if (names_a_file(arguments.data.labels))
-      throw Misuse("--validation-data must hold its own labels; with a file of --labels, use --validation");
-    options.validation = dataset_of(load_examples(graph, wanted, {*arguments.validation_data}, arguments.data));
-  }
-  if (objective) options.metrics = objective->metrics();
+  train::FitOptions options = arguments.fit;
   if (!options.checkpoint) options.checkpoint = output.string() + ".checkpoint";
   options.run.training = arguments.optimizer.step.training;
   options.data_parallel = true;
   options.on_step = [](const train::Report&) { return is_interrupted == 0; };
 
-  if (options.resume && path_exists(*options.checkpoint)) train::untie_as_in_checkpoint(graph, *options.checkpoint);
-  const Tensor loss = objective ? objective->loss() : plan.step ? plan.loss : train::with_ratio_exposed(plan.loss);
+  if (options.resume && exists(*options.checkpoint)) train::untie_as_in_checkpoint(graph, *options.checkpoint);
+  const auto [loss, metrics, datasets] = objective_for(plan, inputs, files, feeds, arguments);
+  const train::Dataset& data = datasets.training;
+  if (datasets.validation) options.validation = *datasets.validation;
+  options.metrics = metrics;
+  options.feeds = feeds;
   const Node step = plan.step ? *plan.step : minimize(loss, arguments.optimizer, train::count_steps(data, options));
-  if (leads && options.resume && !path_exists(*options.checkpoint))
+  if (leads && options.resume && !exists(*options.checkpoint))
     print_note(text("there is no {} yet, so training starts from the beginning", *options.checkpoint));
   stop_gently_on_signals();
   if (leads) print_note(describe(train::count_parameters(step, loss, options.run.training)));
@@ -235,8 +236,12 @@ void train_model(const TrainArguments& arguments) {
   }
   if (!leads) return;
   // Without the labels, the loss and the optimizer, the result is the same model with other weights.
-  remove_nodes(*graph.operator->(), graph->nodes(first_added));
-  for (const auto& [input, names] : column_names) keep_column_names(input, names, output);
+  std::vector<Node> added = graph.nodes();
+  std::erase_if(added, [&](Node node) { return own_nodes.contains(node.name()); });
+  graph.remove(added);
+  for (const auto& [input, names] : datasets.column_names) {
+    if (has_extension(output, ".onnx")) set_column_names(input, names);
+  }
   try {
     graph.save(output);
   } catch (const Error& error) {

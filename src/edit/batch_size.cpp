@@ -1,11 +1,11 @@
 // Changing the first size of a model's inputs, and of the reshapes into which an exporter has written it.
 #include <algorithm>
 
-#include "edit/batch_check.h"
+#include "edit/batch_reductions.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
 #include "ir/lookup.h"
-#include "regraft/graph.h"
+#include "regraft/inspect.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -73,52 +73,53 @@ void check_batch_comes_first(const PinnedReshape& reshape, const std::string& co
 
 }  // namespace
 
-void Graph::set_batch_size(const Dim& size, const Tensors& inputs) {
+void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
+                  const std::function<BatchTrial(const Tensors&, int64_t)>& prepare) {
+  ir::Graph& edited = *graph.operator->();
   const std::string context = text("cannot set the batch size to {}", size);
   if (size.is_static() && size.size() < 0) fail("{}; a dynamic size is a name, or unknown (None)", context);
-  for (const Tensor input : inputs) ir::check_member(*graph_, input);
-  const Tensors batched = inputs.empty() ? batched_inputs(*graph_) : inputs;
+  for (const Tensor input : inputs) ir::check_member(edited, input);
+  const Tensors batched = inputs.empty() ? batched_inputs(edited) : inputs;
   const std::vector<PinnedReshape> reshapes =
       has_first_axis(batched[0]->declared) ? find_pinned_reshapes(batched) : std::vector<PinnedReshape>();
 
-  check_editable(*graph_);
-  std::optional<BatchCheck> check;
+  check_editable(edited);
+  BatchTrial check;
   const Dim old_size = has_first_axis(batched[0]->declared) ? batched[0]->declared.dim(0) : Dim::unknown();
-  if (old_size.is_static() && old_size != 0 && size != old_size && size != 0)
-    check.emplace(*this, batched, old_size.size());
+  if (old_size.is_static() && old_size != 0 && size != old_size && size != 0) check = prepare(batched, old_size.size());
 
-  Transaction edit(*graph_);
+  Transaction edit(edited);
   for (const Tensor input : batched) set_first_size(edit, input, size);
   ir::Nodes old_shapes;
   for (const PinnedReshape& reshape : reshapes) {
     const Tensor old = reshape.node->input(1);
     Shape sizes = reshape.to;
     sizes[0] = -1;
-    const std::string name = graph_->unique_name(reshape.node->name() + "/batched_shape");
-    edit.set_input(*reshape.node, 1, constant(Array(sizes).cast(old.dtype()), name));
+    const std::string name = edited.unique_name(reshape.node->name() + "/batched_shape");
+    edit.set_input(*reshape.node, 1, graph.constant(Array(sizes).cast(old.dtype()), name));
     old_shapes.push_back(&old->producer());
   }
   edit.check(context);
   for (const PinnedReshape& reshape : reshapes) check_batch_comes_first(reshape, context);
   try {
     const auto at_size = [&](const Dim& trial, const auto& test) {
-      Transaction resized(*graph_);
+      Transaction resized(edited);
       for (const Tensor input : batched) set_first_size(resized, input, trial);
       return test();
     };
     if (check) {
       // A small batch shows as much as a large one, unless the model only runs at the size that was asked for.
-      std::optional<Error> failure = at_size(old_size + 1, [&] { return check->failure_at(old_size.size() + 1); });
-      if (failure && size.is_static()) failure = check->failure_at(size.size());
+      std::optional<Error> failure = at_size(old_size + 1, [&] { return check(old_size.size() + 1); });
+      if (failure && size.is_static()) failure = check(size.size());
       if (failure) throw Error(*failure);
       // Any larger batch has been reduced over all along, as by a loss.
-      if (const Dim symbol("a batch"); old_size == 1) at_size(symbol, [&] { refuse_reductions_over(symbol, *this); });
+      if (const Dim symbol("a batch"); old_size == 1) at_size(symbol, [&] { refuse_reductions_over(symbol, graph); });
     }
   } catch (const Error& error) {
     throw error.within(context);
   }
   edit.commit(context);
-  remove_unused(*graph_, old_shapes);
+  remove_unused(edited, old_shapes);
 }
 
 }  // namespace regraft

@@ -2,8 +2,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "api/lowered.h"
-#include "api/named.h"
+#include "edit/lowered.h"
 #include "ir/copy.h"
 #include "ir/emit.h"
 #include "ir/lookup.h"
@@ -11,6 +10,7 @@
 #include "passes/lower.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft {
 

@@ -12,20 +12,16 @@
 namespace regraft::train {
 
 /// What the training loop needs, beside the variables, to carry on as if it had never stopped.
-struct Bookmark {
+struct LoopState {
   Sampling sampling;
   Position position;
   /// Another release may build the same job of other nodes, so its fingerprints are not read.
   Fingerprints fingerprints;
 };
 
-void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<Bookmark>& bookmark);
+void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<LoopState>& state);
 
 /// Reads only the header. Throws unless the file is a checkpoint.
-std::optional<Bookmark> read_bookmark(const std::string& path);
-
-/// Earlier releases trained a tied embedding and head apart. This unties what the checkpoint holds so, before a step is
-/// made.
-void untie_as_in_checkpoint(const Graph& graph, const std::string& path);
+std::optional<LoopState> read_loop_state(const std::string& path);
 
 }  // namespace regraft::train

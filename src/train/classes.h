@@ -1,11 +1,10 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "regraft/ops.h"
 
-// What `regraft train` shares with the cross-entropies. Unless told, they look for the classes along the last axis, and
+// What `attach_loss` shares with the cross-entropies. Unless told, they look for the classes along the last axis, and
 // along axis 1, where a model with channels first has them.
 namespace regraft::losses {
 
@@ -18,10 +17,5 @@ Tensor distribution_fit(Tensor labels, int64_t axis);
 
 /// A probability that was computed may be this far outside [0, 1].
 inline constexpr double kRangeTolerance = 1e-4;
-
-/// The share of the counted labels whose class has the highest score, as a float32 scalar.
-Tensor accuracy(Tensor classes, Tensor scores, int64_t axis, std::optional<int64_t> ignore_index);
-/// The same for labels that are probabilities, and predictions as `sigmoid_cross_entropy` takes them.
-Tensor binary_accuracy(Tensor labels, Tensor predictions);
 
 }  // namespace regraft::losses

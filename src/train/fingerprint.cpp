@@ -1,17 +1,18 @@
 #include "train/fingerprint.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <unordered_map>
 #include <variant>
 
+#include "io/checksum.h"
 #include "ir/emit.h"
 #include "ir/order.h"
 #include "regraft/message.h"
 
 namespace regraft::train {
 namespace {
+
+using data::Checksum;
 
 class ModelChecksum {
  public:
@@ -79,20 +80,6 @@ std::optional<uint64_t> loaded_weights(const ir::Nodes& nodes) {
 }
 
 }  // namespace
-
-void Checksum::add_bytes(std::string_view bytes) {
-  if (!bytes.empty()) value_ = crc32_z(value_, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-}
-
-void Checksum::add(std::string_view text) {
-  add_bytes(std::to_string(text.size()) + ":");
-  add_bytes(text);
-}
-
-void Checksum::add(const Array& array) {
-  add(to_string(array));
-  add_bytes({static_cast<const char*>(array.data()), array.bytes()});
-}
 
 Fingerprints fingerprints_of(Tensor loss, const Dataset& data) {
   const ir::Nodes nodes = ir::ancestors({&loss->producer()});

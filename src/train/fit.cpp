@@ -2,14 +2,16 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <cstdio>
 #include <filesystem>
 #include <numeric>
 
 #include "api/training.h"
 #include "base/files.h"
 #include "ir/lookup.h"
-#include "regraft/message.h"
+#include "regraft/data.h"
+#include "regraft/inspect.h"
+#include "regraft/named.h"
+#include "regraft/notes.h"
 #include "train/checkpoint.h"
 #include "train/progress.h"
 #include "train/stepper.h"
@@ -84,10 +86,9 @@ bool is_finite(const Array& array) {
   const auto all_finite = [](const auto& values) {
     return std::ranges::all_of(values, [](auto value) { return std::isfinite(value); });
   };
-  return array.dtype() == DType::float32 ? all_finite(array.values<float>()) : all_finite(array.to_doubles());
+  return array.dtype() == DType::float32 ? all_finite(array.values<float>())
+                                         : all_finite(array.view_as_real().to_doubles());
 }
-
-void note(const std::string& message) { std::fputs(text("regraft: note: {}\n", message).c_str(), stderr); }
 
 /// Whether `write` succeeded. A failure, as of a full disk, is no reason to lose the training.
 bool try_to(const std::function<void()>& write, std::string_view consequence) {
@@ -95,17 +96,17 @@ bool try_to(const std::function<void()>& write, std::string_view consequence) {
     write();
     return true;
   } catch (const Error& error) {
-    note(text("{}: {}", consequence, error.what()));
+    print_note(text("{}: {}", consequence, error.what()));
     return false;
   }
 }
 
 void draw_graph(const NamedTensors& scored, const std::string& folder) {
   const Graph graph = scored[0].second.graph();
-  ir::Nodes roots;
-  for (const auto& [name, tensor] : scored) roots.push_back(&tensor->producer());
-  graph.save(folder,
-             {.format = "tensorboard", .inputs = inputs_needed_by(*graph.operator->(), roots), .outputs = scored});
+  const Tensors roots = values_of(scored);
+  graph.save(
+      folder,
+      {.format = "tensorboard", .inputs = missing_inputs(graph, {roots.begin(), roots.end()}), .outputs = scored});
 }
 
 /// What the graph's optimizers have counted. A step from a file may count nothing, but each of its runs writes.
@@ -170,7 +171,7 @@ class Loop {
     const int64_t last = last_step(batches_, position_, options_);
     // A loop of calls need not hear it each time.
     if (group_.leads() && (options_.progress || position_.earlier_steps == 0))
-      std::ranges::for_each(training_notes(graph_, step_, options_.run.training), note);
+      std::ranges::for_each(training_notes(graph_, step_, options_.run.training), print_note);
     std::optional<ProgressBar> bar;
     if (group_.leads() && options_.progress) bar.emplace(last);
     ScalarLog log;
@@ -212,23 +213,22 @@ class Loop {
     if (!is_folder(folder)) fail(Error::Kind::missing_file, "cannot write {}: there is no such folder", path);
     if (!path_exists(path)) return;
     // This also keeps a slip from overwriting something that is not a checkpoint.
-    const std::optional<Bookmark> bookmark = read_bookmark(path);
+    const std::optional<LoopState> state = read_loop_state(path);
     if (!options_.resume) {
       std::filesystem::rename(path, path + ".previous", error);
       if (error) fail(Error::Kind::file, "cannot move the old checkpoint {} aside: {}", path, error.message());
       return;
     }
-    if (bookmark && bookmark->sampling != sampling_) {
-      fail("cannot resume from {}: it was made with {}, but now there are {}", path, describe(bookmark->sampling),
+    if (state && state->sampling != sampling_) {
+      fail("cannot resume from {}: it was made with {}, but now there are {}", path, describe(state->sampling),
            describe(sampling_));
     }
-    if (const std::optional<std::string> other =
-            bookmark ? difference(bookmark->fingerprints, fingerprints_) : std::nullopt)
+    if (const std::optional<std::string> other = state ? difference(state->fingerprints, fingerprints_) : std::nullopt)
       fail("cannot resume from {}: it was made with {}; go back to that, or start afresh", path, *other);
     load_checkpoint(graph_, path);
-    if (bookmark) {
-      position_ = bookmark->position;
-      if (bookmark->fingerprints.model) fingerprints_.weights = bookmark->fingerprints.weights;
+    if (state) {
+      position_ = state->position;
+      if (state->fingerprints.model) fingerprints_.weights = state->fingerprints.weights;
     } else {
       position_.earlier_steps = steps_made(variables_, true);
     }
@@ -298,7 +298,7 @@ class Loop {
   void save() {
     if (saved_step_ == position_.step) return;
     if (options_.checkpoint && group_.leads())
-      write_checkpoint(graph_, *options_.checkpoint, Bookmark{sampling_, position_, fingerprints_});
+      write_checkpoint(graph_, *options_.checkpoint, LoopState{sampling_, position_, fingerprints_});
     saved_step_ = position_.step;
   }
 
@@ -349,6 +349,10 @@ History fit(Node step, Tensor loss, const Dataset& data, const FitOptions& optio
     scored.push_back(metric);
   }
   return Loop(step, scored, data, options).run();
+}
+
+History fit(Node step, Tensor loss, const data::Source& source, const FitOptions& options) {
+  return fit(step, loss, data::bind(source, loss, options).training, options);
 }
 
 }  // namespace regraft::train

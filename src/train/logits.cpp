@@ -5,6 +5,7 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "api/training.h"
 #include "ops/activation.h"
 #include "ops/elementwise.h"
 #include "ops/indexing.h"
@@ -12,7 +13,6 @@
 #include "ops/shape.h"
 #include "ops/slicing.h"
 #include "passes/lower.h"
-#include "train/preview.h"
 
 namespace regraft::losses {
 namespace {
@@ -63,7 +63,7 @@ Tensors tail_of(Tensor x) {
 }
 
 struct Activated {
-  Ending ending = {};
+  FinalActivation last = {};
   Tensor logits = {};
 };
 
@@ -109,24 +109,24 @@ std::optional<int> follow_axis(const ir::Node& node, int axis) {
 
 /// A parameter may stand for probabilities whose origin is out of sight, since they are fed, or their node is saved as
 /// it was loaded. It counts as coming from `unseen`.
-Ending lowered_ending(Tensor x, Activation unseen = Activation::none) {
-  std::unordered_map<Tensor, Ending> endings;
+FinalActivation lowered_activation(Tensor x, Activation unseen = Activation::none) {
+  std::unordered_map<Tensor, FinalActivation> activations;
   for (const Tensor tensor : tail_of(x)) {
     const ir::Node& node = tensor->producer();
     const Tensors operands = sources_of(tensor);
-    Ending& ending = endings[tensor];
+    FinalActivation& last = activations[tensor];
     if (operands.empty()) {
-      ending = node.role == ir::Role::input ? Ending{unseen} : activation_giving(tensor).ending;
+      last = node.role == ir::Role::input ? FinalActivation{unseen} : activation_giving(tensor).last;
       continue;
     }
-    ending = endings[operands[0]];
+    last = activations[operands[0]];
     for (const Tensor operand : operands) {
-      if (endings[operand].activation != ending.activation) return {};
-      if (endings[operand].axis != ending.axis) ending.axis.reset();
+      if (activations[operand].activation != last.activation) return {};
+      if (activations[operand].axis != last.axis) last.axis.reset();
     }
-    if (ending.axis) ending.axis = follow_axis(node, *ending.axis);
+    if (last.axis) last.axis = follow_axis(node, *last.axis);
   }
-  return endings[x];
+  return activations[x];
 }
 
 Tensor inverse(Activation activation, Tensor probabilities) {
@@ -137,19 +137,19 @@ Tensor inverse(Activation activation, Tensor probabilities) {
 }
 
 /// Moves the logits as the model moves its probabilities.
-Tensor lowered_logits(Tensor x, const Ending& ending, DType dtype) {
+Tensor lowered_logits(Tensor x, const FinalActivation& last, DType dtype) {
   const auto widened = [&](Tensor tensor) { return to_tensor(graph_of(x), tensor, dtype); };
-  if (ending.activation == Activation::none) return widened(x);
+  if (last.activation == Activation::none) return widened(x);
   ir::TensorMap logits;
   for (const Tensor tensor : tail_of(x)) {
     const ir::Node& node = tensor->producer();
     const Tensors moved = moved_into(tensor);
     if (node.role == ir::Role::input || node.op == kGradientTarget || !bounded_into(tensor).empty()) {
-      logits[tensor] = inverse(ending.activation, widened(tensor));
+      logits[tensor] = inverse(last.activation, widened(tensor));
     } else if (moved.empty()) {
       const auto [own, operand] = activation_giving(tensor);
       // Rows that come to share an axis must each keep their own total.
-      logits[tensor] = own.axis && !ending.axis ? log_softmax(widened(operand), *own.axis) : widened(operand);
+      logits[tensor] = own.axis && !last.axis ? log_softmax(widened(operand), *own.axis) : widened(operand);
     } else if (node.is(identity_op) || node.is(cast_op)) {
       logits[tensor] = logits.at(moved[0]);
     } else {
@@ -161,9 +161,9 @@ Tensor lowered_logits(Tensor x, const Ending& ending, DType dtype) {
   return logits.at(x);
 }
 
-void check_ending(const Ending& ending, Tensor predictions, Activation applied, int64_t axis) {
-  if (ending.activation == Activation::none) return;
-  if (ending.activation != applied) {
+void check_activation(const FinalActivation& last, Tensor predictions, Activation applied, int64_t axis) {
+  if (last.activation == Activation::none) return;
+  if (last.activation != applied) {
     const char* const own = applied == Activation::softmax ? "sigmoid" : "softmax";
     fail(
         "the predictions come from a {0}, which the loss would follow with a {1}; use {0}_cross_entropy (--loss {2}), "
@@ -171,31 +171,31 @@ void check_ending(const Ending& ending, Tensor predictions, Activation applied, 
         own, applied == Activation::softmax ? "softmax" : "sigmoid",
         applied == Activation::softmax ? "sigmoid-cross-entropy" : "cross-entropy");
   }
-  if (ending.axis && predictions.has_rank() && *ending.axis != wrap_axis(axis, predictions.rank())) {
+  if (last.axis && predictions.has_rank() && *last.axis != wrap_axis(axis, predictions.rank())) {
     fail(
         "the predictions come from a softmax over axis {}, but the classes are to be along axis {}; set axis "
         "(--class-axis)",
-        *ending.axis, axis);
+        *last.axis, axis);
   }
 }
 
 }  // namespace
 
-Ending ending_of(Tensor predictions) {
+FinalActivation final_activation_of(Tensor predictions) {
   const ir::Graph& graph = predictions->graph();
-  if (graph.stage() == ir::Graph::Stage::lowered) return lowered_ending(predictions);
+  if (graph.stage() == ir::Graph::Stage::lowered) return lowered_activation(predictions);
   const bool is_in_region = &graph != &graph_of(predictions);
-  const std::shared_ptr<ir::Graph> lowered = is_in_region ? nullptr : train::preview(graph, {predictions});
-  return lowered ? lowered_ending(lowered->results()[0]) : Ending();
+  const std::shared_ptr<ir::Graph> lowered = is_in_region ? nullptr : try_lower(graph, {predictions});
+  return lowered ? lowered_activation(lowered->results()[0]) : FinalActivation();
 }
 
-Tensor logits_of(Tensor predictions, const Ending& ending, Activation applied, int64_t axis) {
-  check_ending(ending, predictions, applied, axis);
+Tensor logits_of(Tensor predictions, const FinalActivation& last, Activation applied, int64_t axis) {
+  check_activation(last, predictions, applied, axis);
   const Type type{promote(predictions.dtype(), DType::float32), predictions.shape()};
   // The model may yet be edited, so it is looked at again.
-  const auto build = [=, unseen = ending.activation](ir::Graph&, const Tensors& in) {
-    const Ending now = lowered_ending(in[0], unseen);
-    check_ending(now, in[0], applied, axis);
+  const auto build = [=, unseen = last.activation](ir::Graph&, const Tensors& in) {
+    const FinalActivation now = lowered_activation(in[0], unseen);
+    check_activation(now, in[0], applied, axis);
     return lowered_logits(in[0], now, type.dtype);
   };
   ir::Graph& graph = graph_of(predictions);

@@ -11,17 +11,17 @@ namespace regraft::losses {
 
 enum class Activation : uint8_t { none, sigmoid, softmax };
 
-struct Ending {
+struct FinalActivation {
   Activation activation = Activation::none;
   /// The axis of the predictions that the softmax is over, if it is still one axis.
   std::optional<int> axis = {};
 };
 
 /// What made the predictions, apart from casts and from ops that only move, bound or pool their elements.
-Ending ending_of(Tensor predictions);
+FinalActivation final_activation_of(Tensor predictions);
 
 /// What gives the predictions under `applied`, if they are probabilities, and otherwise they themselves; in float32 at
-/// least. `ending` is theirs. It is an error if that is another activation, or is over another axis.
-Tensor logits_of(Tensor predictions, const Ending& ending, Activation applied, int64_t axis = -1);
+/// least. `last` is theirs. It is an error if that is another activation, or is over another axis.
+Tensor logits_of(Tensor predictions, const FinalActivation& last, Activation applied, int64_t axis = -1);
 
 }  // namespace regraft::losses

@@ -103,8 +103,8 @@ int axis_indexed_by(const Dims& labels, const Dims& logits) {
 class SoftmaxLoss {
  public:
   SoftmaxLoss(Tensor predictions, Tensor mask, const CrossEntropyOptions& options)
-      : predictions_(predictions), mask_(mask), options_(options), ending_(ending_of(predictions)) {
-    if (!options_.axis && ending_.axis) options_.axis = *ending_.axis;
+      : predictions_(predictions), mask_(mask), options_(options), last_(final_activation_of(predictions)) {
+    if (!options_.axis && last_.axis) options_.axis = *last_.axis;
   }
 
   Tensor of_classes(Tensor classes) const {
@@ -139,14 +139,14 @@ class SoftmaxLoss {
 
  private:
   Tensor along(int64_t axis, Tensor labels) const {
-    const Tensor logits = logits_of(predictions_, ending_, Activation::softmax, axis);
+    const Tensor logits = logits_of(predictions_, last_, Activation::softmax, axis);
     return smoothed_cross_entropy(logits, labels, axis, options_.label_smoothing);
   }
 
   Tensor predictions_;
   Tensor mask_;
   CrossEntropyOptions options_;
-  Ending ending_;
+  FinalActivation last_;
 };
 
 }  // namespace
@@ -177,7 +177,7 @@ Tensor accuracy(Tensor classes, Tensor scores, int64_t axis, std::optional<int64
 
 Tensor binary_accuracy(Tensor labels, Tensor predictions) {
   const Pairs pairs = pair_up(labels, predictions);
-  const Tensor logits = logits_of(pairs.predictions, ending_of(predictions), Activation::sigmoid);
+  const Tensor logits = logits_of(pairs.predictions, final_activation_of(predictions), Activation::sigmoid);
   return reduce(cast(equal(logits > 0, pairs.labels > 0.5), DType::float32), pairs.counted, Reduction::mean);
 }
 
@@ -201,7 +201,7 @@ Tensor huber(const Operand& labels, Tensor predictions, double delta, Reduction 
 
 Tensor sigmoid_cross_entropy(const Operand& labels, Tensor logits, Reduction reduction) {
   const Pairs pairs = pair_up(labels, logits);
-  logits = logits_of(pairs.predictions, ending_of(logits), Activation::sigmoid);
+  logits = logits_of(pairs.predictions, final_activation_of(logits), Activation::sigmoid);
   return reduce(softplus(logits) - probabilities(pairs.labels) * logits, pairs.counted, reduction);
 }
 

@@ -1,16 +1,15 @@
-#include "train/parameters.h"
-
+// Counting what a step trains.
 #include <algorithm>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "api/training.h"
 #include "ir/order.h"
 #include "ops/elementwise.h"
 #include "ops/shape.h"
 #include "ops/slicing.h"
 #include "ops/state.h"
-#include "train/preview.h"
 #include "train/stepper.h"
 
 namespace regraft::train {
@@ -57,18 +56,19 @@ Cells tied_in(const ir::Nodes& lowered) {
 
 ParameterCounts count_parameters(Node step, Tensor loss, bool training) {
   const ir::Graph& graph = graph_of(loss);
-  const std::shared_ptr<ir::Graph> pass = preview(graph, {loss}, {}, training);
+  const std::shared_ptr<ir::Graph> pass = try_lower(graph, {loss}, {}, training);
   const Cells moving = pass ? assigned_by(ir::live_nodes(*pass)) : Cells();
   const Cells tied = pass ? tied_in(ir::ancestors({&pass->results()[0]->producer()})) : Cells();
   const ir::Node* own = optimizers_step(*step.operator->());
-  const std::shared_ptr<ir::Graph> update = own ? nullptr : preview(graph, {}, {step.operator->()}, training);
+  const std::shared_ptr<ir::Graph> update = own ? nullptr : try_lower(graph, {}, {step.operator->()}, training);
   const Cells updated = assigned_by(own ? own->control_inputs() : update ? ir::live_nodes(*update) : ir::Nodes());
 
   ParameterCounts counts;
   if (pass) counts.tied = 0;
   for (const ir::Node* node : ir::ancestors({&loss->producer()})) {
     const Cell* cell = node->cell.get();
-    if (!cell || node->role == ir::Role::constant || moving.contains(cell) || !is_float(cell->read().dtype())) continue;
+    if (!cell || node->role == ir::Role::constant || moving.contains(cell) || !is_inexact(cell->read().dtype()))
+      continue;
     const bool is_trained = own || update ? updated.contains(cell) : node->role == ir::Role::weight;
     (is_trained ? counts.trained : counts.frozen) += cell->read().size();
     if (tied.contains(cell)) *counts.tied += cell->read().size();

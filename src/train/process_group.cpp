@@ -95,9 +95,13 @@ void ProcessGroup::weighted_sum(std::vector<Array>& arrays, double weight) const
   if (!world_) return;
   std::vector<Array*> floats;
   std::vector<Array*> doubles;
-  for (Array& array : arrays) (array.dtype() == DType::float64 ? doubles : floats).push_back(&array);
+  std::vector<Array> reals(arrays.size());
+  std::ranges::transform(arrays, reals.begin(), &Array::view_as_real);
+  for (Array& array : reals) (array.dtype() == DType::float64 ? doubles : floats).push_back(&array);
   sum_in_buckets<float>(*world_, floats, static_cast<float>(weight));
   sum_in_buckets<double>(*world_, doubles, weight);
+  for (size_t i = 0; i < arrays.size(); ++i)
+    arrays[i] = is_complex(arrays[i].dtype()) ? reals[i].view_as_complex() : reals[i];
 }
 
 bool ProcessGroup::any(bool flag) const {

@@ -5,11 +5,11 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "api/training.h"
 #include "ir/order.h"
 #include "ops/elementwise.h"
 #include "ops/reduction.h"
 #include "ops/shape.h"
-#include "train/preview.h"
 
 namespace regraft::train {
 namespace {
@@ -134,9 +134,12 @@ Scores ScoreTerms::scores(const std::vector<double>& totals) const {
   return scores;
 }
 
-Tensor with_ratio_exposed(Tensor loss) {
+}  // namespace regraft::train
+
+regraft::Tensor regraft::losses::with_ratio_exposed(Tensor loss) {
+  using namespace train;
   ir::Graph& graph = graph_of(loss);
-  const std::shared_ptr<ir::Graph> lowered = preview(graph, {loss});
+  const std::shared_ptr<ir::Graph> lowered = try_lower(graph, {loss});
   if (!lowered || !as_ratio(lowered->results()[0], false)) return loss;
   const auto part = [&](const char* name, Tensor Ratio::*member) {
     return sum(defer(graph, name, {loss}, loss->type(), [member](ir::Graph& target, const Tensors& in) {
@@ -147,5 +150,3 @@ Tensor with_ratio_exposed(Tensor loss) {
   };
   return part("total", &Ratio::total) / part("count", &Ratio::count);
 }
-
-}  // namespace regraft::train

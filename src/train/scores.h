@@ -45,7 +45,4 @@ class ScoreTerms {
   std::vector<bool> has_ratio_;
 };
 
-/// The same loss. If it is a ratio inside a node from a file, as ONNX's own cross-entropy is, that can now be seen.
-Tensor with_ratio_exposed(Tensor loss);
-
 }  // namespace regraft::train

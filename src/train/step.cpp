@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "api/named.h"
 #include "api/training.h"
 #include "autodiff/widen.h"
 #include "ir/lookup.h"
@@ -13,6 +12,7 @@
 #include "ops/complex.h"
 #include "ops/state.h"
 #include "ops/training.h"
+#include "regraft/named.h"
 #include "train/update.h"
 #include "train/weights.h"
 

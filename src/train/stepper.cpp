@@ -7,7 +7,6 @@
 #include "ir/order.h"
 #include "ops/training.h"
 #include "passes/prune.h"
-#include "train/preview.h"
 #include "train/step.h"
 
 namespace regraft::train {
@@ -27,7 +26,7 @@ bool needs_no_variable(Tensor x) {
                                 [](const ir::Node* node) { return node->cell && node->role != ir::Role::constant; });
   };
   if (holds_none(ir::ancestors({&x->producer()}))) return true;
-  const std::shared_ptr<ir::Graph> lowered = preview(graph_of(x), {x});
+  const std::shared_ptr<ir::Graph> lowered = try_lower(graph_of(x), {x});
   if (!lowered) return false;
   prune(*lowered);
   return holds_none(ir::live_nodes(*lowered));
@@ -68,24 +67,24 @@ Stepper::Stepper(Node step, const NamedTensors& scored, const Dataset& data, con
       scores_(scored, penalty_in(step), group.size() == 1 ? Tensors() : data.inputs) {
   const Graph graph = step.graph();
   const ir::Node* own = optimizers_step(*step.operator->());
-  if (own) ingredients_ = own->inputs();
+  if (own) rate_and_gradients_ = own->inputs();
   std::vector<Fetch> fetches = as_fetches(scores_.terms());
   Tensors inputs = load_.inputs();
   RunOptions run = options.run;
   if (group.size() == 1) {
-    if (own) fetches.emplace_back(ingredients_[0]);
+    if (own) fetches.emplace_back(rate_and_gradients_[0]);
     fetches.emplace_back(step);
   } else {
     if (!own) unsupported("a step from a file cannot be shared among processes; make one with an optimizer");
-    fetches.insert(fetches.end(), ingredients_.begin(), ingredients_.end());
+    fetches.insert(fetches.end(), rate_and_gradients_.begin(), rate_and_gradients_.end());
     run.training |= own->params.as<ops::Step>().training;
-    update_ = graph.compile({step}, ingredients_);
+    update_ = graph.compile({step}, rate_and_gradients_);
     for (const auto& [name, variable] : variables_of(*graph.operator->())) {
-      if (is_float(variable.dtype())) float_variables_.push_back(variable->producer().cell);
+      if (is_inexact(variable.dtype())) float_variables_.push_back(variable->producer().cell);
     }
     prepare_divisors(graph, inputs);
   }
-  pass_.emplace(*graph.operator->(), fetches, inputs, run);
+  pass_ = graph.compile(fetches, inputs, run);
 }
 
 /// Adds to `inputs` the divisors of the loss, which must be those of the whole batch for the gradients to be.
@@ -117,14 +116,14 @@ std::vector<Array> Stepper::shared_divisors(const std::vector<Array>& arguments,
 }
 
 Report Stepper::run(const Examples& batch, int64_t key) {
-  if (update_) return run_in_team(batch, key);
-  const std::vector<Array> results = pass_->call(load_(batch), [key] { return key; });
+  if (update_) return run_in_group(batch, key);
+  const std::vector<Array> results = (*pass_)(load_(batch), key);
   Report report{.training = scores_.scores(scores_.contribution(results, 1).to_doubles())};
-  if (!ingredients_.empty()) report.learning_rate = results[scores_.terms().size()].to_doubles()[0];
+  if (!rate_and_gradients_.empty()) report.learning_rate = results[scores_.terms().size()].to_doubles()[0];
   return report;
 }
 
-Report Stepper::run_in_team(const Examples& batch, int64_t key) {
+Report Stepper::run_in_group(const Examples& batch, int64_t key) {
   const auto border = [&](int rank) { return batch.begin() + std::ssize(batch) * rank / group_.size(); };
   const Examples own(border(group_.rank()), border(group_.rank() + 1));
   const double share = static_cast<double>(own.size()) / static_cast<double>(batch.size());
@@ -134,7 +133,7 @@ Report Stepper::run_in_team(const Examples& batch, int64_t key) {
   // A short batch may leave a process without examples. It then runs one that counts for nothing.
   std::vector<Array> arguments = load_(own.empty() ? Examples{batch[0]} : own);
   for (const Array& divisor : shared_divisors(arguments, share, key)) arguments.push_back(divisor);
-  std::vector<Array> results = pass_->call(arguments, [key] { return key; });
+  std::vector<Array> results = (*pass_)(arguments, key);
   std::vector<Array> terms = {scores_.contribution(results, share)};
   group_.weighted_sum(terms, 1);
   results.erase(results.begin(), results.begin() + std::ssize(scores_.terms()));
@@ -146,8 +145,8 @@ Report Stepper::run_in_team(const Examples& batch, int64_t key) {
       results.push_back(moved.emplace_back(&*float_variables_[i])->read());
   }
   group_.weighted_sum(results, share);
-  for (size_t i = 0; i < moved.size(); ++i) moved[i]->write(results[ingredients_.size() + i]);
-  results.resize(ingredients_.size());
+  for (size_t i = 0; i < moved.size(); ++i) moved[i]->write(results[rate_and_gradients_.size() + i]);
+  results.resize(rate_and_gradients_.size());
   (*update_)(results);
   return {.training = scores_.scores(terms[0].to_doubles()), .learning_rate = results[0].to_doubles()[0]};
 }
@@ -159,7 +158,7 @@ Validator::Validator(Node step, const NamedTensors& scored, const Dataset& data,
       group_(group),
       load_(data, options.feeds),
       scores_(scored, penalty_in(step), data.inputs),
-      pass_(*step.graph().operator->(), as_fetches(scores_.terms()), load_.inputs(), for_inference(options.run)) {
+      pass_(step.graph().compile(as_fetches(scores_.terms()), load_.inputs(), for_inference(options.run))) {
   const int64_t batches = size_.batches_in(std::ssize(examples_));
   if (batches == 0)
     fail("the {} examples for validation do not fill the model's fixed batch of {}", examples_.size(), size_.examples);
@@ -172,7 +171,7 @@ Scores Validator::run(int64_t key) {
   for (int64_t batch = group_.rank(); batch < size_.batches_in(size); batch += group_.size()) {
     const auto first = examples_.begin() + batch * size_.examples;
     const int64_t count = std::min(size_.examples, examples_.end() - first);
-    const std::vector<Array> results = pass_.call(load_({first, first + count}), [&] { return key ^ batch; });
+    const std::vector<Array> results = pass_(load_({first, first + count}), key ^ batch);
     const Array added = scores_.contribution(results, static_cast<double>(count) / static_cast<double>(size));
     std::ranges::transform(totals, added.values<double>(), totals.begin(), std::plus());
   }

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "api/function.h"
+#include "ir/graph.h"
 #include "regraft/train.h"
 #include "train/batches.h"
 #include "train/process_group.h"
@@ -37,15 +37,15 @@ class Stepper {
  private:
   void prepare_divisors(const Graph& graph, Tensors& inputs);
   std::vector<Array> shared_divisors(const std::vector<Array>& arguments, double share, int64_t key) const;
-  Report run_in_team(const Examples& batch, int64_t key);
+  Report run_in_group(const Examples& batch, int64_t key);
 
   const ProcessGroup& group_;
   Loader load_;
   ScoreTerms scores_;
   /// The learning rate and the gradients, if an optimizer made the step.
-  Tensors ingredients_;
+  Tensors rate_and_gradients_;
   /// The scores' terms and the rate. Alone, it updates too; in a group, it gives the gradients for `update_`.
-  std::optional<Function::Impl> pass_;
+  std::optional<Function> pass_;
   std::optional<Function> update_;
   std::vector<std::shared_ptr<Cell>> float_variables_;
   /// In a group, these give the counts of the loss's ratios for a share, and the divisors for such counts.
@@ -66,7 +66,7 @@ class Validator {
   const ProcessGroup& group_;
   Loader load_;
   ScoreTerms scores_;
-  Function::Impl pass_;
+  Function pass_;
 };
 
 /// The step that an optimizer made, if `step` is or stands for one.

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "api/named.h"
 #include "api/training.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft::optim {
 namespace {

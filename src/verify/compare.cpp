@@ -4,11 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "array/position.h"
 #include "regraft/ops.h"
 #include "verify/names.h"
 
-namespace regraft::diffing {
+namespace regraft::verify {
 namespace {
 
 struct Tolerance {
@@ -18,7 +17,7 @@ struct Tolerance {
 
 /// Room for another order of summation, through a deep network.
 Tolerance tolerance_for(DType dtype) {
-  switch (dtype) {
+  switch (real_dtype(dtype)) {
     // Files hold their attributes in float32, whatever the dtype.
     case DType::float64: return {1e-6, 1e-9};
     case DType::float32: return {1e-4, 1e-6};
@@ -49,6 +48,13 @@ double distance(double a, double b) {
 }
 
 std::vector<double> distances(const Array& a, const Array& b) {
+  if (is_complex(a.dtype()) || is_complex(b.dtype())) {
+    const auto pairs = [](const Array& z) { return z.cast(DType::complex128).view_as_real(); };
+    std::vector<double> parts = distances(pairs(a), pairs(b));
+    for (int64_t i = 0; i < a.size(); ++i) parts[i] = std::hypot(parts[2 * i], parts[2 * i + 1]);
+    parts.resize(a.size());
+    return parts;
+  }
   std::vector<double> result = a.to_doubles();
   std::ranges::transform(result, b.to_doubles(), result.begin(), distance);
   if (is_integer(a.dtype()) && is_integer(b.dtype())) {
@@ -62,7 +68,7 @@ std::vector<double> distances(const Array& a, const Array& b) {
 
 Comparison measured(Comparison pair, const DiffOptions& options) {
   double magnitude = 0;
-  for (const double element : pair.value.to_doubles()) {
+  for (const double element : pair.value.view_as_real().to_doubles()) {
     if (std::isfinite(element)) magnitude = std::max(magnitude, std::abs(element));
   }
   const Tolerance first = tolerance_for(pair.value.dtype());
@@ -92,7 +98,14 @@ std::vector<Shape> channel_moves(int rank) {
 
 }  // namespace
 
+Array in_form_of(const Array& array, DType dtype) {
+  if (!is_complex(dtype)) return array.view_as_real();
+  const bool holds_pairs = array.dtype() == real_dtype(dtype) && array.rank() > 0 && array.shape().back() == 2;
+  return holds_pairs ? array.view_as_complex() : array;
+}
+
 Comparison compare(Comparison pair, const DiffOptions& options, bool any_layout) {
+  if (pair.other_value.rank() != pair.value.rank()) pair.other_value = in_form_of(pair.other_value, pair.value.dtype());
   const int rank = pair.other_value.rank();
   pair.other_value = transposed(pair.other_value, axes_between(pair.other_name, pair.name, rank));
   Comparison best = measured(pair, options);
@@ -108,4 +121,4 @@ Comparison compare(Comparison pair, const DiffOptions& options, bool any_layout)
   return best;
 }
 
-}  // namespace regraft::diffing
+}  // namespace regraft::verify

@@ -6,19 +6,15 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "api/named.h"
-#include "api/training.h"
-#include "ir/graph.h"
-#include "ir/lookup.h"
-#include "ops/training.h"
+#include "regraft/inspect.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 #include "verify/compare.h"
 #include "verify/names.h"
-#include "verify/observe.h"
 #include "verify/samples.h"
 
 namespace regraft {
-namespace diffing {
+namespace verify {
 namespace {
 
 using NamedTensor = NamedTensors::value_type;
@@ -36,8 +32,7 @@ NamedTensors all_tensors(const Graph& graph) {
   return under_own_names(tensors);
 }
 
-bool is_stored(Tensor tensor) { return tensor->producer().cell && tensor->producer().role != ir::Role::computed; }
-bool is_input(Tensor tensor) { return tensor->producer().role == ir::Role::input; }
+bool is_input(Tensor tensor) { return role_of(tensor) == TensorRole::input; }
 
 /// Moves the entries whose names match from `a` and `b` to the end of `pairs`.
 template <class T>
@@ -70,17 +65,17 @@ Pairs pair_interface(const Graph& a, NamedTensors& wanted, const Graph& b, Named
   return pairs;
 }
 
-/// The type of an input of A, with the sizes that only B fixes.
-Type common_type(Tensor input, const Pairs& inputs) {
-  Type type = input->declared;
+/// The shape of an input of A, with the sizes that only B fixes.
+PartialShape common_shape(Tensor input, const Pairs& inputs) {
+  PartialShape shape = input.shape();
   const auto pair = std::ranges::find(inputs, input, [](const auto& each) { return each.first.second; });
-  const PartialShape other = pair == inputs.end() ? std::nullopt : ir::expected_type(pair->second.second).shape;
-  if (!type.shape) type.shape = other;
-  if (!type.shape || !other || other->size() != type.shape->size()) return type;
-  std::ranges::transform(*type.shape, *other, type.shape->begin(), [](const Dim& ours, const Dim& theirs) {
+  PartialShape other = pair == inputs.end() ? std::nullopt : pair->second.second.shape();
+  if (!shape) return other;
+  if (!other || other->size() != shape->size()) return shape;
+  std::ranges::transform(*shape, *other, shape->begin(), [](const Dim& ours, const Dim& theirs) {
     return !ours.is_static() && theirs.is_static() ? theirs : ours;
   });
-  return type;
+  return shape;
 }
 
 /// An input of B that stands for a variable of A, and the output that has its next value.
@@ -96,7 +91,6 @@ class Inputs {
   Inputs(const Graph& a, const Graph& b, const Feeds& given) {
     NamedTensors wanted = a.inputs();
     for (const auto& [tensor, array] : given) {
-      ir::check_member(*a.operator->(), tensor);
       if (!is_input(tensor)) wanted.emplace_back(tensor.name(), tensor);
     }
     NamedTensors offered = b.inputs();
@@ -111,7 +105,7 @@ class Inputs {
     std::vector<OpenInput> inputs;
     for (const auto& [name, input] : a.inputs()) {
       if (is_input(input) && is_fed(input, feeds) == fed && unlisted.erase(input) > 0)
-        inputs.push_back({input, common_type(input, pairs_)});
+        inputs.push_back({input, common_shape(input, pairs_)});
     }
     return inputs;
   }
@@ -121,15 +115,15 @@ class Inputs {
     Feeds theirs;
     Tensors next;
     for (const CarriedState& state : carried_) {
-      theirs.emplace_back(state.input, state.first_value);
+      theirs.emplace_back(state.input, in_form_of(state.first_value, state.input.dtype()));
       next.push_back(state.next);
     }
     for (const auto& [mine, other] : pairs_) {
       const auto feed = std::ranges::find(ours, mine.second, &Feeds::value_type::first);
-      if (feed != ours.end()) theirs.emplace_back(other.second, feed->second);
+      if (feed != ours.end()) theirs.emplace_back(other.second, in_form_of(feed->second, other.second.dtype()));
     }
     for (int call = 1; call < calls && !next.empty(); ++call) {
-      const std::vector<Array> values = observe(b, next, theirs);
+      const std::vector<Array> values = dry_run(b, next, theirs);
       for (size_t i = 0; i < values.size(); ++i) theirs[i].second = values[i];
     }
     return theirs;
@@ -138,15 +132,15 @@ class Inputs {
  private:
   /// Takes those inputs out of `offered`.
   void find_carried_state(const Graph& a, const Graph& b, NamedTensors& offered) {
-    NamedTensors variables = variables_of(*a.operator->());
+    NamedTensors variables = variables_of(a);
     NamedTensors candidates = offered;
     Pairs pairs;
     pair_up(variables, candidates, pairs);
     const NamedTensors outputs = b.outputs();
     for (const auto& [variable, input] : pairs) {
-      const auto next = std::ranges::find(outputs, text("{}{}", ops::kNextPrefix, input.first), &NamedTensor::first);
+      const auto next = std::ranges::find(outputs, "next/" + input.first, &NamedTensor::first);
       if (next == outputs.end()) continue;
-      carried_.push_back({input.second, next->second, variable.second->producer().cell->read()});
+      carried_.push_back({input.second, next->second, variable.second.value()});
       std::erase(offered, input);
     }
   }
@@ -189,17 +183,17 @@ Diff conclude(const Graph& a, std::vector<Comparison> pairs, size_t output_count
               const DiffOptions& options, int calls = 1) {
   Tensors tensors(pairs.size());
   std::ranges::transform(pairs, tensors.begin(), &Comparison::tensor);
-  const std::vector<Array> values = observe(a, tensors, feeds, calls);
+  const std::vector<Array> values = dry_run(a, tensors, feeds, {calls});
   for (size_t i = 0; i < pairs.size(); ++i) {
     pairs[i].value = values[i];
     pairs[i] = compare(pairs[i], options, /*any_layout=*/i >= output_count);
   }
   if (std::ranges::any_of(pairs, &Comparison::differs)) {
-    const std::vector<Array> again = observe(a, tensors, feeds, calls);
+    const std::vector<Array> again = dry_run(a, tensors, feeds, {calls});
     for (size_t i = 0; i < pairs.size(); ++i) pairs[i].is_random = again[i] != values[i];
   }
 
-  Diff result = {.feeds = feeds, .call = calls};
+  Diff result = {.feeds = feeds, .call = calls, .graph = a};
   for (size_t i = 0; i < pairs.size(); ++i) {
     const Comparison& pair = pairs[i];
     if (i < output_count) result.outputs.push_back(pair);
@@ -236,7 +230,7 @@ Diff diff_call(const Graph& a, const Graph& b, const Inputs& inputs, const Feeds
     }
   }
 
-  const std::vector<Array> values = observe(b, b_tensors, b_feeds, calls);
+  const std::vector<Array> values = dry_run(b, b_tensors, b_feeds, {calls});
   std::vector<Comparison> comparisons;
   for (const auto& [ours, theirs] : pairs) {
     comparisons.push_back({ours.second, ours.first, theirs.first, {}, values[comparisons.size()]});
@@ -309,16 +303,16 @@ void check_tolerances(const DiffOptions& options) {
 }
 
 }  // namespace
-}  // namespace diffing
+}  // namespace verify
 
 Diff diff(const Graph& a, const Graph& b, const DiffOptions& options) {
-  diffing::check_tolerances(options);
-  return diffing::diff_graphs(a, b, options);
+  verify::check_tolerances(options);
+  return verify::diff_graphs(a, b, options);
 }
 
 Diff diff(const Graph& a, const NamedArrays& recorded, const DiffOptions& options) {
-  diffing::check_tolerances(options);
-  return diffing::diff_recorded(a, recorded, options);
+  verify::check_tolerances(options);
+  return verify::diff_recorded(a, recorded, options);
 }
 
 }  // namespace regraft

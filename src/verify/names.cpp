@@ -5,7 +5,7 @@
 #include <numeric>
 #include <unordered_map>
 
-namespace regraft::diffing {
+namespace regraft::verify {
 namespace {
 
 constexpr std::string_view kAxesMark = "/axes_";
@@ -82,4 +82,4 @@ Shape axes_in(const std::string& name, int rank) {
   return axes;
 }
 
-}  // namespace regraft::diffing
+}  // namespace regraft::verify

@@ -9,11 +9,12 @@ namespace {
 
 constexpr size_t kMostListed = 10;
 
-double element_at(const Array& array, const Shape& position) {
+std::string element_at(const Array& array, const Shape& position) {
   int64_t offset = 0;
   for (size_t axis = 0; axis < position.size(); ++axis) offset = offset * array.shape()[axis] + position[axis];
   const char* element = static_cast<const char*>(array.data()) + offset * size_of(array.dtype());
-  return Array::view(element, array.dtype(), {}).to_doubles()[0];
+  const std::vector<double> parts = Array::view(element, array.dtype(), {}).view_as_real().to_doubles();
+  return parts.size() == 2 ? text("{:.7g}{:+.7g}j", parts[0], parts[1]) : text("{:.7g}", parts[0]);
 }
 
 std::string verdict(const Comparison& pair) {
@@ -21,7 +22,7 @@ std::string verdict(const Comparison& pair) {
   if (pair.is_random) return "random, so only the shapes were compared";
   std::string size = text("error {:.3g}, tolerance {:.3g}", pair.error, pair.tolerance);
   if (!pair.differs()) return size;
-  return text("{}; at {}, {:.7g} against {:.7g}", size, pair.position, element_at(pair.value, pair.position),
+  return text("{}; at {}, {} against {}", size, pair.position, element_at(pair.value, pair.position),
               element_at(pair.other_value, pair.position));
 }
 

@@ -5,12 +5,12 @@
 #include <map>
 #include <random>
 
+#include "regraft/diff.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 #include "regraft/ops.h"
-#include "runtime/iteration_limit.h"
-#include "verify/observe.h"
 
-namespace regraft::diffing {
+namespace regraft::verify {
 namespace {
 
 /// What an open size becomes.
@@ -19,7 +19,7 @@ struct Sizes {
   int64_t other_axes;
 };
 
-struct Values {
+struct ValueRange {
   bool has_negatives;
   int64_t lowest_integer;
   int64_t highest_integer;
@@ -27,7 +27,7 @@ struct Values {
 
 // The most telling comes first: a batch of 1 or positive values alone would hide faults.
 constexpr Sizes kSizes[] = {{2, 8}, {2, 64}, {8, 8}, {1, 1}, {1, 224}};
-constexpr Values kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}};
+constexpr ValueRange kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}};
 
 using Symbols = std::map<std::string, int64_t>;
 
@@ -43,9 +43,9 @@ Symbols symbols_bound_by(const Feeds& feeds) {
 }
 
 /// An unknown rank is tried as a scalar, which is what old TensorFlow files mean by it.
-Shape choose_shape(const Type& type, const Sizes& sizes, Symbols& symbols) {
+Shape choose_shape(const PartialShape& like, const Sizes& sizes, Symbols& symbols) {
   Shape shape;
-  for (const Dim& dim : type.shape.value_or(Dims())) {
+  for (const Dim& dim : like.value_or(Dims())) {
     const int64_t size = dim.is_static() ? dim.size() : shape.empty() ? sizes.first_axis : sizes.other_axes;
     const std::optional<std::string> name = dim.name();
     shape.push_back(name ? symbols.emplace(*name, size).first->second : size);
@@ -53,7 +53,12 @@ Shape choose_shape(const Type& type, const Sizes& sizes, Symbols& symbols) {
   return shape;
 }
 
-Array draw(DType dtype, const Shape& shape, const Values& values, std::mt19937_64& random) {
+Array draw(DType dtype, const Shape& shape, const ValueRange& values, std::mt19937_64& random) {
+  if (is_complex(dtype)) {
+    Shape pairs = shape;
+    pairs.push_back(2);
+    return draw(real_dtype(dtype), pairs, values, random).view_as_complex();
+  }
   Array array = Array::empty(DType::float64, shape);
   const auto fill = [&](auto distribution) {
     for (double& element : array.mutable_values<double>()) element = static_cast<double>(distribution(random));
@@ -74,7 +79,8 @@ Array draw(DType dtype, const Shape& shape, const Values& values, std::mt19937_6
 }
 
 bool is_telling(const Array& result) {
-  return result.size() > 0 && std::ranges::none_of(result.to_doubles(), [](double x) { return std::isnan(x); });
+  return result.size() > 0 &&
+         std::ranges::none_of(result.view_as_real().to_doubles(), [](double x) { return std::isnan(x); });
 }
 
 /// What becomes of an open size: `factor * size + term`.
@@ -90,10 +96,10 @@ constexpr Change kOne{0, 1};
 
 /// Repeats or drops rows, so the values stay of the kind that the model takes.
 Feeds resized(Feeds feeds, const std::vector<OpenInput>& open, Change first_axis, Change other_axes) {
-  for (const auto& [tensor, type] : open) {
+  for (const auto& [tensor, shape] : open) {
     Array& array = std::ranges::find(feeds, tensor, &Feeds::value_type::first)->second;
     for (int axis = 0; axis < array.rank() && array.size() > 0; ++axis) {
-      if (type.shape && type.dim(axis).is_static()) continue;
+      if (shape && shape->at(axis).is_static()) continue;
       const auto [factor, term] = axis == 0 ? first_axis : other_axes;
       const int64_t size = array.shape()[axis];
       Shape positions(factor * size + term);
@@ -106,8 +112,7 @@ Feeds resized(Feeds feeds, const std::vector<OpenInput>& open, Change first_axis
 
 bool runs_on(const Graph& graph, const Tensors& outputs, const Feeds& feeds) {
   try {
-    const IterationLimit limit(kMostIterations);
-    observe(graph, outputs, feeds);
+    dry_run(graph, outputs, feeds, kBounded);
     return true;
   } catch (const Error&) {
     return false;
@@ -147,28 +152,38 @@ Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& give
   std::optional<Feeds> runnable;
   std::optional<Error> failure;
   for (const Sizes& sizes : kSizes) {
-    for (const Values& values : kValues) {
+    for (const ValueRange& values : kValues) {
       Feeds feeds = given;
       Symbols symbols = symbols_bound_by(given);
       std::mt19937_64 random(open.size() + seed * 0x9e3779b9);
-      for (const auto& [tensor, type] : open) {
-        if (type.is_list() || size_of(type.dtype) == 0) unsupported("no values can be generated for {}", tensor);
-        feeds.emplace_back(tensor, draw(type.dtype, choose_shape(type, sizes, symbols), values, random));
+      for (const auto& [tensor, shape] : open) {
+        if (is_sequence(tensor) || size_of(tensor.dtype()) == 0)
+          unsupported("no values can be generated for {}", tensor);
+        feeds.emplace_back(tensor, draw(tensor.dtype(), choose_shape(shape, sizes, symbols), values, random));
       }
       try {
-        const IterationLimit limit(kMostIterations);
-        if (std::ranges::all_of(observe(graph, outputs, feeds), is_telling)) return feeds;
+        if (std::ranges::all_of(dry_run(graph, outputs, feeds, kBounded), is_telling)) return feeds;
         if (!runnable) runnable = feeds;
       } catch (const Error& error) {
         if (error.kind() == Error::Kind::unsupported) throw;
         if (!failure) failure = error;
       }
     }
-    const auto is_static = [](const OpenInput& input) { return input.type.is_static(); };
+    const auto is_static = [](const OpenInput& input) {
+      return input.shape && std::ranges::all_of(*input.shape, &Dim::is_static);
+    };
     if (std::ranges::all_of(open, is_static)) break;
   }
   if (runnable) return *runnable;
   throw failure.value().within("the model does not run on generated inputs, so give it some");
 }
 
-}  // namespace regraft::diffing
+}  // namespace regraft::verify
+
+regraft::Feeds regraft::generate_feeds(const Graph& graph, const Tensors& outputs, const Feeds& given) {
+  std::vector<verify::OpenInput> open;
+  for (const Tensor tensor : upstream(graph, outputs, given)) {
+    if (role_of(tensor) == TensorRole::input && !is_fed(tensor, given)) open.push_back({tensor, tensor.shape()});
+  }
+  return verify::with_samples(graph, outputs, given, open);
+}

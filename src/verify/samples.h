@@ -2,22 +2,20 @@
 
 #include <vector>
 
-#include "ir/type.h"
-#include "regraft/graph.h"
+#include "regraft/inspect.h"
 
-namespace regraft::diffing {
+namespace regraft::verify {
 
 /// Made-up values may well keep a loop from ending.
-inline constexpr int64_t kMostIterations = 100'000;
+inline constexpr DryRunOptions kBounded{.max_iterations = 100'000};
 
-/// An input to make up values for, and all that is known of its type.
+/// An input to make up values for, and all that is known of its shape.
 struct OpenInput {
   Tensor tensor;
-  Type type;
+  PartialShape shape;
 };
 
-/// `given`, with random arrays for the open inputs. A file does not say which sizes and values make sense, so a few
-/// kinds are tried until the graph computes `outputs` from one, if possible without a NaN.
+/// `generate_feeds` for these inputs.
 Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& given, const std::vector<OpenInput>& open,
                    uint64_t seed = 0);
 
@@ -28,4 +26,4 @@ std::vector<Feeds> at_other_sizes(const Graph& graph, const Tensors& outputs, co
 /// These positions along an axis of the arrays, once they are joined along it.
 Array taken_from(const std::vector<Array>& arrays, int axis, const Shape& positions);
 
-}  // namespace regraft::diffing
+}  // namespace regraft::verify

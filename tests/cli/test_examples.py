@@ -96,10 +96,11 @@ def test_the_cpp_manual_against_an_installed_copy():
     assert f"=> {prefix}/" in run("ldd", prefix / "bin/regraft")
     assert run(prefix / "bin/regraft", "--version").startswith("regraft ")
 
-    (project,), (program,), (shown,) = (blocks("cpp.md", language) for language in ("cmake", "cpp", "text"))
+    (project,), programs, shown = (blocks("cpp.md", language) for language in ("cmake", "cpp", "text"))
     Path("CMakeLists.txt").write_text(project)
-    Path("main.cpp").write_text(program)
     Path("examples").symlink_to(EXAMPLES)
-    run("cmake", "-S", ".", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", "build")
-    assert_reads_as(run("build/app"), shown)
+    for program, printed in zip(programs, shown, strict=True):
+        Path("main.cpp").write_text(program)
+        run("cmake", "-S", ".", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+        run("cmake", "--build", "build")
+        assert_reads_as(run("build/app"), printed)

@@ -28,7 +28,9 @@ def test_npy_versions(rng, version, shape):
     assert_array_equal(fed("no-extension", shape, np.float64), array, strict=True)
 
 
-@pytest.mark.parametrize("array", [np.array([1j]), np.array(["a"]), np.array([None]), np.zeros(1, [("shape", "f4")])])
+@pytest.mark.parametrize(
+    "array", [np.array([1], "M8[D]"), np.array(["a"]), np.array([None]), np.zeros(1, [("shape", "f4")])]
+)
 def test_npy_of_other_dtypes_is_refused(array):
     np.save("x.npy", array)
     assert "x.npy: expected booleans, integers or floats" in complaint("run", echo_model([1]), "-i", "x.npy")

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "cli/files/file.h"
+#include "base/files.h"
 #include "targets.h"
 
 namespace regraft::fuzz {
@@ -13,7 +13,7 @@ TEST(Fuzzing, InputsThatOnceDidHarmAreReadOrRefused) {
   for (const auto& file : std::filesystem::recursive_directory_iterator(REGRAFT_FOUND_INPUTS)) {
     if (!file.is_regular_file()) continue;
     const std::string target = file.path().parent_path().filename();
-    EXPECT_NO_THROW(try_input(target, files::read_file(file.path()))) << file.path();
+    EXPECT_NO_THROW(try_input(target, read_file(file.path()))) << file.path();
     ++count;
   }
   EXPECT_GT(count, 0);

@@ -10,9 +10,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "cli/files/csv.h"
-#include "cli/files/npy.h"
-#include "cli/files/npz.h"
+#include "io/csv.h"
+#include "io/npy.h"
+#include "io/npz.h"
 
 namespace regraft::fuzz {
 namespace {
@@ -82,12 +82,12 @@ void read_checkpoint(const Sandbox& sandbox, std::string_view bytes) {
 }
 
 void read_arrays(const Sandbox& /*sandbox*/, std::string_view bytes) {
-  if (files::is_npy(bytes)) {
-    files::decode_npy(bytes);
-  } else if (files::is_npz(bytes)) {
-    files::decode_npz(bytes);
+  if (data::is_npy(bytes)) {
+    data::decode_npy(bytes);
+  } else if (data::is_npz(bytes)) {
+    data::decode_npz(bytes);
   } else {
-    files::decode_csv(bytes);
+    data::decode_csv(bytes);
   }
 }
 

@@ -19,7 +19,7 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import regraft as rg
-from regraft.compat._files import load_message, refuse, to_graph_def
+from regraft.compat._shared import refuse, to_graph_def
 from regraft.compat.graph_def_editor.node import Node, Tensor, Variable, import_nodes, wrong_kind
 
 _VARIABLE_COLLECTIONS = {*tf.compat.v1.GraphKeys._VARIABLE_COLLECTIONS, tf.compat.v1.GraphKeys.GLOBAL_STEP}
@@ -329,7 +329,7 @@ class Graph:
 
     def visualize(self) -> rg.Graph:
         """regraft's view of the graph, which a notebook draws, and whose `to_dot` is for Graphviz."""
-        return load_message(self.to_graph_def(), "graph.pb")
+        return rg.load(self.to_graph_def())
 
     def __repr__(self) -> str:
         return f"<gde.Graph {self.name!r} of {len(self._nodes)} nodes>"
@@ -364,7 +364,7 @@ class Graph:
                 )
                 for _ in node._outputs or ():
                     shapes.add(unknown_rank=True)
-            self._skeleton_cache = (self.version, load_message(bare, "graph.pb"))
+            self._skeleton_cache = (self.version, rg.load(bare))
         return self._skeleton_cache[1]
 
     def _rewrite(self, edit: Callable[[rg.Graph], object]) -> None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import regraft as rg
-from regraft.compat._files import refuse
+from regraft.compat._shared import refuse
 
 
 def main(argv: list[str] | None = None) -> int:

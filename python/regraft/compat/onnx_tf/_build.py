@@ -15,7 +15,7 @@ import tensorflow as tf
 import regraft as rg
 from regraft._bridge import is_float
 from regraft._tf import operation_name, static_shape
-from regraft.compat._files import to_graph_def
+from regraft.compat._shared import to_graph_def
 from regraft.compat.onnx_tf.backend import training_flag_name
 
 v1 = tf.compat.v1

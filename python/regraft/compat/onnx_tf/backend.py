@@ -14,7 +14,6 @@ from onnx.backend.base import BackendRep
 import regraft as rg
 from regraft._tf import static_shape
 from regraft.backend import PreparedModel, run_node, supports_device
-from regraft.compat._files import load_message
 
 __all__ = [
     "TensorflowRep",
@@ -35,7 +34,7 @@ class TensorflowRep(BackendRep):
 
     def __init__(self, model: onnx.ModelProto, bound: Mapping[str, Any], target: Any, has_flag: bool) -> None:
         self._model = model
-        self._native = load_message(model, "model.onnx")
+        self._native = rg.load(model)
         self._prepared = PreparedModel(self._native)
         self._build_arguments = (dict(bound), target, has_flag)
         self.inputs = list(self._native.inputs)

@@ -3,12 +3,10 @@
 import argparse
 import re
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import regraft as rg
-from regraft.compat._files import refuse
+from regraft.compat._shared import refuse
 from regraft.compat.tf2onnx._job import DEFAULT_OPSET, Job, renamed
 from regraft.compat.tf2onnx.tf_loader import tags_of
 
@@ -96,8 +94,10 @@ def _convert(source: str, arguments: argparse.Namespace) -> None:
     job.expose_channels_first(arguments.inputs_as_nchw, arguments.outputs_as_nchw)
     job.inputs = renamed(job.inputs, arguments.rename_inputs or list(job.inputs))
     job.outputs = renamed(job.outputs, arguments.rename_outputs or list(job.outputs))
-    with tempfile.TemporaryDirectory() as folder:
-        job.save(arguments.output or Path(folder, "model.onnx"), arguments.opset)
+    if arguments.output:
+        job.save(arguments.output, arguments.opset)
+    else:
+        job.to_bytes(arguments.opset)
     if arguments.verbose:
         print(f"inputs: {list(job.inputs)}\noutputs: {list(job.outputs)}", file=sys.stderr)
 

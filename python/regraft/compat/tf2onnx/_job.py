@@ -60,6 +60,10 @@ class Job:
     def save(self, path: str | os.PathLike[str], opset: int | None) -> None:
         self.graph.save(path, "onnx", self.inputs, self.outputs, DEFAULT_OPSET if opset is None else opset)
 
+    def to_bytes(self, opset: int | None) -> bytes:
+        opset = DEFAULT_OPSET if opset is None else opset
+        return self.graph.to_bytes("onnx", inputs=self.inputs, outputs=self.outputs, opset=opset)
+
     def as_nodes(self) -> dict[str, Any]:
         """The interface as options of Graph.save, under names that the nodes of a GraphDef can have."""
         groups = {"inputs": self.inputs, "outputs": self.outputs}

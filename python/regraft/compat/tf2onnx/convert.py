@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import regraft as rg
-from regraft.compat._files import load_message, refuse
+from regraft.compat._shared import refuse
 from regraft.compat.tf2onnx._job import Job, Shapes, renamed
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_tflite"]
@@ -73,7 +73,7 @@ def from_graph_def(
 ) -> _Result:
     if input_names is None or not output_names:
         raise rg.InvalidError("from_graph_def needs input_names and output_names")
-    load = partial(Job.load, partial(load_message, graph_def, "graph.pb"), input_names, output_names)
+    load = partial(Job.load, partial(rg.load, graph_def), input_names, output_names)
     model, _ = _convert(load, tensors_to_rename or {}, output_path, *args, **kwargs)
     model.graph.name = name or model.graph.name
     return model, None
@@ -106,11 +106,11 @@ def _convert(
     job: Job = load(shapes=shape_override)
     job.expose_channels_first(inputs_as_nchw, outputs_as_nchw)
     job.rename(new_names)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(output_path or Path(folder, "model.onnx"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        job.save(path, opset)
-        return onnx.load(path, format="protobuf"), None
+    if not output_path:
+        return onnx.ModelProto.FromString(job.to_bytes(opset)), None
+    Path(output_path).parent.mkdir(parents=True, exist_ok=True)
+    job.save(output_path, opset)
+    return onnx.load(output_path, format="protobuf"), None
 
 
 def _input_of(model: Any) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import regraft as rg
-from regraft.compat._files import refuse, to_graph_def
+from regraft.compat._shared import refuse, to_graph_def
 from regraft.compat.tf2onnx._job import Job
 
 __all__ = ["from_checkpoint", "from_graphdef", "from_keras", "from_saved_model"]

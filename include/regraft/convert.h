@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "regraft/diff.h"
+
+// Saving a model only if the file computes what the model does.
+namespace regraft {
+
+struct ConvertOptions {
+  /// For a source that is a path. The file is read back under the same signature, if it has that.
+  LoadOptions load = {};
+  /// As in SaveOptions.
+  std::optional<std::string> format = {};
+  std::optional<int> opset = {};
+  /// The names of the tensors to take as outputs. By default the model's own.
+  std::vector<std::string> outputs = {};
+
+  bool verify = true;
+  /// By name. The inputs that are left out get generated values.
+  NamedArrays feeds = {};
+  /// As in DiffOptions.
+  std::optional<double> rtol = {};
+  std::optional<double> atol = {};
+};
+
+/// Saves a trial copy, reads it back, and compares its outputs with the source's: also at other sizes, and over two
+/// calls if there is state. If they differ, or cannot be compared, that is an Error and `target` stays as it was.
+/// Returns the comparison, unless none was asked for or the target is a log.
+std::optional<Diff> convert(const Graph& source, const std::string& target, const ConvertOptions& options = {});
+std::optional<Diff> convert(const std::string& source, const std::string& target, const ConvertOptions& options = {});
+
+/// Throws what `graph.save(path)` would, and leaves nothing behind. It is for asking before hours of training.
+void check_save(const Graph& graph, const std::string& path);
+
+}  // namespace regraft

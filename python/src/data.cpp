@@ -1,0 +1,162 @@
+// regraft.data, and weights in files.
+#include "data.h"
+
+#include "gil.h"
+#include "regraft/message.h"
+
+namespace regraft::python {
+namespace {
+
+using namespace nb::literals;
+using namespace data;
+using Files = As<"Path | Sequence[Path] | Mapping[Any, Path]">;
+using Floats = As<"ArrayLike">;
+using LayoutName = As<"Literal['chw', 'hwc']">;
+
+Layout to_layout(nb::handle source) {
+  if (source.is_none()) return Layout::detect;
+  const auto name = from_python<std::string>(source);
+  if (name != "chw" && name != "hwc") fail("layout must be 'chw' or 'hwc', got {}", quote(name));
+  return name == "chw" ? Layout::channels_first : Layout::channels_last;
+}
+
+ImageOptions to_image_options(nb::handle layout, nb::handle scale, nb::handle mean, nb::handle deviation, bool bgr) {
+  return {to_layout(layout), unless_none<double>(scale), from_python<Array>(mean).to_doubles(),
+          from_python<Array>(deviation).to_doubles(), bgr};
+}
+
+/// The library takes a list of columns as one text.
+std::optional<std::string> to_list(nb::handle source) {
+  if (source.is_none()) return std::nullopt;
+  if (nb::hasattr(source, "__fspath__")) return to_path(source);
+  std::string list;
+  for (const std::string& item : to_strings(source)) list += (list.empty() ? "" : ",") + item;
+  return list;
+}
+
+TableOptions to_table_options(nb::handle header, nb::handle columns) {
+  return {header.is_none() ? std::nullopt : std::optional<bool>(nb::bool_(header)), to_list(columns)};
+}
+
+std::string to_name(nb::handle key) {
+  return is_tensor(key) ? from_python<Tensor>(key).name() : from_python<std::string>(key);
+}
+
+std::vector<InputFile> to_files(nb::handle source) {
+  std::vector<InputFile> files;
+  if (is_mapping(source)) {
+    for (const auto& [input, path] : items_of(source, "the files")) files.push_back({to_name(input), to_path(path)});
+  } else {
+    for (const nb::object& path : one_or_many(source)) files.push_back({"", to_path(path)});
+  }
+  return files;
+}
+
+Source load_source(Files path, As<"Path | Strs"> labels, Key target, Strs classes, Strs drop, Strs columns,
+                   As<"bool"> header, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+  const data::LoadOptions options{.labels = to_list(labels),
+                                  .drop = to_list(drop),
+                                  .target = target.is_none() ? std::nullopt : std::optional(to_name(target)),
+                                  .classes = to_strings(classes),
+                                  .images = to_image_options(layout, scale, mean, deviation, bgr),
+                                  .tables = to_table_options(header, columns)};
+  const std::vector<InputFile> files = to_files(path);
+  const WithoutGil released;
+  return data::load(files, options);
+}
+
+Array load_image(Path path, As<"Tensor | Shape"> like, LayoutName layout, Float scale, Floats mean, Floats deviation,
+                 bool bgr) {
+  Graph graph;
+  Tensor input;
+  if (!like.is_none())
+    input = is_tensor(like) ? from_python<Tensor>(like) : graph.input("like", from_python<PartialShape>(like));
+  return read_image(to_path(path), input, to_image_options(layout, scale, mean, deviation, bgr));
+}
+
+Returns<"dict[Tensor, Array]"> load_feeds(const Graph& graph, Files path, Strs columns, As<"bool"> header,
+                                          LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+  FeedOptions options{.files = to_files(path),
+                      .images = to_image_options(layout, scale, mean, deviation, bgr),
+                      .tables = to_table_options(header, columns)};
+  if (graph.inputs().size() > 1 && options.files.size() == 1 && options.files[0].input.empty() &&
+      holds_arrays(options.files[0].path))
+    options.archive = std::exchange(options.files, {})[0].path;
+  return to_feed_dict(read_feeds(graph, options));
+}
+
+Returns<"dict[str, Array]"> load_arrays(Path path) {
+  nb::dict arrays;
+  for (auto& [name, array] : read_arrays(to_path(path))) arrays[to_python(name)] = to_python(std::move(array));
+  return arrays;
+}
+
+}  // namespace
+
+NamedArrays to_named_arrays(nb::handle mapping, const char* what) {
+  NamedArrays arrays;
+  for (const auto& [key, value] : items_of(mapping, what)) arrays.emplace_back(to_name(key), from_python<Array>(value));
+  return arrays;
+}
+
+Returns<"dict[Tensor, Array]"> to_feed_dict(const Feeds& feeds) {
+  nb::dict arrays;
+  for (const auto& [tensor, array] : feeds) arrays[to_python(tensor)] = to_python(array);
+  return arrays;
+}
+
+std::vector<std::string> to_strings(nb::handle source) {
+  std::vector<std::string> strings;
+  if (source.is_none()) return strings;
+  for (const nb::object& item : one_or_many(source)) strings.push_back(from_python<std::string>(item));
+  return strings;
+}
+
+void bind_data(nb::module_& module) {
+  const auto with_images = [&](const char* name, auto function, const char* doc, const auto&... arguments) {
+    module.def(name, function, arguments..., optional("layout"), optional("scale"), "mean"_a = 0, "std"_a = 1,
+               "bgr"_a = false, doc);
+  };
+  nb::class_<Source>(module, "Source", "Examples from files, which `fit` shares out among a graph's inputs.")
+      .def("__len__", &Source::size)
+      .def_prop_ro(
+          "classes", [](const Source& self) -> Returns<"list[str]"> { return to_python(self.classes()); },
+          "The labels' names in the order of their numbers, if they are words or folders.")
+      .def("__repr__", [](const Source& self) { return text("<Source of {} examples>", self.size()); });
+  with_images(
+      "load", load_source,
+      "Reads an .npz, .npy or CSV file, a folder with a folder of images for each class, or a file for each input.",
+      "path"_a, nb::kw_only(), optional("labels"), optional("target"), optional("classes"), optional("drop"),
+      optional("columns"), optional("header"));
+  with_images("read_image", load_image,
+              "A PNG or JPEG file as `(pixel * scale - mean) / std`, with pixel in [0, 1]. It is [height, width, "
+              "channels], or has the layout, size and dtype of `like`, an input or a shape.",
+              "path"_a, optional("like"), nb::kw_only());
+  with_images("read_feeds", load_feeds, "The feeds of one run, from .npy, .npz, PNG, JPEG and CSV files.", "graph"_a,
+              "path"_a, nb::kw_only(), optional("columns"), optional("header"));
+
+  const auto save_image = [](Path path, const Array& image) { write_image(to_path(path), image); };
+  const auto draw = [](const Array& gradient, LayoutName layout) { return saliency_map(gradient, to_layout(layout)); };
+  const auto save_arrays = [](Path path, As<"Mapping[str, ArrayLike]"> arrays) {
+    write_arrays(to_path(path), to_named_arrays(arrays, "arrays"));
+  };
+  module
+      .def("write_image", save_image, "path"_a, "image"_a,
+           "A PNG of [height, width, channels]: uint8, or floats in [0, 1].")
+      .def("saliency_map", draw, "gradient"_a, optional("layout"), "An RGB picture of where a gradient is large.")
+      .def("read_arrays", load_arrays, "path"_a, "Those of an .npz or a safetensors file.")
+      .def("write_arrays", save_arrays, "path"_a, "arrays"_a, "As .npz, as .safetensors, or one array as .npy.");
+}
+
+void bind_weights(nb::module_& module) {
+  const auto load = [](Held<Graph>& graph, Path path, bool strict) { graph.load_weights(to_path(path), strict); };
+  const auto save = [](Held<Graph>& graph, Path path) { graph.save_weights(to_path(path)); };
+  nb::borrow<nb::class_<Held<Graph>>>(module.attr("Graph"))
+      .def("load_weights", load, "path"_a, "strict"_a = true,
+           "Sets the weights and the state from safetensors, .npz, a TensorFlow checkpoint or a weights file of Keras. "
+           "Unless names and shapes match, nothing changes. Without `strict`, either side may have more names.")
+      .def("save_weights", save, "path"_a,
+           "Writes the weights and the state, as .safetensors, .npz, .ckpt or .weights.h5.");
+}
+
+}  // namespace regraft::python

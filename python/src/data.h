@@ -1,0 +1,18 @@
+#pragma once
+
+#include "bindings.h"
+#include "regraft/data.h"
+
+namespace regraft::python {
+
+/// `regraft.data`.
+void bind_data(nb::module_& module);
+/// Graph.load_weights and Graph.save_weights.
+void bind_weights(nb::module_& module);
+
+NamedArrays to_named_arrays(nb::handle mapping, const char* what);
+Returns<"dict[Tensor, Array]"> to_feed_dict(const Feeds& feeds);
+/// One string, or several. None has none.
+std::vector<std::string> to_strings(nb::handle source);
+
+}  // namespace regraft::python

@@ -1,0 +1,146 @@
+#include "io/examples.h"
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <map>
+
+#include "io/checksum.h"
+#include "io/file.h"
+#include "io/image_input.h"
+#include "io/records.h"
+#include "regraft/message.h"
+
+namespace regraft::data {
+namespace {
+
+Array rows_of(const Array& array, const std::vector<int64_t>& rows) {
+  Shape shape = array.shape();
+  shape[0] = std::ssize(rows);
+  Array picked = Array::empty(array.dtype(), shape);
+  const int64_t count = array.shape()[0];
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i] < 0 || rows[i] >= count) fail("there is no example {} among {}", rows[i], count);
+    const size_t row_bytes = array.bytes() / count;
+    if (row_bytes == 0) continue;
+    std::memcpy(static_cast<char*>(picked.mutable_data()) + i * row_bytes,
+                static_cast<const char*>(array.data()) + rows[i] * row_bytes, row_bytes);
+  }
+  return picked;
+}
+
+Array load_images(const Examples& examples, const std::vector<int64_t>& indices, const ImageOptions& options) {
+  Array batch;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    decode_file(examples.images[indices[i]], [&](std::string_view bytes) {
+      const Array image = image_for(examples.image_input, std::nullopt, bytes, options);
+      Shape shape = image.shape();
+      if (shape[0] != 1) fail("{} has no axis for the batch", examples.image_input);
+      shape[0] = std::ssize(indices);
+      if (!batch) batch = Array::empty(image.dtype(), shape);
+      if (shape != batch.shape())
+        fail("its size differs from that of {}; choose one with --shape", examples.images[indices[0]]);
+      std::memcpy(static_cast<char*>(batch.mutable_data()) + i * image.bytes(), image.data(), image.bytes());
+    });
+  }
+  return batch;
+}
+
+/// To read every file of a large set would take as long as an epoch, so most are known by their size.
+std::string fingerprint_of(const std::vector<std::string>& images, const ImageOptions& options) {
+  constexpr size_t kFilesRead = 1000;
+  Checksum checksum;
+  checksum.add(text("{} {}", options.scale.value_or(0), options.bgr));
+  checksum.add(Array(options.mean));
+  checksum.add(Array(options.std));
+  for (size_t i = 0; i < images.size(); ++i) {
+    std::error_code ignored;
+    checksum.add(i % (images.size() / kFilesRead + 1) == 0
+                     ? read_file(images[i])
+                     : std::to_string(std::filesystem::file_size(images[i], ignored)));
+  }
+  return std::to_string(checksum.value());
+}
+
+}  // namespace
+
+Array shaped_like(const Array& rows, const PartialShape& like) {
+  if (!like || like->empty() || rows.rank() == 0 || rows.rank() > 2) return rows;
+  Shape shape = {rows.shape()[0]};
+  for (size_t i = 1; i < like->size(); ++i) shape.push_back((*like)[i].is_static() ? (*like)[i].size() : 0);
+  return element_count(shape) == rows.size() ? rows.reshaped(shape) : rows;
+}
+
+bool are_numbers(const std::vector<std::string>& classes) {
+  return std::ranges::all_of(classes, [](const std::string& name) { return parse_whole(name).has_value(); });
+}
+
+Array numbered_labels(const Examples& examples, const std::vector<std::string>& order) {
+  if (examples.classes.empty() && !order.empty())
+    fail("these labels are numbers, but those for training are words: {}", quote_all(order));
+  if (examples.classes.empty()) return examples.labels;
+  std::map<std::string, int64_t> positions;
+  for (const std::string& name : order) {
+    if (!positions.emplace(name, positions.size()).second) fail("the class {} is given twice", quote(name));
+  }
+  Shape numbers = examples.labels.to_integers();
+  for (int64_t& number : numbers) {
+    const std::string& name = examples.classes[number];
+    if (order.empty() ? !parse_whole(name) : !positions.contains(name))
+      fail("the class {} of the data is none of those for training", quote(name));
+    number = order.empty() ? parse_whole(name).value_or(0) : positions.at(name);
+  }
+  return {numbers, examples.labels.shape()};
+}
+
+train::Dataset to_dataset(const Examples& examples, const ImageOptions& options) {
+  train::Dataset data(examples.arrays);
+  if (examples.images.empty()) return data;
+  data.inputs.push_back(examples.image_input);
+  data.load = [examples, options, load_arrays = data.load](const std::vector<int64_t>& indices) {
+    std::vector<Array> batch = load_arrays(indices);
+    batch.push_back(load_images(examples, indices, options));
+    return batch;
+  };
+  data.fingerprint = [images = examples.images, options, of_arrays = data.fingerprint] {
+    return of_arrays() + " " + fingerprint_of(images, options);
+  };
+  return data;
+}
+
+}  // namespace regraft::data
+
+namespace regraft::train {
+
+Dataset::Dataset(Tensors inputs, int64_t size, Loader load)
+    : inputs(std::move(inputs)), size(size), load(std::move(load)) {}
+
+Dataset::Dataset(const Feeds& arrays) {
+  for (const auto& [input, array] : arrays) {
+    if (array.rank() == 0)
+      fail("the data for {} is a scalar; pass what all batches share as a feed", quote(input.name()));
+    if (!inputs.empty() && array.shape()[0] != size) {
+      fail("the data has {} examples for {}, but {} for {}", size, quote(inputs[0].name()), array.shape()[0],
+           quote(input.name()));
+    }
+    inputs.push_back(input);
+    size = array.shape()[0];
+  }
+  load = [arrays](const std::vector<int64_t>& examples) {
+    std::vector<Array> batch;
+    for (const auto& entry : arrays) batch.push_back(data::rows_of(entry.second, examples));
+    return batch;
+  };
+  fingerprint = [arrays] {
+    // A sum, since the order of the arrays means nothing.
+    uint64_t total = 0;
+    for (const auto& entry : arrays) {
+      data::Checksum checksum;
+      checksum.add(entry.second);
+      total += checksum.value();
+    }
+    return std::to_string(total);
+  };
+}
+
+}  // namespace regraft::train

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "regraft/data.h"
+
+// Arrays that have a row for each example, and the inputs that they are for.
+namespace regraft::data {
+
+/// What the files must provide.
+struct Wanted {
+  NamedTensors inputs;
+  /// The name of the output or the input that needs labels, if one does.
+  std::optional<std::string> labelled;
+};
+
+struct Examples {
+  Feeds arrays;
+  /// Null unless they are wanted.
+  Array labels;
+  /// If the labels were words or folders, what each number stands for.
+  std::vector<std::string> classes;
+
+  /// Files for one input, which are decoded batch by batch.
+  std::vector<std::string> images;
+  Tensor image_input;
+  /// The names, if a table has any, of the columns that were taken in order.
+  std::vector<std::string> columns;
+  decltype(Datasets::column_names) column_names;
+};
+
+/// The rows of an array in the shape that `like` has for one example, if they have as many elements.
+Array shaped_like(const Array& rows, const PartialShape& like);
+
+bool are_numbers(const std::vector<std::string>& classes);
+/// The labels, with each class as its position in `order`, or if that is empty as the number that it is named by.
+Array numbered_labels(const Examples& examples, const std::vector<std::string>& order);
+
+/// The labels, if there are any, must be among the arrays by now.
+train::Dataset to_dataset(const Examples& examples, const ImageOptions& options);
+
+}  // namespace regraft::data

@@ -1,0 +1,139 @@
+#include "io/npy.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <cstring>
+
+#include "regraft/message.h"
+
+namespace regraft::data {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+constexpr std::pair<std::string_view, DType> kTypeCodes[] = {
+    {"b1", DType::boolean},   {"i1", DType::int8},        {"i2", DType::int16},   {"i4", DType::int32},
+    {"i8", DType::int64},     {"u1", DType::uint8},       {"u2", DType::uint16},  {"u4", DType::uint32},
+    {"u8", DType::uint64},    {"f2", DType::float16},     {"f4", DType::float32}, {"f8", DType::float64},
+    {"c8", DType::complex64}, {"c16", DType::complex128},
+};
+
+[[noreturn]] void damaged_header() { fail(Error::Kind::file, "the .npy header is damaged"); }
+
+/// Removes and returns the first `count` bytes.
+std::string_view take(std::string_view& bytes, size_t count) {
+  if (count > bytes.size()) damaged_header();
+  const std::string_view taken = bytes.substr(0, count);
+  bytes.remove_prefix(count);
+  return taken;
+}
+
+void skip(std::string_view& rest, std::string_view characters) {
+  rest.remove_prefix(std::min(rest.find_first_not_of(characters), rest.size()));
+}
+
+/// The header is a Python dict, such as {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }.
+/// Returns it from the value of `key` onwards.
+std::string_view value_of(std::string_view header, std::string_view key) {
+  const size_t position = header.find(key);
+  if (position == std::string_view::npos) damaged_header();
+  header.remove_prefix(position + key.size());
+  skip(header, "'\": ");
+  return header;
+}
+
+Shape parse_shape(std::string_view tuple) {
+  if (take(tuple, 1) != "(") damaged_header();
+  Shape shape;
+  // Python 2 ended long integers with an L.
+  for (skip(tuple, " "); !tuple.starts_with(')'); skip(tuple, "L, ")) {
+    const auto [end, error] = std::from_chars(tuple.data(), tuple.data() + tuple.size(), shape.emplace_back());
+    if (error != std::errc()) damaged_header();
+    take(tuple, end - tuple.data());
+  }
+  return shape;
+}
+
+DType parse_type_code(std::string_view descr) {
+  const std::string_view code = descr.substr(0, descr.find_first_of("'\""));
+  std::string_view unordered = code;
+  skip(unordered, "<>|=");
+  for (const auto& [known, dtype] : kTypeCodes) {
+    if (known == unordered) return dtype;
+  }
+  fail(Error::Kind::dtype, "expected booleans, integers or floats of up to 64 bits, got {}; convert it with astype",
+       descr.starts_with('[') ? "a structured array" : "NumPy's dtype " + quote(code));
+}
+
+/// Copies elements that are stored with the first axis varying fastest.
+void copy_from_fortran_order(const char* from, Array& array) {
+  const Shape& shape = array.shape();
+  const size_t width = size_of(array.dtype());
+  auto* to = static_cast<char*>(array.mutable_data());
+  for (int64_t source = 0; source < array.size(); ++source) {
+    int64_t target = 0;
+    int64_t rest = source;
+    for (const int64_t size : shape) {
+      target = target * size + rest % size;
+      rest /= size;
+    }
+    std::memcpy(to + target * width, from + source * width, width);
+  }
+}
+
+}  // namespace
+
+bool is_npy(std::string_view bytes) { return bytes.starts_with(kMagic); }
+
+Array decode_npy(std::string_view bytes) {
+  if (!is_npy(bytes)) fail(Error::Kind::file, "not a .npy array");
+  take(bytes, kMagic.size());
+  const int version = static_cast<unsigned char>(take(bytes, 2).front());
+  if (version < 1 || version > 3) unsupported("expected a .npy file of version 1 to 3, got version {}", version);
+  uint32_t header_size = 0;
+  take(bytes, version == 1 ? 2 : 4).copy(reinterpret_cast<char*>(&header_size), sizeof header_size);
+  const std::string_view header = take(bytes, header_size);
+
+  const std::string_view descr = value_of(header, "descr");
+  const DType dtype = parse_type_code(descr);
+  const Shape shape = parse_shape(value_of(header, "shape"));
+  const size_t width = size_of(dtype);
+  const size_t needed = element_count(shape) * width;
+  if (bytes.size() != needed) {
+    fail(Error::Kind::file, "expected {} bytes of data for {}{}, got {}", needed, dtype, shape, bytes.size());
+  }
+
+  Array array = Array::empty(dtype, shape);
+  auto* data = static_cast<char*>(array.mutable_data());
+  if (value_of(header, "fortran_order").starts_with("True")) {
+    copy_from_fortran_order(bytes.data(), array);
+  } else {
+    bytes.copy(data, needed);
+  }
+  if (descr.starts_with('>')) {
+    const size_t part = size_of(real_dtype(dtype));
+    for (size_t start = 0; start < needed; start += part) std::reverse(data + start, data + start + part);
+  }
+  // NumPy reads any byte but 0 as true, while kernels count on 1.
+  if (dtype == DType::boolean) std::transform(data, data + needed, data, [](char byte) { return byte != 0; });
+  return array;
+}
+
+Npy encode_npy(const Array& array) {
+  const auto* code = std::ranges::find(kTypeCodes, array.dtype(), &std::pair<std::string_view, DType>::second);
+  if (code == std::end(kTypeCodes)) return encode_npy(array.cast(DType::float32));
+  std::string sizes;
+  for (const int64_t size : array.shape()) sizes += text("{}, ", size);
+  std::string header = text("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}", code->first, sizes);
+
+  // The data starts at a multiple of 64 bytes, after the magic, the version, the header's size and a final newline.
+  header.append(63 - (kMagic.size() + 4 + header.size()) % 64, ' ') += '\n';
+  std::string bytes(kMagic);
+  bytes += {1, 0, static_cast<char>(header.size() % 256), static_cast<char>(header.size() / 256)};
+  return {bytes + header, array};
+}
+
+}  // namespace regraft::data

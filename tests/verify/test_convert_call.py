@@ -1,0 +1,72 @@
+"""`rg.convert`. The command's tests cover its checks at length."""
+
+import os
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx.helper import make_node
+
+import regraft as rg
+from support.command import save_model
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    """Opset 11 has no LayerNormalization, and its parts round otherwise."""
+    monkeypatch.chdir(tmp_path)
+    nodes = [make_node("Neg", ["x"], ["before"]), make_node("LayerNormalization", ["before", "w"], ["y"])]
+    save_model(nodes, {"x": ["n", 50]}, ["y"], {"w": np.arange(50, dtype="f4")})
+
+
+@pytest.mark.parametrize("read", [str, rg.load, onnx.load])
+def test_the_comparison_is_of_what_the_file_computes(read, tmp_path):
+    result = rg.convert(read("model.onnx"), tmp_path / "old.onnx", opset=11)
+    assert not result and "no difference" in str(result)
+    feeds = {tensor.name: array for tensor, array in result.feeds.items()}
+    (expected,) = onnxruntime.InferenceSession("old.onnx").run(None, feeds)
+    np.testing.assert_allclose(result.outputs[0].other_value, expected, atol=1e-4)
+
+
+def test_options_for_loading_and_feeds():
+    x = np.ones((3, 50), "f4")
+    result = rg.convert("model.onnx", "folder", input_shapes={"x": (3, 50)}, feeds={"x": x}, outputs="before")
+    np.testing.assert_array_equal(result.outputs[0].other_value, -x)
+    assert os.path.exists("folder/saved_model.pb")
+    with pytest.raises(TypeError, match="opsett"):
+        rg.convert(rg.load("model.onnx"), "out.onnx", opsett=11)
+
+
+def test_a_failed_check_leaves_no_file_and_the_graph_as_it_was():
+    g = rg.load("model.onnx")
+    with pytest.raises(rg.InvalidError, match="old.onnx was not written: it differs"):
+        rg.convert(g, "old.onnx", opset=11, rtol=0, atol=0, outputs=["before", "y"])
+    assert os.listdir() == ["model.onnx"] and list(g.outputs) == ["y"]
+    assert rg.convert(g, "old.onnx", opset=11, rtol=0, atol=0, verify=False) is None
+    onnx.checker.check_model("old.onnx")
+
+
+def test_asking_ahead_whether_a_save_will_work():
+    g = rg.load("model.onnx")
+    rg.check_save(g, "out.onnx")
+    with pytest.raises(OSError, match="absent"):
+        rg.check_save(g, "absent/out.onnx")
+    assert os.listdir() == ["model.onnx"]
+
+
+def test_generated_feeds():
+    g = rg.load("model.onnx")
+    x = rg.generate_feeds(g)[g["x"]]
+    assert x.dtype == np.float32 and x.shape[0] > 1 and x.shape[1] == 50 and x.min() < 0 < x.max()
+
+
+def test_complex_inputs_and_outputs_are_pairs_in_onnx():
+    g = rg.Graph()
+    z = g.input("z", ("n", 3), "complex64")
+    g.outputs["y"] = z * z
+    result = rg.convert(g, "square.onnx")
+    np.testing.assert_allclose(result.outputs[0].other_value, result.feeds[z] ** 2, rtol=1e-5)
+    other = rg.Graph()
+    other.outputs["y"] = rg.ops.conj(other.input("z", ("n", 3), "complex64") ** 2)
+    assert rg.diff(other, rg.load("square.onnx"))
