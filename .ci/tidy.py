@@ -46,6 +46,7 @@ def fingerprint(command: str, files: list[Path], version: str) -> str:
 def check(entry: dict[str, str], mark: Path) -> bool:
     # clang cannot read g++'s precompiled header, and without it a missing include shows.
     options = shlex.split(PRECOMPILED.sub("", entry["command"]).split(" -o ")[0])[1:]
+    options = [option for option in options if option != "-fcx-limited-range"]  # which clang refuses
     command = [*TIDY, entry["file"], "--", *options]
     result = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True, errors="replace")
     if result.returncode == 0:

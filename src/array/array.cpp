@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "array/allowance.h"
 #include "array/convert.h"
+#include "array/memory_quota.h"
 #include "array/pool.h"
 #include "base/limits.h"
 #include "regraft/message.h"
@@ -30,8 +30,8 @@ void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t byt
 std::shared_ptr<void> allocate(size_t bytes) {
   // malloc, aligned by hand: aligned_alloc is several times slower for the small arrays that loops carry.
   size_t space = bytes + kAlignment;
-  const size_t touched = bytes > kPage && Allowance::Unfilled::applies() ? kPage : bytes;
-  Allowance::charge(bytes, touched);
+  const size_t touched = bytes > kPage && MemoryQuota::DryRun::applies() ? kPage : bytes;
+  MemoryQuota::charge(bytes, touched);
   reserve_memory(touched);
   void* block = std::malloc(space);
   if (!block) {
@@ -43,7 +43,7 @@ std::shared_ptr<void> allocate(size_t bytes) {
   std::align(kAlignment, bytes, start, space);
   return {start, [block, bytes, touched](void*) {
             std::free(block);
-            Allowance::refund(bytes, touched);
+            MemoryQuota::refund(bytes, touched);
             release_memory(touched);
           }};
 }

@@ -37,7 +37,7 @@ bool may_hide_a_row(Tensor scores, const TensorSet& fed) {
       const Tensor input = node.input(i);
       if (node.is(where_op) && i > 0 && has_row_of(input, kHidden)) {
         if (fed.contains(node.input(0)) || has_row_of(node.input(0), i == 1 ? 1 : 0)) return true;
-      } else if (is_float(input.dtype()) && seen.insert(input).second) {
+      } else if (is_inexact(input.dtype()) && seen.insert(input).second) {
         pending.push_back(input);
       }
     }
@@ -48,7 +48,7 @@ bool may_hide_a_row(Tensor scores, const TensorSet& fed) {
 /// Whether ordinary data, such as padding, can make `x` zero: no constant is added to it, and none bounds or replaces
 /// it.
 bool may_be_zero(Tensor x, const TensorSet& fed) {
-  for (; fed.contains(x) && is_float(x.dtype()); x = x->producer().input(0)) {
+  for (; fed.contains(x) && is_inexact(x.dtype()); x = x->producer().input(0)) {
     const ir::Node& node = x->producer();
     const auto is_fixed = [&](Tensor input) { return !fed.contains(input) && !has_row_of(input, 0); };
     for (const OpDef* guard : {&add_op, &subtract_op, &maximum_op, &clip_op, &where_op}) {

@@ -15,6 +15,7 @@
 #include "ops/shape.h"
 #include "passes/loops.h"
 #include "passes/lower.h"
+#include "passes/pipeline.h"
 #include "passes/simplify.h"
 
 namespace regraft {
@@ -228,19 +229,21 @@ class Conversion {
     }
   }
 
+  void keep_or_mark_derivatives(ir::Graph& lowered) {
+    if (keep_derivatives(lowered, target_.keep_derivative)) return;
+    for (const auto& [name, weight] : graph_.weights())
+      attributes_[weight->producer().cell.get()][ops::kLostTermsAttribute] = true;
+    add_attributes(graph_);
+  }
+
   void prepare_for_target(ir::Graph& lowered) {
     // A file computes outputs. It neither updates variables nor asserts.
     lowered.exit().clear_control_inputs();
-    if (!keep_derivatives(lowered, target_.keep_derivative)) {
-      for (const auto& [name, weight] : graph_.weights())
-        attributes_[weight->producer().cell.get()][ops::kLostTermsAttribute] = true;
-      add_attributes(graph_);
-    }
-    simplify(lowered);
+    run_passes(lowered, {{"keep-derivatives", [&](ir::Graph& graph) { keep_or_mark_derivatives(graph); }},
+                         rewriting("simplify")});
     refuse_user_kernels(lowered);
-    if (!target_.has_complex) complex_to_pairs(lowered);
-    hoist_invariants(lowered);
-    simplify(lowered);
+    if (!target_.has_complex) run_passes(lowered, {{"complex-to-pairs", complex_to_pairs}});
+    run_passes(lowered, {{"hoist-invariants", hoist_invariants}, rewriting("simplify")});
     add_attributes(lowered);
     if (target_.optimize) target_.optimize(lowered);
 
@@ -253,7 +256,7 @@ class Conversion {
       const auto name = stored_names_.find(node->cell.get());
       if (name != stored_names_.end()) node->output()->label = name->second;
     }
-    fold_stored_values(lowered, shared);
+    run_passes(lowered, {{"fold-stored-values", [&](ir::Graph& graph) { fold_stored_values(graph, shared); }}});
     if (target_.raise) target_.raise(lowered);
   }
 

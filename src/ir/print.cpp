@@ -38,7 +38,7 @@ struct Literal {
   std::string operator()(const PartialShape& shape) const { return shape ? to_string(*shape) : "[...]"; }
   std::string operator()(const Array& array) const {
     if (!array) return "...";
-    if (array.size() > kLargestShown) return to_string(Type::of(array));
+    if (array.size() > kLargestShown || is_complex(array.dtype())) return to_string(Type::of(array));
     const std::string elements =
         is_float(array.dtype()) ? joined(array.to_doubles(), *this) : joined(array.to_integers(), *this);
     return array.shape().empty() ? elements : "[" + elements + "]";

@@ -11,9 +11,9 @@ namespace {
 using namespace ops;
 
 /// One node, whose operand `lead` has a layout that is not plain.
-class Passage {
+class LayoutPropagation {
  public:
-  Passage(const ir::Node& node, Layouts& layouts, size_t lead)
+  LayoutPropagation(const ir::Node& node, Layouts& layouts, size_t lead)
       : node_(node), layouts_(layouts), layout_(layouts.layout_of(node.input(lead))), inputs_(node.inputs()) {
     convert(lead);
   }
@@ -113,7 +113,7 @@ std::optional<size_t> lead_of(const ir::Node& node, const Layouts& layouts) {
 bool through_movement(const ir::Node& node, Layouts& layouts) {
   if (node.def->kind == OpKind::structural || node.inputs().empty()) return false;
   const std::optional<size_t> lead = lead_of(node, layouts);
-  return lead && Passage(node, layouts, *lead).run();
+  return lead && LayoutPropagation(node, layouts, *lead).run();
 }
 
 }  // namespace regraft

@@ -11,6 +11,7 @@
 #include "ir/order.h"
 #include "ops/builder.h"
 #include "ops/training.h"
+#include "passes/pipeline.h"
 
 namespace regraft {
 namespace {
@@ -251,7 +252,10 @@ Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, const 
   auto graph = std::make_shared<ir::Graph>(snapshot.evaluator(), ir::Graph::Stage::lowered);
   for (const Facts& facts : feeds) graph->add_parameter(facts);
   Lowering lowering(*graph, options);
-  for (const Tensor result : lowering.inline_region(snapshot, graph->parameters())) graph->exit().add_input(result);
+  const auto fill = [&](ir::Graph& empty) {
+    for (const Tensor result : lowering.inline_region(snapshot, empty.parameters())) empty.exit().add_input(result);
+  };
+  run_passes(*graph, {{"lower", fill}});
   return {graph, std::move(lowering.constants)};
 }
 

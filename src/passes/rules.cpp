@@ -154,7 +154,7 @@ Tensor absorb_transposes(const ir::Node& node) {
 
 /// The transpose of a product is the product of the transposes, as in the gradient of a weight that is stored
 /// transposed.
-Tensor transpose_inside_product(const ir::Node& node) {
+Tensor transpose_inside_matmul(const ir::Node& node) {
   const ir::Node* product = node.input(0)->produced_by(matmul_op);
   if (!product || product->output()->users().size() > 1 || !swaps_last_axes(node)) return {};
   const auto [transpose_a, transpose_b] = product->params.as<Matmul>();
@@ -239,7 +239,7 @@ constexpr Rule kRules[] = {
     {&real_op, cancel_complex},
     {&imag_op, cancel_complex},
     {&transpose_op, merge_transposes},
-    {&transpose_op, transpose_inside_product},
+    {&transpose_op, transpose_inside_matmul},
     {&broadcast_to_op, drop_if_same_shape},
     {&sum_to_op, drop_if_same_shape},
     {&sum_to_op, resolve_sum_to},

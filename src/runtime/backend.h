@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "ir/graph.h"
+#include "passes/pipeline.h"
 
 // All that the runtime knows of a back end.
 namespace regraft {
@@ -50,7 +50,7 @@ struct Kernel {
 };
 
 struct Cost {
-  /// Only products and convolutions count. They are real work, which belongs in the run even if it reads only weights.
+  /// Only matmuls and convolutions count. They are real work, which belongs in the run even if it reads only weights.
   double flops = 0;
   /// Rough, and only good for comparing nodes.
   double seconds = 0;
@@ -60,8 +60,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// Rewrites a lowered graph into structural ops, views and ops that have kernels.
-  virtual void optimize(ir::Graph& graph) const = 0;
+  /// They rewrite a lowered graph into structural ops, views and ops that have kernels.
+  virtual Pipeline passes() const = 0;
 
   /// Whether `make_kernel` takes this op on these dtypes.
   virtual bool has_kernel(const KernelRequest& request) const = 0;

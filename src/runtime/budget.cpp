@@ -9,9 +9,9 @@ namespace regraft {
 namespace {
 
 /// The scheduler's view of memory leaves out the gaps in an arena, so ever lower limits are tried until the real plan
-/// fits. Each rung of that ladder is this share of the one above.
-constexpr double kRung = 0.95;
-constexpr int kRungs = 135;
+/// fits. Each level is this share of the one above.
+constexpr double kLevelRatio = 0.95;
+constexpr int kLevels = 135;
 
 /// A region as it was before its memory was planned.
 struct Unplanned {
@@ -28,9 +28,9 @@ struct Unplanned {
   }
 };
 
-class Ladder {
+class LimitSearch {
  public:
-  Ladder(Program& program, const Backend& backend) : program_(program), backend_(backend) {
+  LimitSearch(Program& program, const Backend& backend) : program_(program), backend_(backend) {
     for (Program* region : programs_in(program)) {
       Unplanned& saved = regions_.emplace_back(Unplanned{region, region->slots, region->steps, region->results, 0});
       plan_memory(*region, backend, Packing::tight);
@@ -41,19 +41,19 @@ class Ladder {
     }
   }
 
-  /// The first rung that could fit.
-  int rung_for(int64_t target) const {
+  /// The first level that could fit.
+  int level_for(int64_t target) const {
     const double share =
         static_cast<double>(std::max<int64_t>(target, 1)) / static_cast<double>(std::max<int64_t>(top_, 1));
-    return std::clamp(static_cast<int>(std::ceil(std::log(share) / std::log(kRung))), 1, kRungs);
+    return std::clamp(static_cast<int>(std::ceil(std::log(share) / std::log(kLevelRatio))), 1, kLevels);
   }
 
-  /// Plans every region at that rung, and returns the footprint, unless the rung is too low to schedule.
-  std::optional<int64_t> plan(int rung) const {
+  /// Plans every region at that level, and returns the footprint, unless the level is too low to schedule.
+  std::optional<int64_t> plan(int level) const {
     for (const Unplanned& region : regions_) {
       region.restore();
-      const auto limit = static_cast<int64_t>(static_cast<double>(region.peak) * std::pow(kRung, rung));
-      if (rung > 0 && !rematerialize(*region.program, limit, backend_)) return std::nullopt;
+      const auto limit = static_cast<int64_t>(static_cast<double>(region.peak) * std::pow(kLevelRatio, level));
+      if (level > 0 && !rematerialize(*region.program, limit, backend_)) return std::nullopt;
       plan_memory(*region.program, backend_, Packing::tight);
     }
     return footprint_of(program_).total();
@@ -81,8 +81,8 @@ std::vector<Program*> programs_in(Program& program) {
 Footprint footprint_of(Program& program) {
   Footprint footprint;
   for (const Program* region : programs_in(program)) {
-    footprint.lasting += static_cast<int64_t>(region->arena_bytes + region->prepared_bytes());
-    footprint.passing += static_cast<int64_t>(region->heap_bytes);
+    footprint.persistent += static_cast<int64_t>(region->arena_bytes + region->prepared_bytes());
+    footprint.transient += static_cast<int64_t>(region->heap_bytes);
   }
   return footprint;
 }
@@ -96,25 +96,25 @@ double estimated_seconds(Program& program) {
 }
 
 void plan_within(Program& program, int64_t target, const Backend& backend) {
-  const Ladder ladder(program, backend);
+  const LimitSearch search(program, backend);
   std::pair<int64_t, int> smallest{footprint_of(program).total(), 0};
   if (smallest.first <= target) return;
-  // Lower rungs only add work once the footprint has stopped falling.
+  // Lower levels only add work once the footprint has stopped falling.
   constexpr int kPatience = 8;
   const auto descend = [&](int first) {
     std::pair<int64_t, int> best{INT64_MAX, first};
-    for (int rung = first; rung <= kRungs && rung <= best.second + kPatience; ++rung) {
-      const std::optional<int64_t> footprint = ladder.plan(rung);
+    for (int level = first; level <= kLevels && level <= best.second + kPatience; ++level) {
+      const std::optional<int64_t> footprint = search.plan(level);
       if (!footprint) break;
       if (*footprint <= target) return true;
-      best = std::min(best, {*footprint, rung});
+      best = std::min(best, {*footprint, level});
     }
     if (first == 1) smallest = std::min(smallest, best);
     return false;
   };
-  const int first = ladder.rung_for(target);
+  const int first = search.level_for(target);
   if (descend(first) || (first > 1 && descend(1))) return;
-  ladder.plan(smallest.second);
+  search.plan(smallest.second);
 }
 
 }  // namespace regraft

@@ -11,11 +11,11 @@ std::vector<Program*> programs_in(Program& program);
 /// What a planned program is known to need, over all its regions.
 struct Footprint {
   /// Arenas and prepared values, which last from run to run.
-  int64_t lasting = 0;
+  int64_t persistent = 0;
   /// The peak of what a run allocates, as far as sizes are known.
-  int64_t passing = 0;
+  int64_t transient = 0;
 
-  int64_t total() const { return lasting + passing; }
+  int64_t total() const { return persistent + transient; }
 };
 
 Footprint footprint_of(Program& program);

@@ -15,7 +15,7 @@ namespace {
 using namespace ops;
 
 /// Whether the runtime itself looks at the elements of this input.
-bool steers(const Step& step, size_t input) {
+bool is_control_input(const Step& step, size_t input) {
   const ir::Node& node = *step.node;
   switch (step.kind) {
     case Step::Kind::loop:
@@ -27,7 +27,7 @@ bool steers(const Step& step, size_t input) {
   }
 }
 
-/// The values that steer a run, and all that they are computed from.
+/// The values that decide a run's control flow and sizes, and all that they are computed from.
 class ControlValues {
  public:
   explicit ControlValues(Program& program) {
@@ -55,7 +55,7 @@ class ControlValues {
     for (const ir::Region& region : node.regions) owners_[region.graph.get()] = &node;
     if (node.is(while_op)) add(node.region().results()[0]);
     for (size_t i = 0; i < node.inputs().size(); ++i) {
-      if (steers(step, i)) add(node.input(i));
+      if (is_control_input(step, i)) add(node.input(i));
     }
   }
 
@@ -96,9 +96,9 @@ int64_t prepare_dry_run(Program& program) {
   for (Program* region : programs_in(program)) {
     size_t written = 0;
     for (Step& step : region->steps) {
-      step.is_idle = step.regions.empty() && !control_values.computes_any(*step.node);
+      step.is_skipped = step.regions.empty() && !control_values.computes_any(*step.node);
       if (!step.kernel) continue;
-      if (step.is_idle) {
+      if (step.is_skipped) {
         step.kernel = nothing;
         continue;
       }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "array/allowance.h"
+#include "array/memory_quota.h"
 
 namespace regraft {
 
@@ -19,7 +19,7 @@ void call_kernel(const Kernel& kernel, const std::vector<Array>& inputs, std::ve
   for (Array& output : outputs) destinations.push_back(output.mutable_data());
   Array scratch;
   if (kernel.scratch_bytes > 0) scratch = Array::empty(DType::uint8, {static_cast<int64_t>(kernel.scratch_bytes)});
-  if (Allowance::Unfilled::applies()) return;
+  if (MemoryQuota::DryRun::applies()) return;
   kernel.run({sources.data(), destinations.data(), scratch.mutable_data()});
 }
 

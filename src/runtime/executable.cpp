@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "array/allowance.h"
+#include "array/memory_quota.h"
 #include "ops/state.h"
 #include "runtime/budget.h"
 #include "runtime/dry_run.h"
@@ -40,23 +40,23 @@ struct Executable::Schedule {
   std::unique_ptr<Program> program;
   std::vector<std::shared_ptr<Cell>> read_cells;
   MemoryPlan plan;
-  int64_t lasting_bytes = 0;
+  int64_t persistent_bytes = 0;
   int64_t tape_room = 0;
 
   // Guarded by the executable's mutex.
-  std::shared_ptr<const Reading> reading;
+  std::shared_ptr<const VariableSnapshot> snapshot;
   std::vector<std::unique_ptr<Frame>> idle_frames;
 
-  std::shared_ptr<const Reading> read_variables() {
+  std::shared_ptr<const VariableSnapshot> read_variables() {
     const auto version_of = [](const std::shared_ptr<Cell>& cell) { return cell->version(); };
-    if (reading && std::ranges::equal(read_cells, reading->versions, {}, version_of)) return reading;
+    if (snapshot && std::ranges::equal(read_cells, snapshot->versions, {}, version_of)) return snapshot;
     const std::unique_lock lock = UpdateLock::hold_commits();
-    Reading fresh;
+    VariableSnapshot fresh;
     for (const auto& cell : read_cells) {
       fresh.versions.push_back(cell->version());
       fresh.values.push_back(cell->read());
     }
-    return reading = std::make_shared<const Reading>(std::move(fresh));
+    return snapshot = std::make_shared<const VariableSnapshot>(std::move(fresh));
   }
 };
 
@@ -78,9 +78,9 @@ Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backen
       exit.add_control_input(*effect);
     }
   }
-  backend.optimize(*graph_);
+  run_passes(*graph_, backend.passes());
   schedule_ = make_schedule(std::nullopt);
-  is_policed_ = budget && !schedule_->plan.is_complete;
+  is_checked_at_run_time_ = budget && !schedule_->plan.is_complete;
 }
 
 Executable::~Executable() = default;
@@ -108,7 +108,7 @@ std::shared_ptr<Executable::Schedule> Executable::make_schedule(std::optional<Sh
     if (plan.is_complete && plan.peak > *budget_) refuse_budget(*budget_, std::min(plan.peak, unconstrained), true);
     plan.extra_work = estimated_seconds(*program) / seconds - 1;
   }
-  schedule->lasting_bytes = footprint_of(*program).lasting;
+  schedule->persistent_bytes = footprint_of(*program).persistent;
   const int64_t taped_loops = count_steps(*program, [](const Step& step) { return !step.tapes.empty(); });
   schedule->tape_room = (shares ? shares->tapes : (*budget_ - plan.peak) / 8 * 7) / std::max<int64_t>(taped_loops, 1);
   return schedule;
@@ -123,7 +123,7 @@ std::optional<Executable::Shares> Executable::dry_run(const std::vector<Datum>& 
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Schedule> leanest = make_schedule(Shares{0, 0});
   const Run run{.backend = backend_,
-                .reading = leanest->read_variables(),
+                .snapshot = leanest->read_variables(),
                 .draw_key = draw_key,
                 .has_budget = true,
                 .is_dry_run = true};
@@ -133,12 +133,12 @@ std::optional<Executable::Shares> Executable::dry_run(const std::vector<Datum>& 
   const std::optional<int64_t> peak = if_it_fits([&] {
     Frame frame(*leanest->program);
     for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i) = arguments[i];
-    Allowance allowance(std::max(*budget_, kRoomForDryRun), written);
+    MemoryQuota quota(std::max(*budget_, kRoomForDryRun), written);
     frame.execute(run);
-    return allowance.peak();
+    return quota.peak();
   });
   if (!peak) return std::nullopt;
-  const int64_t needed = std::max(leanest->plan.peak, leanest->lasting_bytes + *peak);
+  const int64_t needed = std::max(leanest->plan.peak, leanest->persistent_bytes + *peak);
   if (needed > *budget_) refuse_budget(*budget_, needed, true);
   const int64_t half_of_the_rest = (*budget_ - needed) / 2;
   return Shares{leanest->plan.peak + half_of_the_rest, half_of_the_rest};
@@ -155,7 +155,7 @@ MemoryPlan Executable::plan(const std::vector<Datum>& arguments) {
 }
 
 std::vector<Datum> Executable::run(const std::vector<Datum>& arguments, const KeySource& draw_key, Timings* timings) {
-  if (!is_policed_) return run_as_scheduled(arguments, draw_key, timings);
+  if (!is_checked_at_run_time_) return run_as_scheduled(arguments, draw_key, timings);
   // A run that fails changes nothing, so it can be tried again with less memory and more work.
   std::optional<int64_t> key;
   const KeySource same_key = [&] { return key ? *key : key.emplace(draw_key()); };
@@ -189,8 +189,8 @@ std::vector<Datum> Executable::run_as_scheduled(const std::vector<Datum>& argume
   if (!frame) frame = std::make_unique<Frame>(*schedule->program);
   for (size_t i = 0; i < arguments.size(); ++i) frame->parameter(i) = arguments[i];
   {
-    std::optional<Allowance> allowance;
-    if (is_policed_) allowance.emplace(*budget_, schedule->lasting_bytes);
+    std::optional<MemoryQuota> quota;
+    if (is_checked_at_run_time_) quota.emplace(*budget_, schedule->persistent_bytes);
     frame->execute(run);
   }
   std::vector<Datum> results;

@@ -48,7 +48,7 @@ class Executable {
   std::vector<std::shared_ptr<Cell>> assigned_cells_;
   std::optional<int64_t> budget_;
   /// Whether there is a budget that only the run can be held to.
-  bool is_policed_ = false;
+  bool is_checked_at_run_time_ = false;
 
   std::mutex mutex_;
   std::shared_ptr<Schedule> schedule_;

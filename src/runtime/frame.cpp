@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "array/allowance.h"
+#include "array/memory_quota.h"
 #include "array/position.h"
 #include "base/interrupt.h"
 #include "ops/control_flow.h"
@@ -15,7 +15,7 @@
 namespace regraft {
 namespace {
 
-/// Reading the clock would add noticeably to a step that takes less than this many seconds.
+/// VariableSnapshot the clock would add noticeably to a step that takes less than this many seconds.
 constexpr double kInstant = 3e-7;
 
 bool is_true(const Datum& datum) { return *static_cast<const uint8_t*>(datum.array.data()) != 0; }
@@ -64,19 +64,19 @@ Frame::State& Frame::state_of(const Step& step) {
 Frame& Frame::frame_for(const Step& step, size_t region) {
   std::unique_ptr<Frame>& frame = state_of(step).regions[region];
   if (frame) return *frame;
-  const Allowance::Exemption planned;
+  const MemoryQuota::Exemption planned;
   return *(frame = std::make_unique<Frame>(*step.regions[region]));
 }
 
 void Frame::load_prepared(const Run& run) {
-  const bool is_loaded = !loaded_.owner_before(run.reading) && !run.reading.owner_before(loaded_);
+  const bool is_loaded = !loaded_.owner_before(run.snapshot) && !run.snapshot.owner_before(loaded_);
   if (is_loaded) return;
-  const Allowance::Exemption planned;
+  const MemoryQuota::Exemption planned;
   // Stale weights go first, so that they and their successors are not in memory together.
   for (const int slot : program_.prepared_inputs) slots_[slot] = {};
-  const std::shared_ptr<const Prepared> prepared = program_.prepare(*run.reading);
+  const std::shared_ptr<const Prepared> prepared = program_.prepare(*run.snapshot);
   for (const int slot : program_.prepared_inputs) slots_[slot].array = prepared->values[slot];
-  loaded_ = run.reading;
+  loaded_ = run.snapshot;
 }
 
 void Frame::execute(const Run& run) {
@@ -86,10 +86,10 @@ void Frame::execute(const Run& run) {
   for (const Step& step : program_.steps) {
     if (step.seconds > kInstant || step.kind == Step::Kind::dynamic) check_interrupt();
     try {
-      const Allowance::Exemption result(run.has_budget && step.regions.empty() && !step.outputs.empty() &&
-                                        program_.slots[step.outputs[0]].is_fetched);
-      std::optional<Allowance::Unfilled> unfilled;
-      if (run.is_dry_run) unfilled.emplace(step.is_idle);
+      const MemoryQuota::Exemption result(run.has_budget && step.regions.empty() && !step.outputs.empty() &&
+                                          program_.slots[step.outputs[0]].is_fetched);
+      std::optional<MemoryQuota::DryRun> unfilled;
+      if (run.is_dry_run) unfilled.emplace(step.is_skipped);
       run.timings ? run_timed(step, run) : run_step(step, run);
     } catch (const Error& error) {
       const bool names_its_node = !step.regions.empty() || step.kind == Step::Kind::fail;

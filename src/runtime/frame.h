@@ -53,7 +53,7 @@ class Frame {
   std::vector<std::unique_ptr<State>> states_;
   /// For each result, whether it can be moved out: it is on the heap, and no later result is the same slot.
   std::vector<bool> movable_results_;
-  std::weak_ptr<const Reading> loaded_;
+  std::weak_ptr<const VariableSnapshot> loaded_;
 
   // Kept only for their capacity.
   std::vector<const void*> sources_;

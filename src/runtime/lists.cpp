@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "array/allowance.h"
+#include "array/memory_quota.h"
 #include "ops/elementwise.h"
 #include "ops/list.h"
 
@@ -90,7 +90,7 @@ class ListOp {
     if (list().fill_hole) return list().fill_hole(static_cast<int64_t>(position));
     const std::optional<Shape> shape = element_shape(2);
     if (!shape) fail("element {} of a list is read before it is written, and its shape is unknown", position);
-    return (Allowance::Unfilled::applies() ? Array::empty : Array::zeros)(result_type().dtype, *shape);
+    return (MemoryQuota::DryRun::applies() ? Array::empty : Array::zeros)(result_type().dtype, *shape);
   }
 
   Array stack() const {
@@ -104,7 +104,7 @@ class ListOp {
     Shape shape = *element;
     shape.insert(shape.begin(), std::ssize(list()));
     Array result = Array::empty(result_type().dtype, shape);
-    if (Allowance::Unfilled::applies()) return result;
+    if (MemoryQuota::DryRun::applies()) return result;
     const size_t bytes = element_count(*element) * size_of(result.dtype());
     auto* row = static_cast<std::byte*>(result.mutable_data());
     for (const Array& array : list()) {
@@ -126,7 +126,7 @@ class ListOp {
     auto rows = std::make_shared<List>(checked_length(x.shape()[0]));
     for (size_t i = 0; i < rows->size(); ++i) {
       Array& row = (*rows)[i] = Array::empty(x.dtype(), shape);
-      if (!Allowance::Unfilled::applies())
+      if (!MemoryQuota::DryRun::applies())
         std::memcpy(row.mutable_data(), static_cast<const std::byte*>(x.data()) + i * bytes, bytes);
     }
     return rows;

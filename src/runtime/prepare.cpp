@@ -9,9 +9,10 @@ namespace regraft {
 namespace {
 
 /// Empties the values that depend on a variable whose version has changed.
-void drop_stale_values(const Program& program, const Reading& reading, Prepared& prepared) {
+void drop_stale_values(const Program& program, const VariableSnapshot& snapshot, Prepared& prepared) {
   std::vector<bool> stale(program.slots.size());
-  for (const auto& [slot, index] : program.variables) stale[slot] = prepared.versions[index] != reading.versions[index];
+  for (const auto& [slot, index] : program.variables)
+    stale[slot] = prepared.versions[index] != snapshot.versions[index];
   for (const Step& step : program.preparation) {
     if (std::ranges::none_of(step.inputs, [&](int slot) { return stale[slot]; })) continue;
     for (const int slot : step.outputs) {
@@ -63,17 +64,17 @@ void fill_in(const Program& program, std::vector<Array>& values) {
 
 }  // namespace
 
-std::shared_ptr<const Prepared> Program::prepare(const Reading& reading) const {
+std::shared_ptr<const Prepared> Program::prepare(const VariableSnapshot& snapshot) const {
   const std::lock_guard lock(mutex_);
-  if (prepared_ && prepared_->versions == reading.versions) return prepared_;
+  if (prepared_ && prepared_->versions == snapshot.versions) return prepared_;
   Prepared next{std::vector<Array>(slots.size()), {}};
   if (prepared_) {
     next = *std::exchange(prepared_, nullptr);
-    drop_stale_values(*this, reading, next);
+    drop_stale_values(*this, snapshot, next);
   }
-  next.versions = reading.versions;
+  next.versions = snapshot.versions;
   for (const auto& [slot, value] : constants) next.values[slot] = value;
-  for (const auto& [slot, index] : variables) next.values[slot] = reading.values[index];
+  for (const auto& [slot, index] : variables) next.values[slot] = snapshot.values[index];
   fill_in(*this, next.values);
   return prepared_ = std::make_shared<const Prepared>(std::move(next));
 }

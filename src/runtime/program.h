@@ -66,16 +66,17 @@ struct Step {
   /// The variables of a loop that may be computed again from checkpoints. Only under a memory budget.
   std::vector<int> tapes = {};
   /// In a dry run, the step makes its outputs but does not compute them.
-  bool is_idle = false;
+  bool is_skipped = false;
 };
 
 /// The values of every variable that a compiled graph reads, as they were at the start of one run.
-struct Reading {
+struct VariableSnapshot {
   std::vector<Array> values;
   std::vector<uint64_t> versions;
 };
 
-/// The contents of a program's prepared slots for one Reading, by slot. Those that no step of the run reads are null.
+/// The contents of a program's prepared slots for one VariableSnapshot, by slot. Those that no step of the run reads
+/// are null.
 struct Prepared {
   std::vector<Array> values;
   std::vector<uint64_t> versions;
@@ -87,7 +88,7 @@ struct Program {
   std::vector<int> results;
 
   std::vector<std::pair<int, Array>> constants;
-  /// A slot, and the variable's index in a Reading.
+  /// A slot, and the variable's index in a VariableSnapshot.
   std::vector<std::pair<int, size_t>> variables;
   /// Run only when a variable that they read has changed: transposed or repacked weights, folded statistics, tables.
   std::vector<Step> preparation;
@@ -105,7 +106,7 @@ struct Program {
   size_t prepared_bytes() const;
 
   /// Brings the prepared values up to date. Safe to call from several threads.
-  std::shared_ptr<const Prepared> prepare(const Reading& reading) const;
+  std::shared_ptr<const Prepared> prepare(const VariableSnapshot& snapshot) const;
 
  private:
   mutable std::mutex mutex_;

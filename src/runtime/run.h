@@ -9,7 +9,7 @@
 
 namespace regraft {
 
-struct Reading;
+struct VariableSnapshot;
 
 /// Gives the key from which all random numbers of one run are made.
 using KeySource = std::function<int64_t()>;
@@ -25,7 +25,7 @@ using Timings = std::unordered_map<const ir::Node*, Timing>;
 /// What all regions share during one run.
 struct Run {
   const Backend& backend;
-  std::shared_ptr<const Reading> reading;
+  std::shared_ptr<const VariableSnapshot> snapshot;
   const KeySource& draw_key;
   bool has_budget = false;
   /// Each taped loop's share of the budget.

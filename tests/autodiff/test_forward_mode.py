@@ -1,4 +1,4 @@
-"""jvp, jacobian and hvp. tests/autodiff/test_derivatives.py has every op, and test_random_nests.py deep control flow."""
+"""jvp, jacobian and hvp. test_derivatives.py has every op, and test_random_nests.py deep control flow."""
 
 import numpy as np
 import pytest

@@ -29,7 +29,7 @@ const KernelEntry* entry_for(const OpDef& op) {
   static const auto entries = [] {
     std::unordered_map<const OpDef*, KernelEntry> all;
     for (const KernelTable table :
-         {movement_kernels(), indexing_kernels(), reduction_kernels(), scanning_kernels(), matmul_kernels(),
+         {movement_kernels(), indexing_kernels(), reduction_kernels(), cumulative_kernels(), matmul_kernels(),
           convolution_kernels(), pooling_kernels(), cross_entropy_kernels(), complex_kernels(), user_kernels()}) {
       for (const KernelEntry& entry : table) all.emplace(entry.op, entry);
     }
@@ -74,7 +74,7 @@ Tensors fuse_comparison(const ir::Node& node) {
 }
 
 Tensors fuse_neighbours(const ir::Node& node) {
-  for (const auto rewrite : {fuse_epilogue, tune_product, fuse_comparison}) {
+  for (const auto rewrite : {fuse_epilogue, tune_matmul, fuse_comparison}) {
     if (Tensors fused = rewrite(node); !fused.empty()) return fused;
   }
   return {};
@@ -110,25 +110,27 @@ double elements_of(Tensor tensor) { return static_cast<double>(tensor->type().el
 
 double flops_of(const ir::Node& node) {
   if (node.is(tuned_conv_op)) return node.params.as<ConvolutionProblem>().flops();
-  return product_flops(node);
+  return matmul_flops(node);
 }
 
 class Cpu final : public Backend {
  public:
   Cpu() { limit_instruction_sets(); }
 
-  void optimize(ir::Graph& graph) const override {
-    simplify(graph, legalize);
-    if (is_optimization_off()) return;
-    simplify(graph, absorb_into_convolution);
-    hoist_invariants(graph);
-    read_variables_in_regions(graph);
-    assign_layouts(graph, place_convolution);
-    simplify(graph, legalize);
-    simplify(graph, fuse_neighbours);
-    hoist_invariants(graph);
-    prune(graph);
-    fuse_elementwise(graph, is_cheap);
+  Pipeline passes() const override {
+    if (is_optimization_off()) return {rewriting("legalize", legalize)};
+    return {
+        rewriting("legalize", legalize),
+        rewriting("absorb-into-conv", absorb_into_convolution),
+        {"hoist-invariants", hoist_invariants},
+        {"sink-variables", read_variables_in_regions},
+        {"assign-layouts", [](ir::Graph& graph) { assign_layouts(graph, place_convolution); }},
+        rewriting("legalize", legalize),
+        rewriting("fuse-epilogues", fuse_neighbours),
+        {"hoist-invariants", hoist_invariants},
+        {"prune", prune},
+        {"fuse-elementwise", [](ir::Graph& graph) { fuse_elementwise(graph, is_cheap); }},
+    };
   }
 
   bool has_kernel(const KernelRequest& request) const override {

@@ -22,7 +22,7 @@ using KernelTable = std::span<const KernelEntry>;
 KernelTable movement_kernels();
 KernelTable indexing_kernels();
 KernelTable reduction_kernels();
-KernelTable scanning_kernels();
+KernelTable cumulative_kernels();
 KernelTable matmul_kernels();
 KernelTable convolution_kernels();
 KernelTable pooling_kernels();

@@ -91,9 +91,7 @@ class GuardedCpu final : public Backend {
     return {guarded};
   }
 
-  void optimize(ir::Graph& graph) const override {
-    if (optimizes_) cpu_.optimize(graph);
-  }
+  Pipeline passes() const override { return optimizes_ ? cpu_.passes() : Pipeline{}; }
   bool has_kernel(const KernelRequest& request) const override { return cpu_.has_kernel(request); }
   bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
     return cpu_.may_overwrite(node, input, output);

@@ -73,13 +73,13 @@ Kernel make_image_convolution(const ConvolutionProblem& problem) {
   return {[=, rows = group(taps.rows, roles, height, width, channels),
            runs = runs_along_row(taps, roles, channels, problem.window.strides.back()),
            image_size = taps.image.*roles.a * channels](const Buffers& buffers) {
-    const Finish finish = problem.epilogue.on(buffers);
+    const EpilogueArgs finish = problem.epilogue.on(buffers);
     parallel_for(problem.x[0] * height, row_cost, [&](Share share) {
       for (int64_t row = share.begin; row < share.end; ++row) {
         const int64_t offset = row * width * channels;
         const float* image = buffers.in<float>(0) + row / height * image_size;
         const int64_t seen = reach_of(rows[row % height]);
-        const Lookahead fresh{image + seen + a_width, 1, reach_of(rows[(row + 1) % height]) - seen};
+        const PrefetchRegion fresh{image + seen + a_width, 1, reach_of(rows[(row + 1) % height]) - seen};
         float* result = buffers.out<float>() + offset;
         sum_channels({channels,
                       image,

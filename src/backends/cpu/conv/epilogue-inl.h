@@ -17,7 +17,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 /// Applies all but the bias to the results that belong at `offset`. NaN stays NaN.
 template <class D, class V>
-HWY_INLINE V finished(D d, V results, const Finish& finish, int64_t offset) {
+HWY_INLINE V finished(D d, V results, const EpilogueArgs& finish, int64_t offset) {
   const V zero = hn::Zero(d);
   if (finish.addend) results = hn::Add(results, hn::LoadU(d, finish.addend + offset));
   if (finish.relu) results = hn::IfThenZeroElse(hn::Lt(results, zero), results);

@@ -5,7 +5,7 @@
 namespace regraft::cpu {
 
 /// The operands of an Epilogue, null where it has none. All but the bias lie in memory as the result does.
-struct Finish {
+struct EpilogueArgs {
   const float* bias = nullptr;
   const float* addend = nullptr;
   const float* gate = nullptr;
@@ -14,7 +14,7 @@ struct Finish {
   /// Whether there is more to it than the bias, which kernels add by themselves.
   bool is_needed() const { return addend || gate || relu; }
 
-  Finish from(int64_t offset) const {
+  EpilogueArgs from(int64_t offset) const {
     return {bias, addend ? addend + offset : nullptr, gate ? gate + offset : nullptr, relu};
   }
 };

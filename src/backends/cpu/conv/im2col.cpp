@@ -1,4 +1,4 @@
-// A convolution of plain tensors as a matrix product, with a column for each window. oneDNN does the same where it has
+// A convolution of plain tensors as a matmul, with a column for each window. oneDNN does the same where it has
 // no direct kernel, but its product sums the columns at the edge of a block in another order, and so breaks ties.
 #include <algorithm>
 

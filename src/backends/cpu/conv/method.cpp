@@ -2,7 +2,7 @@
 
 namespace regraft::cpu {
 
-Finish Epilogue::on(const Buffers& buffers) const {
+EpilogueArgs Epilogue::on(const Buffers& buffers) const {
   size_t operand = 2;
   const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
   return {next_if(bias), next_if(addend), next_if(gate), relu};

@@ -19,7 +19,7 @@ struct Epilogue {
   bool operator==(const Epilogue&) const = default;
   size_t operand_count() const { return (bias ? 1 : 0) + (addend ? 1 : 0) + (gate ? 1 : 0); }
   /// Its operands, which follow the images and the weights.
-  Finish on(const Buffers& buffers) const;
+  EpilogueArgs on(const Buffers& buffers) const;
 };
 
 struct ConvolutionMethod;

@@ -304,7 +304,7 @@ Kernel make_convolution(const ConvolutionProblem& problem) {
 
 }  // namespace
 
-void onednn::multiply(const ProductShape& shape, const float* a, const float* b, Matrix start, float* c) {
+void onednn::multiply(const MatmulShape& shape, const float* a, const float* b, Matrix start, float* c) {
   const auto [m, n, k, transpose_a, transpose_b] = shape;
   for (int64_t row = 0; start.data && start.data != c && row < m; ++row)
     std::copy_n(start.from(row, 0).data, n, c + row * n);

@@ -6,8 +6,8 @@
 // All that regraft asks of oneDNN, in versions 2.6 and 3. Everything is float32, and no operand is empty.
 namespace regraft::cpu::onednn {
 
-/// c = start + a b, as for a PanelProduct.
-void multiply(const ProductShape& shape, const float* a, const float* b, Matrix start, float* c);
+/// c = start + a b, as for a PanelMatmul.
+void multiply(const MatmulShape& shape, const float* a, const float* b, Matrix start, float* c);
 
 /// Whether it has generated code for the problem, in the layout that it likes best.
 bool has_direct_kernel(ConvolutionProblem problem);

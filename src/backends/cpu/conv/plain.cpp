@@ -24,25 +24,25 @@ class PlainConvolution {
     switch (problem_.direction) {
       case Direction::forward:
         std::fill_n(out, element_count(problem_.y), T{});
-        return for_each_product([&](Tap at) { add_product(out[at.y], first[at.x], second[at.weight]); });
+        return for_each_matmul([&](Tap at) { add_matmul(out[at.y], first[at.x], second[at.weight]); });
       case Direction::input_grad:
         std::fill_n(out, element_count(problem_.x), T{});
-        return for_each_product([&](Tap at) { add_product(out[at.x], first[at.y], second[at.weight]); });
+        return for_each_matmul([&](Tap at) { add_matmul(out[at.x], first[at.y], second[at.weight]); });
       case Direction::weights_grad:
         std::fill_n(out, element_count(problem_.weights), T{});
-        return for_each_product([&](Tap at) { add_product(out[at.weight], first[at.x], second[at.y]); });
+        return for_each_matmul([&](Tap at) { add_matmul(out[at.weight], first[at.x], second[at.y]); });
     }
   }
 
  private:
-  static void add_product(T& sum, T a, T b) {
+  static void add_matmul(T& sum, T a, T b) {
     // Wide and unsigned, so that integers wrap around.
     using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
     sum = static_cast<T>(sum + static_cast<Wide>(a) * b);
   }
 
   template <class Body>
-  void for_each_product(const Body& body) const {
+  void for_each_matmul(const Body& body) const {
     const int64_t inputs = problem_.weights[1];
     const int64_t outputs = problem_.y[1];
     // Threads split the channels that they write to.

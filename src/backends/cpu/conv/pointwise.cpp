@@ -1,4 +1,4 @@
-// With channels last, a convolution whose kernel is one pixel is a matrix product.
+// With channels last, a convolution whose kernel is one pixel is a matmul.
 #include <algorithm>
 
 #include "backends/cpu/conv/method.h"
@@ -12,7 +12,7 @@ namespace {
 
 using Direction = ConvolutionProblem::Direction;
 
-ProductShape product_of(const ConvolutionProblem& problem) {
+MatmulShape matmul_of(const ConvolutionProblem& problem) {
   const int64_t inputs = problem.x[1];
   const int64_t outputs = problem.y[1];
   const int64_t pixels = element_count(problem.x) / inputs;
@@ -34,11 +34,11 @@ bool suits(const ConvolutionProblem& problem) {
 }
 
 Kernel make_convolution(const ConvolutionProblem& problem) {
-  const ProductShape shape = product_of(problem);
+  const MatmulShape shape = matmul_of(problem);
   const bool is_of_weights = problem.direction == Direction::weights_grad;
-  const BlockedProduct product(shape, !is_of_weights, threads_for(shape.cost(), 1));
+  const BlockedMatmul product(shape, !is_of_weights, threads_for(shape.cost(), 1));
   const auto run = [=, epilogue = problem.epilogue](const Buffers& buffers) {
-    const Finish finish = epilogue.on(buffers);
+    const EpilogueArgs finish = epilogue.on(buffers);
     product({buffers.in<float>(is_of_weights ? 1 : 0), buffers.in<float>(is_of_weights ? 0 : 1), buffers.out<float>(),
              Matrix{finish.bias}, finish},
             buffers.scratch);
@@ -54,11 +54,11 @@ constinit const ConvolutionMethod pointwise_method{
     .choose_layouts = put_channels_last,
     .packed_weight_count =
         [](const ConvolutionProblem& problem) {
-          const ProductShape shape = product_of(problem);
+          const MatmulShape shape = matmul_of(problem);
           return shape.k * round_up(shape.n, panel_width());
         },
     .make_weight_packer = [](const ConvolutionProblem& problem) -> Kernel {
-      return {[shape = product_of(problem)](const Buffers& buffers) {
+      return {[shape = matmul_of(problem)](const Buffers& buffers) {
         pack_panels(shape.b(buffers.in<float>()), shape.k, shape.n, buffers.out<float>());
       }};
     },

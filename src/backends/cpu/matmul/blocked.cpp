@@ -22,18 +22,18 @@ constexpr int64_t kCopiedRows = 1536;
 /// The size of `parts` equal parts, in whole units.
 int64_t share_of(int64_t size, int64_t parts, int64_t unit) { return round_up(divide_up(size, parts), unit); }
 
-Lookahead block_of(Matrix matrix, int64_t rows, int64_t columns) {
-  return matrix.column_stride == 1 ? Lookahead{matrix.data, rows, columns, matrix.row_stride}
-                                   : Lookahead{matrix.data, columns, rows, matrix.column_stride};
+PrefetchRegion block_of(Matrix matrix, int64_t rows, int64_t columns) {
+  return matrix.column_stride == 1 ? PrefetchRegion{matrix.data, rows, columns, matrix.row_stride}
+                                   : PrefetchRegion{matrix.data, columns, rows, matrix.column_stride};
 }
 
 }  // namespace
 
-int64_t ProductShape::depth_of_round(int64_t block) const {
+int64_t MatmulShape::depth_of_round(int64_t block) const {
   return block * std::min(items_per_round((m + 4) * n * block / 8), divide_up(k, block));
 }
 
-BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int threads)
+BlockedMatmul::BlockedMatmul(const MatmulShape& shape, bool is_packed, int threads)
     : shape_(shape), is_packed_(is_packed) {
   const auto [m, n, k, transpose_a, transpose_b] = shape;
   const int64_t width = panel_width();
@@ -65,8 +65,8 @@ BlockedProduct::BlockedProduct(const ProductShape& shape, bool is_packed, int th
   scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? strips_size(rows_, depth_) : 0), 1, 16);
 }
 
-void BlockedProduct::multiply_part(int64_t part, int64_t first_level, const ProductOperands& operands,
-                                   float* scratch) const {
+void BlockedMatmul::multiply_part(int64_t part, int64_t first_level, const MatmulOperands& operands,
+                                  float* scratch) const {
   const auto [m, n, k, transpose_a, transpose_b] = shape_;
   const int64_t width = panel_width();
   const Matrix a = shape_.a(operands.a);
@@ -77,7 +77,7 @@ void BlockedProduct::multiply_part(int64_t part, int64_t first_level, const Prod
   const int64_t end_column = std::min(n, first_column + part_columns_);
   float* const copied_a = scratch + depth_ * columns_;
 
-  const auto block_after = [&, k = k](int64_t level, int64_t column) -> Lookahead {
+  const auto block_after = [&, k = k](int64_t level, int64_t column) -> PrefetchRegion {
     if (is_streamed_) return {};
     if ((column += columns_) >= end_column) std::tie(level, column) = std::pair(level + depth_, first_column);
     if (level >= k) return {b.data};
@@ -101,7 +101,7 @@ void BlockedProduct::multiply_part(int64_t part, int64_t first_level, const Prod
                                            : pack_panels(b.from(level, column), depth, columns, scratch);
         float* const out = operands.c + row * n + column;
         const Matrix so_far = level == 0 ? operands.start.from(row, column) : Matrix{out, n};
-        const Finish finish = level + depth == k ? operands.finish.from(row * n + column) : Finish{};
+        const EpilogueArgs finish = level + depth == k ? operands.finish.from(row * n + column) : EpilogueArgs{};
         multiply_panels({rows, columns, depth, strips, panels, out, n, so_far, has_strips, finish},
                         block_after(level, column));
       }
@@ -109,7 +109,7 @@ void BlockedProduct::multiply_part(int64_t part, int64_t first_level, const Prod
   }
 }
 
-void BlockedProduct::operator()(const ProductOperands& operands, void* scratch) const {
+void BlockedMatmul::operator()(const MatmulOperands& operands, void* scratch) const {
   for (int64_t level = 0; level < shape_.k; level += round_) {
     if (level > 0) allow_interrupt();
     parallel_for(row_parts_ * column_parts_, kWorthAThread, [&](Share share) {

@@ -7,7 +7,7 @@
 namespace regraft::cpu {
 
 /// c[m, n] = a[m, k] b[k, n], where an operand may be stored transposed.
-struct ProductShape {
+struct MatmulShape {
   int64_t m;
   int64_t n;
   int64_t k;
@@ -22,28 +22,28 @@ struct ProductShape {
   int64_t depth_of_round(int64_t block) const;
 };
 
-/// `start` and `finish` are as in a PanelProduct.
-struct ProductOperands {
+/// `start` and `finish` are as in a PanelMatmul.
+struct MatmulOperands {
   const float* a;
   const float* b;
   float* c;
   Matrix start = {};
-  Finish finish = {};
+  EpilogueArgs finish = {};
 };
 
 /// A float32 product of any size, cut into blocks for the caches and shared among threads.
-class BlockedProduct {
+class BlockedMatmul {
  public:
   /// With `is_packed`, b comes as the panels of `pack_panels`.
-  BlockedProduct(const ProductShape& shape, bool is_packed, int threads);
+  BlockedMatmul(const MatmulShape& shape, bool is_packed, int threads);
 
   size_t scratch_bytes() const { return sizeof(float) * scratch_per_thread_ * row_parts_ * column_parts_; }
-  void operator()(const ProductOperands& operands, void* scratch) const;
+  void operator()(const MatmulOperands& operands, void* scratch) const;
 
  private:
-  void multiply_part(int64_t part, int64_t first_level, const ProductOperands& operands, float* scratch) const;
+  void multiply_part(int64_t part, int64_t first_level, const MatmulOperands& operands, float* scratch) const;
 
-  ProductShape shape_;
+  MatmulShape shape_;
   bool is_packed_;
   /// Whether b is read where it is, because too few rows would share a packed copy.
   bool is_direct_;

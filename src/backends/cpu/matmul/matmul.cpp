@@ -17,15 +17,15 @@ namespace {
 using ops::Matmul;
 
 /// (start, a, b), where `start` is a scalar that stands for zeros, one row, or as large as the result.
-constinit const OpDef tuned_product_op{.name = "tuned_product"};
+constinit const OpDef tuned_matmul_op{.name = "tuned_matmul"};
 constinit const OpDef pack_panels_op{.name = "pack_panels"};
 
-struct TunedProduct {
+struct TunedMatmul {
   Matmul how;
   /// The shape of b, even if it comes packed.
   Shape b;
   bool is_packed = false;
-  bool operator==(const TunedProduct&) const = default;
+  bool operator==(const TunedMatmul&) const = default;
   Attributes describe() const { return how.describe(); }
 };
 
@@ -78,14 +78,14 @@ struct Batch {
     }
   }
 
-  ProductShape shape;
+  MatmulShape shape;
   Shape from_a;
   Shape from_b;
 };
 
 /// For the dtypes that have no tuned kernel.
 template <class T>
-Kernel make_plain_products(const Batch& batch) {
+Kernel make_plain_matmuls(const Batch& batch) {
   // Wide and unsigned, so that integers wrap around.
   using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
   return {[batch](const Buffers& buffers) {
@@ -108,7 +108,7 @@ Kernel make_plain_products(const Batch& batch) {
 
 /// oneDNN has kernels for vectors, and wider tiles for AVX-512. Elsewhere ours is faster, as it packs less, starts
 /// from what is to be added, and costs nothing to call.
-bool suits_onednn(const ProductShape& shape) {
+bool suits_onednn(const MatmulShape& shape) {
   const bool is_thin = shape.m == 1 || shape.n == 1;
   const bool is_large = panel_width() > 16 && std::min({shape.m, shape.n, shape.k}) > 128;
   return is_large || (is_thin && shape.m * shape.n * shape.k > 4096);
@@ -116,7 +116,7 @@ bool suits_onednn(const ProductShape& shape) {
 
 enum class Start : uint8_t { zeros, row, whole };
 
-Kernel make_float_products(const Batch& batch, size_t first_operand, Start start, bool is_packed) {
+Kernel make_float_matmuls(const Batch& batch, size_t first_operand, Start start, bool is_packed) {
   const int64_t n = batch.shape.n;
   const auto start_at = [start, n](const Buffers& buffers, int64_t offset) {
     if (start == Start::zeros) return Matrix{};
@@ -131,7 +131,7 @@ Kernel make_float_products(const Batch& batch, size_t first_operand, Start start
     }};
   }
   const int outer_threads = batch.is_spread() ? threads_for(batch.count(), batch.cost()) : 1;
-  const BlockedProduct product(batch.shape, is_packed, outer_threads > 1 ? 1 : threads_for(batch.cost(), 1));
+  const BlockedMatmul product(batch.shape, is_packed, outer_threads > 1 ? 1 : threads_for(batch.cost(), 1));
   const auto run = [=](const Buffers& buffers) {
     batch.for_each(buffers.in<float>(first_operand), buffers.in<float>(first_operand + 1),
                    [&](const float* a, const float* b, int64_t offset, int thread) {
@@ -144,22 +144,22 @@ Kernel make_float_products(const Batch& batch, size_t first_operand, Start start
 
 Kernel make_matmul(const KernelRequest& request) {
   const Batch batch(request.params<Matmul>(), request.shape(0), request.shape(1), request.output_shape());
-  if (request.dtype() == DType::float32 && batch.shape.k > 0) return make_float_products(batch, 0, Start::zeros, false);
+  if (request.dtype() == DType::float32 && batch.shape.k > 0) return make_float_matmuls(batch, 0, Start::zeros, false);
   if (is_float(request.dtype()))
-    return dispatch_float(request.dtype(), [&]<class T>(T) { return make_plain_products<T>(batch); });
-  return dispatch_width(request.dtype(), [&]<class T>(T) { return make_plain_products<T>(batch); });
+    return dispatch_float(request.dtype(), [&]<class T>(T) { return make_plain_matmuls<T>(batch); });
+  return dispatch_width(request.dtype(), [&]<class T>(T) { return make_plain_matmuls<T>(batch); });
 }
 
-Kernel make_tuned_product(const KernelRequest& request) {
-  const auto& [how, b, is_packed] = request.params<TunedProduct>();
+Kernel make_tuned_matmul(const KernelRequest& request) {
+  const auto& [how, b, is_packed] = request.params<TunedMatmul>();
   const Shape start = request.shape(0);
   const Start kind = start.empty() ? Start::zeros : start == request.output_shape() ? Start::whole : Start::row;
-  return make_float_products({how, request.shape(1), b, request.output_shape()}, 1, kind, is_packed);
+  return make_float_matmuls({how, request.shape(1), b, request.output_shape()}, 1, kind, is_packed);
 }
 
 Kernel make_packer(const KernelRequest& request) {
   const Shape b = request.shape();
-  const bool transposed = request.params<TunedProduct>().how.transpose_b;
+  const bool transposed = request.params<TunedMatmul>().how.transpose_b;
   return {[k = b[transposed ? 1 : 0], n = b[transposed ? 0 : 1], transposed](const Buffers& buffers) {
     pack_panels(transposed ? Matrix{buffers.in<float>(), 1, k} : Matrix{buffers.in<float>(), n}, k, n,
                 buffers.out<float>());
@@ -174,19 +174,19 @@ bool is_tunable(const ir::Node& node) {
          std::ranges::all_of(node.inputs(), has_elements);
 }
 
-TunedProduct params_of(const ir::Node& matmul) {
+TunedMatmul params_of(const ir::Node& matmul) {
   return {matmul.params.as<Matmul>(), matmul.input(1)->type().static_shape()};
 }
 
 Tensors pack_invariant_operand(const ir::Node& node) {
   const Tensor b = node.input(1);
   if (&node.graph() == &node.graph().root() || b->producer().role == ir::Role::computed || b.rank() != 2) return {};
-  TunedProduct params = params_of(node);
+  TunedMatmul params = params_of(node);
   params.is_packed = true;
   const int64_t panels = divide_up(node.output()->type().dim(-1).size(), panel_width());
   const Shape packed{panels, params.b[params.how.transpose_b ? 1 : 0], panel_width()};
   const Tensor zero = constant(graph_of(b), Array::scalar(0.0F));
-  return {emit_static(tuned_product_op, params, {zero, node.input(0), emit_static(pack_panels_op, params, {b}, packed)},
+  return {emit_static(tuned_matmul_op, params, {zero, node.input(0), emit_static(pack_panels_op, params, {b}, packed)},
                       node.output()->type().static_shape())};
 }
 
@@ -194,15 +194,14 @@ Tensors start_from_addend(const ir::Node& sum) {
   for (int side = 0; side < 2; ++side) {
     const ir::Node& product = sum.input(side)->producer();
     const Tensor addend = sum.input(1 - side);
-    const bool starts_from_zeros =
-        is_tunable(product) || (product.is(tuned_product_op) && product.input(0).rank() == 0);
+    const bool starts_from_zeros = is_tunable(product) || (product.is(tuned_matmul_op) && product.input(0).rank() == 0);
     if (!starts_from_zeros || product.output()->users().size() > 1 || !addend->type().is_static() || addend.rank() == 0)
       continue;
     const Type& result = product.output()->type();
     const bool is_row = addend->type().dim(-1) == result.dim(-1) && addend->type().element_count() == result.dim(-1);
     if (sum.output()->type().shape != result.shape || (!is_row && addend.shape() != result.shape)) continue;
-    const TunedProduct params = product.is(tuned_product_op) ? product.params.as<TunedProduct>() : params_of(product);
-    return {emit_static(tuned_product_op, params, {addend, product.inputs().end()[-2], product.inputs().back()},
+    const TunedMatmul params = product.is(tuned_matmul_op) ? product.params.as<TunedMatmul>() : params_of(product);
+    return {emit_static(tuned_matmul_op, params, {addend, product.inputs().end()[-2], product.inputs().back()},
                         result.static_shape())};
   }
   return {};
@@ -210,20 +209,20 @@ Tensors start_from_addend(const ir::Node& sum) {
 
 constexpr KernelEntry kKernels[] = {
     {&ops::matmul_op, make_matmul},
-    {.op = &tuned_product_op, .make = make_tuned_product, .in_place = true},
+    {.op = &tuned_matmul_op, .make = make_tuned_matmul, .in_place = true},
     {&pack_panels_op, make_packer},
 };
 
 }  // namespace
 
-Tensors tune_product(const ir::Node& node) {
+Tensors tune_matmul(const ir::Node& node) {
   if (node.is(ops::add_op)) return start_from_addend(node);
   return is_tunable(node) ? pack_invariant_operand(node) : Tensors{};
 }
 
-double product_flops(const ir::Node& node) {
-  if (!node.is(ops::matmul_op) && !node.is(tuned_product_op)) return 0;
-  const Matmul& how = node.is(ops::matmul_op) ? node.params.as<Matmul>() : node.params.as<TunedProduct>().how;
+double matmul_flops(const ir::Node& node) {
+  if (!node.is(ops::matmul_op) && !node.is(tuned_matmul_op)) return 0;
+  const Matmul& how = node.is(ops::matmul_op) ? node.params.as<Matmul>() : node.params.as<TunedMatmul>().how;
   const Dim& depth = node.inputs().end()[-2]->type().dim(how.transpose_a ? -2 : -1);
   return 2 * static_cast<double>(node.output()->type().element_count().size()) * static_cast<double>(depth.size());
 }

@@ -25,7 +25,7 @@ struct Destination {
   float* c;
   int64_t stride;
   Matrix start = {};
-  Finish finish = {};
+  EpilogueArgs finish = {};
 
   Destination from(int64_t row, int64_t column) const {
     return {c + row * stride + column, stride, start.from(row, column), finish.from(row * stride + column)};
@@ -108,7 +108,7 @@ HWY_NOINLINE void multiply_rest(const Strip& strip, const float* b, int64_t colu
 }
 
 template <int Rows>
-HWY_NOINLINE void multiply_strip(const Strip& strip, Fetcher& next_block, Fetcher& next_strip) {
+HWY_NOINLINE void multiply_strip(const Strip& strip, Prefetcher& next_block, Prefetcher& next_strip) {
   const Destination& to = strip.to;
   const float* const sources[] = {to.start.row_stride == to.stride && to.start.data != to.c ? to.start.data : nullptr,
                                   to.finish.addend, to.finish.gate};
@@ -140,20 +140,20 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, Fetcher& next_block, Fetche
   }
 }
 
-void multiply(const PanelProduct& product, const Lookahead& next) {
+void multiply(const PanelMatmul& product, const PrefetchRegion& next) {
   constexpr decltype(&multiply_strip<1>) kByRows[] = {multiply_strip<1>, multiply_strip<2>,
                                                       multiply_strip<3>, multiply_strip<4>,
                                                       multiply_strip<5>, multiply_strip<kStripHeight>};
   const auto& [m, n, k, a, b, c, c_stride, start, has_strips, finish] = product;
   const Destination result{c, c_stride, start, finish};
   const int64_t panels = divide_up(n, kWidth);
-  Fetcher next_block(next, divide_up(m, kStripHeight) * panels);
-  Lookahead following;
+  Prefetcher next_block(next, divide_up(m, kStripHeight) * panels);
+  PrefetchRegion following;
   if (next.data && has_strips) following = {a.data, 1, k * kStripHeight};
   // The processor foresees rows that follow each other in memory.
   if (next.data && !has_strips && a.column_stride == 1 && a.row_stride > 256)
     following = {a.data, kStripHeight, k, a.row_stride};
-  Fetcher next_strip(following, panels);
+  Prefetcher next_strip(following, panels);
   const auto strip_at = [&](int64_t row) {
     return product.has_strips ? Matrix{product.a.data + strips_size(row, product.k), 1, kStripHeight}
                               : product.a.from(row, 0);
@@ -207,7 +207,7 @@ HWY_EXPORT(width);
 
 int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(width)(); }
 
-void multiply_panels(const PanelProduct& product, const Lookahead& next) {
+void multiply_panels(const PanelMatmul& product, const PrefetchRegion& next) {
   HWY_DYNAMIC_DISPATCH(multiply)(product, next);
 }
 

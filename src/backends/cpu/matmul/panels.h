@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "backends/cpu/conv/epilogue.h"
-#include "backends/cpu/matmul/lookahead.h"
+#include "backends/cpu/matmul/prefetch.h"
 
-// The register-level matrix product that products and Winograd convolutions are built from. Strides are in floats.
+// The register-level matmul that products and Winograd convolutions are built from. Strides are in floats.
 namespace regraft::cpu {
 
 struct Matrix {
@@ -31,7 +31,7 @@ int64_t panel_width();
 inline constexpr int64_t kStripHeight = 6;
 
 /// c[m, n] = start + a[m, k] b[k, n]
-struct PanelProduct {
+struct PanelMatmul {
   int64_t m;
   int64_t n;
   int64_t k;
@@ -44,11 +44,11 @@ struct PanelProduct {
   /// If so, `a` comes from `pack_strips`, and only its address counts.
   bool has_strips = false;
   /// Its bias is ignored.
-  Finish finish = {};
+  EpilogueArgs finish = {};
 };
 
 /// On one thread, and fastest if `b` fits the second-level cache.
-void multiply_panels(const PanelProduct& product, const Lookahead& next = {});
+void multiply_panels(const PanelMatmul& product, const PrefetchRegion& next = {});
 
 /// Copies b[k, n], one of whose strides is 1, to panels that lie one after the other. Pads the last with zeros.
 Panels pack_panels(Matrix b, int64_t k, int64_t n, float* packed);

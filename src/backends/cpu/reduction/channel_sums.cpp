@@ -13,18 +13,18 @@ HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::HWY_NAMESPACE {
 namespace {
 
-using Fetchers = std::array<Fetcher, 2>;
+using Fetchers = std::array<Prefetcher, 2>;
 
 /// Sums as many whole groups of `Vectors` vectors as there are from `channel` on, and returns where they end.
 template <int Pixels, int Vectors, size_t kCap = 16>
 HWY_NOINLINE int64_t sum_groups(const ChannelSums& job, const PixelRun& run, int64_t channel, Fetchers& next) {
   const hn::CappedTag<float, kCap> d;
   constexpr int64_t kLanes = hn::MaxLanes(decltype(d)());
-  const Finish finish = job.finish;
+  const EpilogueArgs finish = job.finish;
   const int64_t a_step = run.a_step;
   const int64_t step = run.step;
   for (; channel + Vectors * kLanes <= job.channels; channel += Vectors * kLanes) {
-    for (Fetcher& each : next) each.fetch_some();
+    for (Prefetcher& each : next) each.fetch_some();
     hn::Vec<decltype(d)> sums[Pixels][Vectors];
     const auto for_each_sum = [&](const auto& body) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 12
@@ -70,7 +70,7 @@ void sum_all(const ChannelSums& job) {
                                                  sum_run<4>, sum_run<5>, sum_run<PixelRun::kLongest>};
   const int64_t calls =
       std::ssize(job.runs) * std::max<int64_t>(job.channels / hn::Lanes(hn::CappedTag<float, 16>()) / 2, 1);
-  Fetchers next{Fetcher(job.next_a, calls), Fetcher(job.next_result, calls)};
+  Fetchers next{Prefetcher(job.next_a, calls), Prefetcher(job.next_result, calls)};
   for (const PixelRun& run : job.runs) kByPixels[run.count - 1](job, run, next);
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/conv/epilogue.h"
-#include "backends/cpu/matmul/lookahead.h"
+#include "backends/cpu/matmul/prefetch.h"
 
 // The inner loop of depthwise convolutions. Channels lie last, and never mix. Offsets and steps are in floats.
 namespace regraft::cpu {
@@ -37,11 +37,11 @@ struct ChannelSums {
   std::span<const Term> rows;
   std::span<const PixelRun> runs;
   /// Its operands may be the result's own memory.
-  Finish finish;
+  EpilogueArgs finish;
   float* result;
   /// What the next row reads and writes that this one does not.
-  Lookahead next_a = {};
-  Lookahead next_result = {};
+  PrefetchRegion next_a = {};
+  PrefetchRegion next_result = {};
 };
 
 void sum_channels(const ChannelSums& sums);

@@ -159,6 +159,6 @@ constexpr KernelEntry kKernels[] = {
 
 }  // namespace
 
-KernelTable scanning_kernels() { return kKernels; }
+KernelTable cumulative_kernels() { return kKernels; }
 
 }  // namespace regraft::cpu

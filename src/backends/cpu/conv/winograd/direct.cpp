@@ -111,12 +111,12 @@ DirectConvolution::DirectConvolution(const Geometry& geometry, size_t& scratch_e
     : geometry_(geometry),
       threads_(threads_for(divide_up(geometry.batch * geometry.out.pixels(), kRows), kWorthAThread)),
       thread_floats_(kRows * (kTaps * geometry.in.channels + geometry.out.channels) +
-                     static_cast<int64_t>(product_of(kRows).scratch_bytes() / sizeof(float))),
+                     static_cast<int64_t>(matmul_of(kRows).scratch_bytes() / sizeof(float))),
       jobs_(scratch_end, geometry.batch * geometry.out.pixels()),
       panels_(scratch_end, kTaps * geometry.in.channels * round_up(geometry.out.channels, panel_width())),
       work_(scratch_end, threads_ * thread_floats_) {}
 
-BlockedProduct DirectConvolution::product_of(int64_t rows) const {
+BlockedMatmul DirectConvolution::matmul_of(int64_t rows) const {
   return {{rows, geometry_.out.channels, kTaps * geometry_.in.channels, false, false}, true, 1};
 }
 
@@ -170,7 +170,7 @@ void DirectConvolution::operator()(const Operands& operands, const TilePlan* pla
       const int64_t rows = std::min(kRows, end - first);
       for (int64_t row = 0; row < rows; ++row)
         gather_window(geometry_, operands.x, jobs[first + row].image, jobs[first + row].pixel, windows + row * depth);
-      product_of(rows)({windows, panels_.in(scratch), sums}, sums + kRows * out.channels);
+      matmul_of(rows)({windows, panels_.in(scratch), sums}, sums + kRows * out.channels);
       for (int64_t row = 0; row < rows; ++row) {
         const auto [image, leader, first_channel] = jobs[first + row];
         for (int64_t pixel = leader; pixel >= 0; pixel = first_channel < 0 ? next[image * out.pixels() + pixel] : -1)
@@ -185,12 +185,12 @@ DirectGradient::DirectGradient(const Geometry& geometry, size_t& scratch_end)
     : geometry_(geometry),
       rows_(
           divide_up(geometry.batch * geometry.out.pixels(), divide_up(geometry.batch * geometry.out.pixels(), kDepth))),
-      product_({geometry.out.channels, kTaps * geometry.in.channels, rows_, true, false}, false,
-               threads_for(geometry.weight_count(), rows_ / 8)),
+      matmul_({geometry.out.channels, kTaps * geometry.in.channels, rows_, true, false}, false,
+              threads_for(geometry.weight_count(), rows_ / 8)),
       windows_(scratch_end, rows_ * kTaps * geometry.in.channels),
       grads_(scratch_end, rows_ * geometry.out.channels),
       sums_(scratch_end, geometry.weight_count()),
-      work_(scratch_end, static_cast<int64_t>(product_.scratch_bytes())) {}
+      work_(scratch_end, static_cast<int64_t>(matmul_.scratch_bytes())) {}
 
 void DirectGradient::operator()(const float* x, const float* grad, float* result, void* scratch) const {
   const Images& out = geometry_.out;
@@ -211,7 +211,7 @@ void DirectGradient::operator()(const float* x, const float* grad, float* result
     });
     std::fill(windows + rows * depth, windows + rows_ * depth, 0.0F);
     std::fill(grads + rows * out.channels, grads + rows_ * out.channels, 0.0F);
-    product_({grads, windows, sums, {first == 0 ? nullptr : sums, depth}}, work_.in(scratch));
+    matmul_({grads, windows, sums, {first == 0 ? nullptr : sums, depth}}, work_.in(scratch));
   }
   parallel_for(out.channels, depth * kScalarCost, [&](Share share) {
     for (int64_t output = share.begin; output < share.end; ++output) {
@@ -228,7 +228,7 @@ DoubtResolver::DoubtResolver(const Geometry& geometry, size_t& scratch_end)
 bool DoubtResolver::resolve(const float* x, const float* grad, int64_t output, std::span<Doubt> open,
                             float* result) const {
   const Images& out = geometry_.out;
-  // A matrix product sums all terms of the filter in the time of so many single ones.
+  // A matmul sums all terms of the filter in the time of so many single ones.
   int64_t budget = geometry_.batch * out.pixels() * std::max<int64_t>(geometry_.in.channels / 8, kTaps);
   for (int64_t line = 0; line < geometry_.batch * out.height && !open.empty(); ++line) {
     const int64_t image = line / out.height;

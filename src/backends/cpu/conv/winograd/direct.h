@@ -15,7 +15,7 @@ bool has_patterned_filter(const Geometry& geometry, const float* weights);
 /// Whether both operands of a gradient of the weights are on coarse grids.
 bool are_coarse(const Geometry& geometry, const float* x, const float* grad);
 
-/// Computes what the plans of the tiles leave over, as a matrix product with a row for each window.
+/// Computes what the plans of the tiles leave over, as a matmul with a row for each window.
 class DirectConvolution {
  public:
   DirectConvolution(const Geometry& geometry, size_t& scratch_end);
@@ -33,7 +33,7 @@ class DirectConvolution {
 
   std::span<const Job> list_jobs(const TilePlan* plans, Job* jobs) const;
   void pack(const float* weights, float* panels) const;
-  BlockedProduct product_of(int64_t rows) const;
+  BlockedMatmul matmul_of(int64_t rows) const;
 
   Geometry geometry_;
   int threads_;
@@ -43,7 +43,7 @@ class DirectConvolution {
   Piece<float> work_;
 };
 
-/// The whole gradient of the weights, as a matrix product that sums over the windows.
+/// The whole gradient of the weights, as a matmul that sums over the windows.
 class DirectGradient {
  public:
   DirectGradient(const Geometry& geometry, size_t& scratch_end);
@@ -53,7 +53,7 @@ class DirectGradient {
  private:
   Geometry geometry_;
   int64_t rows_;
-  BlockedProduct product_;
+  BlockedMatmul matmul_;
   Piece<float> windows_;
   Piece<float> grads_;
   Piece<float> sums_;

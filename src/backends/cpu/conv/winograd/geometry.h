@@ -71,7 +71,7 @@ struct Operands {
   const float* x;
   /// Plain.
   const float* weights;
-  Finish finish;
+  EpilogueArgs finish;
   float* y;
 };
 

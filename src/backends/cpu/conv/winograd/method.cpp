@@ -136,9 +136,9 @@ void convolve(const Geometry& geometry, const Batches& batches, const Batch& bat
     for (int64_t point = points.begin; point < points.end; ++point) {
       const float* weights = packed + point * packing.point_stride;
       const bool is_cached = kPoints * packing.point_stride < kCachedFloats;
-      const Lookahead next = is_cached || point + 1 == points.end
-                                 ? Lookahead{}
-                                 : Lookahead{weights + packing.point_stride, 1, packing.point_stride, 0};
+      const PrefetchRegion next = is_cached || point + 1 == points.end
+                                      ? PrefetchRegion{}
+                                      : PrefetchRegion{weights + packing.point_stride, 1, packing.point_stride, 0};
       multiply_panels({batch.tiles.count,
                        packing.padded_outputs,
                        depth,

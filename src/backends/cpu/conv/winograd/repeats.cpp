@@ -104,19 +104,19 @@ class Table {
 };
 
 /// Turns hashes into labels. Returns whether any is not `kUnique`.
-bool label_pixels(const float* image, const Images& images, uint32_t* labels, RepeatFinder::Sieve* sieves,
+bool label_pixels(const float* image, const Images& images, uint32_t* labels, RepeatFinder::BloomFilter* filters,
                   RepeatFinder::Slot* slots) {
-  // The branches of a table cannot be predicted. A sieve has none, and spares it most pixels.
+  // The branches of a table cannot be predicted. A filter has none, and spares it most pixels.
   const int64_t pixels = images.pixels();
-  const auto sieve_of = [=](uint32_t hash) { return sieves + (uint64_t{hash} * pixels >> 32); };
+  const auto filter_of = [=](uint32_t hash) { return filters + (uint64_t{hash} * pixels >> 32); };
   const auto bit_of = [](uint32_t hash) { return 1U << hash % 32; };
-  std::fill_n(sieves, pixels, RepeatFinder::Sieve{0, 0});
-  sieve_of(0)->once = bit_of(0);
+  std::fill_n(filters, pixels, RepeatFinder::BloomFilter{0, 0});
+  filter_of(0)->once = bit_of(0);
   int64_t seen_before = 0;
   for (const uint32_t hash : std::span(labels, pixels)) {
-    RepeatFinder::Sieve* sieve = sieve_of(hash);
-    const uint32_t seen = sieve->once & bit_of(hash);
-    *sieve = {sieve->once | bit_of(hash), sieve->twice | seen};
+    RepeatFinder::BloomFilter* filter = filter_of(hash);
+    const uint32_t seen = filter->once & bit_of(hash);
+    *filter = {filter->once | bit_of(hash), filter->twice | seen};
     seen_before += seen != 0 ? 1 : 0;
   }
 
@@ -125,7 +125,7 @@ bool label_pixels(const float* image, const Images& images, uint32_t* labels, Re
   bool has_repeats = false;
   for (int32_t pixel = 0; pixel < pixels; ++pixel) {
     const uint32_t hash = std::exchange(labels[pixel], kUnique);
-    if ((sieve_of(hash)->twice & bit_of(hash)) == 0) continue;
+    if ((filter_of(hash)->twice & bit_of(hash)) == 0) continue;
     const float* own = image + pixel * images.pixel_stride;
     const auto is_equal = [&](int32_t other) { return equal(own, image + other * images.pixel_stride, images); };
     if (hash == 0 && equal(own, nullptr, images)) {
@@ -193,7 +193,7 @@ RepeatFinder::RepeatFinder(const Geometry& geometry, size_t& scratch_end)
       threads_(threads_for(geometry.batch, geometry.in.pixels() * kPixelCost)),
       slots_(slots_for(std::max(geometry.in.pixels(), geometry.out.pixels()))),
       labels_(scratch_end, geometry.batch * geometry.in.pixels()),
-      sieves_(scratch_end, threads_ * geometry.in.pixels()),
+      filters_(scratch_end, threads_ * geometry.in.pixels()),
       tables_(scratch_end, threads_ * slots_) {}
 
 void RepeatFinder::operator()(const float* x, TilePlan* plans, int32_t* next, void* scratch) const {
@@ -208,12 +208,12 @@ void RepeatFinder::operator()(const float* x, TilePlan* plans, int32_t* next, vo
     }
   });
   parallel_for(geometry_.batch, pixels * kPixelCost, [&](Share share) {
-    Sieve* const sieves = sieves_.in(scratch) + share.thread * pixels;
+    BloomFilter* const filters = filters_.in(scratch) + share.thread * pixels;
     Slot* const slots = tables_.in(scratch) + share.thread * slots_;
     for (int64_t image = share.begin; image < share.end; ++image) {
       TilePlan* const own = plans + image * geometry_.tile_rows * geometry_.tile_columns;
       plan_whole_tiles(geometry_, own);
-      if (label_pixels(x + in.offset(image, 0), in, labels + image * pixels, sieves, slots))
+      if (label_pixels(x + in.offset(image, 0), in, labels + image * pixels, filters, slots))
         link_windows(geometry_, labels + image * pixels, own, next + image * geometry_.out.pixels(), slots);
     }
   });

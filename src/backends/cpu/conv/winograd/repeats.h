@@ -22,7 +22,7 @@ class RepeatFinder {
   };
 
   /// A bit for each of 32 ranges of hashes.
-  struct Sieve {
+  struct BloomFilter {
     uint32_t once;
     uint32_t twice;
   };
@@ -33,7 +33,7 @@ class RepeatFinder {
   int64_t slots_;
   /// For each pixel of the input: its hash, and then a number that only equal pixels share.
   Piece<uint32_t> labels_;
-  Piece<Sieve> sieves_;
+  Piece<BloomFilter> filters_;
   Piece<Slot> tables_;
 };
 

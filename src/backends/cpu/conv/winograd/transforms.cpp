@@ -263,7 +263,7 @@ HWY_NOINLINE bool resolve(Tile& tile, unsigned pixels, const Place& place, const
 
 void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TilePlan* plans, const Operands& operands) {
   const Images images = geometry.out;
-  const Finish finish = operands.finish;
+  const EpilogueArgs finish = operands.finish;
   float* const y = operands.y;
   for_each_place(geometry, images.channels, tiles, from.row_stride, [&](const Place& place) HWY_ATTR {
     TilePlan& plan = plans[place.tile];
@@ -300,7 +300,7 @@ void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TileP
   });
 }
 
-void pixel_out(const float* sums, int64_t first_channel, const Images images, int64_t offset, const Finish finish,
+void pixel_out(const float* sums, int64_t first_channel, const Images images, int64_t offset, const EpilogueArgs finish,
                float* y) {
   const hn::CappedTag<float, kBlock> d;
   for (int64_t channel = first_channel; channel < images.channels; channel += std::min(kLanes, kBlock)) {
@@ -370,8 +370,8 @@ void restore_tiles(const Geometry& geometry, const Spectrum& from, Tiles tiles, 
   HWY_DYNAMIC_DISPATCH(tiles_out)(geometry, from, tiles, plans, operands);
 }
 
-void store_pixel(const float* sums, int64_t first_channel, const Images& images, int64_t offset, const Finish& finish,
-                 float* y) {
+void store_pixel(const float* sums, int64_t first_channel, const Images& images, int64_t offset,
+                 const EpilogueArgs& finish, float* y) {
   HWY_DYNAMIC_DISPATCH(pixel_out)(sums, first_channel, images, offset, finish, y);
 }
 

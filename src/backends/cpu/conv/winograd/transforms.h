@@ -37,8 +37,8 @@ void transform_tiles(const Geometry& geometry, const float* y, Tiles tiles, cons
 void restore_tiles(const Geometry& geometry, const Spectrum& from, Tiles tiles, TilePlan* plans,
                    const Operands& operands);
 /// Finishes the sums of the pixel at `offset`, from a channel on at which `restore_tiles` may stop.
-void store_pixel(const float* sums, int64_t first_channel, const Images& images, int64_t offset, const Finish& finish,
-                 float* y);
+void store_pixel(const float* sums, int64_t first_channel, const Images& images, int64_t offset,
+                 const EpilogueArgs& finish, float* y);
 
 /// From `count` kernels, held as nine rows that lie `tap_stride` apart, to 36 rows. `count` fills whole vectors.
 void transform_kernels(const float* taps, int64_t tap_stride, int64_t count, float* points, int64_t point_stride);

@@ -7,17 +7,17 @@
 namespace regraft::cpu {
 
 /// Floats that are used next, in an order that the processor cannot foresee.
-struct Lookahead {
+struct PrefetchRegion {
   const float* data = nullptr;
   int64_t rows = 0;
   int64_t length = 0;
   int64_t stride = 0;
 };
 
-/// Brings a Lookahead into the second-level cache a little at a time, while the arithmetic goes on.
-class Fetcher {
+/// Brings a PrefetchRegion into the second-level cache a little at a time, while the arithmetic goes on.
+class Prefetcher {
  public:
-  Fetcher(const Lookahead& region, int64_t calls)
+  Prefetcher(const PrefetchRegion& region, int64_t calls)
       : region_(region), lines_per_call_(divide_up(region.rows * divide_up(region.length, kLine), calls)) {}
 
   void restart_at(const float* data) {
@@ -42,7 +42,7 @@ class Fetcher {
  private:
   static constexpr int64_t kLine = 16;
 
-  Lookahead region_;
+  PrefetchRegion region_;
   int64_t lines_per_call_;
   int64_t row_ = 0;
   int64_t column_ = 0;

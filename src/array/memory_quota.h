@@ -7,13 +7,13 @@ namespace regraft {
 
 /// While it lives, this thread may hold only so many more bytes in arrays than it did. It holds a run to its budget
 /// where sizes are not known in advance.
-class Allowance {
+class MemoryQuota {
  public:
   /// `planned` bytes of the budget are spoken for.
-  Allowance(int64_t budget, int64_t planned);
-  Allowance(const Allowance&) = delete;
-  Allowance& operator=(const Allowance&) = delete;
-  ~Allowance();
+  MemoryQuota(int64_t budget, int64_t planned);
+  MemoryQuota(const MemoryQuota&) = delete;
+  MemoryQuota& operator=(const MemoryQuota&) = delete;
+  ~MemoryQuota();
 
   /// What the thread allocates or frees during the life of one of these is not counted.
   class Exemption {
@@ -24,16 +24,16 @@ class Allowance {
     ~Exemption();
 
    private:
-    Allowance* suspended_;
+    MemoryQuota* suspended_;
   };
 
   /// While one of these applies, the thread makes arrays but does not fill them, so they take next to no memory.
-  class Unfilled {
+  class DryRun {
    public:
-    explicit Unfilled(bool applies);
-    Unfilled(const Unfilled&) = delete;
-    Unfilled& operator=(const Unfilled&) = delete;
-    ~Unfilled();
+    explicit DryRun(bool applies);
+    DryRun(const DryRun&) = delete;
+    DryRun& operator=(const DryRun&) = delete;
+    ~DryRun();
 
     static bool applies();
 
@@ -41,7 +41,7 @@ class Allowance {
     bool outer_;
   };
 
-  /// The most that the new arrays have held at once, or would have held but for a Unfilled.
+  /// The most that the new arrays have held at once, or would have held but for a DryRun.
   int64_t peak() const { return peak_; }
 
   // For the allocator. Of an array's `bytes`, `touched` take real memory.
@@ -53,7 +53,7 @@ class Allowance {
   int64_t used_;
   int64_t held_ = 0;
   int64_t peak_ = 0;
-  Allowance* outer_;
+  MemoryQuota* outer_;
 };
 
 /// The error for a budget that is too small. `needed` is the smallest that will do, or else only a lower bound.

@@ -1,4 +1,4 @@
-#include "array/allowance.h"
+#include "array/memory_quota.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,26 +9,26 @@
 namespace regraft {
 namespace {
 
-thread_local Allowance* current = nullptr;
-thread_local bool is_pretending = false;
+thread_local MemoryQuota* current = nullptr;
+thread_local bool is_dry_run = false;
 
 }  // namespace
 
-Allowance::Allowance(int64_t budget, int64_t planned)
+MemoryQuota::MemoryQuota(int64_t budget, int64_t planned)
     : budget_(budget), used_(planned), outer_(std::exchange(current, this)) {}
-Allowance::~Allowance() { current = outer_; }
+MemoryQuota::~MemoryQuota() { current = outer_; }
 
-Allowance::Exemption::Exemption(bool applies) : suspended_(applies ? std::exchange(current, nullptr) : nullptr) {}
+MemoryQuota::Exemption::Exemption(bool applies) : suspended_(applies ? std::exchange(current, nullptr) : nullptr) {}
 
-Allowance::Exemption::~Exemption() {
+MemoryQuota::Exemption::~Exemption() {
   if (suspended_) current = suspended_;
 }
 
-Allowance::Unfilled::Unfilled(bool applies) : outer_(std::exchange(is_pretending, applies)) {}
-Allowance::Unfilled::~Unfilled() { is_pretending = outer_; }
-bool Allowance::Unfilled::applies() { return is_pretending; }
+MemoryQuota::DryRun::DryRun(bool applies) : outer_(std::exchange(is_dry_run, applies)) {}
+MemoryQuota::DryRun::~DryRun() { is_dry_run = outer_; }
+bool MemoryQuota::DryRun::applies() { return is_dry_run; }
 
-void Allowance::charge(size_t bytes, size_t touched) {
+void MemoryQuota::charge(size_t bytes, size_t touched) {
   if (!current) return;
   const int64_t needed = current->used_ + static_cast<int64_t>(touched);
   if (needed > current->budget_) refuse_budget(current->budget_, needed, false);
@@ -37,7 +37,7 @@ void Allowance::charge(size_t bytes, size_t touched) {
   current->peak_ = std::max(current->peak_, current->held_);
 }
 
-void Allowance::refund(size_t bytes, size_t touched) {
+void MemoryQuota::refund(size_t bytes, size_t touched) {
   if (!current) return;
   current->used_ -= static_cast<int64_t>(touched);
   current->held_ -= static_cast<int64_t>(bytes);
