@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from support.op_tables import FORMATS, ops_in
+
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/operators.md"
 
@@ -30,9 +32,6 @@ def test_a_derivative_reaches_every_input_that_the_standard_calls_differentiable
 
 def test_the_page_has_every_row_of_the_op_tables():
     """It is made by trying the ops that others define, and would miss one that nobody does."""
-    sources = "".join(
-        path.read_text() for name in ("onnx", "tf") for path in ROOT.glob(f"src/formats/{name}/lower/*.cpp")
-    )
-    rows = set(re.findall(r'^    \{"(?:[\w.]+\.)?(\w+)",', sources, re.MULTILINE))
+    rows = ops_in(path for name in ("onnx", "tf") for path in FORMATS.glob(f"{name}/lower/*.cpp"))
     assert len(rows) > 500
     assert rows - set(re.findall(r"^\| (\w+) \|", PAGE.read_text(), re.MULTILINE)) == set()

@@ -4,6 +4,7 @@
 
 #include "autodiff/widen.h"
 #include "ops/shape.h"
+#include "ops/surrogate.h"
 #include "passes/lower.h"
 
 namespace regraft {
@@ -183,6 +184,19 @@ void install_gradient(ir::Node& node, CustomGradient gradient) {
   for (const Tensor value : values) node.add_input(value);
   gradient.operation.op = gradient.operation.def->name;
   static_cast<ir::Operation&>(node) = std::move(gradient.operation);
+}
+
+bool has_gradient_rule(const ir::Node& node) { return node.is(custom_gradient_op) || is_straight_through(node); }
+
+bool stops_a_gradient(const ir::Node& node) {
+  if (!node.is(ops::stop_gradient_op)) return false;
+  const Tensor y = node.output();
+  // A custom gradient holds its values behind one of its own.
+  const auto is_overridden = [&](const ir::Node* user) {
+    return user->is(custom_gradient_op) && std::ranges::count(values_of_override(*user), y) > 0;
+  };
+  return is_inexact(y.dtype()) && !y->known() && !y->type().is_list() &&
+         !std::ranges::all_of(y->users(), is_overridden);
 }
 
 }  // namespace regraft

@@ -36,4 +36,9 @@ CustomGradient trace_gradient(
 /// Takes the place of any earlier override of the node.
 void install_gradient(ir::Node& node, CustomGradient gradient);
 
+/// Whether a lowered node has a custom or a straight-through gradient.
+bool has_gradient_rule(const ir::Node& node);
+/// Whether it is a `stop_gradient` that one might otherwise pass.
+bool stops_a_gradient(const ir::Node& node);
+
 }  // namespace regraft

@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "autodiff/dependence.h"
-#include "autodiff/surrogate.h"
 #include "autodiff/user_kernel.h"
 #include "ir/copy.h"
 #include "ir/order.h"
 #include "ops/elementwise.h"
 #include "ops/list.h"
+#include "ops/surrogate.h"
 
 namespace regraft {
 namespace {

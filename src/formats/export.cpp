@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "autodiff/custom_gradient.h"
 #include "autodiff/gradient.h"
-#include "autodiff/surrogate.h"
 #include "autodiff/user_kernel.h"
 #include "formats/carried_state.h"
 #include "formats/complex_pairs.h"

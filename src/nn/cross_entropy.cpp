@@ -2,6 +2,7 @@
 
 #include "ops/chain_rule.h"
 #include "ops/indexing.h"
+#include "ops/shape.h"
 
 namespace regraft::ops {
 namespace {
@@ -31,7 +32,7 @@ Tensors vjp(const VjpArgs& op) {
 Tensors decompose(const OpArgs& op) {
   const Tensor logs = log_softmax(op.input(0));
   const Tensor labels = op.input(1);
-  if (!is_float(labels.dtype())) return {-squeeze(gather_elements(logs, expand_dims(labels, {-1}), -1), {-1})};
+  if (!is_float(labels.dtype())) return {negative_log_likelihood(logs, labels, -1)};
   return {-sum(labels * where(equal(labels, 0) & isinf(logs), 0, logs), {-1})};
 }
 
@@ -49,6 +50,20 @@ Tensor cross_entropy(Tensor logits, Tensor labels, int64_t axis) {
     };
     return emit(cross_entropy_op, {classes_last(in[0]), classes_last(in[1])});
   });
+}
+
+Tensor negative_log_likelihood(Tensor log_probabilities, Tensor labels, int64_t axis) {
+  return -squeeze(gather_elements(log_probabilities, expand_dims(labels, {axis}), axis), {axis});
+}
+
+WeightedLosses weigh_by_class(Tensor labels, Tensor class_weights, std::optional<int64_t> ignore_index,
+                              const std::function<Tensor(Tensor)>& loss) {
+  const Tensor counts =
+      ignore_index ? not_equal(labels, *ignore_index) : full(graph_of(labels), shape_of(labels), true, DType::boolean);
+  labels = where(counts, labels, 0);
+  const Tensor losses = where(counts, loss(labels), 0);
+  const Tensor weights = class_weights ? where(counts, take(class_weights, labels), 0) : cast(counts, losses.dtype());
+  return {losses * weights, weights};
 }
 
 }  // namespace regraft::ops

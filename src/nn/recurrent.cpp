@@ -3,20 +3,30 @@
 #include "ops/control_flow.h"
 #include "ops/list.h"
 #include "ops/matmul.h"
+#include "ops/reduction.h"
 #include "ops/shape.h"
 #include "ops/slicing.h"
 
 namespace regraft::ops {
 namespace {
 
-enum Input { kSequence, kInputWeights, kRecurrentWeights, kInputBias, kRecurrentBias, kHidden, kMemory, kPeepholes };
+enum RecurrentInput {
+  kSequence,
+  kInputWeights,
+  kRecurrentWeights,
+  kInputBias,
+  kRecurrentBias,
+  kHidden,
+  kMemory,
+  kPeepholes
+};
 
 Tensor times_transposed(Tensor x, Tensor weights) { return matrix_product(x, weights, {.transpose_b = true}); }
 
 /// A layer's loop. Whatever does not depend on the state is computed before it.
-class Layer {
+class RecurrentLoop {
  public:
-  explicit Layer(const OpArgs& op)
+  explicit RecurrentLoop(const OpArgs& op)
       : op_(op), how_(op.params<Recurrent>()), units_(dim_of(op.input(kRecurrentWeights), 1)) {
     const Tensor weights = op.input(kRecurrentWeights);
     // Unless a reset gate scales it, the recurrent bias can be added with the other one.
@@ -26,7 +36,11 @@ class Layer {
       gate_weights_ = gates(weights, 0, 2, 0);
       candidate_weights_ = gates(weights, 2, 3, 0);
     }
-    for (int i = 0; how_.has_peepholes && i < 3; ++i) peepholes_.push_back(gate(op.input(kPeepholes), i));
+    const auto bounded = [limit = how_.clip](Activation activation) {
+      return [=](Tensor x) { return activation(limit ? clip(x, -*limit, *limit) : x); };
+    };
+    cell_ = {bounded(how_.gate), bounded(how_.candidate), how_.output, how_.reset_after, how_.coupled_gates};
+    if (how_.has_peepholes) cell_.peepholes = first_gates(op.input(kPeepholes), 3);
   }
 
   Tensors run() const {
@@ -58,38 +72,25 @@ class Layer {
   Tensor gates(Tensor x, int first, int end, int64_t axis = -1) const {
     return slice(x, {first * units_}, {end * units_}, {axis});
   }
-  Tensor gate(Tensor x, int index) const { return gates(x, index, index + 1); }
-  Tensor bounded(Tensor x) const { return how_.clip ? clip(x, -*how_.clip, *how_.clip) : x; }
-  Tensor recurrent_product(Tensor hidden) const { return times_transposed(hidden, op_.input(kRecurrentWeights)); }
+  Tensors first_gates(Tensor x, int count) const {
+    Tensors each;
+    for (int i = 0; i < count; ++i) each.push_back(gates(x, i, i + 1));
+    return each;
+  }
 
   Tensors step(Tensor input, const Tensors& state) const {
-    switch (how_.cell) {
-      case RecurrentCell::lstm: return lstm_step(input + recurrent_product(state[0]), state[1]);
-      case RecurrentCell::gru: return {gru_step(input, state[0])};
-      default: return {how_.candidate(bounded(input + recurrent_product(state[0])))};
+    Tensor product = times_transposed(state[0], gate_weights_ ? gate_weights_ : op_.input(kRecurrentWeights));
+    if (how_.cell == RecurrentCell::simple) return {cell_.candidate(input + product)};
+    if (how_.cell == RecurrentCell::lstm) {
+      const CellStep::Lstm next = cell_.lstm(first_gates(input + product, 4), state[1]);
+      return {next.hidden, next.memory};
     }
-  }
-
-  Tensor gru_step(Tensor input, Tensor hidden) const {
-    const Tensor product = resets_after() ? recurrent_product(hidden) + op_.input(kRecurrentBias)
-                                          : times_transposed(hidden, gate_weights_);
-    const Tensor update = how_.gate(bounded(gate(input, 0) + gate(product, 0)));
-    const Tensor reset = how_.gate(bounded(gate(input, 1) + gate(product, 1)));
-    const Tensor recalled =
-        resets_after() ? reset * gate(product, 2) : times_transposed(reset * hidden, candidate_weights_);
-    const Tensor candidate = how_.candidate(bounded(gate(input, 2) + recalled));
-    return candidate + update * (hidden - candidate);
-  }
-
-  Tensors lstm_step(Tensor total, Tensor memory) const {
-    const auto opening = [&](int index, Tensor seen) {
-      return how_.gate(
-          bounded(peepholes_.empty() ? gate(total, index) : gate(total, index) + peepholes_[index] * seen));
+    if (resets_after()) product = product + op_.input(kRecurrentBias);
+    const auto recall = [&](int gate, Tensor hidden) {
+      return gate == 2 && !resets_after() ? times_transposed(hidden, candidate_weights_)
+                                          : gates(product, gate, gate + 1);
     };
-    const Tensor admit = opening(0, memory);
-    const Tensor keep = how_.coupled_gates ? 1 - admit : opening(2, memory);
-    const Tensor next = keep * memory + admit * how_.candidate(bounded(gate(total, 3)));
-    return {opening(1, next) * how_.output(next), next};
+    return {cell_.gru(first_gates(input, 3), state[0], recall).hidden};
   }
 
   const OpArgs& op_;
@@ -98,7 +99,7 @@ class Layer {
   Tensor projected_;
   Tensor gate_weights_;
   Tensor candidate_weights_;
-  Tensors peepholes_;
+  CellStep cell_;
 };
 
 Types infer_recurrent(const InferArgs& op) {
@@ -128,32 +129,35 @@ Types infer_recurrent(const InferArgs& op) {
   return outputs;
 }
 
-std::string to_string(const Activation& activation) {
-  constexpr const char* kNames[] = {"sigmoid",     "tanh",         "relu",       "softsign",
-                                    "softplus",    "affine",       "leaky_relu", "thresholded_relu",
-                                    "scaled_tanh", "hard_sigmoid", "elu"};
-  const std::string name = kNames[static_cast<int>(activation.kind)];
-  return activation.kind < Activation::Kind::affine ? name
-                                                    : text("{}({}, {})", name, activation.alpha, activation.beta);
+/// `x[steps[t, b], b]`.
+Tensor take_steps(Tensor x, Tensor steps) {
+  return take(merge_axes(x, 0, 2), steps * dim_of(x, 1) + iota(dim_of(x, 1)));
 }
 
 }  // namespace
 
-Tensor Activation::operator()(Tensor x) const {
-  switch (kind) {
-    case Kind::sigmoid: return sigmoid(x);
-    case Kind::tanh: return tanh(x);
-    case Kind::relu: return relu(x);
-    case Kind::softsign: return x / (1 + abs(x));
-    case Kind::softplus: return softplus(x);
-    case Kind::affine: return alpha * x + beta;
-    case Kind::leaky_relu: return where(x > 0, x, alpha * x);
-    case Kind::thresholded_relu: return where(x > alpha, x, 0);
-    case Kind::scaled_tanh: return alpha * tanh(beta * x);
-    case Kind::hard_sigmoid: return clip(alpha * x + beta, 0, 1);
-    // The inner choice keeps an overflow on the side that is not taken out of the gradient.
-    default: return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)));
-  }
+CellStep::Lstm CellStep::lstm(const Tensors& sums, Tensor memory) const {
+  const auto opening = [&](int i, Tensor seen) {
+    return gate(peepholes.empty() ? sums[i] : sums[i] + peepholes[i] * seen);
+  };
+  Lstm next;
+  next.input_gate = opening(0, memory);
+  next.candidate = candidate(sums[3]);
+  next.forget_gate = coupled_gates ? 1 - next.input_gate : opening(2, memory);
+  next.memory = next.forget_gate * memory + next.input_gate * next.candidate;
+  if (memory_clip > 0) next.memory = clip(next.memory, -memory_clip, memory_clip);
+  next.output_gate = opening(1, next.memory);
+  next.activated_memory = output(next.memory);
+  next.hidden = next.output_gate * next.activated_memory;
+  return next;
+}
+
+CellStep::Gru CellStep::gru(const Tensors& inputs, Tensor hidden,
+                            const std::function<Tensor(int, Tensor)>& recall) const {
+  const Tensor update = gate(inputs[0] + recall(0, hidden));
+  const Tensor reset = gate(inputs[1] + recall(1, hidden));
+  const Tensor proposed = candidate(inputs[2] + (reset_after ? reset * recall(2, hidden) : recall(2, reset * hidden)));
+  return {reset, update, proposed, proposed + update * (hidden - proposed)};
 }
 
 int64_t gate_count(RecurrentCell cell) {
@@ -177,10 +181,18 @@ Attributes Recurrent::describe() const {
 constinit const OpDef recurrent_op{
     .name = "recurrent",
     .infer = infer_recurrent,
-    .decompose = [](const OpArgs& op) { return Layer(op).run(); },
+    .decompose = [](const OpArgs& op) { return RecurrentLoop(op).run(); },
 };
 
 RecurrentOutputs recurrent(RecurrentInputs inputs, Recurrent how) {
+  if (const Tensor mask = std::exchange(inputs.mask, {})) {
+    // The op knows only lengths, while a mask may have holes. So the steps that count are first moved to the front.
+    const Tensor seen = running_sum(cast(mask, DType::int64), 0, false, std::exchange(how.reverse, false));
+    inputs.x = take_steps(inputs.x, argsort(where(mask, seen, dim_of(seen, 0) + 1), 0));
+    inputs.lengths = sum(mask, {0});
+    const auto [sequence, hidden, memory] = recurrent(inputs, how);
+    return {take_steps(sequence, maximum(seen - 1, 0)), hidden, memory};
+  }
   ir::Graph& graph = graph_of(inputs.x);
   const bool is_lstm = how.cell == RecurrentCell::lstm;
   if (!is_lstm && (inputs.memory || inputs.peepholes)) fail("only an LSTM has a memory and peepholes");
@@ -204,6 +216,23 @@ RecurrentOutputs recurrent(RecurrentInputs inputs, Recurrent how) {
 
   const Tensors outputs = emit_many(graph, recurrent_op, operands, how);
   return {outputs[0], outputs[1], is_lstm ? outputs[2] : Tensor()};
+}
+
+Tensor reorder_gates(Tensor rows, const Axes& order) {
+  const Tensors gates = split(rows, std::ssize(order));
+  std::vector<Operand> reordered;
+  for (const int64_t gate : order) reordered.emplace_back(gates[gate]);
+  return concatenate(reordered);
+}
+
+RecurrentInputs with_keras_weights(RecurrentCell cell, Tensor x, Tensor kernel, Tensor recurrent_kernel, Tensor bias) {
+  // An LSTM's are the input, forget, candidate and output gates.
+  const auto in_order = [&](Tensor rows) {
+    return rows && cell == RecurrentCell::lstm ? reorder_gates(rows, {0, 3, 1, 2}) : rows;
+  };
+  const bool has_two = bias && bias.rank() == 2;
+  return {x, in_order(transpose(kernel, {1, 0})), in_order(transpose(recurrent_kernel, {1, 0})),
+          in_order(has_two ? take(bias, 0) : bias), has_two ? take(bias, 1) : Tensor()};
 }
 
 }  // namespace regraft::ops

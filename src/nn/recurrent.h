@@ -1,35 +1,12 @@
 #pragma once
 
-#include "ops/builder.h"
+#include "nn/activation.h"
 
 // Recurrent layers, each running in one direction. They are composites whose decomposition is a loop.
 namespace regraft::ops {
 
 /// The inputs are those of RecurrentInputs that are present, in its order; the outputs are RecurrentOutputs.
 extern const OpDef recurrent_op;
-
-/// An elementwise function that a recurrent layer may be set up with.
-struct Activation {
-  enum class Kind : uint8_t {
-    sigmoid,
-    tanh,
-    relu,
-    softsign,
-    softplus,
-    affine,            ///< alpha * x + beta
-    leaky_relu,        ///< x above zero, else alpha * x
-    thresholded_relu,  ///< x above alpha, else 0
-    scaled_tanh,       ///< alpha * tanh(beta * x)
-    hard_sigmoid,      ///< alpha * x + beta, clipped to [0, 1]
-    elu,               ///< x above zero, else alpha * (exp(x) - 1)
-  };
-  Kind kind;
-  double alpha = 0;
-  double beta = 0;
-
-  bool operator==(const Activation&) const = default;
-  Tensor operator()(Tensor x) const;
-};
 
 /// The kind of cell, which also says how the rows of the weights are grouped into gates.
 enum class RecurrentCell : uint8_t {
@@ -74,6 +51,9 @@ struct RecurrentInputs {
   Tensor peepholes = {};  ///< [3 * units], for an LSTM's input, output and forget gates
   /// [batch] integers. Steps past a sequence's length give zeros and leave its state alone.
   Tensor lengths = {};
+  /// [steps, batch] booleans, in place of lengths. A masked step repeats the one before it, and is unspecified if none
+  /// has counted yet.
+  Tensor mask = {};
 };
 
 struct RecurrentOutputs {
@@ -83,5 +63,35 @@ struct RecurrentOutputs {
 };
 
 RecurrentOutputs recurrent(RecurrentInputs inputs, Recurrent how);
+
+/// Puts the gates along the first axis in this order.
+Tensor reorder_gates(Tensor rows, const Axes& order);
+/// From Keras's kernels, whose gates are columns, and its bias, which may be null or have a second, recurrent row.
+RecurrentInputs with_keras_weights(RecurrentCell cell, Tensor x, Tensor kernel, Tensor recurrent_kernel, Tensor bias);
+
+/// One step of a cell, whatever products feed its gates.
+struct CellStep {
+  struct Lstm {
+    Tensor input_gate, memory, forget_gate, output_gate, candidate, activated_memory, hidden;
+  };
+  struct Gru {
+    Tensor reset_gate, update_gate, candidate, hidden;
+  };
+
+  /// `sums` has what arrives at each gate.
+  Lstm lstm(const Tensors& sums, Tensor memory) const;
+  /// `inputs` has what the sequence gives each gate, and `recall(gate, hidden)` what a state does.
+  Gru gru(const Tensors& inputs, Tensor hidden, const std::function<Tensor(int, Tensor)>& recall) const;
+
+  // As in Recurrent.
+  std::function<Tensor(Tensor)> gate = sigmoid;
+  std::function<Tensor(Tensor)> candidate = Activation{Activation::Kind::tanh};
+  std::function<Tensor(Tensor)> output = candidate;
+  bool reset_after = false;
+  bool coupled_gates = false;
+  Tensors peepholes = {};
+  /// Bounds an LSTM's memory, if it is above 0.
+  double memory_clip = 0;
+};
 
 }  // namespace regraft::ops

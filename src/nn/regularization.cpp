@@ -6,6 +6,7 @@
 
 #include "ir/order.h"
 #include "ops/elementwise.h"
+#include "ops/operands.h"
 #include "ops/shape.h"
 
 namespace regraft::ops {
@@ -15,8 +16,6 @@ using Term = TrainingTerms::Term;
 
 /// Keras's `epsilon()`.
 constexpr double kEpsilon = 1e-7;
-
-Tensor widened(Tensor x) { return to_tensor(graph_of(x), x, promote(x.dtype(), DType::float32)); }
 
 double number(const Formula& formula, const std::string& option) {
   if (const auto entry = formula.options.find(option); entry != formula.options.end()) {

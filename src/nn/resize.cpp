@@ -94,10 +94,7 @@ class AxisResampler {
     const Tensor stretch = how_.antialias ? maximum(1 / scale_, 1) : Tensor();
     auto [pixels, weights] = taps_around(positions, how_.method, how_.cubic_coefficient, stretch);
     if (how_.exclude_outside) weights = where((pixels >= 0) & (pixels < input_size_), weights, 0);
-    if (how_.exclude_outside || how_.antialias) {
-      const Tensor total = sum(weights, {0}, keep_dims);
-      weights = weights / where(equal(total, 0), 1, total);
-    }
+    if (how_.exclude_outside || how_.antialias) weights = normalize_taps(weights);
     // A widened filter has taps to spare.
     return filter_axis(x, axis_, {pixels, weights}, how_.antialias ? ~equal(weights, 0) : Tensor());
   }
@@ -162,13 +159,6 @@ Types infer_resize(const InferArgs& op) {
   return {result};
 }
 
-/// Keys's cubic, at a distance of up to 2.
-Tensor cubic_weight(Tensor distance, double a) {
-  const Tensor near = ((a + 2) * distance - (a + 3)) * square(distance) + 1;
-  const Tensor far = a * (((distance - 5) * distance + 8) * distance - 4);
-  return where(distance <= 1, near, far);
-}
-
 Tensor resize_as_pytorch(Tensor x, Tensor sizes, const ResizeOptions& options) {
   const int64_t count = sizes->type().dim(0).size();
   if (count > x.rank()) fail("resize: {} sizes are too many for {}", count, x->type());
@@ -229,7 +219,19 @@ Taps taps_around(Tensor positions, Interpolation method, double cubic_coefficien
   // Not `abs`, whose gradient vanishes at a whole position.
   Tensor distance = where(offsets > 0, offsets - fraction, fraction - offsets);
   if (stretch) distance = minimum(distance / stretch, radius);
-  return {below + offsets, method == Interpolation::cubic ? cubic_weight(distance, cubic_coefficient) : 1 - distance};
+  return {below + offsets,
+          method == Interpolation::cubic ? cubic_weight(distance, 0, -cubic_coefficient) : 1 - distance};
+}
+
+Tensor cubic_weight(Tensor distance, double b, double c) {
+  const Tensor near = ((2 - 1.5 * b - c) * distance + (2 * b + c - 3)) * square(distance) + (1 - b / 3);
+  const Tensor far = square(distance - 2) * ((b / 3 + c) - (b / 6 + c) * distance);
+  return where(distance <= 1, near, far);
+}
+
+Tensor normalize_taps(Tensor weights) {
+  const Tensor total = sum(weights, {0}, keep_dims);
+  return weights / where(equal(total, 0), 1, total);
 }
 
 Tensor filter_axis(Tensor x, int64_t axis, const Taps& taps, Tensor used) {

@@ -68,7 +68,11 @@ struct Taps {
 
 /// For linear or cubic interpolation. `stretch`, a scalar of at least 1, widens the filter without normalising it.
 /// The weights are differentiable in the positions, from the right at a whole one.
-Taps taps_around(Tensor positions, Interpolation method, double cubic_coefficient, Tensor stretch = {});
+Taps taps_around(Tensor positions, Interpolation method, double cubic_coefficient = -0.75, Tensor stretch = {});
+/// The cubics of Mitchell and Netravali, at a distance of up to 2. Keys's has b = 0, and c = -cubic_coefficient.
+Tensor cubic_weight(Tensor distance, double b, double c);
+/// Makes weights add up to 1 over their taps, unless they add up to 0.
+Tensor normalize_taps(Tensor weights);
 
 /// Sums pixels along an axis of `x`, for taps of shape [taps, outputs]. Pixels outside the axis repeat its edge. Taps
 /// that are not `used`, if that is given, add nothing even if the pixel or the gradient is NaN.

@@ -1,15 +1,13 @@
 #pragma once
 
-#include "ops/builder.h"
+#include "nn/resize.h"
+#include "regraft/nn.h"
 
 // Resampling at computed positions, as in spatial transformers.
 namespace regraft::ops {
 
 /// (x, grid). A composite, differentiable in both.
 extern const OpDef grid_sample_op;
-
-/// What lies outside the image.
-enum class Outside : uint8_t { zeros, edge, reflection };
 
 struct GridSampling {
   Interpolation method = Interpolation::linear;
@@ -20,8 +18,11 @@ struct GridSampling {
   Attributes describe() const;
 };
 
-/// As PyTorch's, with any number of spatial axes. `x` is [batch, channels, spatial...]. `grid` is [batch, output
-/// spatial..., coordinates], with coordinates from -1 to 1 and that of the last axis first.
-Tensor grid_sample(Tensor x, Tensor grid, const GridSampling& how);
+/// The grid of coordinates that a batch of affine maps gives for images of this shape.
+Tensor affine_grid(Tensor theta, Tensor shape, bool align_corners);
+
+/// Blends the pixels of `x`, [batch, channels, spatial...], by taps of shape [taps, batch, outputs...] for each spatial
+/// axis. Pixels outside it add nothing, whatever lies at its edge.
+Tensor sample_pixels(Tensor x, const std::vector<Taps>& taps);
 
 }  // namespace regraft::ops

@@ -71,7 +71,7 @@ class Lowering : public Lowerer {
     const size_t known_effects = exit.control_inputs().size();
     try {
       const Tensors outputs = build(node, look_up(node.inputs(), mapping));
-      for (size_t i = known_effects; options_.training && i < exit.control_inputs().size(); ++i)
+      for (size_t i = known_effects; i < exit.control_inputs().size(); ++i)
         ops::pass_out_moved_statistics(*exit.control_inputs()[i]);
       for (size_t i = 0; i < node.output_count(); ++i) {
         const Tensor lowered = i < outputs.size() ? outputs[i] : Tensor();

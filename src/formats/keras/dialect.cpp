@@ -44,7 +44,7 @@ Tensors KerasDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer
     lowerer.note(text("{} trains apart from an equal layer of its name; if they were one, save the model as .keras",
                       node.describe()));
   }
-  return signature_of(node).lowering->lower(Call(node, inputs, lowerer));
+  return signature_of(node).lowering->lower(Call(config_of(node), signature_of(node), node, inputs, lowerer));
 }
 
 std::optional<std::string> KerasDialect::obstacle(const ir::Node& node) const {

@@ -6,7 +6,6 @@
 
 #include "base/limits.h"
 #include "formats/keras/json.h"
-#include "formats/keras/lower/table.h"
 #include "regraft/message.h"
 
 namespace regraft::keras {

@@ -5,12 +5,11 @@
 #include <variant>
 #include <vector>
 
-#include "formats/keras/config.h"
+#include "formats/keras/lower/table.h"
 
 // What a file says of a model, whichever Keras wrote it and in whichever container.
 namespace regraft::keras {
 
-struct Lowering;
 struct Layer;
 
 /// One output of one call of a member of the same model.
@@ -42,15 +41,6 @@ struct Member {
   /// Several models may share it.
   std::shared_ptr<Layer> layer;
   std::vector<Invocation> calls;
-};
-
-struct Weight {
-  /// Such as "kernel" or "forward_layer/bias".
-  std::string name;
-  /// Where a .keras archive keeps it, below the layer's own group.
-  std::string group = {};
-  bool trainable = true;
-  Array value = {};
 };
 
 struct Layer {

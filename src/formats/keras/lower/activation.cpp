@@ -6,34 +6,22 @@ namespace {
 
 using namespace ops;
 
-Tensor relu6(const Call& n, Tensor x) { return n.tensorflow("Relu6", {x}); }
-Tensor leak(const Call& n, double slope) { return n.tensorflow("LeakyRelu", {n.x()}, {{"alpha", slope}}); }
-Tensor leaky_relu(const Call& n) { return leak(n, n.number(n.whichever({"negative_slope", "alpha"}), 0.2)); }
+Tensor leak(const Call& n) { return leaky_relu(n.x(), n.number(n.whichever({"negative_slope", "alpha"}), 0.2)); }
 
 Tensor general_relu(const Call& n) {
   const Tensor x = n.x();
   const double slope = n.number("negative_slope", 0);
   const double threshold = n.number("threshold", 0);
-  if (slope != 0 && threshold == 0 && !n.has("max_value")) return leak(n, slope);
+  if (slope != 0 && threshold == 0 && !n.has("max_value")) return leaky_relu(x, slope);
   Tensor y = threshold == 0 ? relu(x) : where(x > threshold, x, 0);
   if (n.has("max_value"))
-    y = threshold == 0 && n.number("max_value") == 6 ? relu6(n, x) : clip(y, 0, n.number("max_value"));
+    y = threshold == 0 && n.number("max_value") == 6 ? relu6(x) : clip(y, 0, n.number("max_value"));
   return slope == 0 ? y : y - slope * relu(threshold - x);
 }
 
-Tensor elu(const Call& n) {
-  const Tensor y = n.tensorflow("Elu", {n.x()});
-  const double alpha = n.number("alpha", 1);
-  return alpha == 1 ? y : where(n.x() > 0, y, alpha * y);
-}
+Tensor lower_elu(const Call& n) { return elu(n.x(), n.number("alpha", 1), n.number("alpha", 1) == 1); }
 
-Tensor celu(const Call& n) {
-  const double alpha = n.number("alpha", 1);
-  const Tensor is_negative = n.x() < 0;
-  return where(is_negative, alpha * expm1(where(is_negative, n.x(), 0) / alpha), n.x());
-}
-
-Tensor hard_sigmoid(const Call& n) { return n.is_keras2() ? clip(0.2 * n.x() + 0.5, 0, 1) : relu6(n, n.x() + 3) / 6; }
+Tensor hard_sigmoid(const Call& n) { return n.is_keras2() ? clip(0.2 * n.x() + 0.5, 0, 1) : relu6(n.x() + 3) / 6; }
 
 Tensor glu(const Call& n) {
   const Tensors halves = split(n.x(), 2, n.integer("axis", -1));
@@ -64,19 +52,19 @@ Tensor sparsemax(const Call& n) {
   return relu(n.x() - (total - 1) / sum(is_in_support, {axis}, keep_dims));
 }
 
-constexpr Lowering kFunctions[] = {
+constexpr Lowering kActivationFunctions[] = {
     {"linear", unchanged},
     {"relu", unary<relu>},
     {"re_lu", general_relu, "negative_slope max_value threshold"},
-    {"relu6", [](const Call& n) { return relu6(n, n.x()); }},
-    {"leaky_relu", leaky_relu, "negative_slope alpha"},
-    {"elu", elu, "alpha"},
-    {"celu", celu, "alpha"},
-    {"selu", [](const Call& n) { return n.tensorflow("Selu", {n.x()}); }},
+    {"relu6", unary<relu6>},
+    {"leaky_relu", leak, "negative_slope alpha"},
+    {"elu", lower_elu, "alpha"},
+    {"celu", [](const Call& n) { return celu(n.x(), n.number("alpha", 1)); }, "alpha"},
+    {"selu", unary<selu>},
     {"gelu", [](const Call& n) { return gelu(n.x(), n.flag("approximate")); }, "approximate"},
-    {"silu swish", [](const Call& n) { return n.x() * sigmoid(n.x()); }},
-    {"hard_silu hard_swish", [](const Call& n) { return n.x() * relu6(n, n.x() + 3) / 6; }},
-    {"mish", [](const Call& n) { return n.x() * tanh(softplus(n.x())); }},
+    {"silu swish", [](const Call& n) { return silu(n.x()); }},
+    {"hard_silu hard_swish", [](const Call& n) { return n.x() * relu6(n.x() + 3) / 6; }},
+    {"mish", unary<mish>},
     {"glu", glu, "axis"},
     {"sigmoid", unary<sigmoid>},
     {"hard_sigmoid", hard_sigmoid},
@@ -84,7 +72,7 @@ constexpr Lowering kFunctions[] = {
     {"sparse_sigmoid", unary<sparse_sigmoid>},
     {"tanh", unary<tanh>},
     {"hard_tanh", [](const Call& n) { return clip(n.x(), -1, 1); }},
-    {"softsign", [](const Call& n) { return n.tensorflow("Softsign", {n.x()}); }},
+    {"softsign", unary<softsign>},
     {"softplus", unary<softplus>},
     {"sparse_plus", unary<sparse_plus>},
     {"squareplus", [](const Call& n) { return (n.x() + sqrt(square(n.x()) + n.number("b", 4))) / 2; }, "b"},
@@ -101,27 +89,27 @@ constexpr Lowering kFunctions[] = {
 };
 
 Tensor softmax_layer(const Call& n) {
-  return masked_softmax(n.x(), n.integers("axis", axis_range(0, n.x().rank())), n.tensor("mask"),
-                        softmax_style(n, "robust_masking"));
+  return masked_softmax(n.x(), softmax_mask(n, n.tensor("mask"), n.x(), "robust_masking"),
+                        n.integers("axis", axis_range(0, n.x().rank())));
 }
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kActivationLayers[] = {
     {"Activation", [](const Call& n) { return identity(activate(n, n.x())); }, "activation",
      [](const Config& config, Masks masks) {
        return (config.word("activation", "linear") == "linear" ? returns_input : passes_mask)(config, masks);
      }},
     {"ReLU", general_relu, "max_value negative_slope threshold", passes_mask},
-    {"LeakyReLU", leaky_relu, "negative_slope alpha", passes_mask},
+    {"LeakyReLU", leak, "negative_slope alpha", passes_mask},
     {"PReLU", [](const Call& n) { return relu(n.x()) - n.weight("alpha") * relu(-n.x()); }, "shared_axes", passes_mask,
      [](const Config&) { return Weights{{"alpha"}}; }},
-    {"ELU", elu, "alpha", passes_mask},
+    {"ELU", lower_elu, "alpha", passes_mask},
     {"ThresholdedReLU", [](const Call& n) { return where(n.x() > n.number("theta"), n.x(), 0); }, "theta", passes_mask},
     {"Softmax", softmax_layer, "mask axis robust_masking", reads_and_passes_mask},
 };
 
 }  // namespace
 
-Lowerings activation_functions() { return kFunctions; }
-Lowerings activation_layers() { return kLayers; }
+Lowerings activation_functions() { return kActivationFunctions; }
+Lowerings activation_layers() { return kActivationLayers; }
 
 }  // namespace regraft::keras

@@ -10,12 +10,10 @@ namespace {
 
 using namespace ops;
 
-/// A list of sizes, some of which may be tensors.
-Sizes sizes_in(const Call& n, std::initializer_list<std::string_view> names) {
-  for (const std::string_view name : names) {
-    if (n.tensor(name)) return {n.operand(name)};
-  }
-  return n.integers(n.whichever(names));
+/// A list of sizes, some of which may be tensors, under either name.
+Sizes sizes_in(const Call& n, std::string_view name, std::string_view other) {
+  if (n.tensor(name) || n.tensor(other)) return {n.operand(n.tensor(name) ? name : other)};
+  return n.integers(n.whichever({name, other}));
 }
 
 /// Reads subscripts as Python spells them. Each question mark takes the next tensor of the argument "key".
@@ -59,16 +57,15 @@ Tensor get_item(const Call& n) {
   return index(n.x(), subscripts);
 }
 
-Tensor permute(const Call& n) {
-  Axes reversed = axis_range(0, n.x().rank());
-  std::ranges::reverse(reversed);
-  return transpose(n.x(), n.integers(n.whichever({"axes", "perm"}), reversed));
+Tensor permute_axes(const Call& n) {
+  const std::string_view option = n.whichever({"axes", "perm"});
+  return n.has(option) ? transpose(n.x(), n.integers(option)) : reverse_axes(n.x());
 }
 
 Tensor squeeze_axes(const Call& n) {
   // To TensorFlow, an empty list is as none.
   if (n.has("axis") && !(n.is_keras2() && n.integers("axis").empty())) return squeeze(n.x(), n.integers("axis"));
-  return n.tensorflow("Squeeze", {n.x()});
+  return squeeze_all(n.x());
 }
 
 template <Tensor (*Join)(const std::vector<Operand>&, int64_t)>
@@ -87,10 +84,7 @@ Tensors split_up(const Call& n) {
     return split(x, n.integer(option), axis);
   }
   Shape bounds = n.integers(option);
-  if (n.is_keras2()) {
-    const Tensor lengths = to_vector(n.graph(), bounds);
-    return split_sizes(x, where(equal(lengths, -1), dim_of(x, axis) - sum(lengths) - 1, lengths), axis);
-  }
+  if (n.is_keras2()) return split_with_rest(x, to_vector(n.graph(), bounds), axis);
   bounds.insert(bounds.begin(), 0);
   bounds.push_back(kPastEnd);
   Tensors parts;
@@ -104,11 +98,8 @@ Tensors unstack(const Call& n) {
   return parts;
 }
 
-Tensor repeat_each(const Call& n) {
-  const Tensor x = n.has("axis") ? n.x() : reshape(n.x(), {-1});
-  const int64_t axis = n.integer("axis", 0);
-  const int64_t count = n.integer("repeats");
-  return take(x, truncate_divide(iota(dim_of(x, axis) * count), std::max<int64_t>(count, 1)), axis);
+Tensor repeat_elements(const Call& n) {
+  return repeat_each(n.has("axis") ? n.x() : flatten(n.x()), n.integer("repeats"), n.integer("axis", 0));
 }
 
 Tensor pad_out(const Call& n) {
@@ -150,21 +141,13 @@ Tensor filled(const Call& n) {
   return full(n.graph(), shape_of(n.x()), Value, n.has("dtype") ? parse_dtype(n.word("dtype")) : n.x().dtype());
 }
 
-constexpr Lowering kFunctions[] = {
+constexpr Lowering kArrayFunctions[] = {
     {"get_item getitem", get_item, "key"},
-    {"reshape",
-     [](const Call& n) {
-       return reshape(n.x(), sizes_in(n, {"newshape", "shape"}));
-     },
-     "newshape shape"},
-    {"broadcast_to", [](const Call& n) { return broadcast_to(n.x(), sizes_in(n, {"shape"})); }, "shape"},
-    {"tile",
-     [](const Call& n) {
-       return tile(n.x(), sizes_in(n, {"repeats", "multiples"}));
-     },
-     "repeats multiples"},
+    {"reshape", [](const Call& n) { return reshape(n.x(), sizes_in(n, "newshape", "shape")); }, "newshape shape"},
+    {"broadcast_to", [](const Call& n) { return broadcast_to(n.x(), sizes_in(n, "shape", "shape")); }, "shape"},
+    {"tile", [](const Call& n) { return tile(n.x(), sizes_in(n, "repeats", "multiples")); }, "repeats multiples"},
     {"ravel", [](const Call& n) { return reshape(n.x(), {-1}); }},
-    {"transpose", permute, "axes perm"},
+    {"transpose", permute_axes, "axes perm"},
     {"swapaxes", [](const Call& n) { return swapaxes(n.x(), n.integer("axis1"), n.integer("axis2")); }, "axis1 axis2"},
     {"moveaxis", [](const Call& n) { return moveaxis(n.x(), n.integer("source"), n.integer("destination")); },
      "source destination"},
@@ -177,7 +160,7 @@ constexpr Lowering kFunctions[] = {
     {"flip reverse", [](const Call& n) { return flip(n.x(), n.integers("axis", axis_range(0, n.x().rank()))); },
      "axis"},
     {"roll", [](const Call& n) { return roll(n.x(), n.integer("shift"), n.integer("axis")); }, "shift axis"},
-    {"repeat", repeat_each, "repeats axis"},
+    {"repeat", repeat_elements, "repeats axis"},
     {"pad", pad_out, "constant_values pad_width paddings mode"},
     {"take gather", gather, "indices axis batch_dims"},
     {"take_along_axis", [](const Call& n) { return take_along_axis(n.x(), n.operand("indices"), n.integer("axis")); },
@@ -193,6 +176,6 @@ constexpr Lowering kFunctions[] = {
 
 }  // namespace
 
-Lowerings array_functions() { return kFunctions; }
+Lowerings array_functions() { return kArrayFunctions; }
 
 }  // namespace regraft::keras

@@ -9,14 +9,6 @@ namespace {
 
 using namespace ops;
 
-/// Either may be null.
-Tensor both(Tensor a, Tensor b) { return a && b ? a & b : a ? a : b; }
-
-/// How far each query lies after each key, as a matrix.
-Tensor distances(Tensor queries, Tensor keys, int64_t axis) {
-  return expand_dims(iota(dim_of(queries, axis)), {1}) - iota(dim_of(keys, axis));
-}
-
 /// MultiHeadAttention, and GroupQueryAttention, whose keys and values have fewer heads than its queries.
 class Heads {
  public:
@@ -34,23 +26,23 @@ class Heads {
     order_.push_back(rank);
   }
 
-  Tensors attend() const {
+  Tensors results() const {
     const Tensor queries = project(n_.x(), "query", 1);
     const double depth = static_cast<double>(n_.integer(n_.whichever({"key_dim", "head_dim"})));
     expect_size(n_.weight("query/kernel"), -1, static_cast<int64_t>(depth), "key_dim");
     expect_size(n_.weight("query/kernel"), -2, n_.integer(n_.whichever({"num_heads", "num_query_heads"})), "num_heads");
-    const Tensor q = transpose(queries * (1 / std::sqrt(depth)), order_);
+    const Tensor q = transpose(queries, order_);
     const Tensor keys = project(key_, "key", 1);
     const Tensor values = project(value_, "value", 1);
-    const Tensor k = transpose(share_heads(keys), order_);
-    const Tensor v = transpose(share_heads(values), order_);
+    const Tensor k = transpose(keys, order_);
+    const Tensor v = transpose(values, order_);
 
     const Tensor leading = dims_between(q, 0, q.rank() - 1);
-    const Tensor flat_scores = matrix_product(as_matrices(q), as_matrices(k), {.transpose_b = true});
+    const Tensor flat_scores = attention_scores(as_matrices(q), as_matrices(k), 1 / std::sqrt(depth));
     const Tensor weights = normalize(unflatten(flat_scores, {leading, dims_between(k, first_axis(), k.rank() - 1)}));
     const Tensor kept = unflatten(drop_out(n_, weights, n_.number("dropout", 0)), shape_of(flat_scores));
     Tensor y =
-        transpose(unflatten(matmul(kept, as_matrices(v)), {leading, dim_of(v, -1)}), inverse_permutation(order_));
+        transpose(unflatten(attend(kept, as_matrices(v)), {leading, dim_of(v, -1)}), inverse_permutation(order_));
     const Tensor gate = n_.flag("use_gate") ? sigmoid(project(n_.x(), "gate", 1)) : Tensor();
     y = project(gate ? y * gate : y, "attention_output", 2);
     Tensors results = {y, weights, queries, keys, values, y, gate};
@@ -83,12 +75,6 @@ class Heads {
     return reshape(y, {dims_between(x, 0, x.rank() - count), dims_between(kernel, count, kernel.rank())});
   }
 
-  Tensor share_heads(Tensor x) const {
-    if (!n_.has("num_query_heads")) return x;
-    const Tensor heads = to_indices(n_.graph(), n_.integer("num_query_heads"));
-    return take(x, truncate_divide(iota(heads) * dim_of(x, -2), heads), -2);
-  }
-
   /// [batch, queries, keys], or whatever broadcasts to it. Null if all keys are seen.
   Tensor allowed() const {
     const auto mask_of = [&](std::string_view slot, const Axes& new_axes) {
@@ -97,20 +83,23 @@ class Heads {
     };
     // From 3.8 on, MultiHeadAttention takes only the mask that its query carries.
     const bool is_given = n_.tensor("query_mask") && (n_.op() != "MultiHeadAttention" || n_.version() < Version{3, 8});
-    Tensor mask = both(mask_of(is_given ? "query_mask" : "mask", {-1}),
-                       both(mask_of("value_mask", {-2}), mask_of("key_mask", {-2})));
-    const auto within = [&](Tensor matrix) { mask = both(mask, expand_dims(matrix, {0})); };
-    if (n_.flag("use_causal_mask")) within(distances(n_.x(), value_, 1) >= 0);
-    if (n_.has("sliding_window")) within(abs(distances(n_.x(), value_, 1)) < n_.integer("sliding_window"));
+    Tensor mask = both_masks(mask_of(is_given ? "query_mask" : "mask", {-1}),
+                             both_masks(mask_of("value_mask", {-2}), mask_of("key_mask", {-2})));
+    KeyRange range;
+    if (n_.has("sliding_window")) range.behind = range.ahead = n_.integer("sliding_window") - 1;
+    if (n_.flag("use_causal_mask")) range.ahead = 0;
+    if (range.ahead)
+      mask = both_masks(mask, expand_dims(visible_keys(dim_of(n_.x(), 1), dim_of(value_, 1), range), {0}));
     // By itself, Keras 2 lets it weigh the keys.
-    return !mask && n_.is_keras2() ? n_.tensor("attention_mask") : both(mask, mask_of("attention_mask", {}));
+    return !mask && n_.is_keras2() ? n_.tensor("attention_mask") : both_masks(mask, mask_of("attention_mask", {}));
   }
 
   Tensor normalize(Tensor scores) const {
     Tensor mask = allowed();
     while (mask && mask.rank() < scores.rank()) mask = expand_dims(mask, {-2 * std::ssize(axes_) - 1});
-    const SoftmaxStyle style = is_plain() ? SoftmaxStyle{} : softmax_style(n_, "softmax_robust_masking");
-    return masked_softmax(scores, axis_range(scores.rank() - std::ssize(axes_), scores.rank()), mask, style);
+    return masked_softmax(
+        scores, is_plain() ? finite_mask(mask, scores) : softmax_mask(n_, mask, scores, "softmax_robust_masking"),
+        axis_range(scores.rank() - std::ssize(axes_), scores.rank()));
   }
 
   const Call& n_;
@@ -138,14 +127,16 @@ std::vector<std::string> projected(const Config& config) {
 }
 
 /// The first argument is the queries, the values and perhaps the keys.
-Tensors attend(const Call& n, Tensor (*score)(const Call&, Tensor, Tensor)) {
+Tensors attend_by(const Call& n, Tensor (*score)(const Call&, Tensor, Tensor)) {
   const Tensor queries = n.x(0);
   const Tensor values = n.x(1);
   Tensor mask = n.mask(1) ? expand_dims(n.mask(1), {-2}) : Tensor();
-  if (n.flag("use_causal_mask") || n.flag("causal")) mask = both(mask, distances(queries, values, -2) >= 0);
+  if (n.flag("use_causal_mask") || n.flag("causal"))
+    mask = both_masks(mask, visible_keys(dim_of(queries, -2), dim_of(values, -2), {.ahead = 0}));
   const bool is_exact = n.version() >= Version{3, 16};
-  Tensor weights = masked_softmax(score(n, queries, n.xs().back()), {-1}, mask, {!is_exact, is_exact});
-  weights = drop_out(n, weights, n.number("dropout", 0));
+  const Tensor scores = score(n, queries, n.xs().back());
+  const Tensor weights =
+      drop_out(n, masked_softmax(scores, finite_mask(mask, scores, !is_exact, is_exact)), n.number("dropout", 0));
   const Tensor y = matmul(weights, values);
   return {n.mask(0) ? where(expand_dims(n.mask(0), {-1}), y, 0) : y, weights};
 }
@@ -184,19 +175,19 @@ constexpr std::string_view kWithHeads =
 constexpr std::string_view kWithoutHeads =
     "mask training return_attention_scores use_causal_mask use_scale score_mode dropout causal";
 
-constexpr Lowering kLayers[] = {
-    {"MultiHeadAttention", [](const Call& n) { return Heads(n).attend(); }, kWithHeads, takes_masks, projections,
+constexpr Lowering kAttentionLayers[] = {
+    {"MultiHeadAttention", [](const Call& n) { return Heads(n).results(); }, kWithHeads, takes_masks, projections,
      output_count, Operands::all(), projected},
-    {"GroupQueryAttention GroupedQueryAttention", [](const Call& n) { return Heads(n).attend(); }, kWithHeads,
+    {"GroupQueryAttention GroupedQueryAttention", [](const Call& n) { return Heads(n).results(); }, kWithHeads,
      reads_and_passes_mask, projections, output_count, Operands::all(), projected},
-    {"Attention", [](const Call& n) { return attend(n, luong_scores); }, kWithoutHeads, reads_and_passes_mask,
+    {"Attention", [](const Call& n) { return attend_by(n, luong_scores); }, kWithoutHeads, reads_and_passes_mask,
      score_weights, output_count},
-    {"AdditiveAttention", [](const Call& n) { return attend(n, bahdanau_scores); }, kWithoutHeads,
+    {"AdditiveAttention", [](const Call& n) { return attend_by(n, bahdanau_scores); }, kWithoutHeads,
      reads_and_passes_mask, score_weights, output_count},
 };
 
 }  // namespace
 
-Lowerings attention_layers() { return kLayers; }
+Lowerings attention_layers() { return kAttentionLayers; }
 
 }  // namespace regraft::keras

@@ -1,14 +1,9 @@
 #include "formats/keras/lower/call.h"
 
 #include <algorithm>
-
-#include "formats/keras/dialect.h"
-#include "formats/tf/lower/table.h"
+#include "ops/operands.h"
 
 namespace regraft::keras {
-
-Call::Call(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer)
-    : Config(config_of(node)), node_(&node), inputs_(&inputs), lowerer_(&lowerer) {}
 
 Call Call::part(std::string_view name) const {
   Call inner = *this;
@@ -21,8 +16,6 @@ Call Call::on(Tensor x) const {
   other.x_ = x;
   return other;
 }
-
-bool Call::is_training() const { return config_of(*node_).flag("training", is_run_training()); }
 
 Tensor Call::x(size_t item) const {
   const Tensors items = xs();
@@ -41,13 +34,13 @@ Tensors Call::xs() const {
 }
 
 Tensor Call::to_compute_dtype(Tensor x) const {
-  if (!is_float(x.dtype()) || signature_of(*node_).is_function || !has("dtype") || !flag("autocast", true)) return x;
+  if (!is_float(x.dtype()) || signature_->is_function || !has("dtype") || !flag("autocast", true)) return x;
   const DType dtype = dtype_of_policy(word("dtype"));
   return is_float(dtype) ? ops::to_tensor(graph(), x, dtype) : x;
 }
 
 Tensors Call::tensors(std::string_view slot) const {
-  const std::vector<std::string>& slots = signature_of(*node_).slots;
+  const std::vector<std::string>& slots = signature_->slots;
   Tensors found;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (slots[i] == slot) found.push_back((*inputs_)[i]);
@@ -76,11 +69,6 @@ Tensor Call::weight(std::string_view name) const {
   const Tensor found = stored(name);
   if (!found) fail("it has no weight {}", quote(prefix() + std::string(name)));
   return to_compute_dtype(found);
-}
-
-Tensor Call::tensorflow(std::string_view op, const Tensors& inputs, Attributes attrs) const {
-  const ir::Node node(node_->graph(), {.op = std::string(op), .attrs = std::move(attrs)}, node_->id());
-  return tf::find_lowering(op)->lower(tf::TfNode(node, inputs, *lowerer_))[0];
 }
 
 DType dtype_of_policy(std::string_view policy) {

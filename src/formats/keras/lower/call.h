@@ -1,17 +1,17 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-
 #include "formats/keras/config.h"
-#include "nn/all.h"
+#include "formats/keras/signature.h"
+#include "formats/lowering.h"
+#include "regraft/ops.h"
 
 namespace regraft::keras {
 
 /// A call of a layer as its lowering sees it: its options, and its inputs already lowered.
 class Call : public Config {
  public:
-  Call(const ir::Node& node, const Tensors& inputs, Lowerer& lowerer);
+  Call(const Config& layer, const Signature& signature, const ir::Node& node, const Tensors& inputs, Lowerer& lowerer)
+      : Config(layer), layer_(layer), signature_(&signature), node_(&node), inputs_(&inputs), lowerer_(&lowerer) {}
 
   Call part(std::string_view name) const;
   /// The same call with another first argument.
@@ -22,7 +22,7 @@ class Call : public Config {
   Lowerer& lowerer() const { return *lowerer_; }
   size_t output_count() const { return node_->output_count(); }
   /// The mode of the run, unless the model fixed that of this call.
-  bool is_training() const;
+  bool is_training() const { return layer_.flag("training", is_run_training()); }
   bool is_run_training() const { return lowerer_->training(); }
 
   /// The first argument, or an item of it. As in Keras, a layer converts floats to the dtype that it computes in.
@@ -45,10 +45,10 @@ class Call : public Config {
   /// In its own dtype, or null if the layer has none of this name.
   Tensor stored(std::string_view name) const { return tensor(prefix() + std::string(name)); }
 
-  /// What a TensorFlow op gives. Keras's functions have its conventions, down to their gradients at ties.
-  Tensor tensorflow(std::string_view op, const Tensors& inputs, Attributes attrs = {}) const;
-
  private:
+  /// The whole layer, of which this may be a part.
+  Config layer_;
+  const Signature* signature_;
   const ir::Node* node_;
   const Tensors* inputs_;
   Lowerer* lowerer_;

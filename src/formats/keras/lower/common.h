@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/keras/lower/table.h"
+#include "nn/all.h"
 
 // What several families of lowerings need.
 namespace regraft::keras {
@@ -12,14 +13,8 @@ Tensor unary(const Call& n) {
 
 inline Tensor unchanged(const Call& n) { return ops::identity(n.x()); }
 
-/// Gives `x`, after checking its rank.
-Tensor with_rank(Tensor x, int rank, std::string_view what = "its input");
 /// Checks that an axis of a weight has the size that an option calls for.
 void expect_size(Tensor weight, int64_t axis, int64_t size, std::string_view option);
-/// A tensor that has a size for each of `axes`, shaped to broadcast against `x`.
-Tensor along_axes(Tensor values, const ops::Axes& axes, Tensor x);
-/// Divides by the Euclidean norm, or by the root of `epsilon` if that is more.
-Tensor l2_normalize(Tensor x, const ops::Axes& axes, double epsilon);
 
 /// As `take`, but Keras 2 does not count a negative index from the end.
 Tensor look_up(const Call& n, Tensor table, const ops::Operand& indices, int64_t axis = 0);
@@ -34,17 +29,10 @@ inline Weights kernel_and_bias(const Config& config) { return with_bias(config, 
 /// From 3.16 on, a mask ends at a recurrent layer or at TimeDistributed.
 inline bool hands_on_masks_of_sequences(const Config& config) { return config.version() < Version{3, 16}; }
 
-/// What a mask rules out scores far below the rest. The ways of doing that differ for a row that is all masked.
-struct SoftmaxStyle {
-  /// The low score is added to the element's own, so that a gradient still reaches it.
-  bool adds = false;
-  /// The row comes out as zeros, and not as equal shares.
-  bool zeroes = false;
-};
-
+/// Keras's low score is finite, so a row that is all masked gets equal shares, unless it `zeroes` them.
+ops::Mask finite_mask(Tensor visible, Tensor scores, bool adds = false, bool zeroes = false);
 /// That of the Softmax layer. `robust_option` is how Keras 2 is asked not to add.
-SoftmaxStyle softmax_style(const Config& config, std::string_view robust_option);
-Tensor masked_softmax(Tensor x, const ops::Axes& axes, Tensor mask, SoftmaxStyle style);
+ops::Mask softmax_mask(const Config& config, Tensor visible, Tensor scores, std::string_view robust_option);
 
 /// In training, zeroes a share of the elements and scales up the others. `shape` is that of the noise.
 Tensor drop_out(const Call& n, Tensor x, double rate, Tensor shape = {});
@@ -59,12 +47,10 @@ Tensor in_channels_last(const Config& config, Tensor x, const std::function<Tens
 ops::Axes spatial_axes(const Config& config, Tensor x);
 /// The window that `strides`, `dilation_rate` and `padding` describe.
 ops::Window window_of(const Config& config, const Shape& kernel);
-/// From Keras's [sizes..., input channels, output channels].
-Tensor to_core_kernel(Tensor kernel);
 /// Convolves a channels-first tensor with a kernel of Keras's shape.
 Tensor apply_kernel(Tensor x, Tensor kernel, const ops::Convolution& how);
 Shape kernel_sizes(Tensor kernel);
 /// As `tf.image.resize`, channels last.
-Tensor resize_images(const Call& n, Tensor images, const ops::Sizes& size, const std::string& method, bool antialias);
+Tensor resize_by_name(const Call& n, Tensor images, const ops::Sizes& size, const std::string& method, bool antialias);
 
 }  // namespace regraft::keras

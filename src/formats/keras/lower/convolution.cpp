@@ -21,13 +21,13 @@ Tensor apply(const Call& n, Tensor kernel, const std::function<Tensor(Tensor)>& 
   const Tensor x = n.x();
   const int batch_axes = x.rank() - kernel.rank() + 1;
   if (batch_axes < 1) fail("a kernel of {} cannot be applied to {}", kernel->type(), x->type());
-  Tensor y = from_channels_first(n, function(to_channels_first(n, batch_axes > 1 ? merge_axes(x, 0, batch_axes) : x)));
-  const int64_t channel_axis = has_channels_first(n) ? 1 : -1;
-  if (n.has("filters"))
-    merge_dims(y->type().dim(channel_axis), n.integer("filters"), "the numbers of kernels and filters");
-  if (n.flag("use_bias", true)) y = y + along_axes(n.weight("bias"), {channel_axis}, y);
-  if (batch_axes > 1) y = reshape(y, {dims_between(x, 0, batch_axes), dims_between(y, 1, y.rank())});
-  return activate(n, y);
+  return activate(n, over_batch_axes(x, batch_axes, [&](Tensor images) {
+                    const Tensor y = from_channels_first(n, function(to_channels_first(n, images)));
+                    const int64_t axis = has_channels_first(n) ? 1 : -1;
+                    if (n.has("filters"))
+                      merge_dims(y->type().dim(axis), n.integer("filters"), "the numbers of kernels and filters");
+                    return n.flag("use_bias", true) ? y + along_axes(n.weight("bias"), {axis}, y) : y;
+                  }));
 }
 
 Tensor convolution(const Call& n) {
@@ -39,7 +39,7 @@ Tensor convolution(const Call& n) {
 /// A kernel of [sizes..., channels, multiplier] is that of a convolution with a group for each channel.
 Tensor convolve_each_channel(const Call& n, Tensor x, Tensor kernel) {
   expect_size(kernel, -1, n.integer("depth_multiplier", 1), "depth_multiplier");
-  const int64_t channels = constant_integers(dim_of(kernel, -2), "the number of channels")[0];
+  const int64_t channels = constant_integer(dim_of(kernel, -2), "the number of channels");
   const Shape sizes = kernel_sizes(kernel);
   return apply_kernel(x, reshape(kernel, {Array(sizes), 1, -1}), {window_of(n, sizes), channels});
 }
@@ -63,34 +63,34 @@ Tensor transposed(const Call& n) {
   const int rank = static_cast<int>(sizes.size());
   const Window window = window_of(n, sizes);
   const bool is_same = window.padding == Padding::same_upper;
+  // What the last pixel adds to a size, where each of the others adds a stride.
+  Shape last;
+  for (int i = 0; i < rank; ++i) {
+    const int64_t reach = (sizes[i] - 1) * window.dilations[i] + 1;
+    last.push_back(is_same ? window.strides[i] : std::max(reach, window.strides[i]));
+    if (n.has("output_padding")) last[i] = (is_same ? reach % 2 : reach) + n.repeated("output_padding", rank)[i];
+  }
   return apply(n, kernel, [&](Tensor x) {
-    std::vector<Operand> shape{dim_of(x, 0), dim_of(kernel, -2)};
-    for (int i = 0; i < rank; ++i) {
-      const int64_t stride = window.strides[i];
-      const int64_t reach = (sizes[i] - 1) * window.dilations[i] + 1;
-      int64_t last = is_same ? stride : std::max(reach, stride);
-      if (n.has("output_padding")) last = (is_same ? reach % 2 : reach) + n.repeated("output_padding", rank)[i];
-      shape.emplace_back((dim_of(x, 2 + i) - 1) * stride + last);
-    }
-    return conv_input_grad(to_tensor(n.graph(), x, kernel.dtype()), to_core_kernel(kernel), Sizes(shape), {window});
+    const Tensor shape = (spatial_size(x) - 1) * Array(window.strides) + Array(last);
+    return conv_transpose_to(as(x, kernel.dtype()), to_weights(kernel), shape, {window});
   });
 }
 
 Weights two_kernels(const Config& config) { return with_bias(config, {{"depthwise_kernel"}, {"pointwise_kernel"}}); }
 
-constexpr std::string_view kOptions =
+constexpr std::string_view kConvolutionOptions =
     "filters kernel_size strides padding data_format dilation_rate groups activation use_bias depth_multiplier "
     "output_padding lora_rank lora_alpha";
 
-constexpr Lowering kLayers[] = {
-    {"Conv1D Conv2D Conv3D", convolution, kOptions, nullptr, kernel_and_bias},
-    {"Conv1DTranspose Conv2DTranspose Conv3DTranspose", transposed, kOptions, nullptr, kernel_and_bias},
-    {"DepthwiseConv1D DepthwiseConv2D", depthwise, kOptions, nullptr, kernel_and_bias},
-    {"SeparableConv1D SeparableConv2D", separable, kOptions, nullptr, two_kernels},
+constexpr Lowering kConvolutionLayers[] = {
+    {"Conv1D Conv2D Conv3D", convolution, kConvolutionOptions, nullptr, kernel_and_bias},
+    {"Conv1DTranspose Conv2DTranspose Conv3DTranspose", transposed, kConvolutionOptions, nullptr, kernel_and_bias},
+    {"DepthwiseConv1D DepthwiseConv2D", depthwise, kConvolutionOptions, nullptr, kernel_and_bias},
+    {"SeparableConv1D SeparableConv2D", separable, kConvolutionOptions, nullptr, two_kernels},
 };
 
 }  // namespace
 
-Lowerings convolution_layers() { return kLayers; }
+Lowerings convolution_layers() { return kConvolutionLayers; }
 
 }  // namespace regraft::keras

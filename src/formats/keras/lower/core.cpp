@@ -73,7 +73,7 @@ MaskFlow mask_of_steps(const Config& config, Masks masks) {
   return hands_on_masks_of_sequences(config) ? remakes_mask(config, masks) : MaskFlow{};
 }
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kCoreLayers[] = {
     {"Dense", dense, "training units activation use_bias lora_rank lora_alpha", passes_mask, kernel_and_bias},
     {"EinsumDense", einsum_dense, "training equation output_shape activation bias_axes lora_rank lora_alpha", nullptr,
      einsum_weights},
@@ -96,6 +96,6 @@ constexpr Lowering kLayers[] = {
 
 }  // namespace
 
-Lowerings core_layers() { return kLayers; }
+Lowerings core_layers() { return kCoreLayers; }
 
 }  // namespace regraft::keras

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "formats/keras/lower/common.h"
+#include "formats/operand_shapes.h"
 
 namespace regraft::keras {
 namespace {
@@ -14,8 +15,10 @@ Tensor binary(const Call& n) {
   return Function(n.operand("x"), n.operand("y"));
 }
 
-Tensor by_tensorflow(const Call& n, std::string_view op) {
-  return n.tensorflow(op, unify(n.graph(), {n.operand("x"), n.operand("y")}));
+template <Tensor (*Function)(Tensor, Tensor)>
+Tensor of_one_dtype(const Call& n) {
+  const Tensors pair = unify(n.graph(), {n.operand("x"), n.operand("y")});
+  return Function(pair[0], pair[1]);
 }
 
 template <Tensor (*Function)(const Operand&, const Operand&)>
@@ -47,9 +50,9 @@ Tensor choose(const Call& n) {
   const Operand if_true = !n.is_keras2() ? n.operand("x1") : xs.size() > 1 ? Operand(xs[1]) : n.array("x");
   const Tensor condition = to_tensor(n.graph(), xs[0], DType::boolean);
   const Tensors sides = unify(n.graph(), {if_true, n.operand(n.is_keras2() ? "y" : "x2")});
-  // In TensorFlow 1, a vector picks whole rows.
-  return n.tensorflow(n.word("function", "") == "compat.v1.where" ? "Select" : "SelectV2",
-                      {condition, sides[0], sides[1]});
+  if (n.word("function", "") != "compat.v1.where") return where(condition, sides[0], sides[1]);
+  check_shapes("*,*", sides);
+  return select_rows(condition, sides[0], sides[1]);
 }
 
 Tensor convert(const Call& n) {
@@ -66,11 +69,11 @@ Tensor add_n(const Call& n) {
   return to_tensor(n.graph(), sum(stack({xs.begin(), xs.end()}), {0}), xs[0].dtype());
 }
 
-Axes axes_of(const Call& n) { return n.integers("axis", axis_range(0, n.x().rank())); }
+Axes reduced_axes(const Call& n) { return n.integers("axis", axis_range(0, n.x().rank())); }
 
 template <Tensor (*Reduce)(Tensor, const Over&, bool)>
 Tensor reduce(const Call& n) {
-  const Tensor y = Reduce(convert(n), axes_of(n), n.flag("keepdims"));
+  const Tensor y = Reduce(convert(n), reduced_axes(n), n.flag("keepdims"));
   // Keras counts in 32 bits, and TensorFlow's mean of integers is one.
   const DType dtype = n.x().dtype();
   if (n.is_keras2() && dtype != DType::boolean) return to_tensor(n.graph(), y, dtype);
@@ -97,7 +100,7 @@ Tensor running(const Call& n) {
   return Run(flat_unless_along_axis(n.on(numbers)), n.integer("axis", 0), n.flag("exclusive"), n.flag("reverse"));
 }
 
-Tensor product(const Call& n) {
+Tensor multiply_matrices(const Call& n) {
   const Tensors pair = unify(n.graph(), {n.operand("x"), n.operand("b")});
   return matmul(n.flag("transpose_a") ? swapaxes(pair[0], -1, -2) : pair[0],
                 n.flag("transpose_b") ? swapaxes(pair[1], -1, -2) : pair[1]);
@@ -110,23 +113,23 @@ Tensor contract(const Call& n) {
 
 Tensor normalize(const Call& n) {
   if (n.integer("order", 2) != 2) unsupported("only the order 2 is supported");
-  return l2_normalize(n.x(), axes_of(n),
+  return l2_normalize(n.x(), reduced_axes(n),
                       n.is_keras2() ? n.number("epsilon", 1e-12) : std::pow(n.number("epsilon", 1e-7), 2));
 }
 
 constexpr std::string_view kReduction = "axis keepdims";
 
-constexpr Lowering kFunctions[] = {
+constexpr Lowering kMathFunctions[] = {
     {"add", binary<add>, "y"},
     {"subtract", binary<subtract>, "y"},
     {"multiply", binary<multiply>, "y"},
     {"divide true_divide truediv", quotient, "y"},
-    {"divide_no_nan", [](const Call& n) { return by_tensorflow(n, "DivNoNan"); }, "y"},
+    {"divide_no_nan", of_one_dtype<divide_no_nan>, "y"},
     {"floor_divide floordiv floor_div", binary<floor_divide>, "y"},
     {"mod floormod", binary<mod>, "y"},
-    {"power pow", [](const Call& n) { return by_tensorflow(n, "Pow"); }, "y"},
-    {"maximum", [](const Call& n) { return by_tensorflow(n, "Maximum"); }, "y"},
-    {"minimum", [](const Call& n) { return by_tensorflow(n, "Minimum"); }, "y"},
+    {"power pow", of_one_dtype<safe_power>, "y"},
+    {"maximum", of_one_dtype<first_maximum>, "y"},
+    {"minimum", of_one_dtype<first_minimum>, "y"},
     {"squared_difference", [](const Call& n) { return square(binary<subtract>(n)); }, "y"},
     {"arctan2", binary<arctan2>, "y"},
     {"add_n", add_n},
@@ -195,13 +198,13 @@ constexpr Lowering kFunctions[] = {
     {"cumsum", running<running_sum>, "axis exclusive reverse"},
     {"cumprod", running<running_product>, "axis exclusive reverse"},
 
-    {"matmul", product, "b transpose_a transpose_b"},
+    {"matmul", multiply_matrices, "b transpose_a transpose_b"},
     {"einsum", contract, "subscripts"},
     {"normalize l2_normalize", normalize, "axis order epsilon"},
 };
 
 }  // namespace
 
-Lowerings math_functions() { return kFunctions; }
+Lowerings math_functions() { return kMathFunctions; }
 
 }  // namespace regraft::keras

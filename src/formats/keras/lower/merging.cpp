@@ -64,14 +64,15 @@ Tensors product(const Call& n) {
   return {are_all_masked ? where(expand_dims(merged_mask(n), {-1}), y, 0) : y, merged_mask(n)};
 }
 
-Tensors extreme(const Call& n, std::string_view op) {
+template <Tensor (*Choose)(Tensor, Tensor)>
+Tensors extreme(const Call& n) {
   const Tensors xs = aligned_inputs(n);
   Tensor y = xs[0];
   Tensor counts = element_mask(n, 0);
   for (size_t i = 1; i < xs.size(); ++i) {
     const Tensor mask = element_mask(n, i);
     const Tensor x = mask ? where(mask, xs[i], y) : xs[i];
-    y = n.tensorflow(op, {counts ? where(counts, y, x) : y, x});
+    y = Choose(counts ? where(counts, y, x) : y, x);
     counts = counts && mask ? counts | mask : Tensor();
   }
   return {y, merged_mask(n)};
@@ -113,19 +114,19 @@ MaskFlow merges_masks(const Config& config, Masks masks) {
   return {.is_read = true, .is_made = config.is_keras2() ? masks.any : masks.all};
 }
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kMergingLayers[] = {
     {"Add", add_all, "", merges_masks},
     {"Average", average, "", merges_masks},
     {"Subtract", difference, "", merges_masks},
     {"Multiply", product, "", merges_masks},
-    {"Maximum", [](const Call& n) { return extreme(n, "Maximum"); }, "", merges_masks},
-    {"Minimum", [](const Call& n) { return extreme(n, "Minimum"); }, "", merges_masks},
+    {"Maximum", extreme<first_maximum>, "", merges_masks},
+    {"Minimum", extreme<first_minimum>, "", merges_masks},
     {"Concatenate", concatenation, "axis", remakes_mask},
     {"Dot", dot, "axes normalize"},
 };
 
 }  // namespace
 
-Lowerings merging_layers() { return kLayers; }
+Lowerings merging_layers() { return kMergingLayers; }
 
 }  // namespace regraft::keras

@@ -10,20 +10,12 @@ namespace {
 
 using namespace ops;
 
-Tensor widened(Tensor x) { return to_tensor(graph_of(x), x, promote(x.dtype(), DType::float32)); }
 Axes axes_of(const Call& n) { return normalize_axes(n.integers("axis", Shape{-1}), n.x().rank()); }
 
-Axes all_but(const Axes& axes, int rank) {
-  Axes others = axis_range(0, rank);
-  std::erase_if(others, [&](int64_t axis) { return std::ranges::count(axes, axis) > 0; });
-  return others;
-}
+Norm norm_of(const Call& n) { return {axes_of(n), n.number("epsilon", 1e-3), n.stored("gamma"), n.stored("beta")}; }
 
-/// Applies gamma and beta, where the layer has them, and goes back to its dtype.
-Tensor scale_and_shift(const Call& n, Tensor y) {
-  if (const Tensor gamma = n.stored("gamma")) y = y * along_axes(gamma, axes_of(n), y);
-  if (const Tensor beta = n.stored("beta")) y = y + along_axes(beta, axes_of(n), y);
-  return n.to_compute_dtype(y);
+Tensor apply_gamma_and_beta(const Call& n, Tensor y) {
+  return scale_and_shift(y, along_axes(n.stored("gamma"), axes_of(n), y), along_axes(n.stored("beta"), axes_of(n), y));
 }
 
 Weights gamma_and_beta(const Config& config) {
@@ -44,7 +36,7 @@ bool is_fused(const Call& n) {
 
 /// As one `move_statistic` for each row of `batches`, in order.
 void move_for_each_step(Tensor running, Tensor batches, double momentum) {
-  const int64_t steps = constant_integers(dim_of(batches, 0), "the number of steps")[0];
+  const int64_t steps = constant_integer(dim_of(batches, 0), "the number of steps");
   const Tensor shares = power(momentum, cast(steps - 1 - iota(dim_of(batches, 0)), batches.dtype()));
   move_statistic(running, matmul(shares / sum(shares), flatten_2d(batches, 1)), std::pow(momentum, steps));
 }
@@ -53,8 +45,7 @@ Tensor normalize_by_batch(const Call& n, Tensor x) {
   for (const char* option : {"renorm", "virtual_batch_size", "adjustment"}) {
     if (n.flag(option)) unsupported("the option {} is not supported in training mode", quote(option));
   }
-  Axes others = all_but(axes_of(n), x.rank());
-  const double epsilon = n.number("epsilon", 1e-3);
+  Norm norm{axes_of(n), norm_of(n).epsilon};
   Tensor mask = n.mask() && !is_fused(n) ? broadcast_to(expand_dims(n.mask(), {-1}), shape_of(x)) : Tensor();
   // The TimeDistributed of Keras 3 calls the layer once for each step. They get an axis of their own, the first.
   const Tensor sequence = n.tensor("sequence");
@@ -64,25 +55,17 @@ Tensor normalize_by_batch(const Call& n, Tensor x) {
     };
     x = by_step(x);
     if (mask) mask = by_step(mask);
-    for (int64_t& axis : others) ++axis;
+    for (int64_t& axis : norm.axes) ++axis;
+    norm.axes.push_back(0);
   }
-  const auto average = [&](Tensor values) {
-    if (!mask) return mean(values, others, keep_dims);
-    return sum(where(mask, values, 0), others, keep_dims) / (sum(cast(mask, x.dtype()), others, keep_dims) + 1e-7);
-  };
-  const Tensor centre = average(x);
-  const Tensor variance = average(square(x - centre));
+  const BatchNormed batch = batch_norm_training(x, norm, mask);
   if (n.is_run_training()) {
-    const Tensor count = cast(count_over(x, others), x.dtype());
-    const auto move = [&](Tensor running, Tensor batch) {
-      const double momentum = std::pow(n.number("momentum", 0.99), n.number("runs", 1));
-      sequence ? move_for_each_step(running, batch, momentum) : move_statistic(running, batch, momentum);
-    };
-    move(n.stored("moving_mean"), centre);
-    move(n.stored("moving_variance"), is_fused(n) ? variance * (count / maximum(count - 1, 1)) : variance);
+    const double momentum = std::pow(n.number("momentum", 0.99), n.number("runs", 1));
+    const auto move = sequence ? move_for_each_step : move_statistic;
+    move(n.stored("moving_mean"), batch.mean, momentum);
+    move(n.stored("moving_variance"), is_fused(n) ? batch.unbiased_variance : batch.variance, momentum);
   }
-  const Tensor y = mask ? (x - centre) / sqrt(variance + epsilon) : standardize(x, others, epsilon);
-  return sequence ? merge_axes(swapaxes(y, 0, 1), 0, 2) : y;
+  return apply_gamma_and_beta(n, sequence ? merge_axes(swapaxes(batch.y, 0, 1), 0, 2) : batch.y);
 }
 
 /// By the run. A call that the model fixed in training mode uses the batch's statistics even where nothing is trained.
@@ -95,12 +78,8 @@ bool is_frozen(const Call& n) {
 Tensor batch_normalization(const Call& n) {
   const Tensor x = widened(n.x());
   if (n.is_training() && n.flag("trainable", true) && !is_frozen(n))
-    return scale_and_shift(n, normalize_by_batch(n, x));
-  Tensor slope = 1 / sqrt(widened(n.stored("moving_variance")) + n.number("epsilon", 1e-3));
-  if (n.stored("gamma")) slope = slope * n.stored("gamma");
-  const Tensor shift = n.stored("moving_mean") * slope;
-  const Tensor offset = n.stored("beta") ? n.stored("beta") - shift : -shift;
-  return n.to_compute_dtype(x * along_axes(slope, axes_of(n), x) + along_axes(offset, axes_of(n), x));
+    return n.to_compute_dtype(normalize_by_batch(n, x));
+  return n.to_compute_dtype(batch_norm_inference(x, norm_of(n), n.stored("moving_mean"), n.stored("moving_variance")));
 }
 
 Weights batch_weights(const Config& config) {
@@ -113,33 +92,27 @@ Weights batch_weights(const Config& config) {
 
 Tensor layer_normalization(const Call& n) {
   const Tensor x = widened(n.x());
-  const double epsilon = n.number("epsilon", 1e-3);
-  if (n.flag("rms_scaling")) return scale_and_shift(n, x / sqrt(var(x, axes_of(n), keep_dims) + epsilon));
-  return scale_and_shift(n, standardize(x, axes_of(n), epsilon));
+  const Norm norm{axes_of(n), norm_of(n).epsilon};
+  return n.to_compute_dtype(
+      apply_gamma_and_beta(n, n.flag("rms_scaling") ? x * inverse_deviation(x, norm) : layer_norm(x, norm)));
 }
 
 Tensor group_normalization(const Call& n) {
   if (n.mask() && n.is_keras2()) unsupported("a mask is not supported");
   const Tensor x = widened(n.x());
-  const int axis = wrap_axis(n.integer("axis", -1), x.rank());
-  const Operand groups = n.integer("groups") == -1 ? Operand(dim_of(x, axis)) : n.integer("groups");
-  const Tensor grouped = reshape(x, {dims_between(x, 0, axis), groups, truncate_divide(dim_of(x, axis), groups),
-                                     dims_between(x, axis + 1, x.rank())});
-  const Tensor y = standardize(grouped, all_but({0, axis}, grouped.rank()), n.number("epsilon", 1e-3));
-  return scale_and_shift(n, reshape(y, shape_of(x)));
+  const Operand groups = n.integer("groups") == -1 ? Operand(dim_of(x, n.integer("axis", -1))) : n.integer("groups");
+  return n.to_compute_dtype(group_norm(x, groups, norm_of(n)));
 }
 
 Tensor rms_normalization(const Call& n) {
-  const Tensor x = widened(n.x());
-  const Tensor y = x / sqrt(mean(square(x), axes_of(n), keep_dims) + n.number("epsilon", 1e-6));
-  return n.to_compute_dtype(y * n.stored("scale"));
+  return n.to_compute_dtype(rms_norm(n.x(), {axes_of(n), n.number("epsilon", 1e-6), widened(n.stored("scale"))}));
 }
 
 Tensor unit_normalization(const Call& n) {
   return n.to_compute_dtype(l2_normalize(widened(n.x()), axes_of(n), n.is_keras2() ? 1e-12 : 1e-24));
 }
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kNormalizationLayers[] = {
     {"BatchNormalization", batch_normalization,
      "training mask axis momentum epsilon center scale synchronized fused renorm renorm_clipping renorm_momentum "
      "virtual_batch_size adjustment",
@@ -153,6 +126,6 @@ constexpr Lowering kLayers[] = {
 
 }  // namespace
 
-Lowerings normalization_layers() { return kLayers; }
+Lowerings normalization_layers() { return kNormalizationLayers; }
 
 }  // namespace regraft::keras

@@ -52,7 +52,7 @@ Tensor max_within(Tensor x, Tensor windows) { return max(where(windows, expand_d
 
 constexpr std::string_view kSliding = "pool_size strides padding data_format";
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kPoolingLayers[] = {
     {"MaxPooling1D MaxPooling2D MaxPooling3D", pool<pool_max>, kSliding},
     {"AveragePooling1D AveragePooling2D AveragePooling3D", pool<pool_average>, kSliding},
     {"GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D", global_max, "data_format keepdims"},
@@ -66,6 +66,6 @@ constexpr Lowering kLayers[] = {
 
 }  // namespace
 
-Lowerings pooling_layers() { return kLayers; }
+Lowerings pooling_layers() { return kPoolingLayers; }
 
 }  // namespace regraft::keras

@@ -60,7 +60,7 @@ Tensor resizing(const Call& n) {
   return in_channels_last(n, with_rank(floats(n), 4), [&](Tensor images) {
     if (n.flag("crop_to_aspect_ratio")) images = crop_to_proportions(n, images);
     if (n.flag("pad_to_aspect_ratio")) images = pad_to_proportions(n, images);
-    return resize_images(n, images, target_size(n), n.word("interpolation", "bilinear"), n.flag("antialias"));
+    return resize_by_name(n, images, target_size(n), n.word("interpolation", "bilinear"), n.flag("antialias"));
   });
 }
 
@@ -70,7 +70,7 @@ Tensor center_crop(const Call& n) {
   return in_channels_last(n, with_rank(floats(n), 4), [&](Tensor images) {
     const auto cropped = [&] { return Tensors{crop_centre(images, size)}; };
     const auto enlarged = [&] {
-      return Tensors{resize_images(n, crop_to_proportions(n, images), size, "bilinear", false)};
+      return Tensors{resize_by_name(n, crop_to_proportions(n, images), size, "bilinear", false)};
     };
     return cond(all(dims_of(images, {1, 2}) >= size), cropped, enlarged)[0];
   });
@@ -81,7 +81,7 @@ Tensor augmentation(const Call& n) {
   return identity(floats(n));
 }
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kPreprocessingLayers[] = {
     {"Rescaling", rescaling, "scale offset", passes_mask_in_keras3},
     {"Normalization", normalization, "axis mean variance invert", passes_mask_in_keras3, adapted_statistics},
     {"Resizing", resizing,
@@ -95,6 +95,6 @@ constexpr Lowering kLayers[] = {
 
 }  // namespace
 
-Lowerings preprocessing_layers() { return kLayers; }
+Lowerings preprocessing_layers() { return kPreprocessingLayers; }
 
 }  // namespace regraft::keras

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "formats/keras/lower/common.h"
-#include "formats/tf/lower/keras_layers.h"
 
 namespace regraft::keras {
 namespace {
@@ -59,24 +58,11 @@ struct Sequence {
   bool reverse;
 };
 
-struct Ran {
+struct CellOutputs {
   /// A masked step repeats the one before it. Until one counts, they are unspecified.
   Tensor values;
   Tensors states;
 };
-
-/// Appends axes of size 1 to a mask.
-Tensor against(Tensor mask, Tensor x) { return expand_dims(mask, axis_range(mask.rank(), x.rank())); }
-
-/// `x[steps[t, b], b]`.
-Tensor take_steps(Tensor x, Tensor steps) {
-  return take(merge_axes(x, 0, 2), steps * dim_of(x, 1) + iota(dim_of(x, 1)));
-}
-
-/// How many steps have counted so far, this one included.
-Tensor steps_seen(const Sequence& sequence) {
-  return running_sum(cast(sequence.mask, DType::int64), 0, false, sequence.reverse);
-}
 
 class Cells {
  public:
@@ -89,13 +75,11 @@ class Cells {
         resets_after_(kind_ == RecurrentCell::gru && n_.flag("reset_after")) {
     const std::string_view size = n_.whichever({"units", "filters"});
     expect_size(recurrent_kernel_, -1, gates_ * n_.integer(size), size);
-    if (!n_.flag("use_bias", true)) return;
-    bias_ = resets_after_ ? take(n_.weight("bias"), 0) : n_.weight("bias");
-    if (resets_after_) recurrent_bias_ = take(n_.weight("bias"), 1);
+    if (n_.flag("use_bias", true)) bias_ = with_rank(n_.weight("bias"), resets_after_ ? 2 : 1, "the bias");
   }
 
   /// Without `states`, from zeros.
-  Ran run(Sequence sequence, Tensors states) const {
+  CellOutputs run(Sequence sequence, Tensors states) const {
     Tensor& x = sequence.values;
     x = to_tensor(n_.graph(), with_rank(x, kernel_.rank() + 1), kernel_.dtype());
     if (!drops_for_each_gate()) x = drop_inputs(x);
@@ -105,7 +89,12 @@ class Cells {
     const bool drops_states = n_.is_training() && n_.number("recurrent_dropout", 0) > 0;
     if (is_convolutional() || !gate || !candidate || drops_states || drops_for_each_gate())
       return run_loop(sequence, states);
-    return run_core_op(sequence, states, {kind_, false, *gate, *candidate, *candidate, {}, resets_after_});
+    RecurrentInputs inputs = with_keras_weights(kind_, x, kernel_, recurrent_kernel_, bias_);
+    states.resize(2);
+    std::tie(inputs.hidden, inputs.memory, inputs.mask) = std::tuple(states[0], states[1], sequence.mask);
+    const auto [values, hidden, memory] =
+        recurrent(inputs, {kind_, sequence.reverse, *gate, *candidate, *candidate, {}, resets_after_});
+    return {values, memory ? Tensors{hidden, memory} : Tensors{hidden}};
   }
 
  private:
@@ -142,36 +131,12 @@ class Cells {
     return std::nullopt;
   }
 
-  /// From Keras's columns to the core op's rows.
-  Tensor to_rows(Tensor columns) const {
-    if (!columns) return {};
-    const Tensor rows = columns.rank() == 2 ? transpose(columns, {1, 0}) : columns;
-    return kind_ == RecurrentCell::lstm ? tf::to_core_gates(rows) : rows;
-  }
-
-  /// The op knows only lengths, while a mask may have holes. So the steps that count are first moved to the front.
-  Ran run_core_op(const Sequence& sequence, const Tensors& states, Recurrent how) const {
-    RecurrentInputs inputs{sequence.values, to_rows(kernel_), to_rows(recurrent_kernel_), to_rows(bias_),
-                           recurrent_bias_};
-    if (!states.empty()) inputs.hidden = states[0];
-    if (states.size() > 1) inputs.memory = states[1];
-    how.reverse = sequence.reverse && !sequence.mask;
-    const Tensor seen = sequence.mask ? steps_seen(sequence) : Tensor();
-    if (seen) {
-      inputs.x = take_steps(inputs.x, argsort(where(sequence.mask, seen, dim_of(seen, 0) + 1), 0));
-      inputs.lengths = sum(sequence.mask, {0});
-    }
-    const RecurrentOutputs outputs = recurrent(inputs, how);
-    return {seen ? take_steps(outputs.sequence, maximum(seen - 1, 0)) : outputs.sequence,
-            outputs.memory ? Tensors{outputs.hidden, outputs.memory} : Tensors{outputs.hidden}};
-  }
-
   /// The channels of a convolutional cell come last here, as a dense one's do.
   Tensor apply(Tensor x, Tensor kernel, const Window& window) const {
     return is_convolutional() ? moveaxis(apply_kernel(moveaxis(x, -1, 1), kernel, {window}), 1, -1) : matmul(x, kernel);
   }
 
-  Ran run_loop(const Sequence& sequence, Tensors states) const {
+  CellOutputs run_loop(const Sequence& sequence, Tensors states) const {
     const bool moves_channels = is_convolutional() && has_channels_first(n_);
     const auto channels_last = [&](Tensor x, int axis) { return moves_channels ? moveaxis(x, axis, -1) : x; };
     const auto restored = [&](Tensor x, int axis) { return moves_channels ? moveaxis(x, -1, axis) : x; };
@@ -181,7 +146,7 @@ class Cells {
     for (const Tensor kernel : drops_for_each_gate() ? split(kernel_, gates_, -1) : Tensors{kernel_})
       parts.emplace_back(apply(merge_axes(drops_for_each_gate() ? drop_inputs(x) : x, 0, 2), kernel, window));
     Tensor projected = concatenate(parts, -1);
-    projected = reshape(bias_ ? projected + bias_ : projected,
+    projected = reshape(add_bias(projected, bias_ && resets_after_ ? take(bias_, 0) : bias_),
                         {dims_of(x, {0, 1}), dims_between(projected, 1, projected.rank())});
 
     const Tensor zeros = full(
@@ -189,16 +154,17 @@ class Cells {
     for (Tensor& state : states) state = channels_last(state, 1);
     states.resize(kind_ == RecurrentCell::lstm ? 2 : 1, zeros);
     const Tensors kernels = split(recurrent_kernel_, gates_, -1);
+    const Tensors biases = bias_ && resets_after_ ? split(take(bias_, 1), gates_) : Tensors(gates_);
     Tensors kept;
     for (int i = 0; i < gates_; ++i) kept.push_back(drop_out(n_, ones_like(zeros), n_.number("recurrent_dropout", 0)));
 
     const auto step = [&](const Tensors& old, const Tensors& rows) {
       const auto recall = [&](int gate, Tensor hidden) {
-        return apply(hidden * kept[gate], kernels[gate], {.padding = Padding::same_upper});
+        return add_bias(apply(hidden * kept[gate], kernels[gate], {.padding = Padding::same_upper}), biases[gate]);
       };
       Tensors next = advance(split(rows[0], gates_, -1), old, recall);
       for (size_t i = 0; sequence.mask && i < next.size(); ++i)
-        next[i] = where(against(rows[1], next[i]), next[i], old[i]);
+        next[i] = where(extend_to_rank(rows[1], next[i].rank()), next[i], old[i]);
       return Scanned{next, {next[0]}};
     };
     const Tensors rows = sequence.mask ? Tensors{projected, sequence.mask} : Tensors{projected};
@@ -210,20 +176,14 @@ class Cells {
   /// One step. `inputs` has what the sequence gives each gate, and `recall` what a state does.
   Tensors advance(const Tensors& inputs, const Tensors& states,
                   const std::function<Tensor(int, Tensor)>& recall) const {
-    const Tensor hidden = states[0];
-    const auto recalled = [&](int gate) {
-      return recurrent_bias_ ? recall(gate, hidden) + split(recurrent_bias_, gates_)[gate] : recall(gate, hidden);
-    };
-    const auto opening = [&](int gate) { return activate(n_, inputs[gate] + recalled(gate), "recurrent_activation"); };
-    if (kind_ == RecurrentCell::simple) return {activate(n_, inputs[0] + recalled(0))};
-    if (kind_ == RecurrentCell::lstm) {
-      const Tensor memory = opening(1) * states[1] + opening(0) * activate(n_, inputs[2] + recalled(2));
-      return {opening(3) * activate(n_, memory), memory};
-    }
-    const Tensor update = opening(0);
-    const Tensor candidate =
-        activate(n_, inputs[2] + (resets_after_ ? opening(1) * recalled(2) : recall(2, opening(1) * hidden)));
-    return {update * hidden + (1 - update) * candidate};
+    const auto total = [&](int gate) { return inputs[gate] + recall(gate, states[0]); };
+    const CellStep cell{.gate = [&](Tensor x) { return activate(n_, x, "recurrent_activation"); },
+                        .candidate = [&](Tensor x) { return activate(n_, x); },
+                        .reset_after = resets_after_};
+    if (kind_ == RecurrentCell::simple) return {cell.candidate(total(0))};
+    if (kind_ == RecurrentCell::gru) return {cell.gru(inputs, states[0], recall).hidden};
+    const CellStep::Lstm next = cell.lstm({total(0), total(3), total(1), total(2)}, states[1]);
+    return {next.hidden, next.memory};
   }
 
   Call n_;
@@ -233,7 +193,6 @@ class Cells {
   Tensor recurrent_kernel_;
   bool resets_after_;
   Tensor bias_;
-  Tensor recurrent_bias_;
 };
 
 /// Keras 2 lists them after the sequence.
@@ -257,7 +216,7 @@ Tensors run_layer(const Call& n, const Tensors& initial, bool zeroes_masked, boo
   for (const Call& cell : cells_of(n)) {
     const auto first = initial.begin() + (initial.empty() ? 0 : std::ssize(outputs) - 1);
     const auto count = static_cast<ptrdiff_t>(initial.empty() ? 0 : state_count(cell));
-    const Ran ran = Cells(cell).run(sequence, {first, first + count});
+    const CellOutputs ran = Cells(cell).run(sequence, {first, first + count});
     sequence.values = ran.values;
     outputs[0] = ran.states[0];
     outputs.insert(outputs.end(), ran.states.begin(), ran.states.end());
@@ -267,9 +226,10 @@ Tensors run_layer(const Call& n, const Tensors& initial, bool zeroes_masked, boo
   const bool gives_all = n.flag("return_sequences");
   if (gives_all) outputs[0] = sequence.values;
   if (sequence.mask) {
-    Tensor is_shown = zeroes_masked ? sequence.mask : steps_seen(sequence) > 0;
+    Tensor is_shown =
+        zeroes_masked ? sequence.mask : running_sum(cast(sequence.mask, DType::int64), 0, false, sequence.reverse) > 0;
     if (!gives_all) is_shown = take(is_shown, sequence.reverse ? 0 : -1);
-    outputs[0] = where(against(is_shown, outputs[0]), outputs[0], 0);
+    outputs[0] = where(extend_to_rank(is_shown, outputs[0].rank()), outputs[0], 0);
   }
   if (gives_all) outputs[0] = swap_time(sequence.reverse && !in_input_order ? flip(outputs[0], {0}) : outputs[0]);
   return outputs;
@@ -345,13 +305,13 @@ MaskFlow mask_flow(const Config& layer, Masks masks, size_t sequences) {
 
 Tensor lone_cell(const Call&) { unsupported("a cell is supported only inside an RNN"); }
 
-constexpr std::string_view kOptions =
+constexpr std::string_view kRecurrentOptions =
     "initial_state mask training return_sequences return_state go_backwards unroll time_major zero_output_for_mask "
     "cell units activation recurrent_activation use_bias unit_forget_bias dropout recurrent_dropout implementation "
     "reset_after use_cudnn filters kernel_size strides padding data_format dilation_rate";
 
-constexpr Lowering kLayers[] = {
-    {"SimpleRNN GRU LSTM RNN ConvLSTM1D ConvLSTM2D ConvLSTM3D", one_way, kOptions,
+constexpr Lowering kRecurrentLayers[] = {
+    {"SimpleRNN GRU LSTM RNN ConvLSTM1D ConvLSTM2D ConvLSTM3D", one_way, kRecurrentOptions,
      [](const Config& config, Masks masks) { return mask_flow(config, masks, 1); }, weights_of,
      [](const Config& config) { return 1 + returned_states(config); }},
     {"Bidirectional", both_ways, "initial_state mask training forward_layer backward_layer merge_mode",
@@ -359,11 +319,11 @@ constexpr Lowering kLayers[] = {
        return mask_flow(config.part(kDirections[0]), masks, merged_count(config));
      },
      weights_of_both, outputs_of_both, Operands::all(), results_of_each},
-    {"SimpleRNNCell GRUCell LSTMCell StackedRNNCells", lone_cell, kOptions},
+    {"SimpleRNNCell GRUCell LSTMCell StackedRNNCells", lone_cell, kRecurrentOptions},
 };
 
 }  // namespace
 
-Lowerings recurrent_layers() { return kLayers; }
+Lowerings recurrent_layers() { return kRecurrentLayers; }
 
 }  // namespace regraft::keras

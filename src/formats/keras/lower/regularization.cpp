@@ -18,7 +18,7 @@ Tensor noise_shape(const Call& n) {
   return to_vector(n.graph(), Sizes(sizes));
 }
 
-Tensor dropout(const Call& n) {
+Tensor plain_dropout(const Call& n) {
   return n.is_training() ? identity(drop_out(n, n.x(), n.number("rate"), noise_shape(n))) : unchanged(n);
 }
 
@@ -51,7 +51,7 @@ Tensor gaussian_dropout(const Call& n) {
 
 /// Drops to the limit of SELU, and restores the mean and the variance.
 Tensor alpha_dropout(const Call& n) {
-  constexpr double kLimit = -1.7580993408473766;
+  constexpr double kLimit = -kSeluScale * kSeluAlpha;
   const double rate = n.number("rate");
   if (!n.is_training() || rate <= 0 || rate >= 1) return unchanged(n);
   const Tensor is_kept = random_uniform(n.graph(), noise_shape(n), DType::float32) >= rate;
@@ -64,8 +64,8 @@ MaskFlow idles_outside_training(const Config& config, Masks masks) {
   return {.passed_to = 1, .idle = config.has("training") ? MaskFlow::Idle::never : MaskFlow::Idle::outside_training};
 }
 
-constexpr Lowering kLayers[] = {
-    {"Dropout", dropout, "training rate noise_shape", idles_outside_training},
+constexpr Lowering kRegularizationLayers[] = {
+    {"Dropout", plain_dropout, "training rate noise_shape", idles_outside_training},
     {"SpatialDropout1D SpatialDropout2D SpatialDropout3D", spatial_dropout, "training rate noise_shape data_format",
      idles_outside_training},
     {"GaussianNoise", gaussian_noise, "training stddev", idles_outside_training},
@@ -78,6 +78,6 @@ constexpr Lowering kLayers[] = {
 
 }  // namespace
 
-Lowerings regularization_layers() { return kLayers; }
+Lowerings regularization_layers() { return kRegularizationLayers; }
 
 }  // namespace regraft::keras

@@ -20,7 +20,7 @@ Tensor reshape_samples(const Call& n) {
   return reshape(x, Sizes(sizes));
 }
 
-Tensor flatten(const Call& n) {
+Tensor flatten_samples(const Call& n) {
   return flatten_2d(has_channels_first(n) && n.x().rank() > 2 ? moveaxis(n.x(), 1, -1) : n.x(), 1);
 }
 
@@ -37,13 +37,8 @@ Tensor pad_by(const Call& n, std::string_view option, int64_t sign) {
   const Tensor x = n.x();
   const Axes axes = spatial_axes(n, x);
   const Shape amounts = n.repeated(option, 2 * static_cast<int>(axes.size()));
-  Shape before(x.rank());
-  Shape after(x.rank());
-  for (size_t i = 0; i < axes.size(); ++i) {
-    before[axes[i]] = sign * amounts[2 * i];
-    after[axes[i]] = sign * amounts[2 * i + 1];
-  }
-  return pad(x, before, after);
+  const Tensor pairs = sign * constant(n.graph(), Array(amounts).reshaped({std::ssize(axes), 2}));
+  return pad_axes(x, axes, take(pairs, 0, 1), take(pairs, 1, 1));
 }
 
 Tensor up_sampling(const Call& n) {
@@ -53,12 +48,12 @@ Tensor up_sampling(const Call& n) {
   const std::string method = n.word("interpolation", "nearest");
   if (method == "nearest")
     return resample(x, sizes, {axes, Interpolation::nearest, Alignment::half_pixel_unshifted, Rounding::down});
-  return in_channels_last(n, x, [&](Tensor images) { return resize_images(n, images, sizes, method, false); });
+  return in_channels_last(n, x, [&](Tensor images) { return resize_by_name(n, images, sizes, method, false); });
 }
 
-constexpr Lowering kLayers[] = {
+constexpr Lowering kReshapingLayers[] = {
     {"Reshape", reshape_samples, "target_shape"},
-    {"Flatten", flatten, "data_format"},
+    {"Flatten", flatten_samples, "data_format"},
     {"Permute", permute, "dims"},
     {"RepeatVector", repeat_vector, "n"},
     {"ZeroPadding1D ZeroPadding2D ZeroPadding3D", [](const Call& n) { return pad_by(n, "padding", 1); },
@@ -70,6 +65,6 @@ constexpr Lowering kLayers[] = {
 
 }  // namespace
 
-Lowerings reshaping_layers() { return kLayers; }
+Lowerings reshaping_layers() { return kReshapingLayers; }
 
 }  // namespace regraft::keras

@@ -1,12 +1,6 @@
 #pragma once
 
-#include <span>
-#include <string_view>
-#include <vector>
-
 #include "formats/keras/lower/call.h"
-#include "formats/keras/model.h"
-#include "ir/lower_function.h"
 
 namespace regraft::keras {
 
@@ -42,6 +36,15 @@ inline MaskFlow reads_mask(const Config&, Masks) { return {.is_read = true}; }
 inline MaskFlow reads_and_passes_mask(const Config&, Masks) { return {.is_read = true, .passed_to = 1}; }
 inline MaskFlow remakes_mask(const Config&, Masks masks) { return {.is_read = true, .is_made = masks.any}; }
 
+struct Weight {
+  /// Such as "kernel" or "forward_layer/bias".
+  std::string name;
+  /// Where a .keras archive keeps it, below the layer's own group.
+  std::string group = {};
+  bool trainable = true;
+  Array value = {};
+};
+
 using Weights = std::vector<Weight>;
 
 /// All that regraft knows about some layers or functions.
@@ -65,8 +68,6 @@ struct Lowering {
 };
 
 using Lowerings = std::span<const Lowering>;
-
-std::vector<std::string_view> split_words(std::string_view words);
 
 // These give null for what regraft cannot run.
 

@@ -1,3 +1,4 @@
+#include "formats/onnx/activations.h"
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
 
@@ -6,32 +7,30 @@ namespace {
 
 using namespace ops;
 
-using Kind = Activation::Kind;
-
-Tensor elu(Tensor x, double alpha) { return Activation{Kind::elu, alpha}(x); }
-Tensor swish(const OnnxNode& n) { return n.input(0) * sigmoid(n.attr("alpha", 1.0f) * n.input(0)); }
+/// Those that a recurrent layer can name too.
+Tensor named_activation(const OnnxNode& n) {
+  auto [name, activation, parameters] = *std::ranges::find(kNamedActivations, n.op(), &NamedActivation::name);
+  if (parameters > 0) activation.alpha = n.attr("alpha", static_cast<float>(activation.alpha));
+  if (parameters > 1) activation.beta = n.attr("beta", static_cast<float>(activation.beta));
+  return activation(n.input(0));
+}
+Tensor swish(const OnnxNode& n) { return silu(n.input(0), n.attr("alpha", 1.0f)); }
 
 Tensor lower_gelu(const OnnxNode& n) {
   return gelu(n.input(0), n.choice<bool>("approximate", {{"none", false}, {"tanh", true}}));
 }
 
-Tensor selu(const OnnxNode& n) {
+Tensor lower_selu(const OnnxNode& n) {
   const bool is_rounded = n.opset() < 6;
   const double alpha = n.attr("alpha", is_rounded ? 1.6732f : 1.67326319217681884765625f);
   return n.attr("gamma", is_rounded ? 1.0507f : 1.05070102214813232421875f) * elu(n.input(0), alpha);
-}
-
-Tensor celu(const OnnxNode& n) {
-  const Tensor x = n.input(0);
-  const double alpha = n.attr("alpha", 1.0f);
-  return where(x > 0, x, alpha * expm1(where(x > 0, 0, x) / alpha));
 }
 
 Tensor prelu(const OnnxNode& n) {
   const Tensor x = n.input(0);
   // Before broadcasting came in, a vector had a slope for each channel.
   const bool by_channel = n.opset() < 7 && n.input(1).rank() == 1 && x.rank() > 2;
-  return where(x > 0, x, x * (by_channel ? per_channel(n.input(1), x) : n.input(1)));
+  return leaky_relu(x, by_channel ? align_with_axis(n.input(1), 1, x.rank()) : n.input(1));
 }
 
 Tensor shrink(const OnnxNode& n) {
@@ -44,7 +43,7 @@ Tensor shrink(const OnnxNode& n) {
 Tensor image_scaler(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor bias = to_tensor(n.graph(), Array(n.attr<std::vector<double>>("bias")), x.dtype());
-  return x * n.attr("scale", 1.0f) + per_channel(bias, x);
+  return x * n.attr("scale", 1.0f) + align_with_axis(bias, 1, x.rank());
 }
 
 Tensor hardmax(Tensor x, int64_t axis) {
@@ -66,47 +65,23 @@ Tensor over_axis(const OnnxNode& n) {
 }
 
 constexpr Lowering kActivations[] = {
-    {"Relu", 1, [](const OnnxNode& n) { return relu(n.input(0)); }},
-    {"Sigmoid", 1, [](const OnnxNode& n) { return sigmoid(n.input(0)); }},
-    {"Softplus", 1, [](const OnnxNode& n) { return softplus(n.input(0)); }},
-    {"Softsign", 1, [](const OnnxNode& n) { return Activation{Kind::softsign}(n.input(0)); }},
-    {"LeakyRelu", 1,
-     [](const OnnxNode& n) {
-       return Activation{Kind::leaky_relu, n.attr("alpha", 0.01f)}(n.input(0));
-     }},
-    // Experimental before opset 10, but exported all the same.
-    {"ThresholdedRelu", 1,
-     [](const OnnxNode& n) {
-       return Activation{Kind::thresholded_relu, n.attr("alpha", 1.0f)}(n.input(0));
-     }},
-    {"HardSigmoid", 1,
-     [](const OnnxNode& n) {
-       return Activation{Kind::hard_sigmoid, n.attr("alpha", 0.2f), n.attr("beta", 0.5f)}(n.input(0));
-     }},
-    {"HardSwish", 14,
-     [](const OnnxNode& n) {
-       return n.input(0) * Activation{Kind::hard_sigmoid, 1.0 / 6, 0.5}(n.input(0));
-     }},
-    {"Elu", 1, [](const OnnxNode& n) { return elu(n.input(0), n.attr("alpha", 1.0f)); }},
-    {"Selu", 1, selu},
-    {"Celu", 12, celu},
-    {"PRelu", 1, prelu, Operands::all(), {1}},
+    // ThresholdedRelu was experimental before opset 10, but exported all the same.
+    {"Relu Sigmoid Softplus Softsign LeakyRelu ThresholdedRelu HardSigmoid Elu", 1, named_activation},
+    {"HardSwish", 14, [](const OnnxNode& n) { return n.input(0) * clip(1.0 / 6 * n.input(0) + 0.5, 0, 1); }},
+    {"Selu", 1, lower_selu},
+    {"Celu", 12, [](const OnnxNode& n) { return celu(n.input(0), n.attr("alpha", 1.0f)); }},
+    {"PRelu", 1, prelu, kAllInputs, {1}},
     {"Shrink", 9, shrink},
-    {"Mish", 18, [](const OnnxNode& n) { return n.input(0) * tanh(softplus(n.input(0))); }},
+    {"Mish", 18, unary<mish>},
     {"Gelu", 20, lower_gelu},
     {"GeGLU", 29, [](const OnnxNode& n) { return lower_gelu(n) * n.input(1); }},
     {"Swish", 24, swish},
     {"SwiGLU", 28, [](const OnnxNode& n) { return swish(n) * n.input(1); }},
 
     // These never left the experimental stage, but models of 2018 have them.
-    {"Affine", 1,
-     [](const OnnxNode& n) {
-       return Activation{Kind::affine, n.attr("alpha", 1.0f), n.attr("beta", 0.0f)}(n.input(0));
-     }},
+    {"Affine", 1, named_activation},
     {"ScaledTanh", 1,
-     [](const OnnxNode& n) {
-       return Activation{Kind::scaled_tanh, n.attr<double>("alpha"), n.attr<double>("beta")}(n.input(0));
-     }},
+     [](const OnnxNode& n) { return n.attr<double>("alpha") * tanh(n.attr<double>("beta") * n.input(0)); }},
     {"ParametricSoftplus", 1,
      [](const OnnxNode& n) { return n.attr<double>("alpha") * softplus(n.attr<double>("beta") * n.input(0)); }},
     {"Scale", 1, [](const OnnxNode& n) { return n.attr("scale", 1.0f) * n.input(0); }},

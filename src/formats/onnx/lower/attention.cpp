@@ -1,61 +1,41 @@
 // Attention, and the other ops of language models.
 #include <algorithm>
-#include <limits>
+#include <cmath>
 
-#include "formats/onnx/lower/heads.h"
-#include "formats/onnx/lower/table.h"
-#include "nn/all.h"
+#include "formats/onnx/lower/common.h"
 
 namespace regraft::onnx {
 namespace {
 
 using namespace ops;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 /// The masks of an Attention as one term to add to the scores, or null if it has none.
-Tensor attention_bias(const OnnxNode& n, Tensor scores) {
-  const Tensor zero = to_tensor(n.graph(), 0, scores.dtype());
-  Tensor bias;
-  const auto hide_unless = [&](Tensor visible) { bias = masked(bias ? bias : zero, visible); };
-  if (const Tensor given = n.optional_input(3)) {
-    if (given.rank() == 0) fail("the mask must have an axis for the keys");
-    // Keys beyond a short mask are hidden.
-    const Tensor mask = given.dtype() == DType::boolean ? masked(zero, given) : as(given, scores.dtype());
-    const Sizes missing{Array(Shape(mask.rank() - 1)), dim_of(scores, 3) - dim_of(mask, -1)};
-    bias = pad(mask, Shape(mask.rank()), missing, PadMode::constant, -kInfinity);
-  }
-  Tensor offset = n.optional_input(4) ? dim_of(n.input(4), 2) : to_indices(n.graph(), 0);
-  if (const Tensor lengths = n.optional_input(6)) {
-    hide_unless(iota_along(scores, 3) < align_with_axis(lengths, 0, 4));
-    offset = lengths - dim_of(scores, 2);
-  }
-  const Tensor ahead = steps_ahead(scores, offset);
-  if (n.flag("is_causal")) hide_unless(ahead <= 0);
-  if (const int64_t left = n.attr("left_window_size", -1); left >= 0) hide_unless(ahead >= -left);
-  if (const int64_t right = n.attr("right_window_size", -1); right >= 0) hide_unless(ahead <= right);
-  return bias;
+Tensor bias_of_masks(const OnnxNode& n, Tensor scores) {
+  Tensor mask = attention_bias(n.optional_input(3), {}, scores.dtype());
+  if (mask && mask.rank() == 0) fail("the mask must have an axis for the keys");
+  // Keys beyond a short mask are hidden.
+  if (mask) mask = pad_axes(mask, {-1}, {0}, {dim_of(scores, 3) - dim_of(mask, -1)}, -INFINITY);
+  KeyRange range{.offset = n.optional_input(4) ? dim_of(n.input(4), 2) : Tensor(), .key_count = n.optional_input(6)};
+  if (range.key_count) range.offset = range.key_count - dim_of(scores, 2);
+  if (const int64_t left = n.attr("left_window_size", -1); left >= 0) range.behind = left;
+  if (const int64_t right = n.attr("right_window_size", -1); right >= 0) range.ahead = right;
+  if (n.flag("is_causal")) range.ahead = 0;
+  return attention_bias(mask, visible_keys(dim_of(scores, 2), dim_of(scores, 3), range), scores.dtype());
 }
 
-Tensors attention(const OnnxNode& n) {
+Tensors lower_attention(const OnnxNode& n) {
   const DType dtype = n.input(0).dtype();
   const int64_t key_heads = n.attr("kv_num_heads", 0);
   const Tensor queries = split_heads(widened(n.input(0)), n.attr("q_num_heads", 0));
-  const Tensor keys = after_past(n.optional_input(4), split_heads(n.input(1), key_heads));
-  const Tensor values = after_past(n.optional_input(5), split_heads(n.input(2), key_heads));
+  const Tensor keys = append_to_cache(n.optional_input(4), split_heads(n.input(1), key_heads));
+  const Tensor values = append_to_cache(n.optional_input(5), split_heads(n.input(2), key_heads));
 
-  const Tensor products = attention_scores(n, queries, keys);
-  const Tensor capped = soft_capped(n, products);
-  const Tensor bias = attention_bias(n, capped);
-  const Tensor scores = bias ? capped + bias : capped;
-  const DType precision = n.dtype("softmax_precision", scores.dtype());
-  Tensor weights = softmax(as(scores, precision));
-  if (bias) {
-    // A query that sees no key gives zeros, and its NaNs must stay out of the gradient too.
-    const Tensor blind = equal(max(bias, {-1}, keep_dims), -kInfinity);
-    weights = where(blind, 0, softmax(as(where(blind, 0, scores), precision)));
-  }
-  const Tensor y = as(matmul(as(weights, scores.dtype()), repeat_heads(values, queries)), dtype);
+  const Tensor products = attention_scores(queries, keys, attention_scale(n));
+  const Tensor capped = soft_cap(products, n.attr("softcap", 0.0f));
+  const Tensor bias = bias_of_masks(n, capped);
+  const Tensor scores = add_bias(capped, bias);
+  const Tensor weights = safe_softmax(as(scores, n.dtype("softmax_precision", scores.dtype())), bias);
+  const Tensor y = as(attend(as(weights, scores.dtype()), values), dtype);
 
   const Tensor stages[] = {products, capped, scores, weights};
   const int64_t stage = n.attr("qk_matmul_output_mode", 0);
@@ -71,62 +51,38 @@ Tensor flex_attention(const OnnxNode& n) {
     if (results.size() != 1) fail("the subgraph {} must have one output", quote(name));
     return results[0];
   };
-  const Tensor scores = as(attention_scores(n, queries, n.input(1)), n.dtype("softmax_precision", queries.dtype()));
+  const Tensor scores =
+      as(attention_scores(queries, n.input(1), attention_scale(n)), n.dtype("softmax_precision", queries.dtype()));
   const Tensor weights = modified("prob_mod", softmax(modified("score_mod", scores)));
-  return as(matmul(weights, repeat_heads(n.input(2), queries)), n.input(0).dtype());
+  return as(attend(weights, n.input(2)), n.input(0).dtype());
 }
 
-Tensor rotary_embedding(const OnnxNode& n) {
+Tensor lower_rotary_embedding(const OnnxNode& n) {
   const Tensor x = split_heads(n.input(0), n.attr("num_heads", 0));
   const int64_t turned = n.attr("rotary_embedding_dim", 0);
   merge_dims(n.input(1)->type().dim(-1) * 2, turned > 0 ? Dim(turned) : x->type().dim(3),
              "the caches and the features");
-  const auto angles = [&](size_t cache) {
-    return n.optional_input(3) ? take(n.input(cache), n.input(3)) : n.input(cache);
-  };
-  const Tensor y = rotate(x, angles(1), angles(2), n.flag("interleaved"));
+  const Tensor y = rotary_embedding(x, n.input(1), n.input(2), n.optional_input(3), n.flag("interleaved"));
   return n.input(0).rank() == 3 ? merge_heads(y) : y;
 }
 
-/// A recurrence on a matrix for each head, [batch, heads, key features, value features].
-Tensors linear_attention(const OnnxNode& n) {
-  using Rule = std::pair<bool, bool>;
-  const Rule rule = n.choice<Rule>(
+Tensors lower_linear_attention(const OnnxNode& n) {
+  const auto [is_gated, is_delta] = n.choice<std::pair<bool, bool>>(
       "update_rule",
       {{"gated_delta", {true, true}}, {"gated", {true, false}}, {"delta", {false, true}}, {"linear", {false, false}}});
-  const bool is_gated = rule.first;
-  const bool is_delta = rule.second;
   n.ignore("chunk_size");  // A hint for kernels.
   const auto key_heads = n.attr<int64_t>("kv_num_heads");
   const int64_t heads = std::max(n.attr("v_num_heads", 0), key_heads);
-  const Tensor values = split_heads(widened(n.input(2)), heads);
-  const Tensor keys = repeat_heads(split_heads(widened(n.input(1)), key_heads), values);
-  Tensor queries = split_heads(widened(n.input(0)), n.attr<int64_t>("q_num_heads"));
-  if (heads > key_heads) queries = repeat_heads(queries, values);
-  const double scale = n.attr("scale", 0.0f);
-  queries = scale != 0 ? queries * scale : queries / sqrt(cast(dim_of(queries, 3), queries.dtype()));
-
-  // Each step gets its keys and decays as columns, and the rest as rows.
-  const auto by_step = [](Tensor x, int64_t new_axis) { return expand_dims(moveaxis(x, 2, 0), {new_axis}); };
-  Tensors sequences{by_step(queries, 3), by_step(keys, 4), by_step(values, 3)};
-  if (is_gated) sequences.push_back(by_step(exp(split_heads(widened(n.input(4)), heads)), 4));
-  if (is_delta) sequences.push_back(expand_dims(swapaxes(widened(n.input(5)), 0, 1), {3, 4}));
-  const bool keeps_states = n.output_count() > 2;
-  const auto step = [&](const Tensors& state, const Tensors& row) -> Scanned {
-    const Tensor decayed = is_gated ? state[0] * row[3] : state[0];
-    const Tensor update = is_delta ? row.back() * (row[2] - sum(row[1] * decayed, {2}, keep_dims)) : row[2];
-    const Tensor next = decayed + row[1] * update;
-    const Tensor y = squeeze(matmul(row[0], repeat_heads(next, row[0])), {2});
-    return {{next}, keeps_states ? Tensors{y, next} : Tensors{y}};
-  };
+  const auto with_heads = [&](size_t input, int64_t count) { return split_heads(widened(n.input(input)), count); };
+  const Tensor queries = with_heads(0, n.attr<int64_t>("q_num_heads"));
+  const Tensor values = with_heads(2, heads);
   const Tensor past = n.optional_input(3);
-  const Sizes shape{dims_between(values, 0, 2), dim_of(keys, 3), dim_of(values, 3)};
-  const auto [last, outputs] =
-      scan(step, {past ? widened(past) : full(n.graph(), shape, 0, values.dtype())}, sequences);
-  const DType dtype = n.input(0).dtype();
-  const DType state_dtype = past ? past.dtype() : dtype;
-  return {as(merge_heads(moveaxis(outputs[0], 0, 2)), dtype), as(last[0], state_dtype),
-          keeps_states ? as(swapaxes(outputs[1], 0, 1), state_dtype) : Tensor()};
+  const auto [y, state, states] =
+      linear_attention(heads > key_heads ? repeat_heads(queries, values) : queries, with_heads(1, key_heads), values,
+                       past ? widened(past) : past, is_gated ? with_heads(4, heads) : Tensor(),
+                       is_delta ? widened(n.input(5)) : Tensor(), attention_scale(n));
+  const DType state_dtype = (past ? past : n.input(0)).dtype();
+  return {as(merge_heads(y), n.input(0).dtype()), as(state, state_dtype), as(states, state_dtype)};
 }
 
 /// A depthwise convolution that looks only backwards, into a state if there is one.
@@ -139,11 +95,11 @@ Tensors causal_conv_with_state(const OnnxNode& n) {
       n.optional_input(3) ? n.input(3) : full(n.graph(), {dims_between(x, 0, 2), history}, 0, x.dtype());
   const Tensor all =
       concatenate({require(past, equal(dim_of(past, 2), history), "the state does not fit the kernel"), x}, 2);
-  const int64_t channels = constant_integers(dim_of(weights, 0), "the number of channels")[0];
+  const int64_t channels = constant_integer(dim_of(weights, 0), "the number of channels");
   Tensor y = convolve(all, weights, {{.dilations = {dilation}}, channels});
-  if (n.optional_input(2)) y = y + per_channel(n.input(2), y);
+  y = add_bias(y, per_channel(n.optional_input(2), y));
   if (n.choice<bool>("activation", {{"none", false}, {"silu", true}, {"swish", true}}))
-    y = as(widened(y) * sigmoid(widened(y)), y.dtype());
+    y = as(silu(widened(y)), y.dtype());
   return {y, slice(all, {dim_of(x, 2)}, {kPastEnd}, {2})};
 }
 
@@ -166,12 +122,12 @@ Tensor grouped_matmul(const OnnxNode& n) {
 }
 
 constexpr Lowering kAttention[] = {
-    {"Attention", 23, attention},
+    {"Attention", 23, lower_attention},
     {"ai.onnx.preview.FlexAttention", 1, flex_attention},
-    {"RotaryEmbedding", 23, rotary_embedding},
-    {"LinearAttention", 27, linear_attention},
-    {"CausalConvWithState", 27, causal_conv_with_state, Operands::all(), {1, 2}},
-    {"GroupedMatMul", 29, grouped_matmul, Operands::all(), {1, 3}},
+    {"RotaryEmbedding", 23, lower_rotary_embedding},
+    {"LinearAttention", 27, lower_linear_attention},
+    {"CausalConvWithState", 27, causal_conv_with_state, kAllInputs, {1, 2}},
+    {"GroupedMatMul", 29, grouped_matmul, kAllInputs, {1, 3}},
 };
 
 }  // namespace

@@ -1,22 +1,12 @@
 // Convolution and pooling.
 #include <algorithm>
 
-#include "formats/onnx/lower/table.h"
-#include "formats/onnx/lower/window.h"
-#include "nn/all.h"
+#include "formats/onnx/lower/common.h"
 
 namespace regraft::onnx {
 namespace {
 
 using namespace ops;
-
-Axes spatial_axes(Tensor x) { return axis_range(2, x.rank()); }
-Tensor spatial_shape(Tensor x) { return dims_of(x, spatial_axes(x)); }
-Tensor with_bias(Tensor y, Tensor bias) { return bias ? y + per_channel(bias, y) : y; }
-
-Tensor lower_conv(const OnnxNode& n) {
-  return with_bias(convolve(n.input(0), n.input(1), convolution_of(n, n.input(1))), n.optional_input(2));
-}
 
 /// A list with an entry for each spatial axis, or zeros if it is absent.
 Shape per_axis(const OnnxNode& n, std::string_view name, size_t spatial_rank) {
@@ -29,33 +19,18 @@ Shape per_axis(const OnnxNode& n, std::string_view name, size_t spatial_rank) {
   return list;
 }
 
-Tensor conv_transpose(const OnnxNode& n) {
-  const Tensor x = n.input(0);
-  const Tensor weights = n.input(1);
-  Convolution how = convolution_of(n, weights);
-  Window& window = how.window;
-  const size_t rank = window.strides.size();
-  const Shape extra = per_axis(n, "output_padding", rank);
-  // All that the kernel reaches, before anything is cropped.
-  const Tensor reach =
-      (spatial_shape(x) - 1) * Array(window.strides) + (spatial_shape(weights) - 1) * Array(window.dilations) + 1;
-  const auto transposed = [&](Tensor sizes) {
-    return conv_input_grad(x, weights, {dim_of(x, 0), dim_of(weights, 1) * how.groups, sizes}, how);
-  };
+Tensor lower_conv_transpose(const OnnxNode& n) {
+  const Convolution how = convolution_of(n, n.input(1));
+  const size_t rank = how.window.strides.size();
+  const Tensor sizes = n.has("output_shape") ? to_vector(n.graph(), per_axis(n, "output_shape", rank)) : Tensor();
+  const Tensor y = conv_transpose(n.input(0), n.input(1), how, per_axis(n, "output_padding", rank), sizes);
+  return add_bias(y, per_channel(n.optional_input(2), y));
+}
 
-  Tensor before = constant(n.graph(), Array(window.before));
-  Tensor sizes = reach + Array(extra) - before - Array(window.after);
-  if (n.has("output_shape") || window.padding != Padding::given) {
-    sizes = n.has("output_shape") ? constant(n.graph(), Array(per_axis(n, "output_shape", rank)))
-                                  : spatial_shape(x) * Array(window.strides);
-    const Tensor total = maximum(reach + Array(extra) - sizes, 0);
-    before = truncate_divide(total + (window.padding == Padding::same_upper ? 0 : 1), 2);
-  } else if (std::ranges::equal(extra, window.strides, std::less<>())) {
-    // The usual case: the gradient of a convolution with the same attributes.
-    return with_bias(transposed(sizes), n.optional_input(2));
-  }
-  window = {window.strides, window.dilations};
-  return with_bias(pad(transposed(reach), {0, 0, -before}, {0, 0, sizes + before - reach}), n.optional_input(2));
+Tensor lower_deform_conv(const OnnxNode& n) {
+  const Tensor y = deform_conv(n.input(0), n.input(1), n.input(2), n.optional_input(4), convolution_of(n, n.input(1)),
+                               n.attr("offset_group", 1));
+  return add_bias(y, per_channel(n.optional_input(3), y));
 }
 
 Pooling pooling_of(const OnnxNode& n) {
@@ -78,12 +53,7 @@ Tensors lower_max_pool(const OnnxNode& n) {
 
   Tensor offsets = pool_max_indices(x, how);
   const Tensor pixels = count_over(x, spatial_axes(x));
-  if (column_major) {
-    Axes reversed = axis_range(0, x.rank() - 2);
-    std::ranges::reverse(reversed);
-    const Tensor table = transpose(reshape(iota(pixels), flip(spatial_shape(x), {0})), reversed);
-    offsets = take(reshape(table, {pixels}), offsets);
-  }
+  if (column_major) offsets = take(flatten(reverse_axes(reshape(iota(pixels), flip(spatial_size(x), {0})))), offsets);
   return {pool_max(x, how), offsets + (iota_along(x, 0) * dim_of(x, 1) + iota_along(x, 1)) * pixels};
 }
 
@@ -92,7 +62,7 @@ Tensor max_unpool(const OnnxNode& n) {
   const auto [kernel, window, count_padding] = pooling_of(n);
   Tensor shape = n.optional_input(2);
   if (!shape) {
-    const Tensor reach = (spatial_shape(x) - 1) * Array(window.strides) + Array(kernel);
+    const Tensor reach = covered_shape(x, Array(kernel), window);
     shape = to_vector(n.graph(), {dims_between(x, 0, 2), reach - Array(window.before) - Array(window.after)});
   }
   return reshape(put(full(n.graph(), {prod(shape)}, 0, x.dtype()), n.input(1), x, 0, Combine::replace), shape);
@@ -110,7 +80,7 @@ Tensor lp_pool(const OnnxNode& n) {
   Pooling how = pooling_of(n);
   how.count_padding = true;
   return p_norm(n, [&](Tensor x) {
-    const Tensor sizes = spatial_shape(pool_average(x, how));
+    const Tensor sizes = spatial_size(pool_average(x, how));
     // An average does not count what a last window has beyond the padding, so make that padding too.
     if (std::exchange(how.window.ceil_mode, false)) {
       std::ranges::transform(how.window.after, how.window.strides, how.window.after.begin(), std::plus<>());
@@ -124,33 +94,15 @@ Tensor global_lp_pool(const OnnxNode& n) {
   return p_norm(n, [](Tensor x) { return sum(x, spatial_axes(x), keep_dims); });
 }
 
-/// Adds each column of [batch, channels * block, positions] to its block of the image.
-Tensor col2im(const OnnxNode& n) {
-  const Tensor x = n.input(0);
-  const Tensor image = n.input(1);
-  const Tensor block = n.input(2);
-  const int rank = static_cast<int>(elements_of(image).size());
-  const Window window = window_of(n, rank);
-  const Tensor padded = image + Array(window.before) + Array(window.after);
-
-  // For each [place in the block..., position...], the offset in the padded image.
-  Tensor offsets = to_indices(n.graph(), 0);
-  for (int axis = 0; axis < rank; ++axis) {
-    const Tensor slack = take(padded, axis) - (take(block, axis) - 1) * window.dilations[axis] - 1;
-    const Tensor starts = iota(floor_divide(slack, window.strides[axis]) + 1) * window.strides[axis];
-    offsets = offsets * take(padded, axis) + align_with_axis(starts, rank + axis, 2 * rank) +
-              align_with_axis(iota(take(block, axis)) * window.dilations[axis], axis, 2 * rank);
-  }
-  const Tensor leading = to_vector(n.graph(), {dim_of(x, 0), truncate_divide(dim_of(x, 1), prod(block))});
-  const Tensor columns = reshape(x, {leading, shape_of(offsets)});
-  const Tensor sums = put(full(n.graph(), {leading, prod(padded)}, 0, x.dtype()), offsets, columns, 2, Combine::add);
-  return slice(reshape(sums, {leading, padded}), window.before, image + Array(window.before), axis_range(2, rank + 2));
+Tensor lower_col2im(const OnnxNode& n) {
+  return col2im(n.input(0), n.input(1), n.input(2), window_of(n, static_cast<int>(elements_of(n.input(1)).size())));
 }
 
-constexpr Lowering kConvolutions[] = {
-    {"Conv", 1, lower_conv, Operands::all(), {1, 2}},
-    {"ConvTranspose", 1, conv_transpose, Operands::all(), {1, 2}},
-    {"Col2Im", 18, col2im, {0}},
+constexpr Lowering kConvolutionOps[] = {
+    {"Conv", 1, conv_with_bias, kAllInputs, {1, 2}},
+    {"ConvTranspose", 1, lower_conv_transpose, kAllInputs, {1, 2}},
+    {"DeformConv", 19, lower_deform_conv, kAllInputs, {1, 3}},
+    {"Col2Im", 18, lower_col2im, {0}},
     {"AveragePool", 1, average_pool},
     {"MaxPool", 1, lower_max_pool},
     {"MaxUnpool", 9, max_unpool, {0}},
@@ -162,6 +114,6 @@ constexpr Lowering kConvolutions[] = {
 
 }  // namespace
 
-Lowerings convolution_lowerings() { return kConvolutions; }
+Lowerings convolution_lowerings() { return kConvolutionOps; }
 
 }  // namespace regraft::onnx

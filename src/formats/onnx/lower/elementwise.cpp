@@ -2,7 +2,6 @@
 #include <limits>
 
 #include "array/narrow_dtypes.h"
-#include "autodiff/surrogate.h"
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
 #include "passes/patterns.h"
@@ -13,11 +12,6 @@ namespace {
 using namespace ops;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-template <Tensor (*Function)(Tensor)>
-Tensor unary(const OnnxNode& n) {
-  return Function(n.input(0));
-}
 
 /// Before opset 7, the second operand may be aligned with an axis of the first, and not with its end.
 Tensor second_operand(const OnnxNode& n) {
@@ -53,17 +47,12 @@ Tensor lower_pow(const OnnxNode& n) {
   return as(power(as(base, wide), as(exponent, wide)), dtype);
 }
 
-double largest_finite(DType dtype) {
-  if (is_narrow(dtype)) return limits_of(dtype).highest;
-  return dtype == DType::float32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
-}
-
 Tensor clip_between(Tensor x, Tensor low, Tensor high) {
   // The ReLU6 of every framework is exported as this, and its input is often exactly 0.
   if (low && high && number_in(low) == 0 && number_in(high) == 6) return relu6(x);
   // Unlike `maximum` and `minimum`, `clip` gives x the whole gradient on a bound.
   if (const DType dtype = x.dtype(); is_float(dtype))
-    return clip(x, low ? Operand(low) : -largest_finite(dtype), high ? Operand(high) : largest_finite(dtype));
+    return clip(x, low ? Operand(low) : lowest_value(dtype), high ? Operand(high) : highest_value(dtype));
   if (low) x = maximum(x, low);
   return high ? minimum(x, high) : x;
 }
@@ -133,9 +122,7 @@ Tensor cast_to(const OnnxNode& n, DType dtype) {
   return cast(saturate ? clip(widened(x), lowest, highest) : x, dtype);
 }
 
-constexpr Operands kNone = Operands::none();
-
-constexpr Lowering kElementwise[] = {
+constexpr Lowering kElementwiseOps[] = {
     {"Add", 1, binary<add>},
     {"Sub", 1, binary<subtract>},
     {"Mul", 1, binary<multiply>},
@@ -175,32 +162,32 @@ constexpr Lowering kElementwise[] = {
     {"Acosh", 9, unary<arccosh>},
     {"Atanh", 9, unary<arctanh>},
 
-    {"Equal", 1, binary<equal>, kNone},
-    {"Less", 1, binary<less>, kNone},
-    {"Greater", 1, binary<greater>, kNone},
-    {"LessOrEqual", 12, binary<less_equal>, kNone},
-    {"GreaterOrEqual", 12, binary<greater_equal>, kNone},
-    {"IsNaN", 9, [](const OnnxNode& n) { return isnan(to_float(n.input(0))); }, kNone},
-    {"IsInf", 10, is_inf, kNone},
+    {"Equal", 1, binary<equal>, kNoInputs},
+    {"Less", 1, binary<less>, kNoInputs},
+    {"Greater", 1, binary<greater>, kNoInputs},
+    {"LessOrEqual", 12, binary<less_equal>, kNoInputs},
+    {"GreaterOrEqual", 12, binary<greater_equal>, kNoInputs},
+    {"IsNaN", 9, [](const OnnxNode& n) { return isnan(to_float(n.input(0))); }, kNoInputs},
+    {"IsInf", 10, is_inf, kNoInputs},
     {"Where", 9, [](const OnnxNode& n) { return where(n.input(0), n.input(1), n.input(2)); }, {1, 2}},
 
-    {"And", 1, binary<bitwise_and>, kNone},
-    {"Or", 1, binary<bitwise_or>, kNone},
-    {"Xor", 1, binary<bitwise_xor>, kNone},
-    {"Not", 1, unary<invert>, kNone},
-    {"BitwiseAnd", 18, binary<bitwise_and>, kNone},
-    {"BitwiseOr", 18, binary<bitwise_or>, kNone},
-    {"BitwiseXor", 18, binary<bitwise_xor>, kNone},
-    {"BitwiseNot", 18, unary<invert>, kNone},
-    {"BitShift", 11, bit_shift, kNone},
+    {"And", 1, binary<bitwise_and>, kNoInputs},
+    {"Or", 1, binary<bitwise_or>, kNoInputs},
+    {"Xor", 1, binary<bitwise_xor>, kNoInputs},
+    {"Not", 1, unary<invert>, kNoInputs},
+    {"BitwiseAnd", 18, binary<bitwise_and>, kNoInputs},
+    {"BitwiseOr", 18, binary<bitwise_or>, kNoInputs},
+    {"BitwiseXor", 18, binary<bitwise_xor>, kNoInputs},
+    {"BitwiseNot", 18, unary<invert>, kNoInputs},
+    {"BitShift", 11, bit_shift, kNoInputs},
 
     {"Cast", 1, [](const OnnxNode& n) { return cast_to(n, n.dtype("to")); }},
-    {"BitCast", 26, bit_cast, kNone},
+    {"BitCast", 26, bit_cast, kNoInputs},
     {"CastLike", 15, [](const OnnxNode& n) { return cast_to(n, n.input(1).dtype()); }, {0}},
 };
 
 }  // namespace
 
-Lowerings elementwise_lowerings() { return kElementwise; }
+Lowerings elementwise_lowerings() { return kElementwiseOps; }
 
 }  // namespace regraft::onnx

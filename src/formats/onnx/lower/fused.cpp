@@ -1,24 +1,20 @@
 // What onnxruntime's optimisers fuse standard ops into. Its plain quantised ops are in quantization.cpp.
-#include <functional>
-
-#include "formats/onnx/lower/heads.h"
-#include "formats/onnx/lower/quantization.h"
-#include "formats/onnx/lower/table.h"
-#include "formats/onnx/lower/window.h"
-#include "nn/all.h"
+#include "formats/onnx/activations.h"
+#include "formats/onnx/lower/common.h"
+#include "nn/quantization.h"
 
 namespace regraft::onnx {
 namespace {
 
 using namespace ops;
 
-Tensor plus_optional(Tensor x, Tensor term) { return term ? x + term : x; }
-
 /// An attribute that regraft supports only at its default.
 void expect_default(const OnnxNode& n, std::string_view name, int fallback = 0) {
   const int64_t value = n.attr(name, fallback);
   if (value != fallback) unsupported("the value {} of the attribute {} is not supported", value, quote(name));
 }
+
+Tensor fast_gelu(const OnnxNode& n) { return gelu(add_bias(n.input(0), n.optional_input(1)), true); }
 
 // Products and convolutions.
 
@@ -33,56 +29,39 @@ Tensor fused_matmul(const OnnxNode& n) {
 
 /// `parameters` are the activation's alpha and beta, or its bounds.
 Tensor activated(const OnnxNode& n, Tensor x, std::vector<double> parameters) {
-  using Kind = Activation::Kind;
   if (!n.has("activation")) return x;
   parameters.resize(2);
-  if (n.attr<std::string>("activation") == "Clip") return clip(x, parameters[0], parameters[1]);
-  const Kind kind = n.choice<Kind>("activation", {{"Relu", Kind::relu},
-                                                  {"Tanh", Kind::tanh},
-                                                  {"Sigmoid", Kind::sigmoid},
-                                                  {"Softplus", Kind::softplus},
-                                                  {"Softsign", Kind::softsign},
-                                                  {"Elu", Kind::elu},
-                                                  {"LeakyRelu", Kind::leaky_relu},
-                                                  {"HardSigmoid", Kind::hard_sigmoid}});
-  return Activation{kind, parameters[0], parameters[1]}(x);
+  const auto name = n.attr<std::string>("activation");
+  if (name == "Clip") return clip(x, parameters[0], parameters[1]);
+  const auto* found = std::ranges::find(kNamedActivations, name, &NamedActivation::name);
+  if (found == std::end(kNamedActivations)) unsupported("the activation {} is not supported", quote(name));
+  return Activation{found->activation.kind, parameters[0], parameters[1]}(x);
 }
 
 Tensor fused_gemm(const OnnxNode& n) {
-  const Tensor product = matrix_product(n.input(0), n.input(1), {n.flag("transA"), n.flag("transB")});
-  const double beta = n.attr("beta", 1.0f);
-  const Tensor y = plus_optional(product * n.attr("alpha", 1.0f), n.optional_input(2) ? n.input(2) * beta : Tensor());
-  return activated(n, y, {n.attr("activation_alpha", 0.0f), n.attr("activation_beta", 0.0f)});
+  return activated(n, gemm(n), {n.attr("activation_alpha", 0.0f), n.attr("activation_beta", 0.0f)});
 }
 
 Tensor fused_conv(const OnnxNode& n) {
-  Tensor y = convolve(n.input(0), n.input(1), convolution_of(n, n.input(1)));
-  if (n.optional_input(2)) y = y + per_channel(n.input(2), y);
-  using Floats = std::vector<double>;
-  return activated(n, plus_optional(y, n.optional_input(3)),
-                   n.has("activation_params") ? n.attr<Floats>("activation_params") : Floats());
+  return activated(n, add_bias(conv_with_bias(n), n.optional_input(3)), n.floats("activation_params"));
 }
 
 // Normalisations, all over the last axis.
 
-double epsilon(const OnnxNode& n) { return n.attr("epsilon", 1e-12f); }
-
-Tensor normalized(const OnnxNode& n, Tensor x, Tensor scale, Tensor bias) {
-  return plus_optional(as(standardize(widened(x), {-1}, epsilon(n)), x.dtype()) * scale, bias);
+Norm last_axis_norm(const OnnxNode& n, Tensor scale, Tensor bias) {
+  return {{-1}, n.attr("epsilon", 1e-12f), scale, bias};
 }
 
 Tensors skip_layer_normalization(const OnnxNode& n) {
-  const Tensor total = plus_optional(n.input(0) + n.input(1), n.optional_input(4));
-  const Tensor x = widened(total);
-  return {normalized(n, total, n.input(2), n.optional_input(3)), mean(x, {-1}, keep_dims),
-          1 / sqrt(var(x, {-1}, keep_dims) + epsilon(n)), total};
+  const Tensor total = add_bias(n.input(0) + n.input(1), n.optional_input(4));
+  const Norm norm = last_axis_norm(n, n.input(2), n.optional_input(3));
+  return {layer_norm(total, norm), mean(widened(total), {-1}, keep_dims), inverse_deviation(total, norm), total};
 }
 
 Tensors skip_simplified_layer_normalization(const OnnxNode& n) {
-  const Tensor total = plus_optional(n.input(0) + n.input(1), n.optional_input(3));
-  const Tensor x = widened(total);
-  const Tensor factor = 1 / sqrt(mean(square(x), {-1}, keep_dims) + epsilon(n));
-  return {as(x * factor, total.dtype()) * n.input(2), zeros_like(factor), factor, total};
+  const Tensor total = add_bias(n.input(0) + n.input(1), n.optional_input(3));
+  const Norm norm = last_axis_norm(n, n.input(2), {});
+  return {rms_norm(total, norm), zeros_like(inverse_rms(total, norm)), inverse_rms(total, norm), total};
 }
 
 /// The tables, the scale and the bias are inputs 2 to 6. `read` gives one as floats, or some of its rows.
@@ -93,7 +72,7 @@ Tensors embed(const OnnxNode& n, Tensor positions, const std::function<Tensor(si
   if (n.optional_input(1)) total = total + read(4, n.input(1));
   const Tensor lengths = n.optional_input(7) ? cast(sum(equal(n.input(7), 1), {1}), DType::int32)
                                              : full(n.graph(), {dim_of(tokens, 0)}, 0, DType::int32);
-  return {normalized(n, total, read(5, {}), read(6, {})), lengths, total};
+  return {layer_norm(total, last_axis_norm(n, read(5, {}), read(6, {}))), lengths, total};
 }
 
 Tensor rows_or_all(Tensor x, Tensor rows) { return rows ? take(x, rows) : x; }
@@ -112,7 +91,7 @@ Tensors quantized_embed_layer_normalization(const OnnxNode& n) {
 // Attention.
 
 /// A padding mask is lengths, ends followed by starts, or ones and zeros for [batch, keys] or [batch, queries, keys].
-Tensor visible_keys(Tensor mask, Tensor scores) {
+Tensor unpadded_keys(Tensor mask, Tensor scores) {
   if (mask.rank() > 3) unsupported("a mask of rank {} is not supported", mask.rank());
   if (mask.rank() > 1) return expand_dims(mask > 0, axis_range(1, 5 - mask.rank()));
   const Tensor batch = dim_of(scores, 0);
@@ -124,17 +103,19 @@ Tensor visible_keys(Tensor mask, Tensor scores) {
   return (keys < align_with_axis(bounds[0], 0, 4)) & (keys >= align_with_axis(bounds[1], 0, 4));
 }
 
-Tensor attend(const OnnxNode& n, Tensor queries, Tensor keys, Tensor values, Tensor mask, Tensor bias,
-              Tensor past_keys) {
-  Tensor scores = plus_optional(attention_scores(n, queries, keys), bias);
-  const double penalty = n.attr("mask_filter_value", -10000.0f);
-  if (mask) scores = where(visible_keys(mask, scores), scores, scores + penalty);
+Tensor attend_with_penalty(const OnnxNode& n, Tensor queries, Tensor keys, Tensor values, Tensor mask, Tensor bias,
+                           Tensor past_keys) {
+  Tensor scores = add_bias(attention_scores(queries, keys, attention_scale(n)), bias);
+  scores =
+      masked_scores(scores, {mask ? unpadded_keys(mask, scores) : mask, n.attr("mask_filter_value", -10000.0f), true});
+  Tensor visible;
   if (n.flag("unidirectional")) {
     // The first query is level with the first new key, and the last sees all keys, even if there are more of those.
-    const Tensor ahead = steps_ahead(scores, past_keys ? dim_of(past_keys, -2) : to_indices(n.graph(), 0));
-    scores = masked(scores, (ahead <= 0) | equal(iota_along(scores, 2), dim_of(scores, 2) - 1));
+    const KeyRange causal{.ahead = 0, .offset = past_keys ? dim_of(past_keys, -2) : past_keys};
+    visible = visible_keys(dim_of(scores, 2), dim_of(scores, 3), causal) |
+              equal(iota_along(scores, 2), dim_of(scores, 2) - 1);
   }
-  return merge_heads(matmul(softmax(scores), values));
+  return merge_heads(attend(masked_softmax(scores, {visible}), values));
 }
 
 /// Queries, keys and values lie side by side in `projected`, and the keys of `past` on top of its values.
@@ -146,20 +127,20 @@ Tensors attend_to_packed(const OnnxNode& n, Tensor projected, Tensor mask, Tenso
       n.has("qkv_hidden_sizes") ? split_sizes(projected, n.integers("qkv_hidden_sizes"), 2) : split(projected, 3, 2);
   if (parts.size() != 3) fail("the attribute 'qkv_hidden_sizes' must have 3 entries");
   for (Tensor& part : parts) part = split_heads(part, n.attr<int64_t>("num_heads"));
-  for (int i = 0; past && i < 2; ++i) parts[i + 1] = after_past(take(past, i), parts[i + 1]);
-  return {attend(n, parts[0], parts[1], parts[2], mask, bias, past),
+  for (int i = 0; past && i < 2; ++i) parts[i + 1] = append_to_cache(take(past, i), parts[i + 1]);
+  return {attend_with_penalty(n, parts[0], parts[1], parts[2], mask, bias, past),
           n.output_count() > 1 ? stack({parts[1], parts[2]}) : Tensor()};
 }
 
 Tensors packed_attention(const OnnxNode& n) {
-  const Tensor projected = plus_optional(matmul(n.input(0), n.input(1)), n.optional_input(2));
+  const Tensor projected = add_bias(matmul(n.input(0), n.input(1)), n.optional_input(2));
   return attend_to_packed(n, projected, n.optional_input(3), n.optional_input(4), n.optional_input(5));
 }
 
 Tensors quantized_attention(const OnnxNode& n) {
-  const Tensor projected = scaled_product({n.input(0), n.input(3), n.optional_input(6)},
-                                          {n.input(1), n.input(4), n.optional_input(7)}, n.input(2));
-  return attend_to_packed(n, projected, n.optional_input(5), n.optional_input(8), {});
+  const Tensor product =
+      quantized_matmul({n.input(0), n.input(3), n.optional_input(6)}, {n.input(1), n.input(4), n.optional_input(7)});
+  return attend_to_packed(n, product + n.input(2), n.optional_input(5), n.optional_input(8), {});
 }
 
 Tensors multi_head_attention(const OnnxNode& n) {
@@ -172,10 +153,10 @@ Tensors multi_head_attention(const OnnxNode& n) {
     for (size_t i = 0; i < parts.size(); ++i) parts[i] = parts[i].rank() == 3 ? parts[i] + biases[i] : parts[i];
   }
   for (Tensor& part : parts) part = split_heads(part, n.attr<int64_t>("num_heads"));
-  const Tensor keys = after_past(n.optional_input(6), parts[1]);
-  const Tensor values = after_past(n.optional_input(7), parts[2]);
-  return {attend(n, parts[0], keys, values, n.optional_input(4), n.optional_input(5), n.optional_input(6)), keys,
-          values};
+  const Tensor keys = append_to_cache(n.optional_input(6), parts[1]);
+  const Tensor values = append_to_cache(n.optional_input(7), parts[2]);
+  return {attend_with_penalty(n, parts[0], keys, values, n.optional_input(4), n.optional_input(5), n.optional_input(6)),
+          keys, values};
 }
 
 /// Each sample has its own length, and its new keys and values go into a cache behind that many old ones.
@@ -194,37 +175,28 @@ Tensors group_query_attention(const OnnxNode& n) {
   const Tensor longest = as(to_scalar(n.input(6)), DType::int64);
   // A first prompt is padded on the right.
   const Tensor offsets = where(equal(steps, longest), 0, lengths - steps);
-  const Tensor positions = expand_dims(offsets, {1}) + iota(steps);
-
+  Tensor positions = expand_dims(offsets, {1}) + iota(steps);
+  // Of a first prompt's positions, only the very first is read.
+  if (const Tensor given = n.optional_input(9))
+    positions = where(equal(steps, longest), take(reshape(given, {-1}), 0) + positions, given);
   const bool interleaved = n.flag("rotary_interleaved");
   const Tensor cosines = n.optional_input(7);
   const Tensor sines = n.optional_input(8);
-  Tensor angles = positions;
-  // Of a first prompt's positions, only the very first is read.
-  if (const Tensor given = n.optional_input(9))
-    angles = where(equal(steps, longest), take(reshape(given, {-1}), 0) + positions, given);
   for (int i = 0; n.flag("do_rotary") && i < 2; ++i)
-    parts[i] = rotate(parts[i], take(cosines, angles), take(sines, angles), interleaved);
-  const auto cached = [&](Tensor past, Tensor x) {
-    if (!past) return x;
-    const Tensor room = pad(past, Shape(4), {0, 0, maximum(longest - dim_of(past, 2), 0), 0});
-    const Tensor kept = where(iota_along(room, 2) < align_with_axis(offsets, 0, 4), room, 0);
-    return put_along_axis(kept, broadcast_to(expand_dims(positions, {1, 3}), shape_of(x)), x, 2, Combine::replace);
-  };
-  const Tensor keys = cached(n.optional_input(3), parts[1]);
-  const Tensor values = cached(n.optional_input(4), parts[2]);
+    parts[i] = rotary_embedding(parts[i], cosines, sines, positions, interleaved);
+  const Tensor keys = write_to_cache(n.optional_input(3), parts[1], offsets, longest);
+  const Tensor values = write_to_cache(n.optional_input(4), parts[2], offsets, longest);
 
-  Tensor scores = soft_capped(n, attention_scores(n, parts[0], keys));
+  Tensor scores = soft_cap(attention_scores(parts[0], keys, attention_scale(n)), n.attr("softcap", 0.0f));
   if (const Tensor bias = n.optional_input(10))
     scores = scores + pad(bias, Shape(4), {0, 0, 0, dim_of(scores, 3) - dim_of(bias, 3)});
-  const Tensor ahead = steps_ahead(scores, offsets);
-  Tensor visible = (ahead <= 0) & (iota_along(scores, 3) < align_with_axis(lengths, 0, 4));
-  if (const int64_t window = n.attr("local_window_size", -1); window >= 0) visible = visible & (ahead > -window);
-  const Tensor weights = where(visible, softmax(masked(scores, visible)), 0);
-  return {merge_heads(matmul(weights, repeat_heads(values, scores))), keys, values};
+  KeyRange range{.ahead = 0, .offset = offsets, .key_count = lengths};
+  if (const int64_t window = n.attr("local_window_size", -1); window >= 0) range.behind = window - 1;
+  const Mask mask{.visible = visible_keys(steps, dim_of(keys, 2), range), .zeroes = true};
+  return {merge_heads(attend(masked_softmax(scores, mask), values)), keys, values};
 }
 
-Tensor rotary_embedding(const OnnxNode& n) {
+Tensor rotate_at_positions(const OnnxNode& n) {
   expect_default(n, "is_packed_batching");
   if (n.attr("scale", 1.0f) != 1) unsupported("only the default of the attribute 'scale' is supported");
   const Tensor input = n.input(0);
@@ -232,41 +204,33 @@ Tensor rotary_embedding(const OnnxNode& n) {
   const int64_t turned = n.attr("rotary_embedding_dim", 0);
   if (turned > 0) merge_dims(pairs * 2, turned, "the caches and rotary_embedding_dim");
   int64_t heads = n.attr("num_heads", 0);
-  if (heads == 0 && input.rank() == 3) {
-    heads = constant_integers(truncate_divide(dim_of(input, 2), 2 * dim_of(n.input(2), 1)), "the number of heads")[0];
-  }
+  if (heads == 0 && input.rank() == 3)
+    heads = constant_integer(truncate_divide(dim_of(input, 2), 2 * dim_of(n.input(2), 1)), "the number of heads");
   const Tensor x = split_heads(input, heads);
   // A lone position is that of the first step.
   const Tensor given = n.input(1);
   const Tensor positions = given.rank() == 2 ? given : expand_dims(to_scalar(given) + iota(dim_of(x, 2)), {0});
-  const Tensor y = rotate(x, take(n.input(2), positions), take(n.input(3), positions), n.flag("interleaved"));
+  const Tensor y = rotary_embedding(x, n.input(2), n.input(3), positions, n.flag("interleaved"));
   return input.rank() == 3 ? merge_heads(y) : y;
 }
 
-constexpr Operands kAll = Operands::all();
-
 constexpr Lowering kFused[] = {
     {"com.microsoft.Gelu", 1, [](const OnnxNode& n) { return gelu(n.input(0)); }},
-    {"com.microsoft.BiasGelu", 1, [](const OnnxNode& n) { return gelu(n.input(0) + n.input(1)); }, kAll, {1}},
-    {"com.microsoft.FastGelu",
-     1,
-     [](const OnnxNode& n) { return gelu(plus_optional(n.input(0), n.optional_input(1)), true); },
-     kAll,
-     {1}},
-    {"com.microsoft.QuickGelu", 1,
-     [](const OnnxNode& n) { return n.input(0) * sigmoid(n.attr("alpha", 1.702f) * n.input(0)); }},
-    {"com.microsoft.FusedMatMul", 1, fused_matmul, kAll, kAll},
-    {"com.microsoft.FusedGemm", 1, fused_gemm, kAll, kAll},
-    {"com.microsoft.FusedConv", 1, fused_conv, kAll, {1, 2}},
-    {"com.microsoft.SkipLayerNormalization", 1, skip_layer_normalization, kAll, {2, 3, 4}},
-    {"com.microsoft.SkipSimplifiedLayerNormalization", 1, skip_simplified_layer_normalization, kAll, {2, 3}},
-    {"com.microsoft.EmbedLayerNormalization", 1, embed_layer_normalization, kAll, {2, 3, 4, 5, 6}},
+    {"com.microsoft.BiasGelu", 1, [](const OnnxNode& n) { return gelu(n.input(0) + n.input(1)); }, kAllInputs, {1}},
+    {"com.microsoft.FastGelu", 1, fast_gelu, kAllInputs, {1}},
+    {"com.microsoft.QuickGelu", 1, [](const OnnxNode& n) { return silu(n.input(0), n.attr("alpha", 1.702f)); }},
+    {"com.microsoft.FusedMatMul", 1, fused_matmul, kAllInputs, kAllInputs},
+    {"com.microsoft.FusedGemm", 1, fused_gemm, kAllInputs, kAllInputs},
+    {"com.microsoft.FusedConv", 1, fused_conv, kAllInputs, {1, 2}},
+    {"com.microsoft.SkipLayerNormalization", 1, skip_layer_normalization, kAllInputs, {2, 3, 4}},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", 1, skip_simplified_layer_normalization, kAllInputs, {2, 3}},
+    {"com.microsoft.EmbedLayerNormalization", 1, embed_layer_normalization, kAllInputs, {2, 3, 4, 5, 6}},
     {"com.microsoft.QEmbedLayerNormalization", 1, quantized_embed_layer_normalization},
-    {"com.microsoft.Attention", 1, packed_attention, kAll, {1, 2}},
-    {"com.microsoft.QAttention", 1, quantized_attention, kAll, {2}},
-    {"com.microsoft.MultiHeadAttention", 1, multi_head_attention, kAll, {3}},
+    {"com.microsoft.Attention", 1, packed_attention, kAllInputs, {1, 2}},
+    {"com.microsoft.QAttention", 1, quantized_attention, kAllInputs, {2}},
+    {"com.microsoft.MultiHeadAttention", 1, multi_head_attention, kAllInputs, {3}},
     {"com.microsoft.GroupQueryAttention", 1, group_query_attention},
-    {"com.microsoft.RotaryEmbedding", 1, rotary_embedding},
+    {"com.microsoft.RotaryEmbedding", 1, rotate_at_positions},
 };
 
 }  // namespace

@@ -74,7 +74,7 @@ Tensor multinomial(const OnnxNode& n) {
 }
 
 /// A run in training mode turns it on, unless the model has a switch of its own.
-Tensors dropout(const OnnxNode& n) {
+Tensors lower_dropout(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const DType dtype = promote(x.dtype(), DType::float32);
   const DType mask_dtype = n.opset() < 10 ? x.dtype() : DType::boolean;
@@ -86,24 +86,21 @@ Tensors dropout(const OnnxNode& n) {
   const std::optional<int64_t> seed = seed_of(n);
   if (active->known() && active->known().to_integers()[0] == 0) return {x, full(n.graph(), shape_of(x), 1, mask_dtype)};
 
-  const Tensor ratio = where(active, stop_gradient(to_tensor(n.graph(), given, dtype)), 0);
-  const Tensor kept = random_uniform(n.graph(), shape_of(x), dtype, seed) >= ratio;
-  return {where(kept, x * as(1 / (1 - ratio), x.dtype()), 0), as(kept, mask_dtype)};
+  const auto [y, is_kept] = apply_dropout(x, where(active, to_tensor(n.graph(), given, dtype), 0), {}, seed);
+  return {y, as(is_kept, mask_dtype)};
 }
 
-constexpr Operands kNone = Operands::none();
-
 constexpr Lowering kGenerators[] = {
-    {"ConstantOfShape", 9, constant_of_shape, kNone},
-    {"EyeLike", 9, eye_like, kNone},
+    {"ConstantOfShape", 9, constant_of_shape, kNoInputs},
+    {"EyeLike", 9, eye_like, kNoInputs},
     {"Range", 11, range, {0, 2}},
     {"RandomUniform", 1, of_given_shape<uniform>},
     {"RandomNormal", 1, of_given_shape<normal>},
-    {"RandomUniformLike", 1, like_input<uniform>, kNone},
-    {"RandomNormalLike", 1, like_input<normal>, kNone},
-    {"Bernoulli", 15, bernoulli, kNone},
-    {"Multinomial", 7, multinomial, kNone},
-    {"Dropout", 1, dropout, {0}},
+    {"RandomUniformLike", 1, like_input<uniform>, kNoInputs},
+    {"RandomNormalLike", 1, like_input<normal>, kNoInputs},
+    {"Bernoulli", 15, bernoulli, kNoInputs},
+    {"Multinomial", 7, multinomial, kNoInputs},
+    {"Dropout", 1, lower_dropout, {0}},
 };
 
 }  // namespace

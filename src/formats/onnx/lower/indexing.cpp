@@ -49,17 +49,16 @@ Tensor tensor_scatter(const OnnxNode& n) {
 
 Tensor lower_one_hot(const OnnxNode& n) {
   const Tensor depth = as(to_scalar(n.input(1)), DType::int64);
-  const int64_t axis = n.attr("axis", -1);
-  const Tensor indices = expand_dims(as(n.input(0), DType::int64), {axis});
+  const Tensor indices = as(n.input(0), DType::int64);
   const Tensor hot =
-      equal(where(indices < 0, indices + depth, indices), align_with_axis(iota(depth), axis, indices.rank()));
+      moveaxis(one_hot(where(indices < 0, indices + depth, indices), depth, DType::boolean), -1, n.attr("axis", -1));
   return where(hot, take(n.input(2), 1), take(n.input(2), 0));
 }
 
-Tensor compress(const OnnxNode& n) {
+Tensor lower_compress(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor kept = squeeze(argwhere(n.input(1)), {1});
-  return n.has("axis") ? take(x, kept, n.attr<int64_t>("axis")) : take(merge_axes(x, 0, x.rank()), kept);
+  return n.has("axis") ? take(x, kept, n.attr<int64_t>("axis")) : take(flatten(x), kept);
 }
 
 Tensor trilu(const OnnxNode& n) {
@@ -67,17 +66,13 @@ Tensor trilu(const OnnxNode& n) {
   return n.flag("upper", true) ? triu(n.input(0), diagonal) : tril(n.input(0), diagonal);
 }
 
-Tensor reverse_sequence(const OnnxNode& n) {
-  const Tensor x = n.input(0);
-  const int64_t time_axis = n.attr("time_axis", 0);
+Tensor reverse_steps(const OnnxNode& n) {
   const int64_t batch_axis = n.attr("batch_axis", 1);
-  check_shapes(batch_axis == 0 ? "b~,b" : "_b~,b", {x, n.input(1)});
-  const Tensor lengths = align_with_axis(n.input(1), batch_axis, x.rank());
-  const Tensor time = iota_along(x, time_axis);
-  return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis);
+  check_shapes(batch_axis == 0 ? "b~,b" : "_b~,b", {n.input(0), n.input(1)});
+  return reverse_sequence(n.input(0), n.input(1), batch_axis, n.attr("time_axis", 0));
 }
 
-constexpr Lowering kIndexing[] = {
+constexpr Lowering kIndexingOps[] = {
     {"Gather", 1, [](const OnnxNode& n) { return take(n.input(0), n.input(1), n.attr("axis", 0)); }, {0}},
     {"GatherElements",
      11,
@@ -89,18 +84,14 @@ constexpr Lowering kIndexing[] = {
     {"ScatterND", 11, lower_scatter_nd, {0, 2}},
     {"TensorScatter", 24, tensor_scatter, {0, 1}},
     {"OneHot", 9, lower_one_hot, {2}},
-    {"Compress", 9, compress, {0}},
-    {"NonZero", 9,
-     [](const OnnxNode& n) {
-       return transpose(argwhere(n.input(0)), {1, 0});
-     },
-     Operands::none()},
+    {"Compress", 9, lower_compress, {0}},
+    {"NonZero", 9, [](const OnnxNode& n) { return reverse_axes(argwhere(n.input(0))); }, kNoInputs},
     {"Trilu", 14, trilu, {0}},
-    {"ReverseSequence", 10, reverse_sequence, {0}},
+    {"ReverseSequence", 10, reverse_steps, {0}},
 };
 
 }  // namespace
 
-Lowerings indexing_lowerings() { return kIndexing; }
+Lowerings indexing_lowerings() { return kIndexingOps; }
 
 }  // namespace regraft::onnx

@@ -4,12 +4,12 @@
 
 #include "formats/onnx/dtypes.h"
 #include "formats/onnx/lower/operand_shapes.h"
-#include "ops/shape.h"
+#include "ir/emit.h"
 
 namespace regraft::onnx {
 
 OnnxNode::OnnxNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer)
-    : source_(source), inputs_(inputs), lowerer_(lowerer), inputs_read_(inputs.size() - source.captures) {
+    : NodeView(source, inputs, lowerer), inputs_read_(inputs.size() - source.captures) {
   ops::check_shapes(kOperandShapes, record().domain.empty() ? source.op : record().domain + "." + source.op, inputs);
 }
 
@@ -71,12 +71,6 @@ Tensor OnnxNode::attr_or_input(std::string_view name, size_t position) const {
   return has(name) ? constant(graph(), Array(attr<Shape>(name))) : optional_input(position);
 }
 
-const ir::Graph& OnnxNode::subgraph(std::string_view name) const {
-  const auto region = std::ranges::find(source_.regions, name, &ir::Region::name);
-  if (region == source_.regions.end()) fail("the subgraph {} is missing", quote(name));
-  return *region->graph;
-}
-
 Tensors OnnxNode::call(std::string_view name, Tensors arguments) const {
   const ir::Graph& body = subgraph(name);
   if (const size_t expected = body.parameters().size() - source_.captures; arguments.size() != expected) {
@@ -87,29 +81,6 @@ Tensors OnnxNode::call(std::string_view name, Tensors arguments) const {
   if (std::ranges::count(results, Tensor()) > 0) fail("the subgraph {} returns an omitted value", quote(name));
   return results;
 }
-
-const Attribute& OnnxNode::find(std::string_view name) const {
-  const auto entry = source_.attrs.find(name);
-  if (entry == source_.attrs.end()) fail("the attribute {} is missing", quote(name));
-  attributes_read_.push_back(entry->first);
-  return entry->second;
-}
-
-size_t OnnxNode::choose(std::string_view name, const std::vector<std::string>& words) const {
-  if (!has(name)) return 0;
-  const auto word = attr<std::string>(name);
-  const auto found = std::ranges::find(words, word);
-  if (found == words.end()) {
-    unsupported("the value {} of the attribute {} is not supported; expected one of {}", quote(word), quote(name),
-                quote_all(words));
-  }
-  return found - words.begin();
-}
-
-Tensor to_scalar(Tensor x) { return x.rank() == 0 ? x : ops::reshape(x, Shape{}); }
-Tensor as(Tensor x, DType dtype) { return ops::to_tensor(graph_of(x), x, dtype); }
-Tensor widened(Tensor x) { return as(x, ops::promote(x.dtype(), DType::float32)); }
-Tensor per_channel(Tensor vector, Tensor x) { return ops::align_with_axis(vector, 1, x.rank()); }
 
 Dims elements_of(Tensor vector) {
   const Facts* facts[] = {&vector->facts()};

@@ -84,8 +84,8 @@ Tensor unpack(const OnnxNode& n) {
 }
 
 constexpr Lowering kPackings[] = {
-    {"Pack", 29, pack, Operands::none()},
-    {"Unpack", 29, unpack, Operands::none()},
+    {"Pack", 29, pack, kNoInputs},
+    {"Unpack", 29, unpack, kNoInputs},
 };
 
 }  // namespace

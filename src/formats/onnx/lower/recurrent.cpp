@@ -10,15 +10,12 @@ namespace {
 
 using namespace ops;
 
-enum Input { kX, kW, kR, kBias, kLengths, kHidden, kMemory, kPeepholes };
+enum RecurrentInput { kX, kW, kR, kBias, kLengths, kHidden, kMemory, kPeepholes };
 
 /// Those of all directions. Each that has an alpha or a beta takes the next from that list.
 std::vector<Activation> activations_of(const OnnxNode& n) {
-  const auto floats = [&](const char* name) {
-    return n.has(name) ? n.attr<std::vector<double>>(name) : std::vector<double>();
-  };
-  const std::vector<double> alphas = floats("activation_alpha");
-  const std::vector<double> betas = floats("activation_beta");
+  const std::vector<double> alphas = n.floats("activation_alpha");
+  const std::vector<double> betas = n.floats("activation_beta");
   if (!n.has("activations")) return {};
   auto alpha = alphas.begin();
   auto beta = betas.begin();
@@ -76,7 +73,7 @@ Tensors layer(const OnnxNode& n) {
   std::vector<Operand> hiddens;
   std::vector<Operand> memories;
   for (size_t direction = 0; direction < directions.size(); ++direction) {
-    const auto part = [&](Input input, int64_t axis = 0) {
+    const auto part = [&](RecurrentInput input, int64_t axis = 0) {
       return n.optional_input(input) ? take(n.input(input), direction, axis) : Tensor();
     };
     const Tensors biases = n.optional_input(kBias) ? split(part(kBias), 2) : Tensors(2);
@@ -100,14 +97,14 @@ Tensors layer(const OnnxNode& n) {
 
 constexpr Operands kWeights = {kW, kR, kBias, kPeepholes};
 
-constexpr Lowering kRecurrent[] = {
-    {"RNN", 1, layer<RecurrentCell::simple>, Operands::all(), kWeights},
-    {"GRU", 1, layer<RecurrentCell::gru>, Operands::all(), kWeights},
-    {"LSTM", 1, layer<RecurrentCell::lstm>, Operands::all(), kWeights},
+constexpr Lowering kRecurrentOps[] = {
+    {"RNN", 1, layer<RecurrentCell::simple>, kAllInputs, kWeights},
+    {"GRU", 1, layer<RecurrentCell::gru>, kAllInputs, kWeights},
+    {"LSTM", 1, layer<RecurrentCell::lstm>, kAllInputs, kWeights},
 };
 
 }  // namespace
 
-Lowerings recurrent_lowerings() { return kRecurrent; }
+Lowerings recurrent_lowerings() { return kRecurrentOps; }
 
 }  // namespace regraft::onnx

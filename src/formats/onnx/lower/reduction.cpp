@@ -37,7 +37,7 @@ Tensor arg_reduce(const OnnxNode& n) {
 
 template <Tensor (*Function)(Tensor, int64_t, bool, bool)>
 Tensor running(const OnnxNode& n) {
-  const int64_t axis = constant_integers(to_scalar(n.input(1)), "the axis")[0];
+  const int64_t axis = constant_integer(n.input(1), "the axis");
   return as(Function(n.input(0), axis, n.flag("exclusive"), n.flag("reverse")), n.input(0).dtype());
 }
 
@@ -63,33 +63,13 @@ Tensors lower_top_k(const OnnxNode& n) {
   return {gather_elements(x, indices, axis), indices};
 }
 
-/// The stable order of a matrix's rows, as in a dictionary.
-Tensor order_of_rows(Tensor rows) {
-  const Tensor columns = dim_of(rows, 1);
-  return repeat(columns, {iota(dim_of(rows, 0))}, [&](Tensor iteration, const Tensors& order) -> Tensors {
-    return {take(order[0], argsort(take(take(rows, columns - 1 - iteration, 1), order[0])))};
-  })[0];
+Tensors lower_unique(const OnnxNode& n) {
+  const auto [values, firsts, inverse, counts] =
+      unique(n.has("axis") ? n.input(0) : flatten(n.input(0)), n.attr("axis", 0), n.flag("sorted", true));
+  return {values, firsts, inverse, counts};
 }
 
-Tensors unique(const OnnxNode& n) {
-  const int64_t axis = n.attr("axis", 0);
-  const Tensor x = n.has("axis") ? n.input(0) : merge_axes(n.input(0), 0, n.input(0).rank());
-  const Tensor rows = flatten_2d(moveaxis(x, axis, 0), 1);
-  const Tensor order = order_of_rows(rows);
-  const Tensor sorted = take(rows, order);
-  const Tensor positions = iota(dim_of(rows, 0));
-  const Tensor starts_group = equal(positions, 0) | any(not_equal(sorted, roll(sorted, 1, 0)), {1});
-
-  Tensor firsts = take(order, squeeze(argwhere(starts_group), {1}));
-  Tensor groups = put(positions, order, cumsum(starts_group, 0) - 1, 0, Combine::replace);
-  if (!n.flag("sorted", true)) {
-    groups = take(argsort(argsort(firsts)), groups);
-    firsts = sort(firsts);
-  }
-  return {take(x, firsts, axis), firsts, groups, put(zeros_like(firsts), groups, ones_like(groups), 0, Combine::add)};
-}
-
-constexpr Lowering kReductions[] = {
+constexpr Lowering kReductionOps[] = {
     {"ReduceSum", 1, reduce<sum>, {0}},
     {"ReduceProd", 1, reduce<prod>, {0}},
     {"ReduceMax", 1, reduce<max>, {0}},
@@ -100,17 +80,17 @@ constexpr Lowering kReductions[] = {
     {"ReduceSumSquare", 1, reduce<sum_square>, {0}},
     {"ReduceLogSum", 1, reduce<log_sum>, {0}},
     {"ReduceLogSumExp", 1, reduce<log_sum_exp>, {0}},
-    {"ArgMax", 1, arg_reduce<true>, Operands::none()},
-    {"ArgMin", 1, arg_reduce<false>, Operands::none()},
+    {"ArgMax", 1, arg_reduce<true>, kNoInputs},
+    {"ArgMin", 1, arg_reduce<false>, kNoInputs},
     {"CumSum", 11, running<running_sum>, {0}},
     {"CumProd", 26, running<running_product>, {0}},
     {"LogCumSumExp", 29, log_cum_sum_exp},
     {"TopK", 1, lower_top_k, {0}},
-    {"Unique", 11, unique},
+    {"Unique", 11, lower_unique},
 };
 
 }  // namespace
 
-Lowerings reduction_lowerings() { return kReductions; }
+Lowerings reduction_lowerings() { return kReductionOps; }
 
 }  // namespace regraft::onnx

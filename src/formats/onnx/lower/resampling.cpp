@@ -120,44 +120,25 @@ Tensor lower_grid_sample(const OnnxNode& n) {
                                        {"bilinear", Interpolation::linear},
                                        {"bicubic", Interpolation::cubic}}),
       n.choice<Outside>("padding_mode",
-                        {{"zeros", Outside::zeros}, {"border", Outside::edge}, {"reflection", Outside::reflection}}),
+                        {{"zeros", Outside::zeros}, {"border", Outside::border}, {"reflection", Outside::reflection}}),
       n.flag("align_corners")};
-  const Tensors operands = unify({n.input(0), n.input(1)});
-  return as(grid_sample(operands[0], operands[1], how), n.input(0).dtype());
+  return as(grid_sample(n.input(0), n.input(1), how.method, how.outside, how.align_corners), n.input(0).dtype());
 }
 
-Tensor affine_grid(const OnnxNode& n) {
-  const Tensor theta = n.input(0);
-  const int rank = static_cast<int>(elements_of(n.input(1)).size()) - 2;
-  if (theta.rank() != 3 || !compatible(theta->type().dim(1), rank) || !compatible(theta->type().dim(2), rank + 1)) {
-    fail("{} is not a batch of affine maps for {} axes", theta, rank);
-  }
-  require(theta, equal(dim_of(theta, 0), take(n.input(1), 0)), "the batch sizes of theta and of the grid must agree");
-  const bool align_corners = n.flag("align_corners");
-  // Each column of the matrices, shaped to broadcast against [batch, spatial..., coordinate].
-  const auto column = [&](int index) { return expand_dims(take(theta, index, 2), axis_range(1, rank + 1)); };
-  Tensor grid = column(rank);
-  for (int axis = 0; axis < rank; ++axis) {
-    const Tensor size = take(n.input(1), axis + 2);
-    const Tensor doubled = cast(2 * iota(size) + (align_corners ? 0 : 1), theta.dtype());
-    const Tensor positions = doubled / (align_corners ? maximum(size - 1, 1) : size) - 1;
-    grid = grid + align_with_axis(positions, axis + 1, rank + 2) * column(rank - 1 - axis);
-  }
-  return grid;
-}
+Tensor lower_affine_grid(const OnnxNode& n) { return affine_grid(n.input(0), n.input(1), n.flag("align_corners")); }
 
-constexpr Lowering kResampling[] = {
+constexpr Lowering kResamplingOps[] = {
     {"Upsample", 1, upsample_v1},
     {"Upsample", 7, [](const OnnxNode& n) { return scale_by_list(n, n.attr<std::vector<double>>("scales")); }},
     {"Upsample", 9, [](const OnnxNode& n) { return scale_asymmetrically(n, n.input(1)); }, {0}},
     {"Resize", 10, [](const OnnxNode& n) { return scale_asymmetrically(n, n.input(1)); }, {0}},
     {"Resize", 11, resize_v11, {0}},
     {"GridSample", 16, lower_grid_sample},
-    {"AffineGrid", 20, affine_grid, {0}},
+    {"AffineGrid", 20, lower_affine_grid, {0}},
 };
 
 }  // namespace
 
-Lowerings resampling_lowerings() { return kResampling; }
+Lowerings resampling_lowerings() { return kResamplingOps; }
 
 }  // namespace regraft::onnx

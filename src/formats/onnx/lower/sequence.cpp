@@ -98,14 +98,14 @@ Tensor optional_get_element(const OnnxNode& n) {
 constexpr Lowering kSequences[] = {
     {"SequenceEmpty", 11, [](const OnnxNode& n) { return empty_list(n, n.dtype("dtype", DType::float32)); }},
     {"SequenceConstruct", 11, [](const OnnxNode& n) { return list_of(n.inputs_from(0)); }},
-    {"SequenceLength", 11, [](const OnnxNode& n) { return list_size(n.input(0)); }, Operands::none()},
+    {"SequenceLength", 11, [](const OnnxNode& n) { return list_size(n.input(0)); }, kNoInputs},
     {"SequenceAt", 11, sequence_at, {0}},
     {"SequenceInsert", 11, sequence_insert, {0, 1}},
     {"SequenceErase", 11, sequence_erase, {0}},
     {"SplitToSequence", 11, split_to_sequence, {0}},
     {"ConcatFromSequence", 11, concat_from_sequence},
     {"Optional", 15, optional},
-    {"OptionalHasElement", 15, optional_has_element, Operands::none()},
+    {"OptionalHasElement", 15, optional_has_element, kNoInputs},
     {"OptionalGetElement", 15, optional_get_element},
 };
 

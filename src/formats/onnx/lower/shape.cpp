@@ -55,13 +55,8 @@ Tensor expand(const OnnxNode& n) {
 Tensor lower_squeeze(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor given = n.attr_or_input("axes", 1);
-  Axes axes = given ? constant_integers(given, "the axes") : Axes{};
-  if (!axes.empty()) return squeeze(x, axes);
-  const Shape sizes = constant_integers(shape_of(x), "without axes, the input's shape");
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (sizes[axis] == 1) axes.push_back(axis);
-  }
-  return squeeze(x, axes);
+  const Axes axes = given ? constant_integers(given, "the axes") : Axes{};
+  return axes.empty() ? squeeze_all(x) : squeeze(x, axes);
 }
 
 Tensor unsqueeze(const OnnxNode& n) {
@@ -69,9 +64,7 @@ Tensor unsqueeze(const OnnxNode& n) {
 }
 
 Tensor lower_transpose(const OnnxNode& n) {
-  Axes reversed = axis_range(0, n.input(0).rank());
-  std::ranges::reverse(reversed);
-  return transpose(n.input(0), n.has("perm") ? n.integers("perm") : reversed);
+  return n.has("perm") ? transpose(n.input(0), n.integers("perm")) : reverse_axes(n.input(0));
 }
 
 Tensor concat(const OnnxNode& n) {
@@ -118,14 +111,6 @@ Tensor lower_slice(const OnnxNode& n) {
   return slice(x, Sizes(firsts), ends, axes, steps);
 }
 
-/// A vector with an entry for each axis of `x`: those of `values` on `axes`, and zeros elsewhere.
-Tensor on_all_axes(Tensor values, const Axes& axes, Tensor x) {
-  normalize_axes(axes, x.rank());
-  std::vector<Operand> entries(x.rank(), 0);
-  for (size_t i = 0; i < axes.size(); ++i) entries[wrap_axis(axes[i], x.rank())] = take(values, i);
-  return to_vector(graph_of(x), Sizes(entries));
-}
-
 Tensor lower_pad(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor pads = required(n.attr_or_input(n.opset() < 2 ? "paddings" : "pads", 1), "pads");
@@ -137,16 +122,16 @@ Tensor lower_pad(const OnnxNode& n) {
                                                {"edge", PadMode::edge},
                                                {"wrap", PadMode::wrap}});
   const Operand value = n.optional_input(2) ? Operand(to_scalar(n.input(2))) : n.attr("value", 0.0f);
-  return pad(x, on_all_axes(ends[0], axes, x), on_all_axes(ends[1], axes, x), mode, value);
+  return pad_axes(x, axes, ends[0], ends[1], value, mode);
 }
 
 Tensor center_crop_pad(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Axes axes = n.has("axes") ? n.integers("axes") : axis_range(0, x.rank());
   if (elements_of(n.input(1)).size() != axes.size()) fail("expected {} sizes, got {}", axes.size(), n.input(1));
-  const Tensor growth = on_all_axes(n.input(1) - dims_of(x, axes), axes, x);
+  const Tensor growth = n.input(1) - dims_of(x, axes);
   const Tensor before = truncate_divide(growth, 2);
-  return pad(x, before, growth - before);
+  return pad_axes(x, axes, before, growth - before);
 }
 
 /// The border is left, top, right and bottom. A scale is the height and width to keep instead.
@@ -162,8 +147,9 @@ Tensor crop(const OnnxNode& n) {
 
 Tensor tile_v1(const OnnxNode& n) {
   const Tensor x = n.input(0);
-  const Tensor copies = reshape(as(n.input(1), DType::int64), {1});
-  return tile(x, on_all_axes(copies - 1, constant_integers(to_scalar(n.input(2)), "the axis"), x) + 1);
+  std::vector<Operand> repeats(x.rank(), 1);
+  repeats[wrap_axis(constant_integer(n.input(2), "the axis"), x.rank())] = as(to_scalar(n.input(1)), DType::int64);
+  return tile(x, Sizes(repeats));
 }
 
 Tensor tile_v6(const OnnxNode& n) {
@@ -172,43 +158,16 @@ Tensor tile_v6(const OnnxNode& n) {
   return tile(x, n.input(1));
 }
 
-/// The attributes of DepthToSpace and SpaceToDepth.
-struct Blocks {
-  int64_t size;
-  /// Whether the channel varies faster than the place in the block.
-  bool channel_last;
-};
-
-Blocks blocks_of(const OnnxNode& n) {
-  const auto size = n.attr<int64_t>("blocksize");
-  if (size < 1 || size > INT32_MAX) fail("the attribute 'blocksize' cannot be {}", size);
-  if (n.input(0).rank() != 4) fail("expected a tensor of rank 4, got {}", n.input(0));
-  return {size, n.choice<bool>("mode", {{"DCR", true}, {"CRD", false}})};
+template <Tensor (*Move)(Tensor, int64_t, DepthOrder)>
+Tensor move_blocks(const OnnxNode& n) {
+  return Move(n.input(0), n.attr<int64_t>("blocksize"),
+              n.choice<DepthOrder>("mode", {{"DCR", DepthOrder::channels_first}, {"CRD", DepthOrder::pixel_shuffle}}));
 }
 
-Tensor depth_to_space(const OnnxNode& n) {
-  const Tensor x = n.input(0);
-  const auto [size, channel_last] = blocks_of(n);
-  const Tensor batch = dim_of(x, 0);
-  const Tensor channels = truncate_divide(dim_of(x, 1), size * size);
-  const Tensor image = dims_between(x, 2, 4);
-  const Tensor blocks = channel_last ? transpose(reshape(x, {batch, size, size, channels, image}), {0, 3, 4, 1, 5, 2})
-                                     : transpose(reshape(x, {batch, channels, size, size, image}), {0, 1, 4, 2, 5, 3});
-  return reshape(blocks, {batch, channels, image * size});
-}
-
-Tensor space_to_depth(const OnnxNode& n) {
-  const Tensor x = n.input(0);
-  const auto [size, channel_last] = blocks_of(n);
-  const Tensor image = truncate_divide(dims_between(x, 2, 4), size);
-  const Tensor blocks = reshape(x, {dims_between(x, 0, 2), take(image, 0), size, take(image, 1), size});
-  return merge_axes(transpose(blocks, channel_last ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4}), 1, 4);
-}
-
-constexpr Lowering kShapes[] = {
+constexpr Lowering kShapeOps[] = {
     {"Identity", 1, [](const OnnxNode& n) { return n.input(0); }},
-    {"Shape", 1, shape, Operands::none()},
-    {"Size", 1, [](const OnnxNode& n) { return prod(shape_of(n.input(0))); }, Operands::none()},
+    {"Shape", 1, shape, kNoInputs},
+    {"Size", 1, [](const OnnxNode& n) { return prod(shape_of(n.input(0))); }, kNoInputs},
     {"Reshape", 1, lower_reshape, {0}},
     {"Flatten", 1, [](const OnnxNode& n) { return flatten_2d(n.input(0), n.attr("axis", 1)); }},
     {"Squeeze", 1, lower_squeeze, {0}},
@@ -222,8 +181,8 @@ constexpr Lowering kShapes[] = {
     {"CenterCropPad", 18, center_crop_pad, {0}},
     {"Tile", 1, tile_v1, {0}},
     {"Tile", 6, tile_v6, {0}},
-    {"DepthToSpace", 1, depth_to_space},
-    {"SpaceToDepth", 1, space_to_depth},
+    {"DepthToSpace", 1, move_blocks<depth_to_space>},
+    {"SpaceToDepth", 1, move_blocks<space_to_depth>},
 
     // These never left the experimental stage, but models of 2018 have them.
     {"Crop", 1, crop},
@@ -232,6 +191,6 @@ constexpr Lowering kShapes[] = {
 
 }  // namespace
 
-Lowerings shape_lowerings() { return kShapes; }
+Lowerings shape_lowerings() { return kShapeOps; }
 
 }  // namespace regraft::onnx

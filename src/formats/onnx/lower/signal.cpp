@@ -72,17 +72,15 @@ Tensor mel_weight_matrix(const OnnxNode& n) {
   return as(weights, n.dtype("output_datatype", DType::float32));
 }
 
-constexpr Operands kNone = Operands::none();
-
 constexpr Lowering kSignals[] = {
     {"DFT", 17, dft, {0}},
     {"STFT", 17, short_time_dft, {0, 2}},
-    {"HannWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 0.5, 0.5); }, kNone},
-    {"HammingWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 25.0 / 46, 21.0 / 46); }, kNone},
+    {"HannWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 0.5, 0.5); }, kNoInputs},
+    {"HammingWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 25.0 / 46, 21.0 / 46); }, kNoInputs},
     {"HammingWindow", 29,
-     [](const OnnxNode& n) { return cosine_window(n, n.attr("alpha", 0.54f), n.attr("beta", 0.46f)); }, kNone},
-    {"BlackmanWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 0.42, 0.5, 0.08); }, kNone},
-    {"MelWeightMatrix", 17, mel_weight_matrix, kNone},
+     [](const OnnxNode& n) { return cosine_window(n, n.attr("alpha", 0.54f), n.attr("beta", 0.46f)); }, kNoInputs},
+    {"BlackmanWindow", 17, [](const OnnxNode& n) { return cosine_window(n, 0.42, 0.5, 0.08); }, kNoInputs},
+    {"MelWeightMatrix", 17, mel_weight_matrix, kNoInputs},
 };
 
 }  // namespace

@@ -1,17 +1,13 @@
 #pragma once
 
-#include <span>
-#include <string_view>
-
 #include "formats/onnx/lower/node.h"
-#include "ir/lower_function.h"
 
 namespace regraft::onnx {
 
-/// All that regraft knows about one form of an op.
+/// All that regraft knows about one form of some ops.
 struct Lowering {
-  /// Outside the standard domain, `domain.Op`.
-  std::string_view op;
+  /// Of the ops, with spaces between. Outside the standard domain, `domain.Op`.
+  std::string_view names;
   /// The row holds from this opset until that of the op's next row.
   int since;
   LowerFunction<OnnxNode> lower;
@@ -22,6 +18,11 @@ struct Lowering {
 };
 
 using Lowerings = std::span<const Lowering>;
+
+template <Tensor (*Function)(Tensor)>
+Tensor unary(const OnnxNode& n) {
+  return Function(n.input(0));
+}
 
 /// Null for a call, and for an op that regraft cannot run.
 const Lowering* find_lowering(const ir::Node& node);

@@ -8,20 +8,7 @@ namespace {
 
 using namespace ops;
 
-constexpr double kSeluScale = 1.0507009873554805;
-constexpr double kSeluAlpha = 1.6732632423543772;
-
-/// The exponential is kept from large inputs, where it would make the gradient NaN.
-Tensor scaled_elu(Tensor x, double alpha) { return where(x < 0, alpha * expm1(minimum(x, 0)), x); }
-Tensor elu(Tensor x) { return scaled_elu(x, 1); }
-Tensor selu(Tensor x) { return kSeluScale * scaled_elu(x, kSeluAlpha); }
-Tensor softsign(Tensor x) { return x / (1 + abs(x)); }
-
-/// `values`, scaled down wherever `x` is not positive.
-Tensor leak(const TfNode& n, Tensor values, Tensor x) { return where(x > 0, values, values * n.attr("alpha", 0.2)); }
-Tensor leaky_relu(const TfNode& n) { return leak(n, n.input(0), n.input(0)); }
-Tensor leaky_relu_grad(const TfNode& n) { return leak(n, n.input(0), n.input(1)); }
-
+Tensor leaky_relu_grad(const TfNode& n) { return where(n.input(1) > 0, n.input(0), n.input(0) * n.attr("alpha", 0.2)); }
 Tensor relu_grad(Tensor grad, Tensor x) { return where(x > 0, grad, 0); }
 Tensor relu6_grad(Tensor grad, Tensor x) { return where((x > 0) & (x < 6), grad, 0); }
 Tensor elu_grad(Tensor grad, Tensor y) { return where(y < 0, grad * (y + 1), grad); }
@@ -29,25 +16,13 @@ Tensor selu_grad(Tensor grad, Tensor y) { return grad * where(y < 0, y + kSeluSc
 Tensor softplus_grad(Tensor grad, Tensor x) { return grad * sigmoid(x); }
 Tensor softsign_grad(Tensor grad, Tensor x) { return grad / square(1 + abs(x)); }
 
-Tensor last_axis_softmax(Tensor x) { return softmax(x); }
-Tensor last_axis_log_softmax(Tensor x) { return log_softmax(x); }
-
 Tensor bias_add(const TfNode& n) {
   const Tensor x = n.input(0);
   const Tensor bias = with_rank(n.input(1), 1, "the bias");
-  const bool channels_first = has_channels_first(n);
-  if (x.has_rank()) {
-    merge_dims(x->type().dim(channels_first ? 1 : -1), bias->type().dim(0), "the numbers of channels and of biases");
-  }
-  return x + (channels_first ? align_with_axis(bias, 1, x.rank()) : bias);
+  return x + (x.has_rank() || has_channels_first(n) ? along_axes(bias, {channel_axis(n)}, x) : bias);
 }
 
-Tensor bias_add_grad(const TfNode& n) {
-  const Tensor grad = n.input(0);
-  Axes others = axis_range(0, grad.rank());
-  others.erase(others.begin() + wrap_axis(has_channels_first(n) ? 1 : -1, grad.rank()));
-  return sum(grad, others);
-}
+Tensor bias_add_grad(const TfNode& n) { return sum(n.input(0), all_but({channel_axis(n)}, n.input(0).rank())); }
 
 Tensor l2_loss(Tensor x) { return sum(square(x)) * 0.5; }
 
@@ -69,8 +44,8 @@ Tensors sparse_cross_entropy(const TfNode& n) {
 constexpr Lowering kActivations[] = {
     {"Relu", unary<relu>},
     {"Relu6", unary<relu6>},
-    {"LeakyRelu", leaky_relu},
-    {"Elu", unary<elu>},
+    {"LeakyRelu", [](const TfNode& n) { return leaky_relu(n.input(0), n.attr("alpha", 0.2)); }},
+    {"Elu", [](const TfNode& n) { return elu(n.input(0), 1, true); }},
     {"Selu", unary<selu>},
     {"Softplus", unary<softplus>},
     {"Softsign", unary<softsign>},
@@ -81,13 +56,12 @@ constexpr Lowering kActivations[] = {
     {"SeluGrad", binary<selu_grad>},
     {"SoftplusGrad", binary<softplus_grad>},
     {"SoftsignGrad", binary<softsign_grad>},
-    {"Softmax", unary<last_axis_softmax>},
-    {"LogSoftmax", unary<last_axis_log_softmax>},
-    {"BiasAdd", bias_add},
-    {"BiasAddV1", bias_add},
+    {"Softmax", [](const TfNode& n) { return softmax(n.input(0)); }},
+    {"LogSoftmax", [](const TfNode& n) { return log_softmax(n.input(0)); }},
+    {"BiasAdd BiasAddV1", bias_add},
     {"BiasAddGrad", bias_add_grad},
     {"L2Loss", unary<l2_loss>},
-    {"SoftmaxCrossEntropyWithLogits", dense_cross_entropy, Operands::all(), "loss backprop"},
+    {"SoftmaxCrossEntropyWithLogits", dense_cross_entropy, kAllInputs, "loss backprop"},
     {"SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy, {0}, "loss backprop"},
 };
 

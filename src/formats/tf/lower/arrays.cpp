@@ -3,7 +3,6 @@
 #include "formats/tf/flow/passes.h"
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/lists.h"
-#include "nn/all.h"
 
 namespace regraft::tf {
 namespace {
@@ -34,20 +33,20 @@ Tensors write_element(const TfNode& n) {
   return {flow(n), list_set(for_writing(n, n.input(1) + 1), checked_indices(n.input(1)), n.input(2), is_gradient(n))};
 }
 
-Tensor gather(const TfNode& n) {
+Tensor gather_array(const TfNode& n) {
   const Positions positions(n, 1);
   const Tensor list = expect_elements(for_reading(n, positions.end()), n.attr("element_shape", PartialShape()));
   return list_stack(positions.pick(list));
 }
 
-Tensors scatter(const TfNode& n) {
+Tensors scatter_array(const TfNode& n) {
   const Positions positions(n, 1);
   return {flow(n), positions.fill(for_writing(n, positions.end()), list_unstack(n.input(2)), is_gradient(n))};
 }
 
-Tensors concat(const TfNode& n) { return concatenate_with_lengths(n.input(0)); }
+Tensors concat_array(const TfNode& n) { return concatenate_with_lengths(n.input(0)); }
 
-Tensors split_tensor(const TfNode& n) {
+Tensors split_into_array(const TfNode& n) {
   const Tensor parts = list_split(n.input(1), n.input(2), 0);
   const Tensor count = list_size(parts);
   return {flow(n), list_splice(for_writing(n, count), 0, parts, 0, count, is_gradient(n))};
@@ -81,38 +80,22 @@ Tensors pop(const TfNode& n) {
   return {value, list_grow(n.input(0), -1)};
 }
 
-constexpr Operands kAll = Operands::all();
-constexpr Operands kNone = Operands::none();
-
 constexpr Lowering kArrays[] = {
-    {"TensorArrayV2", new_array, kNone},
-    {"TensorArrayV3", new_array, kNone, "handle flow"},
+    {"TensorArrayV2", new_array, kNoInputs},
+    {"TensorArrayV3", new_array, kNoInputs, "handle flow"},
     {"TensorArrayGradV2", gradient_array},
-    {"TensorArrayGradV3", gradient_array, kAll, "grad_handle flow_out"},
-    {"TensorArraySizeV2", array_size, kNone},
-    {"TensorArraySizeV3", array_size, kNone},
-    {"TensorArrayReadV2", read_element},
-    {"TensorArrayReadV3", read_element},
-    {"TensorArrayWriteV2", write_element, kAll, {}, 1},
-    {"TensorArrayWriteV3", write_element, kAll, {}, 1},
-    {"TensorArrayGatherV2", gather},
-    {"TensorArrayGatherV3", gather},
-    {"TensorArrayScatterV2", scatter, kAll, {}, 1},
-    {"TensorArrayScatterV3", scatter, kAll, {}, 1},
-    {"TensorArrayConcatV2", concat, kAll, "value lengths"},
-    {"TensorArrayConcatV3", concat, kAll, "value lengths"},
-    {"TensorArraySplitV2", split_tensor, kAll, {}, 1},
-    {"TensorArraySplitV3", split_tensor, kAll, {}, 1},
-    {"TensorArrayCloseV2", close_handle, kNone, ""},
-    {"TensorArrayCloseV3", close_handle, kNone, ""},
-    {"Stack", new_stack},
-    {"StackV2", new_stack},
-    {"StackPush", push, kAll, {}, 1},
-    {"StackPushV2", push, kAll, {}, 1},
-    {"StackPop", pop, kAll, {}, 1},
-    {"StackPopV2", pop, kAll, {}, 1},
-    {"StackClose", close_handle, kNone, ""},
-    {"StackCloseV2", close_handle, kNone, ""},
+    {"TensorArrayGradV3", gradient_array, kAllInputs, "grad_handle flow_out"},
+    {"TensorArraySizeV2 TensorArraySizeV3", array_size, kNoInputs},
+    {"TensorArrayReadV2 TensorArrayReadV3", read_element},
+    {"TensorArrayWriteV2 TensorArrayWriteV3", write_element, kAllInputs, {}, 1},
+    {"TensorArrayGatherV2 TensorArrayGatherV3", gather_array},
+    {"TensorArrayScatterV2 TensorArrayScatterV3", scatter_array, kAllInputs, {}, 1},
+    {"TensorArrayConcatV2 TensorArrayConcatV3", concat_array, kAllInputs, "value lengths"},
+    {"TensorArraySplitV2 TensorArraySplitV3", split_into_array, kAllInputs, {}, 1},
+    {"TensorArrayCloseV2 TensorArrayCloseV3 StackClose StackCloseV2", close_handle, kNoInputs, ""},
+    {"Stack StackV2", new_stack},
+    {"StackPush StackPushV2", push, kAllInputs, {}, 1},
+    {"StackPop StackPopV2", pop, kAllInputs, {}, 1},
 };
 
 }  // namespace

@@ -1,53 +1,15 @@
 #include "formats/tf/lower/common.h"
 
-#include <limits>
-
 namespace regraft::tf {
 
 using namespace ops;
 
-namespace {
-
-Array extreme_value(DType dtype, double sign) {
-  // Integers saturate.
-  double largest = std::numeric_limits<double>::max();
-  if (dtype == DType::float32) largest = std::numeric_limits<float>::max();
-  if (dtype == DType::float16) largest = 65504;
-  if (dtype == DType::bfloat16) largest = 0x1.fep127;
-  return Array::scalar(sign * largest).cast(dtype);
-}
-
-}  // namespace
-
-Tensor with_rank(Tensor x, int rank, std::string_view what) {
-  if (x.rank() != rank) fail("{} must have rank {}, got {}", what, rank, x->type());
-  return x;
-}
-
-Tensor scalar_index(Tensor operand) {
-  const Tensor index = to_indices(graph_of(operand), operand);
-  return index.has_rank() && index.rank() == 0 ? index : reshape(index, Shape{});
-}
-
-int64_t constant_integer(Tensor operand, std::string_view what) {
-  const Shape values = constant_integers(operand, what);
-  if (values.size() != 1) fail("{} must be one integer, got {}", what, values);
-  return values[0];
-}
-
-Tensor checked_indices(Tensor indices) {
-  const Tensor wide = to_indices(graph_of(indices), indices);
-  const Tensor valid = wide >= 0;
-  return require(wide, wide.rank() == 0 ? valid : all(valid), "an index is negative");
-}
+Tensor scalar_index(Tensor operand) { return to_scalar(to_indices(graph_of(operand), operand)); }
 
 std::vector<Operand> to_operands(const Tensors& list) {
   if (list.empty()) fail("expected at least one tensor");
   return {list.begin(), list.end()};
 }
-
-Array lowest_value(DType dtype) { return extreme_value(dtype, -1); }
-Array highest_value(DType dtype) { return extreme_value(dtype, 1); }
 
 Tensor as_index_type(const TfNode& n, Tensor x, std::string_view attribute, DType fallback) {
   return to_tensor(n.graph(), x, n.dtype(attribute, fallback));
@@ -55,17 +17,7 @@ Tensor as_index_type(const TfNode& n, Tensor x, std::string_view attribute, DTyp
 
 Tensor truth_of(Tensor x) { return x.rank() == 0 ? to_tensor(graph_of(x), x, DType::boolean) : prod(shape_of(x)) > 0; }
 
-Tensor flatten(Tensor x) { return x.rank() == 1 ? x : merge_axes(x, 0, x.rank()); }
-
-Tensor extend_to_rank(Tensor x, int rank) { return x.rank() < rank ? expand_dims(x, axis_range(x.rank(), rank)) : x; }
-
-Tensor compress(Tensor x, Tensor mask) { return take(x, squeeze(argwhere(mask), {1})); }
-
 Tensor count_of_ids(Tensor ids) { return maximum(max(ids), -1) + 1; }
-
-Tensor occurrences(Tensor ids, Tensor count) {
-  return put(full(graph_of(ids), {count}, 0, DType::int64), ids, ones_like(ids), 0, Combine::add);
-}
 
 Tensor insertion_points(Tensor sorted, Tensor values, bool after_ties) {
   const Tensor order = argsort(after_ties ? concatenate({sorted, values}, 1) : concatenate({values, sorted}, 1), 1);

@@ -18,20 +18,10 @@ Tensor binary(const TfNode& n) {
 
 // Operands.
 
-/// Gives `x`, after checking its rank.
-Tensor with_rank(Tensor x, int rank, std::string_view what);
 /// A one-element operand as an int64 scalar.
 Tensor scalar_index(Tensor operand);
-/// A one-element operand that decides a rank or an attribute.
-int64_t constant_integer(Tensor operand, std::string_view what);
-/// Indices as int64. The run fails at a negative one, which core ops would count from the end.
-Tensor checked_indices(Tensor indices);
 /// The list's operands, which must not be none.
 std::vector<ops::Operand> to_operands(const Tensors& list);
-
-/// The extreme finite values of a dtype.
-Array lowest_value(DType dtype);
-Array highest_value(DType dtype);
 
 // Idioms.
 
@@ -39,15 +29,8 @@ Array highest_value(DType dtype);
 Tensor as_index_type(const TfNode& n, Tensor x, std::string_view attribute, DType fallback = DType::int32);
 /// A scalar holds unless it is zero, and any other tensor unless it is empty.
 Tensor truth_of(Tensor x);
-Tensor flatten(Tensor x);
-/// Appends axes of size 1, so that `x` broadcasts against the leading axes of a tensor of this rank.
-Tensor extend_to_rank(Tensor x, int rank);
-/// The rows of `x` at which the vector `mask` holds.
-Tensor compress(Tensor x, Tensor mask);
 /// One more than the largest of a vector of int64 ids, or 0 if there are none.
 Tensor count_of_ids(Tensor ids);
-/// How often each number below `count` occurs among the int64 `ids`.
-Tensor occurrences(Tensor ids, Tensor count);
 /// For each value, how many elements of its sorted row come before it. Ties go before it only if `after_ties`.
 Tensor insertion_points(Tensor sorted, Tensor values, bool after_ties);
 /// The coordinates, values and shape of a sparse tensor whose rows have the kept elements of `x`'s, without gaps.
@@ -57,6 +40,7 @@ Tensors pack_rows_sparsely(Tensor x, Tensor kept);
 
 /// Whether `data_format` puts the channels straight after the batch. By default they are last.
 bool has_channels_first(const TfNode& n);
+inline int64_t channel_axis(const TfNode& n) { return has_channels_first(n) ? 1 : -1; }
 /// From the node's data format to that of core ops, and back.
 Tensor to_channels_first(const TfNode& n, Tensor x);
 Tensor from_channels_first(const TfNode& n, Tensor x);

@@ -10,13 +10,7 @@ namespace {
 
 using namespace ops;
 
-const ir::Graph& region_named(const TfNode& n, std::string_view name) {
-  const auto found = std::ranges::find(n.source().regions, name, &ir::Region::name);
-  if (found == n.source().regions.end()) fail("the attribute {} is missing", quote(name));
-  return *found->graph;
-}
-
-Tensors call(const TfNode& n) { return n.lowerer().inline_region(region_named(n, "f"), n.inputs()); }
+Tensors call(const TfNode& n) { return n.lowerer().inline_region(n.subgraph("f"), n.inputs()); }
 
 /// TensorFlow passes all that a loop uses as variables. Those that never change are used directly, and so stay known.
 Tensors while_loop(const TfNode& n) {
@@ -30,7 +24,7 @@ Tensors while_loop(const TfNode& n) {
     return values;
   };
   const auto test = [&](Tensors values) {
-    const Tensors results = n.lowerer().inline_region(region_named(n, "cond"), values);
+    const Tensors results = n.lowerer().inline_region(n.subgraph("cond"), values);
     if (results.size() > 1) values.assign(results.begin() + 1, results.end());
     if (results.empty() || values.size() != n.inputs().size()) fail("its functions give the wrong number of values");
     Iteration iteration{truth_of(results[0]), {}};
@@ -38,7 +32,7 @@ Tensors while_loop(const TfNode& n) {
     return iteration;
   };
   const auto step = [&](Tensor, const Tensors& variables) {
-    return test(n.lowerer().inline_region(region_named(n, "body"), with_invariants(variables)));
+    return test(n.lowerer().inline_region(n.subgraph("body"), with_invariants(variables)));
   };
   const Iteration first = test(n.inputs());
   return with_invariants(loop(first.go_on, first.variables, step).variables);
@@ -48,7 +42,7 @@ Tensors while_loop(const TfNode& n) {
 class Choice {
  public:
   Choice(const TfNode& n, std::vector<const ir::Graph*> branches)
-      : n_(n), branches_(std::move(branches)), arguments_(n.inputs_from(1)), one_sided_(n.source().output_count()) {
+      : n_(n), branches_(std::move(branches)), arguments_(n.inputs_from(1)), one_sided_(n.output_count()) {
     for (const ir::Graph* branch : branches_) {
       if (branch->results().size() != one_sided_.size()) fail("its functions give the wrong number of values");
     }
@@ -116,7 +110,7 @@ class Choice {
 
 Tensors if_else(const TfNode& n) {
   const Tensor holds = truth_of(n.input(0));
-  Choice choice(n, {&region_named(n, "then_branch"), &region_named(n, "else_branch")});
+  Choice choice(n, {&n.subgraph("then_branch"), &n.subgraph("else_branch")});
   return choice.build(holds, [&](size_t) { return holds; });
 }
 
@@ -140,34 +134,21 @@ Tensor passed_on(const TfNode& n) {
   return identity(n.input(0));
 }
 
-Tensors switched(const TfNode& n) { return Tensors(n.source().output_count(), passed_on(n)); }
+Tensors switched(const TfNode& n) { return Tensors(n.output_count(), passed_on(n)); }
 Tensors merged(const TfNode& n) { return {passed_on(n), to_tensor(n.graph(), 0, DType::int32)}; }
 
 constexpr Lowering kControlFlow[] = {
-    {"PartitionedCall", call, Operands::all(), "output*Tout"},
-    {"StatefulPartitionedCall", call, Operands::all(), "output*Tout"},
-    {"While", while_loop, Operands::all(), "output*T"},
-    {"StatelessWhile", while_loop, Operands::all(), "output*T"},
-    {"If", if_else, Operands::from(1), "output*Tout"},
-    {"StatelessIf", if_else, Operands::from(1), "output*Tout"},
-    {"Case", switch_case, Operands::from(1), "output*Tout"},
-    {"StatelessCase", switch_case, Operands::from(1), "output*Tout"},
-    {"FakeParam", absent},
-    {"OptionalNone", absent},
+    {"PartitionedCall StatefulPartitionedCall", call, kAllInputs, "output*Tout"},
+    {"While StatelessWhile", while_loop, kAllInputs, "output*T"},
+    {"If StatelessIf", if_else, Operands::from(1), "output*Tout"},
+    {"Case StatelessCase", switch_case, Operands::from(1), "output*Tout"},
+    {"FakeParam OptionalNone", absent},
     {"OptionalFromValue", only_value},
-    {"OptionalGetValue", only_value, Operands::all(), "components*output_types"},
-    {"Enter", passed_on},
-    {"RefEnter", passed_on},
-    {"Exit", passed_on},
-    {"RefExit", passed_on},
-    {"NextIteration", passed_on},
-    {"RefNextIteration", passed_on},
-    {"LoopCond", passed_on},
-    {"Switch", switched, {0}, "output_false output_true"},
-    {"RefSwitch", switched, {0}, "output_false output_true"},
+    {"OptionalGetValue", only_value, kAllInputs, "components*output_types"},
+    {"Enter RefEnter Exit RefExit NextIteration RefNextIteration LoopCond", passed_on},
+    {"Switch RefSwitch", switched, {0}, "output_false output_true"},
     {"_SwitchN", switched, {0}, "outputs*num_outs"},
-    {"Merge", merged, Operands::all(), "output value_index"},
-    {"RefMerge", merged, Operands::all(), "output value_index"},
+    {"Merge RefMerge", merged, kAllInputs, "output value_index"},
 };
 
 }  // namespace

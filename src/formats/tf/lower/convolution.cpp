@@ -27,18 +27,18 @@ class Convolver {
   }
 
   Tensor forward(Tensor x, Tensor filter) const {
-    return from_channels_first(n_, convolve(to_channels_first(n_, x), to_weights(filter), how_));
+    return from_channels_first(n_, convolve(to_channels_first(n_, x), weights_of(filter), how_));
   }
 
   Tensor input_grad(Tensor input_shape, Tensor filter, Tensor grad) const {
     const Tensor shape = shape_to_channels_first(n_, input_shape, rank_);
-    return from_channels_first(n_, conv_input_grad(to_channels_first(n_, grad), to_weights(filter), shape, how_));
+    return from_channels_first(n_, conv_input_grad(to_channels_first(n_, grad), weights_of(filter), shape, how_));
   }
 
   Tensor filter_grad(Tensor x, Tensor grad) const {
-    const Tensor shape = take(grouped_shape(), Array(weights_order()));
+    const Tensor shape = take(grouped_shape(), Array(kernel_to_weights(rank_)));
     const Tensor weights = conv_weights_grad(to_channels_first(n_, x), to_channels_first(n_, grad), shape, how_);
-    const Tensor filter = transpose(weights, inverse_permutation(weights_order()));
+    const Tensor filter = transpose(weights, inverse_permutation(kernel_to_weights(rank_)));
     return depthwise_ ? reshape(filter, filter_shape_) : filter;
   }
 
@@ -49,15 +49,7 @@ class Convolver {
     return to_vector(n_.graph(), {slice(filter_shape_, {0}, {-2}, {0}), 1, how_.groups * take(filter_shape_, -1)});
   }
 
-  Axes weights_order() const {
-    Axes order = axis_range(0, rank_ - 2);
-    order.insert(order.begin(), {rank_ - 1, rank_ - 2});
-    return order;
-  }
-
-  Tensor to_weights(Tensor filter) const {
-    return transpose(depthwise_ ? reshape(filter, grouped_shape()) : filter, weights_order());
-  }
+  Tensor weights_of(Tensor filter) const { return to_weights(depthwise_ ? reshape(filter, grouped_shape()) : filter); }
 
   const TfNode& n_;
   int rank_;
@@ -66,25 +58,19 @@ class Convolver {
   Convolution how_;
 };
 
-Tensor channels_in(const TfNode& n, Tensor shape) { return take(shape, has_channels_first(n) ? 1 : -1); }
+Tensor channels_in(const TfNode& n, Tensor shape) { return take(shape, channel_axis(n)); }
 
 /// The versions of a gradient op differ in whether they are given a tensor or only its shape.
 Tensor shape_given_by(Tensor operand) { return is_float(operand.dtype()) ? shape_of(operand) : operand; }
 
-Tensor convolution_of(const TfNode& n, Tensor x) {
-  return Convolver(n, shape_of(n.input(1)), channels_in(n, shape_of(x))).forward(x, n.input(1));
-}
-
-Tensor convolution(const TfNode& n) { return convolution_of(n, n.input(0)); }
-
-/// Has any number of batch axes. Its attribute `groups` repeats what the shapes say.
-Tensor general_convolution(const TfNode& n) {
-  const Tensor x = n.input(0);
+/// `Conv` has any number of batch axes. Its attribute `groups` repeats what the shapes say.
+Tensor convolution(const TfNode& n) {
   const int64_t batch_dims = n.attr("batch_dims", 1);
-  if (batch_dims < 0 || batch_dims >= x.rank()) fail("{} cannot have {} batch axes", x->type(), batch_dims);
-  if (batch_dims == 1) return convolution(n);
-  const Tensor y = convolution_of(n, merge_axes(x, 0, batch_dims));
-  return reshape(y, {dims_between(x, 0, batch_dims), dims_between(y, 1, y.rank())});
+  if (batch_dims < 0 || (batch_dims > 1 && batch_dims >= n.input(0).rank()))
+    fail("{} cannot have {} batch axes", n.input(0)->type(), batch_dims);
+  return over_batch_axes(n.input(0), batch_dims, [&](Tensor x) {
+    return Convolver(n, shape_of(n.input(1)), channels_in(n, shape_of(x))).forward(x, n.input(1));
+  });
 }
 
 Tensor backprop_input(const TfNode& n) {
@@ -105,25 +91,16 @@ Tensor backprop_filter(const TfNode& n) {
   return Convolver(n, shape_given_by(n.input(1)), channels_in(n, shape_of(x))).filter_grad(x, n.input(2));
 }
 
-constexpr Lowering kConvolutions[] = {
-    {"Conv", general_convolution},
-    {"Conv2D", convolution},
-    {"Conv2DBackpropInput", backprop_input, {1, 2}},
-    {"Conv2DBackpropInputV2", backprop_input, {1, 2}},
-    {"Conv2DBackpropFilter", backprop_filter, {0, 2}},
-    {"Conv2DBackpropFilterV2", backprop_filter, {0, 2}},
-    {"Conv3D", convolution},
-    {"Conv3DBackpropInput", backprop_input, {1, 2}},
-    {"Conv3DBackpropInputV2", backprop_input, {1, 2}},
-    {"Conv3DBackpropFilter", backprop_filter, {0, 2}},
-    {"Conv3DBackpropFilterV2", backprop_filter, {0, 2}},
-    {"DepthwiseConv2dNative", convolution},
+constexpr Lowering kConvolutionOps[] = {
+    {"Conv Conv2D Conv3D DepthwiseConv2dNative", convolution},
+    {"Conv2DBackpropInput Conv2DBackpropInputV2 Conv3DBackpropInput Conv3DBackpropInputV2", backprop_input, {1, 2}},
+    {"Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv3DBackpropFilter", backprop_filter, {0, 2}},
+    {"Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", backprop_filter, {0, 2}},
     {"DepthwiseConv2dNativeBackpropInput", backprop_input, {1, 2}},
-    {"DepthwiseConv2dNativeBackpropFilter", backprop_filter, {0, 2}},
 };
 
 }  // namespace
 
-Lowerings convolution_lowerings() { return kConvolutions; }
+Lowerings convolution_lowerings() { return kConvolutionOps; }
 
 }  // namespace regraft::tf

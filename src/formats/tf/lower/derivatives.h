@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "autodiff/surrogate.h"
 #include "formats/tf/lower/node.h"
 #include "ops/builder.h"
+#include "ops/surrogate.h"
 
 // For ops whose derivative TensorFlow defines by hand, and for ops that are themselves derivatives.
 namespace regraft::tf {

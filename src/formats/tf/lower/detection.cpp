@@ -1,5 +1,7 @@
 // Non-maximum suppression, and random crops around boxes.
-#include <limits>
+#include "nn/detection.h"
+
+#include <cmath>
 
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/random.h"
@@ -9,90 +11,20 @@ namespace {
 
 using namespace ops;
 
-constexpr double kOut = -std::numeric_limits<double>::infinity();
-
-/// Boxes as their low and high corners, which lie along the last axis.
-struct Boxes {
-  /// A file may give any two opposite corners.
-  static Boxes from_corners(Tensor boxes) {
-    const Tensors corners = split_sizes(boxes, {2, 2}, -1);
-    return {minimum(corners[0], corners[1]), maximum(corners[0], corners[1])};
-  }
-
-  Tensor area() const { return prod(relu(high - low), {-1}); }
-  Tensor area_shared_with(const Boxes& other) const {
-    return Boxes{maximum(low, other.low), minimum(high, other.high)}.area();
-  }
-
-  /// Of boxes that are [group, box]: their intersection over union with the one that `chosen` picks from their group.
-  Tensor overlaps_with(Tensor chosen) const {
-    const Tensor picks = expand_dims(chosen, {2});
-    const Boxes one{gather_nd(low, picks, 1), gather_nd(high, picks, 1)};
-    const Tensor shared = area_shared_with(one);
-    return shared / where(shared > 0, area() + one.area() - shared, 1);
-  }
-
-  Tensor low;
-  Tensor high;
-};
-
-/// Both are [group, the most that may be selected]. Past the last selection of a group, the score is `kOut`.
-struct Selection {
-  Tensor indices;
-  Tensor scores;
-};
-
-/// In each group at once: takes the best box that is left, lets `rescore(scores, box)` lower the others, and repeats.
-Selection select_greedily(Tensor scores, Tensor limit, const Operand& least_score,
-                          const std::function<Tensor(Tensor, Tensor)>& rescore) {
-  ir::Graph& graph = graph_of(scores);
-  const auto go_on = [&](Tensor left, Tensor count) { return any(left > kOut) & (count < limit); };
-  const Sizes shape{dim_of(scores, 0), limit};
-  const Tensors initial{where(scores > least_score, scores, kOut), full(graph, shape, 0, DType::int64),
-                        full(graph, shape, kOut, scores.dtype())};
-  // Without boxes there is no best one, so the loop's body would be ill-typed.
-  if (scores->type().dim(1) == 0 || initial[1]->type().dim(1) == 0) return {initial[1], initial[2]};
-  const Looped done =
-      loop(go_on(initial[0], to_indices(graph, 0)), initial, [&](Tensor iteration, const Tensors& state) {
-        const Tensor best = argmax(state[0], 1, keep_dims);
-        const Tensor is_out = equal(state[0], kOut) | equal(iota_along(scores, 1), best);
-        const Tensor rescored = rescore(where(is_out, 0, state[0]), best);
-        const Tensor left = where(is_out | (rescored <= least_score), kOut, rescored);
-        const auto record = [&](Tensor all, Tensor one) {
-          return put(all, iteration, squeeze(one, {1}), 1, Combine::replace);
-        };
-        return Iteration{go_on(left, iteration + 1),
-                         {left, record(state[1], best), record(state[2], gather_elements(state[0], best, 1))}};
-      });
-  return {done.variables[1], done.variables[2]};
-}
-
 /// Each version of the op adds an input: the limit on overlaps, then that on scores, then the softness.
-Selection suppress(const TfNode& n) {
+Tensors suppress_boxes(const TfNode& n) {
   const size_t given = n.inputs().size();
-  const Boxes boxes = Boxes::from_corners(expand_dims(with_rank(n.input(0), 2, "the boxes"), {0}));
-  const Tensor scores = reshape(n.input(1), {1, dim_of(n.input(0), 0)});
-  Tensor limit = scalar_index(n.input(2));
+  const bool pads = n.attr("pad_to_max_output_size", false);
+  const Tensor scores = reshape(n.input(1), {dim_of(with_rank(n.input(0), 2, "the boxes"), 0)});
   // Models give a huge limit for none.
-  if (!n.attr("pad_to_max_output_size", false)) limit = minimum(limit, dim_of(scores, 1));
-  const Operand most_overlap = given > 3 ? Operand(n.input(3)) : n.attr("iou_threshold", 0.5);
-  return select_greedily(scores, limit, given > 4 ? Operand(n.input(4)) : kOut, [&](Tensor left, Tensor box) {
-    const Tensor overlaps = boxes.overlaps_with(box);
-    const Tensor hard = where(overlaps > most_overlap, kOut, left);
-    if (given <= 5) return hard;
-    const Tensor is_soft = n.input(5) > 0;
-    return where(is_soft, left * exp(-0.5 * square(overlaps) / where(is_soft, n.input(5), 1)), hard);
-  });
-}
-
-Tensors non_max_suppression(const TfNode& n) {
-  const Selection selection = suppress(n);
-  const Tensor is_selected = selection.scores > kOut;
+  const Suppression how{pads ? scalar_index(n.input(2)) : minimum(scalar_index(n.input(2)), dim_of(scores, 0)),
+                        given > 3 ? Operand(n.input(3)) : n.attr("iou_threshold", 0.5),
+                        given > 4 ? n.input(4) : to_tensor(n.graph(), -INFINITY, scores.dtype()),
+                        given > 5 ? n.input(5) : Tensor()};
+  const Selection selection = non_max_suppression(Boxes::from_corners(n.input(0)), scores, how);
+  const Tensor is_selected = selection.indices >= 0;
   const Tensor count = sum(is_selected);
-  const auto trimmed = [&](Tensor row) {
-    const Tensor padded = squeeze(where(is_selected, row, 0), {0});
-    return n.attr("pad_to_max_output_size", false) ? padded : slice(padded, {0}, {count}, {0});
-  };
+  const auto trimmed = [&](Tensor row) { return pads ? where(is_selected, row, 0) : slice(row, {0}, {count}, {0}); };
   Tensors outputs{cast(trimmed(selection.indices), DType::int32)};
   if (n.op().ends_with("V5")) outputs.push_back(trimmed(selection.scores));
   if (n.op().ends_with("V4") || n.op().ends_with("V5")) outputs.push_back(cast(count, DType::int32));
@@ -103,21 +35,18 @@ Tensors non_max_suppression(const TfNode& n) {
 Tensors combined_suppression(const TfNode& n) {
   const Tensor scores = swapaxes(with_rank(n.input(1), 3, "the scores"), 1, 2);
   const Tensor corners = broadcast_to(swapaxes(with_rank(n.input(0), 4, "the boxes"), 1, 2), {shape_of(scores), 4});
-  const Boxes boxes = Boxes::from_corners(merge_axes(corners, 0, 2));
   const Tensor per_class = minimum(scalar_index(n.input(2)), dim_of(scores, 2));
-  const Selection selection = select_greedily(
-      merge_axes(scores, 0, 2), per_class, n.input(5),
-      [&](Tensor left, Tensor box) { return where(boxes.overlaps_with(box) > n.input(4), kOut, left); });
+  const Selection selection =
+      non_max_suppression(Boxes::from_corners(corners), scores, {per_class, n.input(4), n.input(5)});
 
   Tensor total = scalar_index(n.input(3));
   if (n.attr("pad_per_class", false)) total = minimum(total, scalar_index(n.input(2)) * dim_of(scores, 1));
-  const auto by_image = [&](Tensor x) { return reshape(x, {dim_of(scores, 0), dim_of(scores, 1) * per_class}); };
-  const auto [best, places] =
-      top_k(pad(by_image(selection.scores), {0, 0}, {0, total}, PadMode::constant, kOut), total);
-  const Tensor is_valid = best > kOut;
+  const auto [best, places] = top_k(pad_axes(merge_axes(selection.scores, 1, 3), {1}, {0}, {total}, -INFINITY), total);
+  const Tensor is_valid = best > -INFINITY;
   const Tensor picks = where(is_valid, places, 0);
   const Tensor classes = truncate_divide(picks, per_class);
-  Tensor kept = gather_nd(corners, stack({classes, gather_elements(by_image(selection.indices), picks, 1)}, 2), 1);
+  Tensor kept =
+      gather_nd(corners, stack({classes, gather_elements(merge_axes(selection.indices, 1, 3), picks, 1)}, 2), 1);
   if (n.attr("clip_boxes", true)) kept = clip(kept, 0, 1);
   return {where(expand_dims(is_valid, {2}), kept, 0), where(is_valid, best, 0), cast(classes, DType::float32),
           cast(sum(is_valid, {1}), DType::int32)};
@@ -130,7 +59,7 @@ std::vector<double> range_attribute(const TfNode& n, std::string_view name, std:
 }
 
 struct Crops {
-  Boxes boxes;
+  Tensor corners;
   Tensor is_valid;
 };
 
@@ -152,7 +81,7 @@ Crops propose_crops(const TfNode& n, Tensor image) {
   height = where(area_at(height) > most, height - 1, height);
   const Tensor size = stack({height, round(height * aspect)}, 1);
   const Tensor low = floor((image - size) * slice(chance, {2}, {4}, {1}));
-  return {{low, low + size},
+  return {concatenate({low, low + size}, 1),
           (area_at(height) >= least) & (area_at(height) <= most) & all((size > 0) & (size <= image), {1})};
 }
 
@@ -168,9 +97,10 @@ Tensors sample_bounding_box(const TfNode& n) {
 
   const Crops crops = propose_crops(n, image);
   const Operand share = n.inputs().size() > 2 ? Operand(n.input(2)) : n.attr("min_object_covered", 0.1);
-  const Tensor covers = (objects.area() >= 1) & (objects.area_shared_with(crops.boxes) / objects.area() >= share);
+  const Tensor covers =
+      (objects.area() >= 1) & (objects.area_shared_with(Boxes::from_corners(crops.corners)) / objects.area() >= share);
   const Tensor first = argmax(pad(crops.is_valid & any(covers, {0}), {0}, {1}, PadMode::constant, true), 0);
-  const Tensor corners = concatenate({concatenate({crops.boxes.low, crops.boxes.high}, 1), whole * tile(image, {2})});
+  const Tensor corners = concatenate({crops.corners, whole * tile(image, {2})});
   const Tensor crop = take(corners, first);
   const Tensors ends = split(cast(crop, n.input(0).dtype()), 2);
   const auto with_channels = [&](Tensor pixels, int channels) {
@@ -180,15 +110,13 @@ Tensors sample_bounding_box(const TfNode& n) {
 }
 
 constexpr Lowering kDetection[] = {
-    {"NonMaxSuppression", non_max_suppression},
-    {"NonMaxSuppressionV2", non_max_suppression},
-    {"NonMaxSuppressionV3", non_max_suppression},
-    {"NonMaxSuppressionV4", non_max_suppression, Operands::all(), "selected_indices valid_outputs"},
-    {"NonMaxSuppressionV5", non_max_suppression, Operands::all(), "selected_indices selected_scores valid_outputs"},
-    {"CombinedNonMaxSuppression", combined_suppression, Operands::all(),
+    {"NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3", suppress_boxes},
+    {"NonMaxSuppressionV4", suppress_boxes, kAllInputs, "selected_indices valid_outputs"},
+    {"NonMaxSuppressionV5", suppress_boxes, kAllInputs, "selected_indices selected_scores valid_outputs"},
+    {"CombinedNonMaxSuppression", combined_suppression, kAllInputs,
      "nmsed_boxes nmsed_scores nmsed_classes valid_detections"},
-    {"SampleDistortedBoundingBox", sample_bounding_box, Operands::none(), "begin size bboxes"},
-    {"SampleDistortedBoundingBoxV2", sample_bounding_box, Operands::none(), "begin size bboxes"},
+    {"SampleDistortedBoundingBox", sample_bounding_box, kNoInputs, "begin size bboxes"},
+    {"SampleDistortedBoundingBoxV2", sample_bounding_box, kNoInputs, "begin size bboxes"},
 };
 
 }  // namespace

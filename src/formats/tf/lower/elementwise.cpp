@@ -37,23 +37,6 @@ Tensor truncate_div(Tensor a, Tensor b) {
   return is_inexact(a.dtype()) ? where(quotient < 0, ceil(quotient), floor(quotient)) : quotient;
 }
 
-/// A negative base gives its exponent no gradient, rather than NaN.
-Tensor raise(Tensor base, Tensor exponent) {
-  const Tensor value = power(base, exponent);
-  if (!is_float(base.dtype()) || exponent->known()) return value;
-  // Each side gets a harmless base where the other applies, since in forward mode a zero tangent meets its logarithm.
-  const Tensor positive = base > 0;
-  const Tensor rest = power(where(positive, 1, base), stop_gradient(exponent));
-  return differentiate_as(value, where(positive, power(where(positive, base, 1), exponent), rest));
-}
-
-// At a tie the first operand gets all of the gradient.
-Tensor larger(Tensor a, Tensor b) { return differentiate_as(maximum(a, b), where(a >= b, a, b)); }
-Tensor smaller(Tensor a, Tensor b) { return differentiate_as(minimum(a, b), where(a <= b, a, b)); }
-
-/// a / b, but 0 wherever `vanishes` holds. The divisor is replaced too, or the gradient would be NaN there.
-Tensor divide_unless(Tensor vanishes, Tensor a, Tensor b) { return where(vanishes, 0, a / where(vanishes, 1, b)); }
-Tensor div_no_nan(Tensor a, Tensor b) { return divide_unless(equal(b, 0), a, b); }
 Tensor xdivy(Tensor x, Tensor y) { return divide_unless(equal(x, 0), x, y); }
 
 Tensor mul_no_nan(Tensor a, Tensor b) { return where(equal(b, 0) & ~isfinite(a), 0, a) * b; }
@@ -68,7 +51,7 @@ Tensor squared_difference(Tensor a, Tensor b) { return is_complex(a.dtype()) ? c
 Tensor reciprocal(Tensor x) { return truncate_divide(1, x); }
 Tensor rsqrt(Tensor x) { return 1 / sqrt(x); }
 /// Of bounds that cross, the lower wins.
-Tensor clip_by_value(const TfNode& n) { return clip(n.input(0), n.input(1), larger(n.input(2), n.input(1))); }
+Tensor clip_by_value(const TfNode& n) { return clip(n.input(0), n.input(1), first_maximum(n.input(2), n.input(1))); }
 
 // Each of these is given the forward op's result.
 Tensor reciprocal_grad(Tensor y, Tensor grad) { return scale_gradient(grad, -square(y)); }
@@ -102,14 +85,7 @@ Tensor shift(Tensor x, Tensor count) {
   return Shift(x, clip(count, 0, static_cast<int>(8 * size_of(x.dtype())) - 1));
 }
 
-/// A vector condition picks whole rows.
-Tensor select_rows(const TfNode& n) {
-  const Tensor condition = n.input(0);
-  if (condition.rank() == 1) {
-    merge_dims(condition->type().dim(0), n.input(1)->type().dim(0), "the numbers of conditions and of rows");
-  }
-  return where(extend_to_rank(condition, n.input(1).rank()), n.input(1), n.input(2));
-}
+Tensor select_v1(const TfNode& n) { return select_rows(n.input(0), n.input(1), n.input(2)); }
 Tensor select(const TfNode& n) { return where(n.input(0), n.input(1), n.input(2)); }
 
 Tensor convert(const TfNode& n) {
@@ -133,24 +109,21 @@ Tensor check_numerics(const TfNode& n) {
   return require(identity(n.input(0)), all(isfinite(n.input(0))), message);
 }
 
-constexpr Lowering kElementwise[] = {
-    {"Add", binary<add>},
-    {"AddV2", binary<add>},
+constexpr Lowering kElementwiseOps[] = {
+    {"Add AddV2", binary<add>},
     {"AddN", add_n},
     {"Sub", binary<subtract>},
     {"Mul", binary<multiply>},
     {"MulNoNan", binary<mul_no_nan>},
-    {"Div", binary<truncate_divide>},
-    {"RealDiv", binary<truncate_divide>},
-    {"DivNoNan", binary<div_no_nan>},
+    {"Div RealDiv", binary<truncate_divide>},
+    {"DivNoNan", binary<divide_no_nan>},
     {"FloorDiv", binary<floor_div>},
     {"TruncateDiv", binary<truncate_div>},
     {"FloorMod", binary<floor_mod>},
-    {"Mod", binary<fmod>},
-    {"TruncateMod", binary<fmod>},
-    {"Pow", binary<raise>},
-    {"Maximum", binary<larger>},
-    {"Minimum", binary<smaller>},
+    {"Mod TruncateMod", binary<fmod>},
+    {"Pow", binary<safe_power>},
+    {"Maximum", binary<first_maximum>},
+    {"Minimum", binary<first_minimum>},
     {"ClipByValue", clip_by_value},
     {"SquaredDifference", binary<squared_difference>},
     {"Xdivy", binary<xdivy>},
@@ -158,7 +131,7 @@ constexpr Lowering kElementwise[] = {
     {"Xlog1py", binary<times_logarithm<log1p>>},
     {"Atan2", binary<arctan2>},
 
-    {"Complex", binary<complex>, Operands::all(), "out"},
+    {"Complex", binary<complex>, kAllInputs, "out"},
     {"Real", unary<real>},
     {"Imag", unary<imag>},
     {"Conj", unary<conj>},
@@ -170,13 +143,11 @@ constexpr Lowering kElementwise[] = {
     {"Sign", unary<sign>},
     {"Floor", unary<floor>},
     {"Ceil", unary<ceil>},
-    {"Round", unary<round>},
-    {"Rint", unary<round>},
+    {"Round Rint", unary<round>},
     {"Square", unary<square>},
     {"Sqrt", unary<sqrt>},
     {"Rsqrt", unary<rsqrt>},
-    {"Inv", unary<reciprocal>},
-    {"Reciprocal", unary<reciprocal>},
+    {"Inv Reciprocal", unary<reciprocal>},
     {"Exp", unary<exp>},
     {"Expm1", unary<expm1>},
     {"Log", unary<log>},
@@ -197,8 +168,7 @@ constexpr Lowering kElementwise[] = {
     {"Acosh", unary<arccosh>},
     {"Atanh", unary<arctanh>},
 
-    {"InvGrad", binary<reciprocal_grad>},
-    {"ReciprocalGrad", binary<reciprocal_grad>},
+    {"InvGrad ReciprocalGrad", binary<reciprocal_grad>},
     {"SqrtGrad", binary<sqrt_grad>},
     {"RsqrtGrad", binary<rsqrt_grad>},
     {"SigmoidGrad", binary<sigmoid_grad>},
@@ -214,34 +184,26 @@ constexpr Lowering kElementwise[] = {
     {"IsNan", unary<isnan>},
     {"IsInf", unary<isinf>},
     {"IsFinite", unary<isfinite>},
-    {"LogicalAnd", binary<bitwise_and>},
-    {"LogicalOr", binary<bitwise_or>},
-    {"LogicalNot", unary<invert>},
-    {"BitwiseAnd", binary<bitwise_and>},
-    {"BitwiseOr", binary<bitwise_or>},
+    {"LogicalAnd BitwiseAnd", binary<bitwise_and>},
+    {"LogicalOr BitwiseOr", binary<bitwise_or>},
+    {"LogicalNot Invert", unary<invert>},
     {"BitwiseXor", binary<bitwise_xor>},
-    {"Invert", unary<invert>},
     {"LeftShift", binary<shift<left_shift>>},
     {"RightShift", binary<shift<right_shift>>},
-    {"Select", select_rows},
+    {"Select", select_v1},
     {"SelectV2", select},
     {"Cast", convert},
     {"ToBool", unary<to_bool>},
 
-    {"Identity", unary<identity>},
-    {"IdentityN", identity_n, Operands::all(), "output*T"},
-    {"Snapshot", unary<identity>},
-    {"DeepCopy", unary<identity>},
-    {"GuaranteeConst", unary<identity>},
-    {"DebugGradientIdentity", unary<identity>},
-    {"StopGradient", unary<stop_gradient>, Operands::none()},
+    {"Identity Snapshot DeepCopy GuaranteeConst DebugGradientIdentity", unary<identity>},
+    {"IdentityN", identity_n, kAllInputs, "output*T"},
+    {"StopGradient", unary<stop_gradient>, kNoInputs},
     {"PreventGradient", prevent_gradient},
-    {"CheckNumerics", check_numerics},
-    {"CheckNumericsV2", check_numerics},
+    {"CheckNumerics CheckNumericsV2", check_numerics},
 };
 
 }  // namespace
 
-Lowerings elementwise_lowerings() { return kElementwise; }
+Lowerings elementwise_lowerings() { return kElementwiseOps; }
 
 }  // namespace regraft::tf

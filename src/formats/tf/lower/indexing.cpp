@@ -98,28 +98,24 @@ Tensor sparse_to_dense(const TfNode& n) {
   return scatter_nd(base, coordinates, broadcast_to(n.input(2), {dim_of(coordinates, 0)}), Combine::replace);
 }
 
-constexpr Lowering kIndexing[] = {
-    {"Gather", gather},
+constexpr Lowering kIndexingOps[] = {
+    {"Gather ResourceGather", gather},
     {"GatherV2", gather_v2},
-    {"ResourceGather", gather},
-    {"GatherNd", gather_at},
-    {"ResourceGatherNd", gather_at},
+    {"GatherNd ResourceGatherNd", gather_at},
     {"ScatterNd", scatter_into_zeros},
-    {"ScatterNdNonAliasingAdd", tensor_scatter<Combine::add>},
+    {"ScatterNdNonAliasingAdd TensorScatterAdd", tensor_scatter<Combine::add>},
     {"TensorScatterUpdate", tensor_scatter<Combine::replace>},
-    {"TensorScatterAdd", tensor_scatter<Combine::add>},
     {"TensorScatterSub", tensor_scatter_sub},
     {"TensorScatterMax", tensor_scatter<Combine::maximum>},
     {"TensorScatterMin", tensor_scatter<Combine::minimum>},
-    {"Where", unary<argwhere>, Operands::none()},
-    {"DynamicPartition", dynamic_partition, Operands::all(), "outputs*num_partitions"},
-    {"DynamicStitch", dynamic_stitch},
-    {"ParallelDynamicStitch", dynamic_stitch},
+    {"Where", unary<argwhere>, kNoInputs},
+    {"DynamicPartition", dynamic_partition, kAllInputs, "outputs*num_partitions"},
+    {"DynamicStitch ParallelDynamicStitch", dynamic_stitch},
     {"SparseToDense", sparse_to_dense},
 };
 
 }  // namespace
 
-Lowerings indexing_lowerings() { return kIndexing; }
+Lowerings indexing_lowerings() { return kIndexingOps; }
 
 }  // namespace regraft::tf

@@ -43,11 +43,6 @@ bool stacks_one_step(const ir::Graph& function) {
 
 }  // namespace
 
-Tensor to_core_gates(Tensor rows) {
-  const Tensors gates = split(rows, 4, 0);
-  return concatenate({gates[0], gates[3], gates[1], gates[2]});
-}
-
 /// The function takes the sequence, the states, two kernels and a bias. It gives the last output, the sequence, the
 /// states, and things for TensorFlow's own use. One that also takes a mask is left to its loop.
 Tensors lower_marked_layer(const ir::Node& call, const Tensors& inputs) {
@@ -62,20 +57,12 @@ Tensors lower_marked_layer(const ir::Node& call, const Tensors& inputs) {
   }
 
   const auto time_first = [&](Tensor steps) { return mark->is_time_major ? steps : swapaxes(steps, 0, 1); };
-  const auto as_rows = [&](Tensor kernel) {
-    const Tensor rows = transpose(kernel, {1, 0});
-    return is_lstm ? to_core_gates(rows) : rows;
-  };
-  const Tensor bias = inputs.back();
+  RecurrentInputs layer =
+      with_keras_weights(mark->cell, time_first(inputs[0]), inputs[states + 1], inputs[states + 2], inputs.back());
+  layer.hidden = inputs[1];
+  if (is_lstm) layer.memory = inputs[2];
   const RecurrentOutputs outputs =
-      recurrent({.x = time_first(inputs[0]),
-                 .input_weights = as_rows(inputs[states + 1]),
-                 .recurrent_weights = as_rows(inputs[states + 2]),
-                 .input_bias = is_lstm ? to_core_gates(bias) : take(bias, 0),
-                 .recurrent_bias = is_lstm ? Tensor() : take(bias, 1),
-                 .hidden = inputs[1],
-                 .memory = is_lstm ? inputs[2] : Tensor()},
-                {.cell = mark->cell, .reverse = mark->goes_backwards, .reset_after = !is_lstm});
+      recurrent(layer, {.cell = mark->cell, .reverse = mark->goes_backwards, .reset_after = !is_lstm});
   // Keras gives the steps in the order in which it made them.
   const Tensor sequence = mark->goes_backwards ? flip(outputs.sequence, {0}) : outputs.sequence;
   return {outputs.hidden, time_first(sequence), outputs.hidden, outputs.memory};

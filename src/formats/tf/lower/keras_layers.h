@@ -4,10 +4,6 @@
 
 namespace regraft::tf {
 
-/// From an LSTM's input, forget, candidate and output gates along the first axis, which is the order of Keras and of
-/// BlockLSTMV2, to that of the core cell.
-Tensor to_core_gates(Tensor rows);
-
 /// Keras 2 marks the function of a standard LSTM or GRU, so that TensorFlow can put cuDNN's layer in its place. This
 /// gives the outputs of a call to one from a single core op, and nothing for any other call.
 Tensors lower_marked_layer(const ir::Node& call, const Tensors& inputs);

@@ -43,16 +43,10 @@ Tensors assertion(const TfNode& n) {
 }
 
 constexpr Lowering kLeaves[] = {
-    {"Const", constant_without_cell},
-    {"Placeholder", not_fed},
-    {"PlaceholderV2", not_fed},
-    {"PlaceholderWithDefault", first_input},
-    {"NoOp", nothing, Operands::none(), ""},
-    {"ControlTrigger", nothing, Operands::none(), ""},
-    {"Assert", assertion, Operands::none(), ""},
-    {"Print", first_input, {0}},
-    {"PrintV2", nothing, Operands::none(), ""},
-    {"StringFormat", string_value, Operands::none()},
+    {"Const", constant_without_cell},          {"Placeholder PlaceholderV2", not_fed},
+    {"PlaceholderWithDefault", first_input},   {"NoOp ControlTrigger PrintV2", nothing, kNoInputs, ""},
+    {"Assert", assertion, kNoInputs, ""},      {"Print", first_input, {0}},
+    {"StringFormat", string_value, kNoInputs},
 };
 
 }  // namespace

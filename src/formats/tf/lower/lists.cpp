@@ -5,7 +5,6 @@
 
 #include "formats/tf/lower/ragged.h"
 #include "formats/tf/nodes.h"
-#include "nn/all.h"
 
 namespace regraft::tf {
 
@@ -104,40 +103,38 @@ Tensor stack_list(const TfNode& n) {
   return reshape(stacked, {count, dims_between(stacked, 1, stacked.rank())});
 }
 
-Tensor gather(const TfNode& n) { return list_stack(Positions(n, 1).pick(readable(n, 2)), exact_shape(n, 2)); }
+Tensor gather_list(const TfNode& n) { return list_stack(Positions(n, 1).pick(readable(n, 2)), exact_shape(n, 2)); }
 
 Tensor scatter_into(const TfNode& n, Tensor list, int rows_input) {
   const Positions positions(n, rows_input + 1);
   return positions.fill(grow_to(list, positions.end()), list_unstack(n.input(rows_input)), false);
 }
 
-Tensor scatter(const TfNode& n) {
+Tensor scatter_list(const TfNode& n) {
   const Tensor count = n.inputs().size() > 3 ? maximum(n.input(3), 0) : to_indices(n.graph(), 0);
   return scatter_into(n, list_new(count, n.input(0).dtype()), 0);
 }
 
 Tensor scatter_into_existing(const TfNode& n) { return scatter_into(n, list_input(n), 1); }
-Tensors concat(const TfNode& n) { return concatenate_with_lengths(list_input(n)); }
+Tensors concat_list(const TfNode& n) { return concatenate_with_lengths(list_input(n)); }
 Tensor split_tensor(const TfNode& n) { return list_split(n.input(0), n.input(2), 0); }
 
 constexpr Lowering kLists[] = {
-    {"EmptyTensorList", empty_list, Operands::none()},
-    {"TensorListReserve", reserve, Operands::none()},
+    {"EmptyTensorList", empty_list, kNoInputs},
+    {"TensorListReserve", reserve, kNoInputs},
     {"TensorListFromTensor", from_tensor},
-    {"TensorListLength", length, Operands::none()},
+    {"TensorListLength", length, kNoInputs},
     {"TensorListResize", resize_list},
-    {"TensorListElementShape", element_shape, Operands::none()},
+    {"TensorListElementShape", element_shape, kNoInputs},
     {"TensorListGetItem", get_item},
     {"TensorListSetItem", set_item},
     {"TensorListPushBack", push_back},
-    {"TensorListPopBack", pop_back, Operands::all(), "output_handle tensor"},
+    {"TensorListPopBack", pop_back, kAllInputs, "output_handle tensor"},
     {"TensorListStack", stack_list},
-    {"TensorListGather", gather},
-    {"TensorListScatter", scatter},
-    {"TensorListScatterV2", scatter},
+    {"TensorListGather", gather_list},
+    {"TensorListScatter TensorListScatterV2", scatter_list},
     {"TensorListScatterIntoExistingList", scatter_into_existing},
-    {"TensorListConcat", concat, Operands::all(), "tensor lengths"},
-    {"TensorListConcatV2", concat, Operands::all(), "tensor lengths"},
+    {"TensorListConcat TensorListConcatV2", concat_list, kAllInputs, "tensor lengths"},
     {"TensorListSplit", split_tensor},
 };
 

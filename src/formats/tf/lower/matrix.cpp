@@ -74,12 +74,12 @@ class Band {
       lowest_ = k.front();
       highest_ = k.back();
     }
-    const std::string align = n.attr("align", n.op().ends_with("V3") ? "RIGHT_LEFT" : "LEFT_LEFT");
-    if (align != "LEFT_LEFT" && align != "LEFT_RIGHT" && align != "RIGHT_LEFT" && align != "RIGHT_RIGHT") {
-      unsupported("the alignment {} is not supported", quote(align));
-    }
-    upper_to_right_ = align.starts_with("RIGHT");
-    lower_to_right_ = align.ends_with("RIGHT");
+    if (!n.has("align") && !n.op().ends_with("V3")) return;
+    std::tie(upper_to_right_, lower_to_right_) =
+        n.choice<std::pair<bool, bool>>("align", {{"RIGHT_LEFT", {true, false}},
+                                                  {"RIGHT_RIGHT", {true, true}},
+                                                  {"LEFT_LEFT", {false, false}},
+                                                  {"LEFT_RIGHT", {false, true}}});
   }
 
   bool is_single() const { return lowest_ == highest_; }
@@ -136,8 +136,8 @@ class Band {
 
   int64_t lowest_ = 0;
   int64_t highest_ = 0;
-  bool upper_to_right_;
-  bool lower_to_right_;
+  bool upper_to_right_ = false;
+  bool lower_to_right_ = false;
 };
 
 Tensor matrix_diag_part(const TfNode& n) {
@@ -178,24 +178,15 @@ Tensor diag_part(Tensor x) {
 }
 
 constexpr Lowering kMatrices[] = {
-    {"MatMul", mat_mul},
-    {"SparseMatMul", mat_mul},
-    {"BatchMatMul", batch_mat_mul},
-    {"BatchMatMulV2", batch_mat_mul},
-    {"BatchMatMulV3", batch_mat_mul},
+    {"MatMul SparseMatMul", mat_mul},
+    {"BatchMatMul BatchMatMulV2 BatchMatMulV3", batch_mat_mul},
     {"Einsum", contract},
     {"SparseTensorDenseMatMul", sparse_dense_mat_mul},
     {"Cross", binary<cross>},
     {"MatrixBandPart", band_part},
-    {"MatrixDiag", matrix_diag},
-    {"MatrixDiagV2", matrix_diag},
-    {"MatrixDiagV3", matrix_diag},
-    {"MatrixDiagPart", matrix_diag_part},
-    {"MatrixDiagPartV2", matrix_diag_part},
-    {"MatrixDiagPartV3", matrix_diag_part},
-    {"MatrixSetDiag", matrix_set_diag},
-    {"MatrixSetDiagV2", matrix_set_diag},
-    {"MatrixSetDiagV3", matrix_set_diag},
+    {"MatrixDiag MatrixDiagV2 MatrixDiagV3", matrix_diag},
+    {"MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3", matrix_diag_part},
+    {"MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3", matrix_set_diag},
     {"Diag", unary<diag>},
     {"DiagPart", unary<diag_part>},
 };

@@ -4,8 +4,7 @@
 
 namespace regraft::tf {
 
-TfNode::TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer)
-    : source_(source), inputs_(inputs), lowerer_(lowerer) {
+TfNode::TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer) : NodeView(source, inputs, lowerer) {
   ops::check_shapes(kOperandShapes, source.op, inputs);
 }
 
@@ -27,17 +26,6 @@ DType TfNode::dtype(std::string_view name, DType fallback) const {
     unsupported("the attribute {} names a dtype that is not supported; only numbers and booleans are", quote(name));
   }
   return dtype;
-}
-
-const Attribute& TfNode::find(std::string_view name) const {
-  const auto entry = source_.attrs.find(name);
-  if (entry == source_.attrs.end()) fail("the attribute {} is missing", quote(name));
-  return entry->second;
-}
-
-bool TfNode::is_empty_list(const Attribute& value) {
-  const auto* list = std::get_if<std::vector<int64_t>>(&value);
-  return list != nullptr && list->empty();
 }
 
 }  // namespace regraft::tf

@@ -3,7 +3,6 @@
 
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/updates.h"
-#include "nn/all.h"
 
 namespace regraft::tf {
 namespace {
@@ -123,52 +122,35 @@ Tensors on_rows(const TfNode& n) {
   return values;
 }
 
-constexpr Lowering kOptimizers[] = {
-    on_reference<gradient_descent>("ApplyGradientDescent"),
-    on_reference<momentum>("ApplyMomentum", 2),
-    on_reference<adagrad>("ApplyAdagrad", 2),
-    on_reference<adagrad_v2>("ApplyAdagradV2", 2),
-    on_reference<adadelta>("ApplyAdadelta", 3),
-    on_reference<rms_prop>("ApplyRMSProp", 3),
-    on_reference<centered_rms_prop>("ApplyCenteredRMSProp", 4),
-    on_reference<adam>("ApplyAdam", 3),
-    on_reference<adamax>("ApplyAdaMax", 3),
-    on_reference<ftrl>("ApplyFtrl", 3),
-    on_reference<ftrl>("ApplyFtrlV2", 3),
-    on_resource<gradient_descent>("ResourceApplyGradientDescent"),
-    on_resource<momentum>("ResourceApplyMomentum", 2),
-    on_resource<keras_momentum>("ResourceApplyKerasMomentum", 2),
-    on_resource<adagrad>("ResourceApplyAdagrad", 2),
-    on_resource<adagrad_v2>("ResourceApplyAdagradV2", 2),
-    on_resource<adadelta>("ResourceApplyAdadelta", 3),
-    on_resource<rms_prop>("ResourceApplyRMSProp", 3),
-    on_resource<centered_rms_prop>("ResourceApplyCenteredRMSProp", 4),
-    on_resource<adam>("ResourceApplyAdam", 3),
-    on_resource<amsgrad>("ResourceApplyAdamWithAmsgrad", 4),
-    on_resource<adamax>("ResourceApplyAdaMax", 3),
-    on_resource<ftrl>("ResourceApplyFtrl", 3),
-    on_resource<ftrl>("ResourceApplyFtrlV2", 3),
-    on_reference<on_rows<momentum, 4>>("SparseApplyMomentum", 2),
-    on_reference<on_rows<adagrad, 4>>("SparseApplyAdagrad", 2),
-    on_reference<on_rows<adagrad_v2, 5>>("SparseApplyAdagradV2", 2),
-    on_reference<on_rows<adadelta, 7>>("SparseApplyAdadelta", 3),
-    on_reference<on_rows<rms_prop, 8>>("SparseApplyRMSProp", 3),
-    on_reference<on_rows<centered_rms_prop, 9>>("SparseApplyCenteredRMSProp", 4),
-    on_reference<on_rows<ftrl, 4>>("SparseApplyFtrl", 3),
-    on_reference<on_rows<ftrl, 4>>("SparseApplyFtrlV2", 3),
-    on_resource<on_rows<momentum, 4>>("ResourceSparseApplyMomentum", 2),
-    on_resource<on_rows<keras_momentum, 4>>("ResourceSparseApplyKerasMomentum", 2),
-    on_resource<on_rows<adagrad, 4>>("ResourceSparseApplyAdagrad", 2),
-    on_resource<on_rows<adagrad_v2, 5>>("ResourceSparseApplyAdagradV2", 2),
-    on_resource<on_rows<adadelta, 7>>("ResourceSparseApplyAdadelta", 3),
-    on_resource<on_rows<rms_prop, 8>>("ResourceSparseApplyRMSProp", 3),
-    on_resource<on_rows<centered_rms_prop, 9>>("ResourceSparseApplyCenteredRMSProp", 4),
-    on_resource<on_rows<ftrl, 4>>("ResourceSparseApplyFtrl", 3),
-    on_resource<on_rows<ftrl, 4>>("ResourceSparseApplyFtrlV2", 3),
+constexpr UpdateRows kOptimizers[] = {
+    update<gradient_descent>("ApplyGradientDescent", "ResourceApplyGradientDescent"),
+    update<momentum>("ApplyMomentum", "ResourceApplyMomentum", 2),
+    update<adagrad>("ApplyAdagrad", "ResourceApplyAdagrad", 2),
+    update<adagrad_v2>("ApplyAdagradV2", "ResourceApplyAdagradV2", 2),
+    update<adadelta>("ApplyAdadelta", "ResourceApplyAdadelta", 3),
+    update<rms_prop>("ApplyRMSProp", "ResourceApplyRMSProp", 3),
+    update<centered_rms_prop>("ApplyCenteredRMSProp", "ResourceApplyCenteredRMSProp", 4),
+    update<adam>("ApplyAdam", "ResourceApplyAdam", 3),
+    update<adamax>("ApplyAdaMax", "ResourceApplyAdaMax", 3),
+    update<ftrl>("ApplyFtrl ApplyFtrlV2", "ResourceApplyFtrl ResourceApplyFtrlV2", 3),
+    update<keras_momentum>("", "ResourceApplyKerasMomentum", 2),
+    update<amsgrad>("", "ResourceApplyAdamWithAmsgrad", 4),
+    update<on_rows<momentum, 4>>("SparseApplyMomentum", "ResourceSparseApplyMomentum", 2),
+    update<on_rows<adagrad, 4>>("SparseApplyAdagrad", "ResourceSparseApplyAdagrad", 2),
+    update<on_rows<adagrad_v2, 5>>("SparseApplyAdagradV2", "ResourceSparseApplyAdagradV2", 2),
+    update<on_rows<adadelta, 7>>("SparseApplyAdadelta", "ResourceSparseApplyAdadelta", 3),
+    update<on_rows<rms_prop, 8>>("SparseApplyRMSProp", "ResourceSparseApplyRMSProp", 3),
+    update<on_rows<centered_rms_prop, 9>>("SparseApplyCenteredRMSProp", "ResourceSparseApplyCenteredRMSProp", 4),
+    update<on_rows<ftrl, 4>>("SparseApplyFtrl SparseApplyFtrlV2", "ResourceSparseApplyFtrl ResourceSparseApplyFtrlV2",
+                             3),
+    update<on_rows<keras_momentum, 4>>("", "ResourceSparseApplyKerasMomentum", 2),
 };
 
 }  // namespace
 
-Lowerings optimizer_lowerings() { return kOptimizers; }
+Lowerings optimizer_lowerings() {
+  static const std::vector<Lowering> rows = with_updates({}, kOptimizers);
+  return rows;
+}
 
 }  // namespace regraft::tf

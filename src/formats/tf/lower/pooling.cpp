@@ -55,52 +55,24 @@ Tensor max_pool_grad_with_argmax(const TfNode& n) {
   return reshape(put(zeros, offsets_of(n, n.input(2)), n.input(1), 0, Combine::add), shape_of(n.input(0)));
 }
 
-/// Every window of a channels-last image, as [batch, output positions..., kernel cells, channels].
-Tensor windows_of(Tensor x, const Shape& kernel, const Window& given, const Operand& fill) {
-  const int count = x.rank() - 2;
-  const Window window = given.completed(count);
-  for (int i = count - 1; i >= 0; --i) {
-    const Tensor size = dim_of(x, 1 + i);
-    const int64_t stride = window.strides[i];
-    if (kernel[i] < 1 || kernel[i] > INT32_MAX) fail("a kernel cannot have the sizes {}", kernel);
-    const int64_t reach = (kernel[i] - 1) * window.dilations[i] + 1;
-    const Tensor covered = window.padding == Padding::given ? maximum(size - (reach - 1), 0) : size;
-    const Tensor outputs = truncate_divide(covered + (stride - 1), stride);
-    // Where the windows fall short of the end, TensorFlow's kernel for volumes centres them by a negative padding.
-    const Tensor missing = (outputs - 1) * stride + reach - size;
-    const Tensor padding = count == 3 && window.padding != Padding::given ? missing : maximum(missing, 0);
-    const Tensor before = truncate_divide(padding, 2);
-    const Tensor on_axis = constant(graph_of(x), Array(axis_range(0, x.rank())));
-    x = pad(x, where(equal(on_axis, 1 + i), before, 0), where(equal(on_axis, 1 + i), padding - before, 0),
-            PadMode::constant, fill);
-    const Tensor cells = iota(to_indices(graph_of(x), kernel[i])) * window.dilations[i];
-    x = take(x, expand_dims(iota(outputs) * stride, {1}) + cells, 1 + i);
-  }
-  // Each position is now followed by its own axis of cells.
-  Axes order{0};
-  for (int i = 0; i < 2 * count; ++i) order.push_back(i < count ? 1 + 2 * i : 2 + 2 * (i - count));
-  order.push_back(1 + 2 * count);
-  return merge_axes(transpose(x, order), 1 + count, 1 + 2 * count);
-}
-
 Window dilated_window(const TfNode& n, int rank) {
   Window window = window_of(n, n.attr<Shape>("strides"), rank);
   if (n.has("rates")) window.dilations = spatial_entries(n, n.attr<Shape>("rates"), rank, "rates");
   return window;
 }
 
-Tensor extract_patches(const TfNode& n) {
+Tensor patches(const TfNode& n) {
   const int rank = n.input(0).rank();
   const Shape kernel = spatial_entries(n, n.attr<Shape>("ksizes"), rank, "kernel sizes");
-  return merge_axes(windows_of(n.input(0), kernel, dilated_window(n, rank), 0), rank - 1, rank + 1);
+  return merge_axes(extract_patches(n.input(0), kernel, dilated_window(n, rank), 0), rank - 1, rank + 1);
 }
 
 /// Greyscale dilation: a convolution with maximum and sum in place of sum and product. The first maximum wins.
 Tensor dilate(const TfNode& n, Tensor x, Tensor filter) {
   const Shape kernel = constant_integers(dims_of(with_rank(filter, 3, "the filter"), {0, 1}), "the filter's shape");
-  const Tensor windows = windows_of(with_rank(x, 4, "the input"), kernel, dilated_window(n, 4), 0);
-  const Tensor inside = windows_of(full(n.graph(), {1, dims_of(x, {1, 2}), 1}, true, DType::boolean), kernel,
-                                   dilated_window(n, 4), false);
+  const Tensor windows = extract_patches(with_rank(x, 4, "the input"), kernel, dilated_window(n, 4), 0);
+  const Tensor inside = extract_patches(full(n.graph(), {1, dims_of(x, {1, 2}), 1}, true, DType::boolean), kernel,
+                                        dilated_window(n, 4), false);
   const Tensor sums = where(inside, windows + merge_axes(filter, 0, 2), lowest_value(x.dtype()));
   return squeeze(gather_elements(sums, argmax(sums, 3, keep_dims), 3), {3});
 }
@@ -115,24 +87,15 @@ Tensor dilation_backprop_filter(const TfNode& n) {
   return pull_back(n.input(1), n.input(2), [&](Tensor filter) { return dilate(n, n.input(0), filter); });
 }
 
-constexpr Lowering kPooling[] = {
-    {"AvgPool", pool<pool_average>},
-    {"AvgPool3D", pool<pool_average>},
-    {"AvgPoolGrad", avg_pool_grad},
-    {"AvgPool3DGrad", avg_pool_grad},
-    {"MaxPool", pool<pool_max>},
-    {"MaxPoolV2", pool<pool_max>},
-    {"MaxPool3D", pool<pool_max>},
-    {"MaxPoolGrad", route_by_maxima<pool_max_grad>},
-    {"MaxPoolGradV2", route_by_maxima<pool_max_grad>},
-    {"MaxPool3DGrad", route_by_maxima<pool_max_grad>},
-    {"MaxPoolGradGrad", route_by_maxima<pool_at_maxima>},
-    {"MaxPoolGradGradV2", route_by_maxima<pool_at_maxima>},
-    {"MaxPool3DGradGrad", route_by_maxima<pool_at_maxima>},
-    {"MaxPoolWithArgmax", max_pool_with_argmax, Operands::all(), "output argmax"},
+constexpr Lowering kPoolingOps[] = {
+    {"AvgPool AvgPool3D", pool<pool_average>},
+    {"AvgPoolGrad AvgPool3DGrad", avg_pool_grad},
+    {"MaxPool MaxPoolV2 MaxPool3D", pool<pool_max>},
+    {"MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad", route_by_maxima<pool_max_grad>},
+    {"MaxPoolGradGrad MaxPoolGradGradV2 MaxPool3DGradGrad", route_by_maxima<pool_at_maxima>},
+    {"MaxPoolWithArgmax", max_pool_with_argmax, kAllInputs, "output argmax"},
     {"MaxPoolGradWithArgmax", max_pool_grad_with_argmax, {1}},
-    {"ExtractImagePatches", extract_patches},
-    {"ExtractVolumePatches", extract_patches},
+    {"ExtractImagePatches ExtractVolumePatches", patches},
     {"Dilation2D", dilation},
     {"Dilation2DBackpropInput", dilation_backprop_input},
     {"Dilation2DBackpropFilter", dilation_backprop_filter},
@@ -140,6 +103,6 @@ constexpr Lowering kPooling[] = {
 
 }  // namespace
 
-Lowerings pooling_lowerings() { return kPooling; }
+Lowerings pooling_lowerings() { return kPoolingOps; }
 
 }  // namespace regraft::tf

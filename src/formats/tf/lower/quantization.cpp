@@ -1,4 +1,6 @@
 // The rounding that quantization-aware training simulates, with its straight-through gradients.
+#include "nn/quantization.h"
+
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
 
@@ -8,32 +10,21 @@ namespace {
 using namespace ops;
 
 /// `low` and `high` are scalars, or vectors over the last axis.
-Tensor fake_quantize(const TfNode& n, Tensor x, Tensor low, Tensor high) {
+Tensor quantize_between(const TfNode& n, Tensor x, Tensor low, Tensor high) {
   const int64_t bits = n.attr("num_bits", 8);
   if (bits < 2 || bits > 16) fail("expected from 2 to 16 bits, got {}", bits);
-  const int first = n.attr("narrow_range", false) ? 1 : 0;
-  const int last = (1 << bits) - 1;
-
-  // The range is nudged so that zero is one of the levels.
-  const Tensor step = (high - low) / (last - first);
-  const Tensor zero_level = floor(clip(first - low / step, first, last) + 0.5);
-  const Tensor bottom = (first - zero_level) * step;
-  const Tensor top = (last - zero_level) * step;
-  const Tensor level = floor((clip(x, bottom, top) - bottom) * ((last - first) / (high - low)) + 0.5);
-  // A range that has not been measured yet gives zeros, and passes the whole gradient on.
-  const Tensor rounded = where(equal(low, 0) & equal(high, 0), 0, level * step + bottom);
-  return straight_through(rounded, where(x < bottom, low, where(x > top, high, x)));
+  return fake_quantize(x, low, high, n.attr("narrow_range", false) ? 1 : 0, (1 << bits) - 1);
 }
 
 Tensor quantize_by_attributes(const TfNode& n, Tensor x) {
   const auto bound = [&](const char* name, double fallback) {
     return to_tensor(n.graph(), n.attr(name, fallback), x.dtype());
   };
-  return fake_quantize(n, x, bound("min", -6), bound("max", 6));
+  return quantize_between(n, x, bound("min", -6), bound("max", 6));
 }
 
 Tensor with_args(const TfNode& n) { return quantize_by_attributes(n, n.input(0)); }
-Tensor with_vars(const TfNode& n) { return fake_quantize(n, n.input(0), n.input(1), n.input(2)); }
+Tensor with_vars(const TfNode& n) { return quantize_between(n, n.input(0), n.input(1), n.input(2)); }
 
 Tensor with_args_gradient(const TfNode& n) {
   return pull_back(n.input(1), n.input(0), [&](Tensor x) { return quantize_by_attributes(n, x); });
@@ -44,9 +35,9 @@ Tensors with_vars_gradient(const TfNode& n) {
   const Tensor x = n.input(1);
   const Tensor low = n.input(2);
   const Tensor high = n.input(3);
-  return {pull_back(x, grad, [&](Tensor varied) { return fake_quantize(n, varied, low, high); }),
-          pull_back(low, grad, [&](Tensor varied) { return fake_quantize(n, x, varied, high); }),
-          pull_back(high, grad, [&](Tensor varied) { return fake_quantize(n, x, low, varied); })};
+  return {pull_back(x, grad, [&](Tensor varied) { return quantize_between(n, varied, low, high); }),
+          pull_back(low, grad, [&](Tensor varied) { return quantize_between(n, x, varied, high); }),
+          pull_back(high, grad, [&](Tensor varied) { return quantize_between(n, x, low, varied); })};
 }
 
 constexpr std::string_view kGradients = "backprops_wrt_input backprop_wrt_min backprop_wrt_max";
@@ -54,10 +45,9 @@ constexpr std::string_view kGradients = "backprops_wrt_input backprop_wrt_min ba
 constexpr Lowering kQuantization[] = {
     {"FakeQuantWithMinMaxArgs", with_args},
     {"FakeQuantWithMinMaxArgsGradient", with_args_gradient},
-    {"FakeQuantWithMinMaxVars", with_vars},
-    {"FakeQuantWithMinMaxVarsGradient", with_vars_gradient, Operands::all(), kGradients},
-    {"FakeQuantWithMinMaxVarsPerChannel", with_vars},
-    {"FakeQuantWithMinMaxVarsPerChannelGradient", with_vars_gradient, Operands::all(), kGradients},
+    {"FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", with_vars},
+    {"FakeQuantWithMinMaxVarsGradient", with_vars_gradient, kAllInputs, kGradients},
+    {"FakeQuantWithMinMaxVarsPerChannelGradient", with_vars_gradient, kAllInputs, kGradients},
 };
 
 }  // namespace

@@ -139,15 +139,15 @@ Tensors ctc_greedy_decoder(const TfNode& n) {
 }
 
 constexpr Lowering kRagged[] = {
-    {"RaggedRange", ragged_range, Operands::none(), "rt_nested_splits rt_dense_values"},
-    {"RaggedGather", ragged_gather, Operands::all(), "output_nested_splits*OUTPUT_RAGGED_RANK output_dense_values"},
-    {"RaggedTensorToSparse", ragged_to_sparse, Operands::all(), "sparse_indices sparse_values sparse_dense_shape"},
+    {"RaggedRange", ragged_range, kNoInputs, "rt_nested_splits rt_dense_values"},
+    {"RaggedGather", ragged_gather, kAllInputs, "output_nested_splits*OUTPUT_RAGGED_RANK output_dense_values"},
+    {"RaggedTensorToSparse", ragged_to_sparse, kAllInputs, "sparse_indices sparse_values sparse_dense_shape"},
     {"RaggedTensorToTensor", ragged_to_dense},
-    {"SparseReshape", sparse_reshape, Operands::none(), "output_indices output_shape"},
-    {"SparseFillEmptyRows", fill_empty_rows, Operands::all(),
+    {"SparseReshape", sparse_reshape, kNoInputs, "output_indices output_shape"},
+    {"SparseFillEmptyRows", fill_empty_rows, kAllInputs,
      "output_indices output_values empty_row_indicator reverse_index_map"},
-    {"SparseFillEmptyRowsGrad", fill_empty_rows_grad, Operands::all(), "d_values d_default_value"},
-    {"CTCGreedyDecoder", ctc_greedy_decoder, Operands::all(),
+    {"SparseFillEmptyRowsGrad", fill_empty_rows_grad, kAllInputs, "d_values d_default_value"},
+    {"CTCGreedyDecoder", ctc_greedy_decoder, kAllInputs,
      "decoded_indices decoded_values decoded_shape log_probability"},
 };
 

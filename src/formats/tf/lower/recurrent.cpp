@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "formats/tf/lower/common.h"
-#include "formats/tf/lower/keras_layers.h"
 
 namespace regraft::tf {
 namespace {
@@ -12,40 +11,32 @@ using namespace ops;
 
 double cell_limit(const TfNode& n) { return n.attr("cell_clip", n.op().ends_with("V2") ? 0.0 : 3.0); }
 
+/// Where the gates of the core cell lie. The first version has the candidate before the forget gate.
+Axes gate_order(const TfNode& n) { return n.op().ends_with("V2") ? Axes{0, 3, 1, 2} : Axes{0, 3, 2, 1}; }
+double forget_bias(const TfNode& n) { return n.op().ends_with("V2") ? 0 : n.attr("forget_bias", 1.0); }
+
 /// The node's last five inputs are the weights, three peepholes and the bias.
-Tensors lstm_step(const TfNode& n, Tensor x, Tensor cell, Tensor hidden) {
-  const bool v2 = n.op().ends_with("V2");
-  Tensors gates = split(matmul(concatenate({x, hidden}, 1), n.input(-5)) + n.input(-1), 4, 1);
-  if (v2) std::swap(gates[1], gates[2]);
-  const auto peeping = [&](Tensor gate, Tensor state, int peephole) {
-    return sigmoid(n.attr("use_peephole", false) ? gate + state * n.input(peephole) : gate);
-  };
-  const Tensor admit = peeping(gates[0], cell, -4);
-  const Tensor candidate = tanh(gates[1]);
-  const Tensor keep = peeping(v2 ? gates[2] : gates[2] + n.attr("forget_bias", 1.0), cell, -3);
-  cell = admit * candidate + keep * cell;
-  if (const double limit = cell_limit(n); limit > 0) cell = clip(cell, -limit, limit);
-  const Tensor reveal = peeping(gates[3], cell, -2);
-  const Tensor squashed = tanh(cell);
-  return {admit, cell, keep, reveal, candidate, squashed, reveal * squashed};
+Tensors lstm_step(const TfNode& n, Tensor x, Tensor memory, Tensor hidden) {
+  const Tensors sums = split(matmul(concatenate({x, hidden}, 1), n.input(-5)) + n.input(-1), 4, 1);
+  const Axes at = gate_order(n);
+  CellStep cell{.memory_clip = cell_limit(n)};
+  if (n.attr("use_peephole", false)) cell.peepholes = {n.input(-4), n.input(-2), n.input(-3)};
+  const auto [i, cs, f, o, ci, co, h] =
+      cell.lstm({sums[0], sums[3], sums[at[2]] + forget_bias(n), sums[at[3]]}, memory);
+  return {i, cs, f, o, ci, co, h};
 }
 
 Tensors lstm_cell(const TfNode& n) { return lstm_step(n, n.input(0), n.input(1), n.input(2)); }
 
 /// The sequence of hidden states, from the core op that other formats have a layer for.
 Tensor hidden_states(const TfNode& n, Tensor x) {
-  const auto reordered = [&](Tensor rows, double forget_bias) {
-    if (n.op().ends_with("V2")) return to_core_gates(rows);
-    // The first version has the candidate before the forget gate.
-    const Tensors gates = split(rows, 4, 0);
-    return concatenate({gates[0], gates[3], gates[2] + forget_bias, gates[1]});
-  };
-  const Tensor weights = reordered(transpose(n.input(4), {1, 0}), 0);
+  const Tensor weights = reorder_gates(transpose(n.input(4), {1, 0}), gate_order(n));
+  const Tensors biases = split(reorder_gates(n.input(8), gate_order(n)), 4);
   const Tensor peepholes = n.attr("use_peephole", false) ? concatenate({n.input(5), n.input(7), n.input(6)}) : Tensor();
   return recurrent({.x = x,
                     .input_weights = slice(weights, {0}, {dim_of(x, 2)}, {1}),
                     .recurrent_weights = slice(weights, {dim_of(x, 2)}, {kPastEnd}, {1}),
-                    .input_bias = reordered(n.input(8), n.attr("forget_bias", 1.0)),
+                    .input_bias = concatenate({biases[0], biases[1], biases[2] + forget_bias(n), biases[3]}),
                     .hidden = n.input(3),
                     .memory = n.input(2),
                     .peepholes = peepholes},
@@ -74,11 +65,15 @@ Tensors block_lstm(const TfNode& n) {
 }
 
 Tensors gru_cell(const TfNode& n) {
-  const Tensor x = n.input(0);
-  const Tensor hidden = n.input(1);
-  const Tensors gates = split(sigmoid(matmul(concatenate({x, hidden}, 1), n.input(2)) + n.input(4)), 2, 1);
-  const Tensor candidate = tanh(matmul(concatenate({x, hidden * gates[0]}, 1), n.input(3)) + n.input(5));
-  return {gates[0], gates[1], candidate, candidate + gates[1] * (hidden - candidate)};
+  const auto product = [&](Tensor hidden, int weights) {
+    return matmul(concatenate({n.input(0), hidden}, 1), n.input(weights));
+  };
+  const Tensors sums = split(product(n.input(1), 2), 2, 1);
+  const Tensors biases = split(n.input(4), 2);
+  const auto [r, u, c, h] =
+      CellStep().gru({biases[1], biases[0], n.input(5)}, n.input(1),
+                     [&](int gate, Tensor hidden) { return gate < 2 ? sums[1 - gate] : product(hidden, 3); });
+  return {r, u, c, h};
 }
 
 /// Hands out consecutive pieces of cuDNN's one vector of parameters, with their gates in the order of core cells.
@@ -104,17 +99,16 @@ class CudnnParameters {
 };
 
 Recurrent cudnn_cell(const TfNode& n) {
-  const std::string mode = n.attr("rnn_mode", "lstm");
   if (n.attr("input_mode", "linear_input") != "linear_input" || n.attr("num_proj", 0) != 0) {
     unsupported("only cells with a linear input and without a projection are supported");
   }
   if (n.attr("is_training", true) && n.attr("dropout", 0.0) != 0)
     unsupported("dropout between layers is not supported");
-  if (mode == "lstm") return {.cell = RecurrentCell::lstm};
-  if (mode == "gru") return {.cell = RecurrentCell::gru, .reset_after = true};
-  if (mode == "rnn_tanh") return {.cell = RecurrentCell::simple};
-  if (mode == "rnn_relu") return {.cell = RecurrentCell::simple, .candidate = {Activation::Kind::relu}};
-  unsupported("the cell {} is not supported", quote(mode));
+  return n.choice<Recurrent>("rnn_mode",
+                             {{"lstm", {.cell = RecurrentCell::lstm}},
+                              {"gru", {.cell = RecurrentCell::gru, .reset_after = true}},
+                              {"rnn_tanh", {.cell = RecurrentCell::simple}},
+                              {"rnn_relu", {.cell = RecurrentCell::simple, .candidate = {Activation::Kind::relu}}}});
 }
 
 /// A stack of layers. The states are [layers * directions, batch, units], and all weights precede all biases.
@@ -166,13 +160,11 @@ constexpr std::string_view kCudnnOutputs = "output output_h output_c reserve_spa
 constexpr std::string_view kLstmOutputs = "i cs f o ci co h";
 
 constexpr Lowering kRecurrent[] = {
-    {"LSTMBlockCell", lstm_cell, Operands::all(), kLstmOutputs},
-    {"BlockLSTM", block_lstm, Operands::all(), kLstmOutputs},
-    {"BlockLSTMV2", block_lstm, Operands::all(), kLstmOutputs},
-    {"GRUBlockCell", gru_cell, Operands::all(), "r u c h"},
-    {"CudnnRNN", cudnn_rnn, Operands::all(), "output output_h output_c reserve_space"},
-    {"CudnnRNNV2", cudnn_rnn, Operands::all(), kCudnnOutputs},
-    {"CudnnRNNV3", cudnn_rnn, Operands::all(), kCudnnOutputs},
+    {"LSTMBlockCell", lstm_cell, kAllInputs, kLstmOutputs},
+    {"BlockLSTM BlockLSTMV2", block_lstm, kAllInputs, kLstmOutputs},
+    {"GRUBlockCell", gru_cell, kAllInputs, "r u c h"},
+    {"CudnnRNN", cudnn_rnn, kAllInputs, "output output_h output_c reserve_space"},
+    {"CudnnRNNV2 CudnnRNNV3", cudnn_rnn, kAllInputs, kCudnnOutputs},
 };
 
 }  // namespace

@@ -57,7 +57,7 @@ Tensor running(const TfNode& n) {
   return to_tensor(n.graph(), y, n.input(0).dtype());
 }
 
-constexpr Lowering kReductions[] = {
+constexpr Lowering kReductionOps[] = {
     {"Sum", total},
     {"Mean", reduction<average>},
     {"Prod", reduction<prod>},
@@ -74,6 +74,6 @@ constexpr Lowering kReductions[] = {
 
 }  // namespace
 
-Lowerings reduction_lowerings() { return kReductions; }
+Lowerings reduction_lowerings() { return kReductionOps; }
 
 }  // namespace regraft::tf

@@ -44,14 +44,8 @@ Tensor add_axis(Tensor x, Tensor axis) { return expand_dims(x, {constant_integer
 Tensor permute(Tensor x, Tensor order) { return transpose(x, constant_integers(order, "the permutation")); }
 
 Tensor remove_axes(const TfNode& n) {
-  const Tensor x = n.input(0);
-  Axes axes = n.attr("squeeze_dims", Axes{});
-  if (!axes.empty()) return squeeze(x, axes);
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    const Tensor is_one = equal(dim_of(x, axis), 1);
-    if (constant_integer(is_one, "without `squeeze_dims`, whether a size is 1") != 0) axes.push_back(axis);
-  }
-  return squeeze(x, axes);
+  const Axes axes = n.attr("squeeze_dims", Axes{});
+  return axes.empty() ? squeeze_all(n.input(0)) : squeeze(n.input(0), axes);
 }
 
 Tensor repeat_blocks(Tensor x, Tensor multiples) {
@@ -125,11 +119,10 @@ Tensor unravel_index(Tensor offsets, Tensor sizes) {
 }
 
 constexpr Lowering kShapes[] = {
-    {"Shape", shape, Operands::none()},
-    {"VariableShape", shape, Operands::none()},
-    {"ShapeN", shape_n, Operands::none(), "output*N"},
-    {"Size", size, Operands::none()},
-    {"Rank", unary<rank_of>, Operands::none()},
+    {"Shape VariableShape", shape, kNoInputs},
+    {"ShapeN", shape_n, kNoInputs, "output*N"},
+    {"Size", size, kNoInputs},
+    {"Rank", unary<rank_of>, kNoInputs},
     {"EnsureShape", ensure_shape},
     {"Reshape", binary<reshape_to>},
     {"ExpandDims", binary<add_axis>},
@@ -140,13 +133,13 @@ constexpr Lowering kShapes[] = {
     {"Tile", binary<repeat_blocks>},
     {"Fill", binary<fill>},
     {"Empty", empty},
-    {"ZerosLike", unary<zeros>, Operands::none()},
-    {"OnesLike", unary<ones_like>, Operands::none()},
+    {"ZerosLike", unary<zeros>, kNoInputs},
+    {"OnesLike", unary<ones_like>, kNoInputs},
     {"Range", range},
     {"LinSpace", lin_space},
     {"OneHot", encode_one_hot},
     {"BroadcastArgs", broadcast_args},
-    {"BroadcastGradientArgs", broadcast_gradient_args, Operands::none(), "r0 r1"},
+    {"BroadcastGradientArgs", broadcast_gradient_args, kNoInputs, "r0 r1"},
     {"InvertPermutation", unary<invert_permutation>},
     {"UnravelIndex", binary<unravel_index>},
 };

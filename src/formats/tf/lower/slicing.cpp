@@ -92,13 +92,11 @@ Tensors split_evenly(const TfNode& n) {
   return split(n.input(1), n.attr<int64_t>("num_split"), constant_integer(n.input(0), "the axis"));
 }
 
-/// One length may be -1, for all that the others leave.
 Tensors split_v(const TfNode& n) {
   const int64_t axis = constant_integer(n.input(2), "the axis");
   const Tensor lengths = to_vector(n.graph(), n.input(1));
   merge_dims(lengths->type().dim(0), n.attr<int64_t>("num_split"), "the numbers of lengths and of parts");
-  const Tensor rest = dim_of(n.input(0), axis) - (sum(lengths) + 1);
-  return split_sizes(n.input(0), where(equal(lengths, -1), rest, lengths), axis);
+  return split_with_rest(n.input(0), lengths, axis);
 }
 
 Tensor reverse_v2(Tensor x, Tensor axes) { return flip(x, constant_integers(axes, "the axes")); }
@@ -108,17 +106,8 @@ Tensor reverse(Tensor x, Tensor flags) {
   return reverse_v2(x, argwhere(flags));
 }
 
-Tensor reverse_sequence(const TfNode& n) {
-  const int rank = n.input(0).rank();
-  Axes order{wrap_axis(n.attr("batch_dim", 0), rank), wrap_axis(n.attr<int64_t>("seq_dim"), rank)};
-  for (int axis = 0; axis < rank; ++axis) {
-    if (axis != order[0] && axis != order[1]) order.push_back(axis);
-  }
-  const Tensor x = transpose(n.input(0), order);
-  const Tensor lengths = reshape(checked_indices(n.input(1)), {dim_of(x, 0), 1});
-  const Tensor time = iota(dim_of(x, 1));
-  const Tensor sources = where(time < lengths, lengths - 1 - time, time);
-  return transpose(gather_nd(x, expand_dims(sources, {2}), 1), inverse_permutation(order));
+Tensor reverse_steps(const TfNode& n) {
+  return reverse_sequence(n.input(0), checked_indices(n.input(1)), n.attr("batch_dim", 0), n.attr<int64_t>("seq_dim"));
 }
 
 Tensor roll_axes(const TfNode& n) {
@@ -137,14 +126,14 @@ constexpr Lowering kSlicing[] = {
     {"Concat", concat},
     {"ConcatV2", concat_v2},
     {"ParallelConcat", parallel_concat},
-    {"ConcatOffset", concat_offset, Operands::none(), "offset*N"},
+    {"ConcatOffset", concat_offset, kNoInputs, "offset*N"},
     {"Pack", pack},
-    {"Unpack", unpack, Operands::all(), "output*num"},
-    {"Split", split_evenly, Operands::all(), "output*num_split"},
-    {"SplitV", split_v, Operands::all(), "output*num_split"},
+    {"Unpack", unpack, kAllInputs, "output*num"},
+    {"Split", split_evenly, kAllInputs, "output*num_split"},
+    {"SplitV", split_v, kAllInputs, "output*num_split"},
     {"Reverse", binary<reverse>},
     {"ReverseV2", binary<reverse_v2>},
-    {"ReverseSequence", reverse_sequence},
+    {"ReverseSequence", reverse_steps},
     {"Roll", roll_axes},
 };
 

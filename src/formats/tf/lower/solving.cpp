@@ -46,7 +46,7 @@ Tensor cholesky(Tensor given) {
 
 constexpr Lowering kSolving[] = {
     {"MatrixDeterminant", unary<determinant>},
-    {"LogMatrixDeterminant", log_determinant, Operands::all(), "sign log_abs_determinant"},
+    {"LogMatrixDeterminant", log_determinant, kAllInputs, "sign log_abs_determinant"},
     {"MatrixInverse", inverse},
     {"MatrixSolve", matrix_solve},
     {"MatrixTriangularSolve", triangular_solve},

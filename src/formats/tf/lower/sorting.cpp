@@ -46,31 +46,13 @@ Tensor bucketize(const TfNode& n) {
   return cast(sum(~(expand_dims(n.input(0), {-1}) < cast(boundaries, DType::float32)), {-1}), DType::int32);
 }
 
-/// Whether each element of sorted rows differs from the one before it.
-Tensor starts_run(Tensor sorted) {
-  return not_equal(sorted, shift_in(sorted, -1, false, 0)) | equal(iota_along(sorted, -1), 0);
-}
-
-/// The distinct elements in the order of their first appearance, which of them each element is, and their counts.
-Tensors unique_with_counts(const TfNode& n) {
+Tensors distinct_elements(const TfNode& n) {
   const Tensor x = n.input(0);
   if (x.rank() != 1) unsupported("only the distinct elements of a vector are supported, got {}", x->type());
   if (n.inputs().size() > 1) normalize_axes(constant_integers(n.input(1), "the axis"), 1);
-  const Tensor order = argsort(x);
-  const Tensor starts = starts_run(take(x, order));
-  // The sort is stable, so a run starts with the first appearance of its value.
-  const Tensor firsts = take(compress(order, starts), cumsum(starts, 0) - 1);
-  const Tensor first_appearance = put(zeros_like(order), order, firsts, 0, Combine::replace);
-  const Tensor is_first = equal(first_appearance, iota(dim_of(x, 0)));
-  const Tensor distinct = compress(x, is_first);
-  const Tensor ids = take(cumsum(is_first, 0) - 1, first_appearance);
-  const Tensor counts = occurrences(ids, dim_of(distinct, 0));
-  return {distinct, as_index_type(n, ids, "out_idx"), as_index_type(n, counts, "out_idx")};
-}
-
-Tensors unique(const TfNode& n) {
-  Tensors outputs = unique_with_counts(n);
-  outputs.pop_back();
+  const Unique found = unique(x, 0, false);
+  Tensors outputs{found.values, as_index_type(n, found.inverse, "out_idx"), as_index_type(n, found.counts, "out_idx")};
+  outputs.resize(n.output_count());
   return outputs;
 }
 
@@ -83,38 +65,30 @@ Tensors list_diff(const TfNode& n) {
   return {take(x, kept), as_index_type(n, kept, "out_idx")};
 }
 
-Tensor is_in_result(const std::string& operation, Tensor in_first, Tensor in_second) {
-  if (operation == "a-b") return in_first & ~in_second;
-  if (operation == "b-a") return in_second & ~in_first;
-  if (operation == "intersection") return in_first & in_second;
-  if (operation == "union") return in_first | in_second;
-  unsupported("the set operation {} is not supported", quote(operation));
-}
-
 /// Each row is a set, and the result is a sparse tensor. TensorFlow's losses check their weights with this.
 Tensors set_operation(const TfNode& n) {
   const Tensor candidates = sort(concatenate({n.input(0), n.input(1)}, -1));
-  const Tensor kept =
-      starts_run(candidates) & is_in_result(n.attr<std::string>("set_operation"), is_member(candidates, n.input(0)),
-                                            is_member(candidates, n.input(1)));
-  return pack_rows_sparsely(candidates, kept);
+  const Tensor a = is_member(candidates, n.input(0));
+  const Tensor b = is_member(candidates, n.input(1));
+  n.attr<std::string>("set_operation");  // It has no default.
+  const auto belongs =
+      n.choice<Tensor>("set_operation", {{"a-b", a & ~b}, {"b-a", b & ~a}, {"intersection", a & b}, {"union", a | b}});
+  const Tensor is_new =
+      not_equal(candidates, shift_in(candidates, -1, false, 0)) | equal(iota_along(candidates, -1), 0);
+  return pack_rows_sparsely(candidates, is_new & belongs);
 }
 
 constexpr Lowering kSorting[] = {
-    {"TopK", largest, Operands::all(), "values indices"},
-    {"TopKV2", largest, Operands::all(), "values indices"},
+    {"TopK TopKV2", largest, kAllInputs, "values indices"},
     {"NthElement", nth_element},
-    {"InTopK", in_top_k},
-    {"InTopKV2", in_top_k},
+    {"InTopK InTopKV2", in_top_k},
     {"LowerBound", search_sorted<false>},
     {"UpperBound", search_sorted<true>},
     {"Bucketize", bucketize},
-    {"Unique", unique, Operands::all(), "y idx"},
-    {"UniqueV2", unique, Operands::all(), "y idx"},
-    {"UniqueWithCounts", unique_with_counts, Operands::all(), "y idx count"},
-    {"UniqueWithCountsV2", unique_with_counts, Operands::all(), "y idx count"},
+    {"Unique UniqueV2", distinct_elements, kAllInputs, "y idx"},
+    {"UniqueWithCounts UniqueWithCountsV2", distinct_elements, kAllInputs, "y idx count"},
     {"ListDiff", list_diff, {0}, "out idx"},
-    {"DenseToDenseSetOperation", set_operation, Operands::none(), "result_indices result_values result_shape"},
+    {"DenseToDenseSetOperation", set_operation, kNoInputs, "result_indices result_values result_shape"},
 };
 
 }  // namespace

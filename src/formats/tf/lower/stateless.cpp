@@ -115,12 +115,12 @@ Tensor draw(const Generator& generator, Tensor shape, DType dtype, Tensor (*conv
 using Source = Generator (*)(const TfNode&);
 
 template <Source From, Tensor (*Convert)(Tensor, DType)>
-Tensor floats(const TfNode& n) {
+Tensor stateless_floats(const TfNode& n) {
   return draw(From(n), shape_to_draw(n), n.dtype("dtype", DType::float32), Convert);
 }
 
 template <Source From>
-Tensor integers(const TfNode& n) {
+Tensor stateless_integers(const TfNode& n) {
   return integers_in_range(n, draw(From(n), shape_to_draw(n), n.input(-1).dtype(), to_integers));
 }
 
@@ -145,13 +145,13 @@ Tensor truncated_normal(const TfNode& n) {
 }
 
 /// TensorFlow draws other numbers for the later rows if it shares the work among threads.
-Tensor multinomial(const TfNode& n) {
+Tensor stateless_multinomial(const TfNode& n) {
   const Tensor shape = to_vector(n.graph(), {dim_of(n.input(0), 0), scalar_index(n.input(1))});
   return draw_classes(n, n.input(0), draw(scramble(n.input(2)), shape, DType::float64, to_uniform));
 }
 
 /// Swaps each row with a random one that does not come before it.
-Tensor shuffle(const TfNode& n) {
+Tensor stateless_shuffle(const TfNode& n) {
   const Tensor x = n.input(0);
   if (x.rank() == 0 || x->type().dim(0) == 0) return identity(x);
   const Tensor count = dim_of(x, 0);
@@ -164,22 +164,22 @@ Tensor shuffle(const TfNode& n) {
 }
 
 constexpr Lowering kStateless[] = {
-    {"StatelessRandomUniform", floats<seeded, to_uniform>},
-    {"StatelessRandomNormal", floats<seeded, to_normal>},
+    {"StatelessRandomUniform", stateless_floats<seeded, to_uniform>},
+    {"StatelessRandomNormal", stateless_floats<seeded, to_normal>},
     {"StatelessTruncatedNormal", truncated_normal<seeded>},
-    {"StatelessRandomUniformInt", integers<seeded>},
+    {"StatelessRandomUniformInt", stateless_integers<seeded>},
     {"StatelessRandomUniformFullInt", any_integers<seeded>},
-    {"StatelessMultinomial", multinomial},
+    {"StatelessMultinomial", stateless_multinomial},
 
     {"StatelessRandomGetAlg", algorithm},
-    {"StatelessRandomGetKeyCounter", key_and_counter, Operands::none(), "key counter"},
-    {"StatelessRandomGetKeyCounterAlg", key_counter_and_algorithm, Operands::none(), "key counter alg"},
-    {"StatelessRandomUniformV2", floats<counted, to_uniform>},
-    {"StatelessRandomNormalV2", floats<counted, to_normal>},
+    {"StatelessRandomGetKeyCounter", key_and_counter, kNoInputs, "key counter"},
+    {"StatelessRandomGetKeyCounterAlg", key_counter_and_algorithm, kNoInputs, "key counter alg"},
+    {"StatelessRandomUniformV2", stateless_floats<counted, to_uniform>},
+    {"StatelessRandomNormalV2", stateless_floats<counted, to_normal>},
     {"StatelessTruncatedNormalV2", truncated_normal<counted>},
-    {"StatelessRandomUniformIntV2", integers<counted>},
+    {"StatelessRandomUniformIntV2", stateless_integers<counted>},
     {"StatelessRandomUniformFullIntV2", any_integers<counted>},
-    {"StatelessShuffle", shuffle},
+    {"StatelessShuffle", stateless_shuffle},
 };
 
 }  // namespace

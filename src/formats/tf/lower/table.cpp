@@ -1,25 +1,10 @@
 #include "formats/tf/lower/table.h"
 
-#include <algorithm>
-#include <unordered_map>
-#include <vector>
-
 namespace regraft::tf {
 namespace {
 
-constexpr Lowerings (*kFamilies[])() = {
-    activation_lowerings, colour_lowerings,       convolution_lowerings, detection_lowerings,     elementwise_lowerings,
-    fourier_lowerings,    indexing_lowerings,     matrix_lowerings,      normalization_lowerings, padding_lowerings,
-    pooling_lowerings,    quantization_lowerings, ragged_lowerings,      random_lowerings,        recurrent_lowerings,
-    reduction_lowerings,  resize_lowerings,       segment_lowerings,     shape_lowerings,         slicing_lowerings,
-    solving_lowerings,    sorting_lowerings,      special_lowerings,     stateless_lowerings,     variant_lowerings,
-
-    array_lowerings,      control_flow_lowerings, leaf_lowerings,        list_lowerings,          optimizer_lowerings,
-    variable_lowerings,
-};
-
 /// A node's outputs are allocated when it is read, so a damaged length must not be believed.
-constexpr int64_t kLongestOutputList = 1 << 20;
+constexpr int64_t kMostListedOutputs = 1 << 20;
 
 struct OutputArgument {
   std::string_view name;
@@ -33,7 +18,7 @@ size_t list_length(const Attributes& attrs, std::string_view name) {
   if (const auto* dtypes = std::get_if<std::vector<DType>>(&value)) return dtypes->size();
   if (const auto* list = std::get_if<std::vector<int64_t>>(&value)) return list->size();
   const auto* length = std::get_if<int64_t>(&value);
-  if (length == nullptr || *length < 0 || *length > kLongestOutputList) {
+  if (length == nullptr || *length < 0 || *length > kMostListedOutputs) {
     fail("the attribute {} is not a valid number of outputs", quote(name));
   }
   return *length;
@@ -41,11 +26,9 @@ size_t list_length(const Attributes& attrs, std::string_view name) {
 
 std::vector<OutputArgument> output_arguments(std::string_view outputs, const Attributes& attrs) {
   std::vector<OutputArgument> arguments;
-  while (!outputs.empty()) {
-    const std::string_view word = outputs.substr(0, outputs.find(' '));
+  for (const std::string_view word : split_words(outputs)) {
     const size_t star = word.find('*');
     arguments.push_back({word.substr(0, star), star == word.npos ? 1 : list_length(attrs, word.substr(star + 1))});
-    outputs.remove_prefix(std::min(word.size() + 1, outputs.size()));
   }
   return arguments;
 }
@@ -71,17 +54,16 @@ std::optional<size_t> Lowering::output_position(const Attributes& attrs, std::st
 }
 
 const Lowering* find_lowering(std::string_view op) {
-  static const auto by_name = [] {
-    std::unordered_map<std::string_view, const Lowering*> rows;
-    for (const auto family : kFamilies) {
-      for (const Lowering& row : family()) {
-        if (!rows.emplace(row.op, &row).second) fail("the op {} has two lowerings", row.op);
-      }
-    }
-    return rows;
-  }();
-  const auto entry = by_name.find(op);
-  return entry == by_name.end() ? nullptr : entry->second;
+  static const LoweringIndex<Lowering> index{
+      activation_lowerings(),    colour_lowerings(),    convolution_lowerings(),  detection_lowerings(),
+      elementwise_lowerings(),   fourier_lowerings(),   indexing_lowerings(),     matrix_lowerings(),
+      normalization_lowerings(), padding_lowerings(),   pooling_lowerings(),      quantization_lowerings(),
+      ragged_lowerings(),        random_lowerings(),    recurrent_lowerings(),    reduction_lowerings(),
+      resize_lowerings(),        segment_lowerings(),   shape_lowerings(),        slicing_lowerings(),
+      solving_lowerings(),       sorting_lowerings(),   special_lowerings(),      stateless_lowerings(),
+      variant_lowerings(),       array_lowerings(),     control_flow_lowerings(), leaf_lowerings(),
+      list_lowerings(),          optimizer_lowerings(), variable_lowerings()};
+  return index.find(op);
 }
 
 }  // namespace regraft::tf

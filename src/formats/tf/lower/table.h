@@ -1,17 +1,13 @@
 #pragma once
 
-#include <optional>
-#include <span>
-#include <string_view>
-
 #include "formats/tf/lower/node.h"
-#include "ir/lower_function.h"
 
 namespace regraft::tf {
 
-/// All that regraft knows about one TensorFlow op.
+/// All that regraft knows about some TensorFlow ops.
 struct Lowering {
-  std::string_view op;
+  /// With spaces between.
+  std::string_view names;
   LowerFunction<TfNode> lower;
   /// The inputs that a gradient can flow to, provided that they are floats.
   Operands differentiable = Operands::all();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "formats/tf/lower/table.h"
 
 // The rows of the ops that change variables. Nearly all come twice: for a reference, which they give back, and for a
@@ -13,19 +15,21 @@ extern const OpDef overwrite_op;
 /// to the variable, and never to what was assigned to it.
 Tensors as_contents(const TfNode& n, Tensors values);
 
-template <Tensors (*Rule)(const TfNode&)>
-constexpr Lowering on_resource(std::string_view op, size_t variables = 1) {
-  return {op, [](const TfNode& n) { return as_contents(n, Rule(n)); }, Operands::none(), "", variables};
-}
+using UpdateRows = std::array<Lowering, 2>;
 
+/// Either list of names may be empty.
 template <Tensors (*Rule)(const TfNode&)>
-constexpr Lowering on_reference(std::string_view op, size_t variables = 1) {
-  const auto lower = [](const TfNode& n) {
+constexpr UpdateRows update(std::string_view on_reference, std::string_view on_resource, size_t variables = 1) {
+  const auto giving_back = [](const TfNode& n) {
     Tensors values = as_contents(n, Rule(n));
     values.insert(values.begin(), Tensor(values[0]));
     return values;
   };
-  return {op, lower, {0}, {}, variables};
+  return {{{on_reference, giving_back, {0}, {}, variables},
+           {on_resource, [](const TfNode& n) { return as_contents(n, Rule(n)); }, kNoInputs, "", variables}}};
 }
+
+/// `rows`, and then both of each update.
+std::vector<Lowering> with_updates(Lowerings rows, std::span<const UpdateRows> updates);
 
 }  // namespace regraft::tf

@@ -1,7 +1,6 @@
 // Reading and assigning variables. A handle or a reference stands for the variable's contents; see tf/flow.
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/updates.h"
-#include "nn/all.h"
 
 namespace regraft::tf {
 namespace {
@@ -11,7 +10,7 @@ using namespace ops;
 Tensor without_value(const TfNode&) { fail("this variable has no value"); }
 Tensor contents(const TfNode& n) { return identity(n.input(0)); }
 Tensor is_initialized(const TfNode& n) { return to_tensor(n.graph(), true, DType::boolean); }
-Tensors nothing(const TfNode&) { return {}; }
+Tensors no_outputs(const TfNode&) { return {}; }
 
 /// Its first use is always an Assign, which gives it its shape.
 Tensor temporary(const TfNode& n) { return to_tensor(n.graph(), 0, n.dtype("dtype")); }
@@ -28,7 +27,7 @@ Tensor scatter_rows(const TfNode& n, Tensor base, Tensor updates, Combine combin
 }
 
 template <Combine How>
-Tensors scatter(const TfNode& n) {
+Tensors scatter_variable(const TfNode& n) {
   return {scatter_rows(n, n.input(0), n.input(2), How)};
 }
 
@@ -48,49 +47,31 @@ Tensors scatter_nd_min(const TfNode& n) { return like(n, "TensorScatterMin"); }
 Tensors scatter_nd_max(const TfNode& n) { return like(n, "TensorScatterMax"); }
 Tensors assign_slice(const TfNode& n) { return like(n, "TensorStridedSliceUpdate"); }
 
-constexpr Lowering kVariables[] = {
-    {"Variable", without_value},
-    {"VariableV2", without_value},
-    {"VarHandleOp", without_value},
+constexpr Lowering kVariableOps[] = {
+    {"Variable VariableV2 VarHandleOp", without_value},
     {"TemporaryVariable", temporary},
-    {"DestroyTemporaryVariable", contents},
-    {"ReadVariableOp", contents},
-    {"RefIdentity", contents},
-    {"IsVariableInitialized", is_initialized, Operands::none()},
-    {"VarIsInitializedOp", is_initialized, Operands::none()},
-    {"DisableCopyOnRead", nothing, Operands::none(), ""},
-    on_reference<assign_whole>("Assign"),
-    on_reference<assign_add>("AssignAdd"),
-    on_reference<assign_sub>("AssignSub"),
-    on_resource<assign_whole>("AssignVariableOp"),
-    on_resource<assign_add>("AssignAddVariableOp"),
-    on_resource<assign_sub>("AssignSubVariableOp"),
-    on_reference<assign_slice>("StridedSliceAssign"),
-    on_resource<assign_slice>("ResourceStridedSliceAssign"),
-    on_reference<scatter<Combine::replace>>("ScatterUpdate"),
-    on_reference<scatter<Combine::add>>("ScatterAdd"),
-    on_reference<scatter_sub>("ScatterSub"),
-    on_reference<scatter<Combine::multiply>>("ScatterMul"),
-    on_reference<scatter_div>("ScatterDiv"),
-    on_reference<scatter<Combine::minimum>>("ScatterMin"),
-    on_reference<scatter<Combine::maximum>>("ScatterMax"),
-    on_resource<scatter<Combine::replace>>("ResourceScatterUpdate"),
-    on_resource<scatter<Combine::add>>("ResourceScatterAdd"),
-    on_resource<scatter_sub>("ResourceScatterSub"),
-    on_resource<scatter<Combine::multiply>>("ResourceScatterMul"),
-    on_resource<scatter_div>("ResourceScatterDiv"),
-    on_resource<scatter<Combine::minimum>>("ResourceScatterMin"),
-    on_resource<scatter<Combine::maximum>>("ResourceScatterMax"),
-    on_reference<scatter_nd_update>("ScatterNdUpdate"),
-    on_reference<scatter_nd_add>("ScatterNdAdd"),
-    on_reference<scatter_nd_sub>("ScatterNdSub"),
-    on_reference<scatter_nd_min>("ScatterNdMin"),
-    on_reference<scatter_nd_max>("ScatterNdMax"),
-    on_resource<scatter_nd_update>("ResourceScatterNdUpdate"),
-    on_resource<scatter_nd_add>("ResourceScatterNdAdd"),
-    on_resource<scatter_nd_sub>("ResourceScatterNdSub"),
-    on_resource<scatter_nd_min>("ResourceScatterNdMin"),
-    on_resource<scatter_nd_max>("ResourceScatterNdMax"),
+    {"DestroyTemporaryVariable ReadVariableOp RefIdentity", contents},
+    {"IsVariableInitialized VarIsInitializedOp", is_initialized, kNoInputs},
+    {"DisableCopyOnRead", no_outputs, kNoInputs, ""},
+};
+
+constexpr UpdateRows kVariableUpdates[] = {
+    update<assign_whole>("Assign", "AssignVariableOp"),
+    update<assign_add>("AssignAdd", "AssignAddVariableOp"),
+    update<assign_sub>("AssignSub", "AssignSubVariableOp"),
+    update<assign_slice>("StridedSliceAssign", "ResourceStridedSliceAssign"),
+    update<scatter_variable<Combine::replace>>("ScatterUpdate", "ResourceScatterUpdate"),
+    update<scatter_variable<Combine::add>>("ScatterAdd", "ResourceScatterAdd"),
+    update<scatter_sub>("ScatterSub", "ResourceScatterSub"),
+    update<scatter_variable<Combine::multiply>>("ScatterMul", "ResourceScatterMul"),
+    update<scatter_div>("ScatterDiv", "ResourceScatterDiv"),
+    update<scatter_variable<Combine::minimum>>("ScatterMin", "ResourceScatterMin"),
+    update<scatter_variable<Combine::maximum>>("ScatterMax", "ResourceScatterMax"),
+    update<scatter_nd_update>("ScatterNdUpdate", "ResourceScatterNdUpdate"),
+    update<scatter_nd_add>("ScatterNdAdd", "ResourceScatterNdAdd"),
+    update<scatter_nd_sub>("ScatterNdSub", "ResourceScatterNdSub"),
+    update<scatter_nd_min>("ScatterNdMin", "ResourceScatterNdMin"),
+    update<scatter_nd_max>("ScatterNdMax", "ResourceScatterNdMax"),
 };
 
 Tensor overwrite(const Tensors& inputs) {
@@ -117,6 +98,15 @@ Tensors as_contents(const TfNode& n, Tensors values) {
   return values;
 }
 
-Lowerings variable_lowerings() { return kVariables; }
+std::vector<Lowering> with_updates(Lowerings rows, std::span<const UpdateRows> updates) {
+  std::vector<Lowering> joined(rows.begin(), rows.end());
+  for (const UpdateRows& pair : updates) joined.insert(joined.end(), pair.begin(), pair.end());
+  return joined;
+}
+
+Lowerings variable_lowerings() {
+  static const std::vector<Lowering> rows = with_updates(kVariableOps, kVariableUpdates);
+  return rows;
+}
 
 }  // namespace regraft::tf

@@ -113,7 +113,7 @@ Tensors from_variant(const TfNode& n) {
 
 constexpr Lowering kVariants[] = {
     {"RaggedTensorToVariant", to_variant},
-    {"RaggedTensorFromVariant", from_variant, Operands::all(),
+    {"RaggedTensorFromVariant", from_variant, kAllInputs,
      "output_nested_splits*output_ragged_rank output_dense_values"},
 };
 

@@ -2,7 +2,6 @@
 
 #include "autodiff/custom_gradient.h"
 #include "autodiff/reverse.h"
-#include "autodiff/surrogate.h"
 #include "autodiff/user_kernel.h"
 #include "formats/tf/raise/standard.h"
 #include "passes/simplify.h"

@@ -1,12 +1,11 @@
 """Every op against TensorFlow: values, gradients and the types that are inferred before a run."""
 
 import os
-import re
-from pathlib import Path
 
 import pytest
 
 import regraft as rg
+from support.op_tables import FORMATS, ops_in
 from support.tf_cases import FAMILIES, Expected, build_graph, draw_cases
 
 # For a bug hunt, raise this.
@@ -61,9 +60,7 @@ def test_agrees_with_tensorflow(family, seed, tmp_path):
 
 
 def test_every_op_has_a_case():
-    sources = (Path(__file__).parents[4] / "src/formats/tf/lower").glob("*.cpp")
-    tables = "".join(path.read_text() for path in sources if path.stem not in STRUCTURAL_FAMILIES)
-    ops = set(re.findall(r'^    \{"(\w+)",', tables, re.MULTILINE))
+    ops = ops_in(path for path in FORMATS.glob("tf/lower/*.cpp") if path.stem not in STRUCTURAL_FAMILIES)
     assert len(ops) > 300
     tested = {node.op for family in FAMILIES for node in build_graph(draw_cases(family, 0), dynamic=False)[0].node}
     assert ops - tested == TESTED_APART

@@ -1,8 +1,5 @@
 """Each op that changes state, holds a list or steers the flow, against TensorFlow. They need whole graphs."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +9,7 @@ from tensorflow.python.ops import list_ops
 
 import regraft as rg
 from support import assert_close
+from support.op_tables import FORMATS, ROW, UPDATE, ops_in
 from support.tf_cases.case import raw
 from support.tf_models import (
     assert_runs_alike,
@@ -26,12 +24,11 @@ from support.tf_models import (
 )
 
 
-def ops_in(*families, row=r"\{|on_re\w+<.*>\("):
-    tables = "".join((Path(__file__).parents[4] / f"src/formats/tf/lower/{name}.cpp").read_text() for name in families)
-    return set(re.findall(rf'^    (?:{row})"(\w+)"', tables, re.MULTILINE))
+def ops_of(*families, rows=(ROW, UPDATE)):
+    return ops_in([FORMATS / f"tf/lower/{name}.cpp" for name in families], rows)
 
 
-UPDATES = sorted(ops_in("optimizers", "variables", row=r"on_re\w+<.*>\("))
+UPDATES = sorted(ops_of("optimizers", "variables", rows=[UPDATE]))
 
 
 def random_update(op, rng):
@@ -235,7 +232,7 @@ def test_every_structural_op_has_a_case():
             graph_def = session.graph.as_graph_def()
         for nodes in [graph_def.node, *(function.node_def for function in graph_def.library.function)]:
             tested |= {node.op for node in nodes}
-    assert not ops_in("arrays", "control_flow", "leaves", "lists", "optimizers", "variables") - tested
+    assert not ops_of("arrays", "control_flow", "leaves", "lists", "optimizers", "variables") - tested
 
 
 @pytest.mark.parametrize("control_flow", [1, 2])

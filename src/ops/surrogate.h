@@ -11,11 +11,7 @@ Tensor differentiate_as(Tensor value, Tensor surrogate);
 
 /// The same for a value that has no slope of its own, such as a rounded one. Saving keeps this where it can.
 Tensor straight_through(Tensor value, Tensor surrogate);
-
-/// Whether a lowered node has a custom or a straight-through gradient.
-bool has_gradient_rule(const ir::Node& node);
-/// Whether it is a `stop_gradient` that one might otherwise pass.
-bool stops_a_gradient(const ir::Node& node);
+bool is_straight_through(const ir::Node& node);
 
 /// A clip to [0, 6], where neither bound passes a gradient.
 Tensor relu6(Tensor x);

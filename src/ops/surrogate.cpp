@@ -1,10 +1,6 @@
-#include "autodiff/surrogate.h"
+#include "ops/surrogate.h"
 
-#include <algorithm>
-
-#include "autodiff/custom_gradient.h"
 #include "ops/complex.h"
-#include "ops/shape.h"
 
 namespace regraft {
 namespace {
@@ -35,18 +31,7 @@ Tensor straight_through(Tensor value, Tensor surrogate) {
   return emit_for_derivative(straight_through_op, {value, surrogate});
 }
 
-bool has_gradient_rule(const ir::Node& node) { return node.is(custom_gradient_op) || node.is(straight_through_op); }
-
-bool stops_a_gradient(const ir::Node& node) {
-  if (!node.is(ops::stop_gradient_op)) return false;
-  const Tensor y = node.output();
-  // A custom gradient holds its values behind one of its own.
-  const auto is_overridden = [&](const ir::Node* user) {
-    return user->is(custom_gradient_op) && std::ranges::count(values_of_override(*user), y) > 0;
-  };
-  return is_inexact(y.dtype()) && !y->known() && !y->type().is_list() &&
-         !std::ranges::all_of(y->users(), is_overridden);
-}
+bool is_straight_through(const ir::Node& node) { return node.is(straight_through_op); }
 
 Tensor relu6(Tensor x) { return differentiate_as(ops::clip(x, 0, 6), ops::where((x > 0) & (x < 6), x, 0)); }
 

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "formats/onnx/lower/table.h"
+#include "nn/all.h"
+
+// What several families of lowerings need.
+namespace regraft::onnx {
+
+/// From `auto_pad`, `pads`, `strides` and `dilations`, with the defaults filled in.
+ops::Window window_of(const OnnxNode& n, int spatial_rank);
+
+/// The window and `group`. Checks `kernel_shape` against the weights.
+ops::Convolution convolution_of(const OnnxNode& n, Tensor weights);
+
+// The standard ops that onnxruntime's fused ones start with.
+Tensor conv_with_bias(const OnnxNode& n);
+Tensor gemm(const OnnxNode& n);
+
+/// The attribute `scale` of an attention, where 0 stands for the default.
+std::optional<double> attention_scale(const OnnxNode& n);
+
+}  // namespace regraft::onnx
