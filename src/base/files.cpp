@@ -66,15 +66,29 @@ bool move_file(const fs::path& from, const fs::path& to) {
   return std::rename(from.c_str(), to.c_str()) == 0;
 }
 
+/// A symbolic link among the folders between `folder` and the file `name` below it, or nothing.
+fs::path link_on_the_way(const fs::path& folder, const fs::path& name) {
+  std::error_code ignored;
+  for (fs::path inner = name.parent_path(); !inner.empty(); inner = inner.parent_path()) {
+    if (fs::is_symlink(folder / inner, ignored)) return folder / inner;
+  }
+  return {};
+}
+
 /// Returns whether no file is left waiting.
 bool move_in(const fs::path& scratch) {
   const std::optional<fs::path> main = pending_file(scratch);
   if (!main) return true;
+  // The scratch folder may have come in a stranger's archive, and must not reach out of its parent.
+  const auto move = [&](const char* side, const fs::path& name) {
+    return link_on_the_way(scratch.parent_path(), name).empty() &&
+           move_file(scratch / side / name, scratch.parent_path() / name);
+  };
   std::error_code error;
   for (const fs::path& name : files_below(scratch / "new", error)) {
-    if (!move_file(scratch / "new" / name, scratch.parent_path() / name)) return false;
+    if (!move("new", name)) return false;
   }
-  return !error && move_file(scratch / "last" / *main, scratch.parent_path() / *main);
+  return !error && move("last", *main);
 }
 
 bool names_descriptor(const fs::path& path) {
@@ -105,15 +119,12 @@ void fill_staging(const fs::path& folder, const FillFolder& fill, const fs::path
 
 void check_place(const fs::path& folder, const fs::path& name) {
   if (is_folder(folder / name)) fail_to_write(folder / name, EISDIR);
-  std::error_code ignored;
-  for (fs::path inner = name.parent_path(); !inner.empty(); inner = inner.parent_path()) {
-    const fs::path place = folder / inner;
-    if (fs::is_symlink(place, ignored)) {
-      fail(Error::Kind::file, "cannot write {}: {} is a link to a folder that others may share; save to a new folder",
-           (folder / name).string(), place.string());
-    }
-    if (is_taken(place) && access((place / "").c_str(), W_OK) != 0) fail_to_write(folder / name);
+  if (const fs::path link = link_on_the_way(folder, name); !link.empty()) {
+    fail(Error::Kind::file, "cannot write {}: {} is a link to a folder that others may share; save to a new folder",
+         (folder / name).string(), link.string());
   }
+  const fs::path inner = folder_of(folder / name);
+  if (is_taken(inner) && access((inner / "").c_str(), W_OK) != 0) fail_to_write(folder / name);
 }
 
 /// Moves all the files that are there, or none.
@@ -318,6 +329,8 @@ void finish_interrupted(const std::string& folder) {
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     if (!is_scratch(entry->path().filename())) continue;
+    // Old files that were not put there in this way may be the only copy.
+    if (is_taken(entry->path() / "old") && !is_taken(entry->path() / "last")) continue;
     const int descriptor = open(entry->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (descriptor < 0) continue;
     std::error_code ignored;

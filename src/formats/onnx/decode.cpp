@@ -13,7 +13,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "ONNX files are little-endian");
 
-using Kind = proto::AttributeProto;
+using AttributeKind = proto::AttributeProto;
 
 uint64_t packed_length(DType dtype, int64_t count) { return (count * bit_width(dtype) + 7) / 8; }
 
@@ -147,29 +147,29 @@ Type decode_type(const proto::TypeProto& type) {
 }
 
 proto::AttributeProto::AttributeType type_of(const proto::AttributeProto& attribute) {
-  if (attribute.type() != Kind::UNDEFINED) return attribute.type();
-  if (attribute.has_f()) return Kind::FLOAT;
-  if (attribute.has_i()) return Kind::INT;
-  if (attribute.has_s()) return Kind::STRING;
-  if (attribute.has_t()) return Kind::TENSOR;
-  if (attribute.has_g()) return Kind::GRAPH;
-  if (!attribute.floats().empty()) return Kind::FLOATS;
-  return attribute.strings().empty() ? Kind::INTS : Kind::STRINGS;
+  if (attribute.type() != AttributeKind::UNDEFINED) return attribute.type();
+  if (attribute.has_f()) return AttributeKind::FLOAT;
+  if (attribute.has_i()) return AttributeKind::INT;
+  if (attribute.has_s()) return AttributeKind::STRING;
+  if (attribute.has_t()) return AttributeKind::TENSOR;
+  if (attribute.has_g()) return AttributeKind::GRAPH;
+  if (!attribute.floats().empty()) return AttributeKind::FLOATS;
+  return attribute.strings().empty() ? AttributeKind::INTS : AttributeKind::STRINGS;
 }
 
 std::optional<Attribute> decode_attribute(const proto::AttributeProto& attribute, const ModelFile& file) {
   switch (type_of(attribute)) {
-    case Kind::FLOAT: return double{attribute.f()};
-    case Kind::INT: return int64_t{attribute.i()};
-    case Kind::STRING: return attribute.s();
-    case Kind::TENSOR: return decode_tensor(attribute.t(), file);
-    case Kind::SPARSE_TENSOR: return decode_tensor(attribute.sparse_tensor(), file);
-    case Kind::TYPE_PROTO: return decode_type(attribute.tp()).dtype;
-    case Kind::FLOATS: return to_list<double>(attribute.floats());
-    case Kind::INTS: return to_list<int64_t>(attribute.ints());
-    case Kind::STRINGS: return to_list<std::string>(attribute.strings());
-    case Kind::GRAPH:
-    case Kind::GRAPHS: return std::nullopt;
+    case AttributeKind::FLOAT: return double{attribute.f()};
+    case AttributeKind::INT: return int64_t{attribute.i()};
+    case AttributeKind::STRING: return attribute.s();
+    case AttributeKind::TENSOR: return decode_tensor(attribute.t(), file);
+    case AttributeKind::SPARSE_TENSOR: return decode_tensor(attribute.sparse_tensor(), file);
+    case AttributeKind::TYPE_PROTO: return decode_type(attribute.tp()).dtype;
+    case AttributeKind::FLOATS: return to_list<double>(attribute.floats());
+    case AttributeKind::INTS: return to_list<int64_t>(attribute.ints());
+    case AttributeKind::STRINGS: return to_list<std::string>(attribute.strings());
+    case AttributeKind::GRAPH:
+    case AttributeKind::GRAPHS: return std::nullopt;
     default:
       unsupported("the attribute {} is a list of tensors or types, which is not supported", quote(attribute.name()));
   }

@@ -11,7 +11,7 @@ namespace {
 
 using DTypes = std::vector<DType>;
 
-constexpr int64_t kLongestOutputList = 1 << 20;
+constexpr int64_t kMostDeclaredOutputs = 1 << 20;
 
 /// The ops whose first output does not have the dtype of one of the usual attributes.
 struct OutputDtype {
@@ -88,7 +88,7 @@ DTypes dtypes_of_argument(const ir::Node& node, const proto::OpDef& definition, 
   const Attribute dtype = value_of(argument.type_attr());
   const Attribute number = value_of(argument.number_attr());
   const int64_t count = std::holds_alternative<int64_t>(number) ? std::get<int64_t>(number) : 1;
-  if (count < 0 || count > kLongestOutputList) fail("{} is not a valid number of outputs", count);
+  if (count < 0 || count > kMostDeclaredOutputs) fail("{} is not a valid number of outputs", count);
   return DTypes(count, std::holds_alternative<DType>(dtype) ? std::get<DType>(dtype) : to_dtype(argument.type()));
 }
 

@@ -158,6 +158,23 @@ def test_a_save_clears_what_dead_ones_left_but_not_what_a_live_one_holds():
     assert sorted(os.listdir()) == [".regraft-3-0.part", "model.onnx"]
 
 
+def test_what_is_left_in_a_folder_harms_nothing():
+    scaling(2).save("saved")
+    Path("notes").mkdir()
+    Path("notes/mine").write_text("mine")
+    Path("saved/link").symlink_to("../notes")
+    left = [
+        "saved/.regraft-1-0.part/last/main",
+        "saved/.regraft-1-0.part/new/link/mine",
+        "saved/.regraft-2-0.part/old/w",
+    ]
+    for name in left:
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text("other")
+    rg.load("saved").save("saved")
+    assert Path("notes/mine").read_text() == "mine" and Path(left[2]).exists()
+
+
 def test_the_file_in_a_saved_model_stands_for_its_folder():
     save_two_signatures()
     graph = rg.load("saved/saved_model.pb")

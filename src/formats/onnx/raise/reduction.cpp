@@ -15,7 +15,7 @@ Tensor reduce(const CoreNode& n, std::string_view op, int axes_are_an_input_sinc
 
 /// Of no booleans at all, `any` is false and `all` is true, which the extremes of integers would not give.
 template <bool Largest>
-Tensor extreme(const CoreNode& n) {
+Tensor reduce_to_extreme(const CoreNode& n) {
   if (n.dtype() != DType::boolean) return reduce(n, Largest ? "ReduceMax" : "ReduceMin");
   const auto& [axes, keep] = n.params<Reduce>();
   const Tensor found = sum(Largest ? n.input(0) : ~n.input(0), axes, keep) > 0;
@@ -69,8 +69,8 @@ constexpr Dtypes kNumbersOrBooleans = kNumbers | Dtypes{DType::boolean};
 constexpr Raising kReductionRaisings[] = {
     {&sum_op, [](const CoreNode& n) { return reduce(n, "ReduceSum", 13); }, kSignless},
     {&prod_op, [](const CoreNode& n) { return reduce(n, "ReduceProd"); }, kSignless},
-    {&max_op, extreme<true>, kNumbersOrBooleans},
-    {&min_op, extreme<false>, kNumbersOrBooleans},
+    {&max_op, reduce_to_extreme<true>, kNumbersOrBooleans},
+    {&min_op, reduce_to_extreme<false>, kNumbersOrBooleans},
     {&mean_op, raise_mean},
     {&arg_extreme_op, raise_arg_extreme, kNumbers},
     {&arg_top_op, raise_arg_top, kNumbers},

@@ -12,7 +12,7 @@ namespace {
 
 using namespace ops;
 
-enum Input { kImage, kSizes, kScales };
+enum ResizeInput { kImage, kSizes, kScales };
 
 /// The same pixels in words that every opset from 11 has.
 Resize in_common_terms(Resize how) {

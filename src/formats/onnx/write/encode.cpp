@@ -8,41 +8,41 @@
 namespace regraft::onnx {
 namespace {
 
-using Kind = proto::AttributeProto;
+using AttributeKind = proto::AttributeProto;
 
 struct AttributeEncoder {
-  Kind::AttributeType operator()(int64_t number) const {
+  AttributeKind::AttributeType operator()(int64_t number) const {
     message.set_i(number);
-    return Kind::INT;
+    return AttributeKind::INT;
   }
-  Kind::AttributeType operator()(bool flag) const { return (*this)(int64_t{flag}); }
-  Kind::AttributeType operator()(DType dtype) const { return (*this)(int64_t{code_of(dtype)}); }
-  Kind::AttributeType operator()(double number) const {
+  AttributeKind::AttributeType operator()(bool flag) const { return (*this)(int64_t{flag}); }
+  AttributeKind::AttributeType operator()(DType dtype) const { return (*this)(int64_t{code_of(dtype)}); }
+  AttributeKind::AttributeType operator()(double number) const {
     message.set_f(static_cast<float>(number));
-    return Kind::FLOAT;
+    return AttributeKind::FLOAT;
   }
-  Kind::AttributeType operator()(const std::string& word) const {
+  AttributeKind::AttributeType operator()(const std::string& word) const {
     message.set_s(word);
-    return Kind::STRING;
+    return AttributeKind::STRING;
   }
-  Kind::AttributeType operator()(const Array& value) const {
+  AttributeKind::AttributeType operator()(const Array& value) const {
     exported.fill(*message.mutable_t(), value);
-    return Kind::TENSOR;
+    return AttributeKind::TENSOR;
   }
-  Kind::AttributeType operator()(const std::vector<int64_t>& numbers) const {
+  AttributeKind::AttributeType operator()(const std::vector<int64_t>& numbers) const {
     message.mutable_ints()->Assign(numbers.begin(), numbers.end());
-    return Kind::INTS;
+    return AttributeKind::INTS;
   }
-  Kind::AttributeType operator()(const std::vector<double>& numbers) const {
+  AttributeKind::AttributeType operator()(const std::vector<double>& numbers) const {
     for (const double number : numbers) message.add_floats(static_cast<float>(number));
-    return Kind::FLOATS;
+    return AttributeKind::FLOATS;
   }
-  Kind::AttributeType operator()(const std::vector<std::string>& words) const {
+  AttributeKind::AttributeType operator()(const std::vector<std::string>& words) const {
     for (const std::string& word : words) message.add_strings(word);
-    return Kind::STRINGS;
+    return AttributeKind::STRINGS;
   }
   template <class Other>
-  Kind::AttributeType operator()(const Other&) const {
+  AttributeKind::AttributeType operator()(const Other&) const {
     unsupported("ONNX has no type for the attribute {}", quote(message.name()));
   }
 

@@ -10,7 +10,7 @@
 namespace regraft::tf {
 namespace {
 
-[[noreturn]] void malformed(const ir::Node& node, std::string_view reason) {
+[[noreturn]] void malformed_branch(const ir::Node& node, std::string_view reason) {
   fail("{}: the branch is malformed: {}", node.describe(), reason);
 }
 
@@ -67,7 +67,7 @@ void Guards::add(ir::Node& node) {
   for (const ir::Node* before : node.control_inputs())
     include(guard, ignores_control ? Guard() : guards_[before->id()]);
   if (std::ranges::adjacent_find(guard, {}, &Condition::selector) != guard.end()) {
-    malformed(node, "this node reads both sides of a Switch, so it can never run");
+    malformed_branch(node, "this node reads both sides of a Switch, so it can never run");
   }
 
   if (is_switch(node) && node.inputs().size() == 2) {
@@ -75,7 +75,7 @@ void Guards::add(ir::Node& node) {
     const auto [entry, added] = selector_numbers_.emplace(value, selectors_.size());
     if (added) selectors_.push_back({value, &node});
     if (selectors_[entry->second].first_switch->output_count() != node.output_count()) {
-      malformed(node, "another Switch on the same value has a different number of sides");
+      malformed_branch(node, "another Switch on the same value has a different number of sides");
     }
     selector_of_switch_.emplace(&node, entry->second);
   }
@@ -95,7 +95,7 @@ Guard Guards::add_merge(const ir::Node& merge) {
   std::vector<Guard> guards;
   for (const Tensor input : merge.inputs()) guards.push_back(of(input));
   Guard common = std::ranges::max(guards, {}, &Guard::size);
-  if (common.empty()) malformed(merge, kReason);
+  if (common.empty()) malformed_branch(merge, kReason);
   Condition choice = common.back();
   for (const Guard& guard : guards) {
     const Guard differing = without(common, guard);
@@ -106,14 +106,14 @@ Guard Guards::add_merge(const ir::Node& merge) {
   Join join{choice.selector, {}};
   std::vector<size_t> missing(selectors_[choice.selector].first_switch->output_count());
   for (size_t side = 0; side < missing.size(); ++side) missing[side] = side;
-  if (missing.size() != guards.size()) malformed(merge, kReason);
+  if (missing.size() != guards.size()) malformed_branch(merge, kReason);
   for (const Guard& guard : guards) {
     const Guard own = without(guard, common);
     const bool is_side = own.size() == 1 && own[0].selector == choice.selector && guard.size() == common.size() + 1;
-    if (!guard.empty() && (!is_side || std::erase(missing, own[0].side) == 0)) malformed(merge, kReason);
+    if (!guard.empty() && (!is_side || std::erase(missing, own[0].side) == 0)) malformed_branch(merge, kReason);
     join.sides.push_back(guard.empty() ? guards.size() : own[0].side);
   }
-  if (missing.size() > 1) malformed(merge, kReason);
+  if (missing.size() > 1) malformed_branch(merge, kReason);
   if (!missing.empty()) std::ranges::replace(join.sides, guards.size(), missing[0]);
   joins_.emplace(&merge, std::move(join));
   return common;

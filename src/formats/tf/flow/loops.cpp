@@ -18,7 +18,7 @@ constexpr size_t kHead = 1;
 /// For each Merge of a loop, the value that it takes on the next iteration.
 using BackEdges = std::unordered_map<const ir::Node*, Tensor>;
 
-[[noreturn]] void malformed(const ir::Node& node, std::string_view reason) {
+[[noreturn]] void malformed_loop(const ir::Node& node, std::string_view reason) {
   fail("{}: the loop's frame is malformed: {}", node.describe(), reason);
 }
 
@@ -30,7 +30,7 @@ class Frame {
     for (ir::Node* node : nodes) (is_enter(*node) ? enters_ : is_exit(*node) ? exits_ : members_).push_back(node);
     for (const ir::Node* node : members_) {
       if (!is_op(*node, "LoopCond")) continue;
-      if (condition_) malformed(*node, "it has more than one LoopCond");
+      if (condition_) malformed_loop(*node, "it has more than one LoopCond");
       condition_ = node->output();
     }
   }
@@ -38,7 +38,7 @@ class Frame {
   /// Null for an Enter that nothing reads.
   ir::Node* fold() {
     if (members_.empty() && exits_.empty()) return nullptr;
-    if (!condition_) malformed(*enters_.front(), "it has no LoopCond");
+    if (!condition_) malformed_loop(*enters_.front(), "it has no LoopCond");
     check_borders();
     find_head();
 
@@ -87,25 +87,26 @@ class Frame {
   void check_borders() const {
     const std::string name = attribute_or(*enters_.front(), "frame_name", std::string());
     for (const ir::Node* enter : enters_) {
-      if (attribute_or(*enter, "frame_name", name) != name) malformed(*enter, "another Enter calls it " + quote(name));
+      if (attribute_or(*enter, "frame_name", name) != name)
+        malformed_loop(*enter, "another Enter calls it " + quote(name));
       const auto starts_variable = [&](const ir::Node* user) { return back_edges_.contains(user); };
       if (!attribute_or(*enter, "is_constant", false) &&
           !std::ranges::all_of(enter->output()->users(), starts_variable)) {
-        malformed(*enter, "this Enter is not constant, so it must lead to a Merge with a NextIteration");
+        malformed_loop(*enter, "this Enter is not constant, so it must lead to a Merge with a NextIteration");
       }
     }
     for (const ir::Node* exit : exits_) {
       if (exit->inputs().size() != 1 || !is_loop_switch(exit->input(0)->producer()) || exit->input(0)->index() != 0) {
-        malformed(*exit, "an Exit must read the false side of a Switch on the LoopCond");
+        malformed_loop(*exit, "an Exit must read the false side of a Switch on the LoopCond");
       }
     }
     for (const ir::Node* node : members_) {
       if (back_edges_.contains(node) && !is_enter(node->input(0)->producer())) {
-        malformed(*node, "this Merge has a NextIteration but no Enter");
+        malformed_loop(*node, "this Merge has a NextIteration but no Enter");
       }
       const auto leaves = [](const ir::Node* user) { return is_exit(*user); };
       if (is_loop_switch(*node) && !std::ranges::all_of(node->output()->users(), leaves)) {
-        malformed(*node, "only an Exit may read the false side of this Switch");
+        malformed_loop(*node, "only an Exit may read the false side of this Switch");
       }
     }
   }
@@ -121,7 +122,7 @@ class Frame {
       const ir::Node& node = *pending.back();
       pending.pop_back();
       if (!inside.contains(&node) || !head_.insert(&node).second) continue;
-      if (is_loop_switch(node) || is_next_iteration(node)) malformed(node, "the condition depends on the body");
+      if (is_loop_switch(node) || is_next_iteration(node)) malformed_loop(node, "the condition depends on the body");
       std::ranges::copy(predecessors(node), back_inserter(pending));
     }
   }
@@ -176,7 +177,7 @@ class Loops {
     for (ir::Node* node : ir::ancestors(graph_.nodes())) measure_depth(*node);
     for (const auto& [merge, next] : back_edges_) {
       if (depth_of(merge) == 0 || depth_of(merge) != depth_of(&next->producer())) {
-        malformed(*merge, "this Merge and its NextIteration are not in one frame");
+        malformed_loop(*merge, "this Merge and its NextIteration are not in one frame");
       }
     }
     refuse_inner_results();
@@ -194,7 +195,7 @@ class Loops {
   void cut_back_edge(ir::Node& merge) {
     for (size_t i = 0; i < merge.inputs().size(); ++i) {
       if (!is_next_iteration(merge.input(i)->producer())) continue;
-      if (merge.inputs().size() != 2) malformed(merge, "a Merge must join one Enter and one NextIteration");
+      if (merge.inputs().size() != 2) malformed_loop(merge, "a Merge must join one Enter and one NextIteration");
       back_edges_.emplace(&merge, merge.input(i));
       merge.erase_input(i);
       return;
@@ -224,7 +225,7 @@ class Loops {
     if (depth > 0) {
       depths_[&node] = depth;
     } else if (is_exit(node) || is_next_iteration(node) || is_op(node, "LoopCond")) {
-      malformed(node, "no Enter leads to this node");
+      malformed_loop(node, "no Enter leads to this node");
     }
   }
 

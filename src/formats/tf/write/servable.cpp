@@ -12,8 +12,8 @@ namespace regraft::tf {
 namespace {
 
 // The ids of the objects. The signatures follow, and then the variables.
-constexpr int kRoot = 0;
-constexpr int kVariables = 1;
+constexpr int kRootObject = 0;
+constexpr int kVariablesObject = 1;
 constexpr int kTrainableVariables = 2;
 constexpr int kSignatures = 3;
 
@@ -114,7 +114,7 @@ class Servable {
       return *objects.add_nodes();
     };
     const auto add_container = [&](const std::string& name, const std::string& kind) {
-      proto::SavedUserObject& container = *add_object(kRoot, name).mutable_user_object();
+      proto::SavedUserObject& container = *add_object(kRootObject, name).mutable_user_object();
       container.set_identifier(kind);
       container.mutable_version()->set_producer(1);
       container.mutable_version()->set_min_consumer(1);
@@ -141,7 +141,8 @@ class Servable {
 
     for (const Variable& variable : variables_) {
       const int id = objects.nodes_size();
-      proto::SavedVariable& saved = *add_object(kVariables, std::to_string(id - first_variable)).mutable_variable();
+      proto::SavedVariable& saved =
+          *add_object(kVariablesObject, std::to_string(id - first_variable)).mutable_variable();
       saved.set_name(variable.name);
       saved.set_dtype(encode_dtype(type_to_write(variable.leaf->output())));
       *saved.mutable_shape() = encode_shape(type_to_write(variable.leaf->output()));
