@@ -272,6 +272,8 @@ std::string build_image(const Hdf5Content& content) {
     const Handle dataset(H5Dcreate2(file, path.c_str(), type, space, links, timeless, H5P_DEFAULT));
     if (array.size() > 0) checked(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, array.data()));
   }
+  for (const std::string& path : content.empty_groups)
+    Handle(H5Gcreate2(file, path.c_str(), links, H5P_DEFAULT, H5P_DEFAULT));
   const Handle word(H5Tcopy(H5T_C_S1));
   checked(H5Tset_size(word, H5T_VARIABLE));
   checked(H5Tset_cset(word, H5T_CSET_UTF8));

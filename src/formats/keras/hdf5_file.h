@@ -36,6 +36,7 @@ class Hdf5File {
 /// What to write. Paths are as above, and their groups are made as needed.
 struct Hdf5Content {
   NamedArrays datasets;
+  std::vector<std::string> empty_groups;
   /// Attributes, by group and name.
   std::map<std::pair<std::string, std::string>, std::vector<std::string>> lists;
 };

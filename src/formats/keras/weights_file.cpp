@@ -100,6 +100,8 @@ void write_weights_file(const std::string& path, const NamedTensors& variables) 
   };
   if (path.ends_with(".weights.h5")) {
     for (const auto& [dataset, variable] : places.by_path) add(dataset, variable);
+    // Keras 2 insists on a group for the weights of the model itself.
+    content.empty_groups = {"vars"};
   } else {
     for (const auto& [position, layer] : places.layers) content.lists[{"", "layer_names"}].push_back(layer);
     for (const auto& [position, variable] : places.by_position) add_to_list(places.layers.at(position.first), variable);

@@ -1,6 +1,7 @@
 #include "formats/tf/weights_file.h"
 
 #include <algorithm>
+#include <deque>
 #include <filesystem>
 
 #include "formats/tf/checkpoint/table.h"
@@ -42,23 +43,53 @@ const ModelFile* keyed_by(const NamedTensors& variables) {
   return file;
 }
 
-/// The keys of a checkpoint of objects, by the names that their variables had.
-std::multimap<std::string, std::string> keys_by_name(const Checkpoint& checkpoint) {
-  std::set<std::string> others = checkpoint.keys();
-  std::multimap<std::string, std::string> keys;
-  others.erase(kObjectGraphKey);
-  for (const RawEntry& entry : checkpoint.entries_except(others)) {
-    // Its length and a checksum come first.
-    CodedInputStream in = stream_over(entry.bytes);
-    uint64_t length = 0;
-    proto::TrackableObjectGraph objects;
-    if (!in.ReadVarint64(&length) || !in.Skip(4) || !parse_quietly(objects, entry.bytes.substr(in.CurrentPosition())))
-      fail(Error::Kind::file, "its graph of objects is damaged");
-    for (const auto& object : objects.nodes()) {
-      for (const auto& value : object.attributes()) keys.emplace(value.full_name(), value.checkpoint_key());
+using ObjectGraph = proto::TrackableObjectGraph;
+using KeyMap = std::map<std::string, std::string>;
+
+/// Empty for a checkpoint of TensorFlow 1.
+ObjectGraph objects_among(const std::vector<RawEntry>& entries) {
+  ObjectGraph objects;
+  const auto entry = std::ranges::find(entries, kObjectGraphKey, &RawEntry::key);
+  if (entry == entries.end()) return objects;
+  // Its length and a checksum come first.
+  CodedInputStream in = stream_over(entry->bytes);
+  uint64_t length = 0;
+  if (!in.ReadVarint64(&length) || !in.Skip(4) || !parse_quietly(objects, entry->bytes.substr(in.CurrentPosition())))
+    fail(Error::Kind::file, "its graph of objects is damaged");
+  return objects;
+}
+
+/// From the keys of a model to those of a checkpoint. A key is only one of the paths to its variable, so this walks
+/// both graphs side by side, as TensorFlow does.
+KeyMap match_objects(const ObjectGraph& own, const ObjectGraph& other, int other_root) {
+  KeyMap keys;
+  std::set<int> seen;
+  for (std::deque<std::pair<int, int>> pending{{0, other_root}}; !pending.empty(); pending.pop_front()) {
+    const auto [a, b] = pending.front();
+    if (std::min(a, b) < 0 || a >= own.nodes_size() || b >= other.nodes_size() || !seen.insert(a).second) continue;
+    if (own.nodes(a).attributes_size() == 1 && other.nodes(b).attributes_size() == 1)
+      keys.emplace(own.nodes(a).attributes(0).checkpoint_key(), other.nodes(b).attributes(0).checkpoint_key());
+    std::map<std::string_view, int> children;
+    for (const auto& child : other.nodes(b).children()) children.emplace(child.local_name(), child.node_id());
+    for (const auto& child : own.nodes(a).children()) {
+      if (children.contains(child.local_name())) pending.emplace_back(child.node_id(), children[child.local_name()]);
     }
   }
   return keys;
+}
+
+/// The model may have been saved as a member of the root. Nothing if two members match equally well.
+KeyMap match_model(const ObjectGraph& own, const ObjectGraph& other) {
+  const KeyMap as_root = match_objects(own, other, 0);
+  KeyMap best = as_root;
+  bool is_tie = false;
+  for (const auto& member : other.nodes(0).children()) {
+    KeyMap keys = match_objects(own, other, member.node_id());
+    if (keys.size() <= as_root.size() || keys.size() < best.size()) continue;
+    is_tie = keys.size() == best.size() && (is_tie || keys != best);
+    best = std::move(keys);
+  }
+  return is_tie ? KeyMap() : best;
 }
 
 bool is_training_state(const std::string& key, const std::set<std::string>& keys) {
@@ -80,31 +111,24 @@ bool sniff_checkpoint(const std::string& path) {
 NamedArrays read_checkpoint(const std::string& path, const NamedTensors& variables) {
   const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(prefix_at(path));
   std::set<std::string> keys = checkpoint->keys();
+  keys.erase(kObjectGraphKey);
+  const ObjectGraph objects = objects_among(checkpoint->entries_except(keys));
   std::erase_if(keys, [&](const std::string& key) { return !is_storable(checkpoint->dtype(key)); });
-  const std::multimap<std::string, std::string> named = keys_by_name(*checkpoint);
-  const bool has_keys = keyed_by(variables) != nullptr;
-
-  // The model may have been saved as a member of another object. The root that explains the most keys is taken.
-  std::map<std::string, int> roots{{"", 0}};
-  std::set<std::string> wanted;
-  for (const auto& [name, variable] : variables) {
-    if (has_keys && place_of(variable)) wanted.insert(place_of(variable)->key);
+  std::multimap<std::string, std::string> named;
+  for (const auto& object : objects.nodes()) {
+    for (const auto& value : object.attributes()) named.emplace(value.full_name(), value.checkpoint_key());
   }
-  for (const std::string& key : keys) {
-    const size_t start = key.find('/') + 1;
-    if (wanted.contains(key)) ++roots[""];
-    if (start > 0 && !named.empty() && wanted.contains(key.substr(start))) ++roots[key.substr(0, start)];
-  }
-  const auto best = std::ranges::max_element(roots, {}, [](const auto& root) { return root.second; });
-  const bool is_clear = std::ranges::count(roots, best->second, [](const auto& root) { return root.second; }) == 1;
-  const std::string root = is_clear ? best->first : "";
+  const ModelFile* file = keyed_by(variables);
+  KeyMap matched =
+      file && !objects.nodes().empty() ? match_model(objects_among(file->other_entries), objects) : KeyMap();
 
   NamedArrays arrays;
   std::set<std::string> unread = keys;
   for (const auto& [name, variable] : variables) {
-    const Place* place = has_keys ? place_of(variable) : nullptr;
-    if (place && !keys.contains(root + place->key)) place = nullptr;
-    const std::string key = place ? root + place->key : named.count(name) == 1 ? named.find(name)->second : name;
+    const Place* place = file ? place_of(variable) : nullptr;
+    std::string key = named.count(name) == 1 ? named.find(name)->second : name;
+    if (place && keys.contains(place->key)) key = place->key;
+    if (place && matched.contains(place->key)) key = matched[place->key];
     if (!keys.contains(key)) continue;
     const Array whole = checkpoint->read(key);
     const bool is_part = place && whole.shape() == place->shape && place->block.size != place->shape;
