@@ -78,8 +78,9 @@ const ir::Node* raised_as(Tensor tensor, std::string_view op) {
 }
 
 void Target::need(int lowest, const std::function<std::string()>& why) {
-  if (lowest > opset && obstacle.empty()) obstacle = why();
-  needed_opset = std::max(needed_opset, lowest);
+  if (lowest <= opset) return;
+  if (needed_opset == 0) obstacle = why();
+  needed_opset = needed_opset == 0 ? lowest : std::min(needed_opset, lowest);
 }
 
 void CoreNode::need(int opset, std::string_view what) const {

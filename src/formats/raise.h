@@ -64,7 +64,7 @@ struct Target {
 
   /// The version of the format's ops, if they have one.
   int opset = 0;
-  /// The lowest that would do for all that has been raised, and the first thing that needed more than `opset`.
+  /// The lowest of those above `opset` that something needed, or 0, and the first such thing.
   int needed_opset = 0;
   std::string obstacle = {};
 

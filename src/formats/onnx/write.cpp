@@ -73,7 +73,7 @@ ExportedModel build_model(const SaveRequest& request) {
   }
   const auto build = [&](raising::Target& target) {
     ExportedModel exported = build_at(graph, options, sources, target, step.has_value());
-    if (target.needed_opset <= target.opset) check_optional_outputs(*selected, exported.model->graph());
+    if (target.needed_opset == 0) check_optional_outputs(*selected, exported.model->graph());
     if (step) {
       add_training_info(exported, build_at(*step->operator->(), {}, sources, target, true), graph, options);
     } else {
@@ -84,8 +84,8 @@ ExportedModel build_model(const SaveRequest& request) {
   raising::Target target = target_at(opset);
   ExportedModel exported = build(target);
   const std::string obstacle = target.obstacle;
-  // A pass gathers all that the graph needs. Only a node that was kept, and that the new opset converts, can need more.
-  while (target.needed_opset > target.opset) {
+  // The opset decides which nodes are kept and how the others are raised, so a higher one may end other needs too.
+  while (target.needed_opset > 0) {
     target = target_at(std::max(target.needed_opset, options.opset ? 0 : kDefaultOpset));
     exported = build(target);
   }

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <filesystem>
 
-#include "formats/tf/checksum.h"
 #include "formats/tf/schema/summary.pb.h"
 #include "formats/tf/wire.h"
 #include "regraft/message.h"

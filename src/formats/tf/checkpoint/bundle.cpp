@@ -4,10 +4,10 @@
 #include "formats/tf/checkpoint/blocks.h"
 #include "formats/tf/checkpoint/checkpoint.h"
 #include "formats/tf/checkpoint/table.h"
-#include "formats/tf/checksum.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/schema/checkpoint.pb.h"
 #include "formats/tf/values.h"
+#include "formats/tf/wire.h"
 #include "regraft/message.h"
 
 namespace regraft::tf {

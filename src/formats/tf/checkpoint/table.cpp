@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "base/files.h"
-#include "formats/tf/checksum.h"
 #include "formats/tf/wire.h"
 #include "regraft/message.h"
 

@@ -1,7 +1,6 @@
 #include "formats/tf/checkpoint/writer.h"
 
 #include "formats/tf/checkpoint/table.h"
-#include "formats/tf/checksum.h"
 #include "formats/tf/schema/checkpoint.pb.h"
 #include "formats/tf/wire.h"
 #include "formats/tf/write/encode.h"

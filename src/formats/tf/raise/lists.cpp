@@ -1,5 +1,4 @@
-#include "formats/tf/raise/lists.h"
-
+// Core lists as TensorLists. Both read a hole as zeros, but TensorFlow has no op that copies holes or makes new ones.
 #include "formats/tf/raise/table.h"
 #include "ir/order.h"
 

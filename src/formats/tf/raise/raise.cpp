@@ -1,6 +1,5 @@
 #include "formats/tf/raise/raise.h"
 
-#include "formats/tf/raise/lists.h"
 #include "formats/tf/raise/table.h"
 #include "passes/layout.h"
 #include "passes/pipeline.h"

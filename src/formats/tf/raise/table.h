@@ -28,6 +28,9 @@ Raisings indexing_raisings();
 Raisings reduction_raisings();
 Raisings list_raisings();
 
+/// Rewrites each `list_splice` into the list ops that have rows.
+void expand_splices(ir::Graph& lowered);
+
 /// CoreNode::as for an elementwise op, which broadcasts its operands to the shape of the node's output.
 Tensor broadcasting(const CoreNode& n, std::string_view op, Tensors inputs);
 

@@ -289,7 +289,7 @@ def test_every_raising_has_a_case(tmp_path):
     for family in FAMILIES:
         graph, _, rows = load_cases(family, 1, tmp_path)
         tested |= lowered_ops(graph, [t for _, ys, gradients in rows for t in ys + gradients if t is not None])
-    # The test of dropout has `mix`, and `list_grow` lies inside the regions of the loops that other tests differentiate.
+    # The test of dropout has `mix`, and `list_grow` lies inside the loops that other tests differentiate.
     assert {op for op in raised if not {op, f"bitwise_{op}"} & tested} == {"mix", "list_grow"}
 
 

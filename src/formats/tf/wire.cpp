@@ -1,4 +1,4 @@
-#include "formats/tf/checksum.h"
+#include "formats/tf/wire.h"
 
 #include <array>
 #include <bit>
