@@ -4,6 +4,7 @@
 #include <map>
 #include <span>
 
+#include "formats/operand_shapes.h"
 #include "ir/lower_function.h"
 #include "ir/node.h"
 #include "regraft/message.h"
@@ -24,6 +25,7 @@ class NodeView {
   /// The graph being built.
   ir::Graph& graph() const { return lowerer_.graph(); }
   const ir::Graph& subgraph(std::string_view name) const;
+  void check_inputs(std::string_view shapes) const { ops::check_shapes(shapes, inputs_); }
 
   bool has(std::string_view name) const { return source_.attrs.contains(name); }
 

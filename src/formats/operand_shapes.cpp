@@ -69,16 +69,12 @@ class Matcher {
 }  // namespace
 
 void check_shapes(std::string_view patterns, const Tensors& operands) {
+  if (patterns.empty()) return;
   Matcher matcher;
   for (const Tensor operand : operands) {
     const std::string_view alternatives = take_until(patterns, ',');
     if (operand && operand.has_rank() && !operand->type().is_list()) matcher.match(alternatives, operand);
   }
-}
-
-void check_shapes(std::span<const OperandShapes> table, std::string_view op, const Tensors& operands) {
-  const auto row = std::ranges::find(table, op, &OperandShapes::op);
-  if (row != table.end()) check_shapes(row->patterns, operands);
 }
 
 }  // namespace regraft::ops

@@ -1,6 +1,7 @@
 #include "formats/keras/lower/call.h"
 
 #include <algorithm>
+
 #include "ops/operands.h"
 
 namespace regraft::keras {

@@ -3,7 +3,6 @@
 #include <numbers>
 
 #include "formats/keras/lower/common.h"
-#include "formats/operand_shapes.h"
 
 namespace regraft::keras {
 namespace {

@@ -86,7 +86,6 @@ Lowerings convolution_layers();
 Lowerings core_layers();
 Lowerings merging_layers();
 Lowerings normalization_layers();
-Lowerings pooling_layers();
 Lowerings preprocessing_layers();
 Lowerings recurrent_layers();
 Lowerings regularization_layers();

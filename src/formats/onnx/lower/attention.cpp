@@ -122,11 +122,11 @@ Tensor grouped_matmul(const OnnxNode& n) {
 }
 
 constexpr Lowering kAttention[] = {
-    {"Attention", 23, lower_attention},
-    {"ai.onnx.preview.FlexAttention", 1, flex_attention},
-    {"RotaryEmbedding", 23, lower_rotary_embedding},
-    {"LinearAttention", 27, lower_linear_attention},
-    {"CausalConvWithState", 27, causal_conv_with_state, kAllInputs, {1, 2}},
+    {"Attention", 23, lower_attention, kAllInputs, kNoInputs, "b_q_|bq_,bhk_|bk_,bhk_|bk_,q?_|_q?_|b?_q?_,bhp_,bhp_,b"},
+    {"ai.onnx.preview.FlexAttention", 1, flex_attention, kAllInputs, kNoInputs, "b~,bhk_,bhk_"},
+    {"RotaryEmbedding", 23, lower_rotary_embedding, kAllInputs, kNoInputs, "b_s_|bs_,bsr|mr,bsr|mr,bs"},
+    {"LinearAttention", 27, lower_linear_attention, kAllInputs, kNoInputs, "bs_,bs_,bs_,b~,bs_,bs_"},
+    {"CausalConvWithState", 27, causal_conv_with_state, kAllInputs, {1, 2}, "bc_,c__,c,bc_"},
     {"GroupedMatMul", 29, grouped_matmul, kAllInputs, {1, 3}},
 };
 

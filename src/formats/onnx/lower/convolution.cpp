@@ -99,9 +99,9 @@ Tensor lower_col2im(const OnnxNode& n) {
 }
 
 constexpr Lowering kConvolutionOps[] = {
-    {"Conv", 1, conv_with_bias, kAllInputs, {1, 2}},
+    {"Conv", 1, conv_with_bias, kAllInputs, {1, 2}, ",m~,m"},
     {"ConvTranspose", 1, lower_conv_transpose, kAllInputs, {1, 2}},
-    {"DeformConv", 19, lower_deform_conv, kAllInputs, {1, 3}},
+    {"DeformConv", 19, lower_deform_conv, kAllInputs, {1, 3}, "n~,m~,n_*,m,n_*"},
     {"Col2Im", 18, lower_col2im, {0}},
     {"AveragePool", 1, average_pool},
     {"MaxPool", 1, lower_max_pool},

@@ -36,7 +36,7 @@ Tensor max_roi_pool(const OnnxNode& n) {
 }
 
 constexpr Lowering kDetection[] = {
-    {"NonMaxSuppression", 10, suppress_boxes, kNoInputs},
+    {"NonMaxSuppression", 10, suppress_boxes, kNoInputs, kNoInputs, "bn_,b_n"},
     {"RoiAlign", 10, lower_roi_align, {0, 1}},
     {"MaxRoiPool", 1, max_roi_pool, {0}},
 };

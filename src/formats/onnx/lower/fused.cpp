@@ -52,13 +52,13 @@ Norm last_axis_norm(const OnnxNode& n, Tensor scale, Tensor bias) {
   return {{-1}, n.attr("epsilon", 1e-12f), scale, bias};
 }
 
-Tensors skip_layer_normalization(const OnnxNode& n) {
+Tensors skip_layer_norm(const OnnxNode& n) {
   const Tensor total = add_bias(n.input(0) + n.input(1), n.optional_input(4));
   const Norm norm = last_axis_norm(n, n.input(2), n.optional_input(3));
   return {layer_norm(total, norm), mean(widened(total), {-1}, keep_dims), inverse_deviation(total, norm), total};
 }
 
-Tensors skip_simplified_layer_normalization(const OnnxNode& n) {
+Tensors skip_rms_norm(const OnnxNode& n) {
   const Tensor total = add_bias(n.input(0) + n.input(1), n.optional_input(3));
   const Norm norm = last_axis_norm(n, n.input(2), {});
   return {rms_norm(total, norm), zeros_like(inverse_rms(total, norm)), inverse_rms(total, norm), total};
@@ -77,12 +77,12 @@ Tensors embed(const OnnxNode& n, Tensor positions, const std::function<Tensor(si
 
 Tensor rows_or_all(Tensor x, Tensor rows) { return rows ? take(x, rows) : x; }
 
-Tensors embed_layer_normalization(const OnnxNode& n) {
+Tensors embed_layer_norm(const OnnxNode& n) {
   return embed(n, n.optional_input(8), [&](size_t input, Tensor rows) { return rows_or_all(n.input(input), rows); });
 }
 
 /// The five scales follow the mask, and then come the five zero points.
-Tensors quantized_embed_layer_normalization(const OnnxNode& n) {
+Tensors quantized_embed_layer_norm(const OnnxNode& n) {
   return embed(n, {}, [&](size_t input, Tensor rows) {
     return dequantize({rows_or_all(n.input(input), rows), n.input(input + 6), n.input(input + 11)});
   });
@@ -222,15 +222,16 @@ constexpr Lowering kFused[] = {
     {"com.microsoft.FusedMatMul", 1, fused_matmul, kAllInputs, kAllInputs},
     {"com.microsoft.FusedGemm", 1, fused_gemm, kAllInputs, kAllInputs},
     {"com.microsoft.FusedConv", 1, fused_conv, kAllInputs, {1, 2}},
-    {"com.microsoft.SkipLayerNormalization", 1, skip_layer_normalization, kAllInputs, {2, 3, 4}},
-    {"com.microsoft.SkipSimplifiedLayerNormalization", 1, skip_simplified_layer_normalization, kAllInputs, {2, 3}},
-    {"com.microsoft.EmbedLayerNormalization", 1, embed_layer_normalization, kAllInputs, {2, 3, 4, 5, 6}},
-    {"com.microsoft.QEmbedLayerNormalization", 1, quantized_embed_layer_normalization},
-    {"com.microsoft.Attention", 1, packed_attention, kAllInputs, {1, 2}},
-    {"com.microsoft.QAttention", 1, quantized_attention, kAllInputs, {2}},
-    {"com.microsoft.MultiHeadAttention", 1, multi_head_attention, kAllInputs, {3}},
-    {"com.microsoft.GroupQueryAttention", 1, group_query_attention},
-    {"com.microsoft.RotaryEmbedding", 1, rotate_at_positions},
+    {"com.microsoft.SkipLayerNormalization", 1, skip_layer_norm, kAllInputs, {2, 3, 4}, "*,^,^,^,^"},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", 1, skip_rms_norm, kAllInputs, {2, 3}, "*,^,^,^"},
+    {"com.microsoft.EmbedLayerNormalization", 1, embed_layer_norm, kAllInputs, {2, 3, 4, 5, 6}, "bs,bs,,,,,,bs,b?s"},
+    {"com.microsoft.QEmbedLayerNormalization", 1, quantized_embed_layer_norm},
+    {"com.microsoft.Attention", 1, packed_attention, kAllInputs, {1, 2}, "b~,,,b_|b__,_b~,b?~"},
+    {"com.microsoft.QAttention", 1, quantized_attention, kAllInputs, {2}, "b~,,,,,b_|b__,,,_b~"},
+    {"com.microsoft.MultiHeadAttention", 1, multi_head_attention, kAllInputs, {3}, "b~,b~,b~,,b_|b__,b?~,b~,b~"},
+    {"com.microsoft.GroupQueryAttention", 1, group_query_attention, kAllInputs, kNoInputs,
+     "bs_,bs_,bs_,b~,b~,b|b_,,,,b_,b?~"},
+    {"com.microsoft.RotaryEmbedding", 1, rotate_at_positions, kAllInputs, kNoInputs, "b~,b_,mr,mr"},
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 // Ops that read or write at computed positions.
 #include "formats/onnx/lower/table.h"
-#include "formats/operand_shapes.h"
 #include "nn/all.h"
 
 namespace regraft::onnx {
@@ -82,7 +81,7 @@ constexpr Lowering kIndexingOps[] = {
     {"Scatter", 9, scatter_elements, {0, 2}},
     {"ScatterElements", 11, scatter_elements, {0, 2}},
     {"ScatterND", 11, lower_scatter_nd, {0, 2}},
-    {"TensorScatter", 24, tensor_scatter, {0, 1}},
+    {"TensorScatter", 24, tensor_scatter, {0, 1}, kNoInputs, "b~w,b~w,b"},
     {"OneHot", 9, lower_one_hot, {2}},
     {"Compress", 9, lower_compress, {0}},
     {"NonZero", 9, [](const OnnxNode& n) { return reverse_axes(argwhere(n.input(0))); }, kNoInputs},

@@ -3,15 +3,9 @@
 #include <algorithm>
 
 #include "formats/onnx/dtypes.h"
-#include "formats/onnx/lower/operand_shapes.h"
 #include "ir/emit.h"
 
 namespace regraft::onnx {
-
-OnnxNode::OnnxNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer)
-    : NodeView(source, inputs, lowerer), inputs_read_(inputs.size() - source.captures) {
-  ops::check_shapes(kOperandShapes, record().domain.empty() ? source.op : record().domain + "." + source.op, inputs);
-}
 
 Tensor OnnxNode::input(size_t position) const {
   const Tensor tensor = optional_input(position);

@@ -9,7 +9,7 @@ namespace regraft::onnx {
 /// a future opset, is ignored by accident.
 class OnnxNode : public NodeView {
  public:
-  OnnxNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer);
+  using NodeView::NodeView;
 
   const Record& record() const { return *record_of(source_); }
   int64_t opset() const { return record().opset; }
@@ -49,7 +49,7 @@ class OnnxNode : public NodeView {
 
  private:
   /// An entry for each input that is not a capture.
-  mutable std::vector<bool> inputs_read_;
+  mutable std::vector<bool> inputs_read_ = std::vector<bool>(inputs_.size() - source_.captures);
 };
 
 /// The elements of a vector of integers, as far as they are known. Its length must be.

@@ -98,12 +98,12 @@ Tensor local_response_normalization(const OnnxNode& n) {
 }
 
 constexpr Lowering kNormalizations[] = {
-    {"BatchNormalization", 1, batch_normalization, kAllInputs, {1, 2}},
-    {"InstanceNormalization", 1, instance_normalization, kAllInputs, {1, 2}},
+    {"BatchNormalization", 1, batch_normalization, kAllInputs, {1, 2}, "_c~,c,c,c,c"},
+    {"InstanceNormalization", 1, instance_normalization, kAllInputs, {1, 2}, "_c~,c,c"},
     {"GroupNormalization", 18, group_normalization, kAllInputs, {1, 2}},
     // Before opset 17 it is an op of onnxruntime's, in the standard domain and with the same meaning.
-    {"LayerNormalization", 1, layer_normalization, kAllInputs, {1, 2}},
-    {"RMSNormalization", 23, rms_normalization, kAllInputs, {1}},
+    {"LayerNormalization", 1, layer_normalization, kAllInputs, {1, 2}, "*,^,^"},
+    {"RMSNormalization", 23, rms_normalization, kAllInputs, {1}, "*,^"},
     {"SimplifiedLayerNormalization", 1, rms_normalization, kAllInputs, {1}},  // onnxruntime's name for the same.
     {"MeanVarianceNormalization", 9, mean_variance_normalization},
     {"LpNormalization", 1, lp_normalization},

@@ -98,9 +98,9 @@ Tensors layer(const OnnxNode& n) {
 constexpr Operands kWeights = {kW, kR, kBias, kPeepholes};
 
 constexpr Lowering kRecurrentOps[] = {
-    {"RNN", 1, layer<RecurrentCell::simple>, kAllInputs, kWeights},
-    {"GRU", 1, layer<RecurrentCell::gru>, kAllInputs, kWeights},
-    {"LSTM", 1, layer<RecurrentCell::lstm>, kAllInputs, kWeights},
+    {"RNN", 1, layer<RecurrentCell::simple>, kAllInputs, kWeights, ",d__,d__,d_"},
+    {"GRU", 1, layer<RecurrentCell::gru>, kAllInputs, kWeights, ",d__,d__,d_"},
+    {"LSTM", 1, layer<RecurrentCell::lstm>, kAllInputs, kWeights, ",d__,d__,d_,,*,*,d_"},
 };
 
 }  // namespace

@@ -10,11 +10,18 @@ struct Lowering {
   std::string_view names;
   /// The row holds from this opset until that of the op's next row.
   int since;
-  LowerFunction<OnnxNode> lower;
+  LowerFunction<OnnxNode> build;
   /// The inputs that a gradient can flow to, provided that they are floats.
   Operands differentiable = Operands::all();
   /// The inputs where a stored tensor is a trained weight.
   Operands parameters = Operands::none();
+  /// The sizes that must agree, if the op does not broadcast; see formats/operand_shapes.h.
+  std::string_view shapes = {};
+
+  Tensors lower(const OnnxNode& n) const {
+    n.check_inputs(shapes);
+    return build(n);
+  }
 };
 
 using Lowerings = std::span<const Lowering>;
@@ -42,7 +49,6 @@ Lowerings linear_algebra_lowerings();
 Lowerings loss_lowerings();
 Lowerings normalization_lowerings();
 Lowerings optimizer_lowerings();
-Lowerings packing_lowerings();
 Lowerings quantization_lowerings();
 Lowerings recurrent_lowerings();
 Lowerings reduction_lowerings();

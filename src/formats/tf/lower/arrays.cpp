@@ -87,15 +87,15 @@ constexpr Lowering kArrays[] = {
     {"TensorArrayGradV3", gradient_array, kAllInputs, "grad_handle flow_out"},
     {"TensorArraySizeV2 TensorArraySizeV3", array_size, kNoInputs},
     {"TensorArrayReadV2 TensorArrayReadV3", read_element},
-    {"TensorArrayWriteV2 TensorArrayWriteV3", write_element, kAllInputs, {}, 1},
+    {"TensorArrayWriteV2 TensorArrayWriteV3", write_element, kAllInputs, {}, {}, 1},
     {"TensorArrayGatherV2 TensorArrayGatherV3", gather_array},
-    {"TensorArrayScatterV2 TensorArrayScatterV3", scatter_array, kAllInputs, {}, 1},
+    {"TensorArrayScatterV2 TensorArrayScatterV3", scatter_array, kAllInputs, {}, {}, 1},
     {"TensorArrayConcatV2 TensorArrayConcatV3", concat_array, kAllInputs, "value lengths"},
-    {"TensorArraySplitV2 TensorArraySplitV3", split_into_array, kAllInputs, {}, 1},
+    {"TensorArraySplitV2 TensorArraySplitV3", split_into_array, kAllInputs, {}, {}, 1},
     {"TensorArrayCloseV2 TensorArrayCloseV3 StackClose StackCloseV2", close_handle, kNoInputs, ""},
     {"Stack StackV2", new_stack},
-    {"StackPush StackPushV2", push, kAllInputs, {}, 1},
-    {"StackPop StackPopV2", pop, kAllInputs, {}, 1},
+    {"StackPush StackPushV2", push, kAllInputs, {}, {}, 1},
+    {"StackPop StackPopV2", pop, kAllInputs, {}, {}, 1},
 };
 
 }  // namespace

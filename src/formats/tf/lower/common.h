@@ -36,6 +36,13 @@ Tensor insertion_points(Tensor sorted, Tensor values, bool after_ties);
 /// The coordinates, values and shape of a sparse tensor whose rows have the kept elements of `x`'s, without gaps.
 Tensors pack_rows_sparsely(Tensor x, Tensor kept);
 
+// Random numbers.
+
+/// A new random key for each run, from the attributes `seed` and `seed2`.
+Tensor key_of_run(const TfNode& n);
+/// The inverse of the standard normal distribution function.
+Tensor normal_quantile(Tensor p);
+
 // Images.
 
 /// Whether `data_format` puts the channels straight after the batch. By default they are last.

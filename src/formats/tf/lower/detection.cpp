@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "formats/tf/lower/common.h"
-#include "formats/tf/lower/random.h"
 
 namespace regraft::tf {
 namespace {
@@ -114,7 +113,7 @@ constexpr Lowering kDetection[] = {
     {"NonMaxSuppressionV4", suppress_boxes, kAllInputs, "selected_indices valid_outputs"},
     {"NonMaxSuppressionV5", suppress_boxes, kAllInputs, "selected_indices selected_scores valid_outputs"},
     {"CombinedNonMaxSuppression", combined_suppression, kAllInputs,
-     "nmsed_boxes nmsed_scores nmsed_classes valid_detections"},
+     "nmsed_boxes nmsed_scores nmsed_classes valid_detections", "bn__,bn_"},
     {"SampleDistortedBoundingBox", sample_bounding_box, kNoInputs, "begin size bboxes"},
     {"SampleDistortedBoundingBoxV2", sample_bounding_box, kNoInputs, "begin size bboxes"},
 };

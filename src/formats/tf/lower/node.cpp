@@ -1,12 +1,6 @@
 #include "formats/tf/lower/node.h"
 
-#include "formats/tf/lower/operand_shapes.h"
-
 namespace regraft::tf {
-
-TfNode::TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer) : NodeView(source, inputs, lowerer) {
-  ops::check_shapes(kOperandShapes, source.op, inputs);
-}
 
 Tensor TfNode::input(int position) const {
   const int count = static_cast<int>(inputs_.size());

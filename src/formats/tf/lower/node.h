@@ -6,7 +6,7 @@ namespace regraft::tf {
 
 class TfNode : public NodeView {
  public:
-  TfNode(const ir::Node& source, const Tensors& inputs, Lowerer& lowerer);
+  using NodeView::NodeView;
 
   const Tensors& inputs() const { return inputs_; }
   /// A negative position counts from the end. Throws if the node has too few inputs.

@@ -78,9 +78,9 @@ constexpr std::string_view kForward = "y batch_mean batch_variance reserve_space
 constexpr std::string_view kBackward = "x_backprop scale_backprop offset_backprop reserve_space_3 reserve_space_4";
 
 constexpr Lowering kNormalizations[] = {
-    {"FusedBatchNorm FusedBatchNormV2", fused_batch_norm, kAllInputs, kForward},
+    {"FusedBatchNorm FusedBatchNormV2", fused_batch_norm, kAllInputs, kForward, ",c,c"},
     {"FusedBatchNormV3", fused_batch_norm, kAllInputs,
-     "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3"},
+     "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3", ",c,c"},
     {"FusedBatchNormGrad FusedBatchNormGradV2", fused_batch_norm_grad, kAllInputs, kBackward},
     {"FusedBatchNormGradV3",
      fused_batch_norm_grad,

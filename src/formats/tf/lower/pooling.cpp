@@ -96,7 +96,7 @@ constexpr Lowering kPoolingOps[] = {
     {"MaxPoolWithArgmax", max_pool_with_argmax, kAllInputs, "output argmax"},
     {"MaxPoolGradWithArgmax", max_pool_grad_with_argmax, {1}},
     {"ExtractImagePatches ExtractVolumePatches", patches},
-    {"Dilation2D", dilation},
+    {"Dilation2D", dilation, kAllInputs, {}, "___c,__c"},
     {"Dilation2DBackpropInput", dilation_backprop_input},
     {"Dilation2DBackpropFilter", dilation_backprop_filter},
 };

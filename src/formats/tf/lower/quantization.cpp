@@ -45,7 +45,7 @@ constexpr std::string_view kGradients = "backprops_wrt_input backprop_wrt_min ba
 constexpr Lowering kQuantization[] = {
     {"FakeQuantWithMinMaxArgs", with_args},
     {"FakeQuantWithMinMaxArgsGradient", with_args_gradient},
-    {"FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", with_vars},
+    {"FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", with_vars, kAllInputs, {}, "~c,c,c"},
     {"FakeQuantWithMinMaxVarsGradient", with_vars_gradient, kAllInputs, kGradients},
     {"FakeQuantWithMinMaxVarsPerChannelGradient", with_vars_gradient, kAllInputs, kGradients},
 };

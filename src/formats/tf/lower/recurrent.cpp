@@ -160,9 +160,9 @@ constexpr std::string_view kCudnnOutputs = "output output_h output_c reserve_spa
 constexpr std::string_view kLstmOutputs = "i cs f o ci co h";
 
 constexpr Lowering kRecurrent[] = {
-    {"LSTMBlockCell", lstm_cell, kAllInputs, kLstmOutputs},
-    {"BlockLSTM BlockLSTMV2", block_lstm, kAllInputs, kLstmOutputs},
-    {"GRUBlockCell", gru_cell, kAllInputs, "r u c h"},
+    {"LSTMBlockCell", lstm_cell, kAllInputs, kLstmOutputs, "b_,bc,bc"},
+    {"BlockLSTM BlockLSTMV2", block_lstm, kAllInputs, kLstmOutputs, ",_b_,bc,bc"},
+    {"GRUBlockCell", gru_cell, kAllInputs, "r u c h", "b_,bc,_r,_c,r,c"},
     {"CudnnRNN", cudnn_rnn, kAllInputs, "output output_h output_c reserve_space"},
     {"CudnnRNNV2 CudnnRNNV3", cudnn_rnn, kAllInputs, kCudnnOutputs},
 };

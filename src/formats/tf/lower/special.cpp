@@ -1,5 +1,4 @@
 // Special functions, as formulas in float64 that are accurate enough to be differentiated as they stand.
-#include "formats/tf/lower/special.h"
 
 #include <cmath>
 #include <limits>

@@ -25,8 +25,8 @@ constexpr UpdateRows update(std::string_view on_reference, std::string_view on_r
     values.insert(values.begin(), Tensor(values[0]));
     return values;
   };
-  return {{{on_reference, giving_back, {0}, {}, variables},
-           {on_resource, [](const TfNode& n) { return as_contents(n, Rule(n)); }, kNoInputs, "", variables}}};
+  return {{{on_reference, giving_back, {0}, {}, {}, variables},
+           {on_resource, [](const TfNode& n) { return as_contents(n, Rule(n)); }, kNoInputs, "", {}, variables}}};
 }
 
 /// `rows`, and then both of each update.
