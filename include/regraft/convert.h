@@ -14,12 +14,11 @@ struct ConvertOptions {
   /// As in SaveOptions.
   std::optional<std::string> format = {};
   std::optional<int> opset = {};
-  /// The names of the tensors to take as outputs. By default the model's own.
-  std::vector<std::string> outputs = {};
+  std::optional<NamedTensors> outputs = {};
 
   bool verify = true;
-  /// By name. The inputs that are left out get generated values.
-  NamedArrays feeds = {};
+  /// The inputs that are left out get generated values.
+  Feeds feeds = {};
   /// As in DiffOptions.
   std::optional<double> rtol = {};
   std::optional<double> atol = {};

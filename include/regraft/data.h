@@ -40,6 +40,8 @@ struct ImageOptions {
   std::vector<double> mean = {0};
   std::vector<double> std = {1};
   bool bgr = false;
+  /// The height and the width, or one number for both, where an input leaves them open.
+  Shape size = {};
 };
 
 /// A PNG or JPEG file, upright by its EXIF tag, with the layout, size, channels and dtype of the input `like`.
@@ -107,7 +109,7 @@ class Source {
   std::shared_ptr<const Impl> impl_;
 };
 
-/// Reads an .npz, .npy or CSV file, or a folder with a folder of images for each class.
+/// Reads an .npz, safetensors, .npy or CSV file, or a folder with a folder of images for each class.
 Source load(const std::string& path, const LoadOptions& options = {});
 Source load(const std::vector<InputFile>& files, const LoadOptions& options = {});
 

@@ -2,7 +2,7 @@
 #include "data.h"
 
 #include "gil.h"
-#include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft::python {
 namespace {
@@ -20,9 +20,16 @@ Layout to_layout(nb::handle source) {
   return name == "chw" ? Layout::channels_first : Layout::channels_last;
 }
 
-ImageOptions to_image_options(nb::handle layout, nb::handle scale, nb::handle mean, nb::handle deviation, bool bgr) {
+ImageOptions to_image_options(nb::handle size, nb::handle layout, nb::handle scale, nb::handle mean, nb::handle deviation, bool bgr) {
   return {to_layout(layout), unless_none<double>(scale), from_python<Array>(mean).to_doubles(),
-          from_python<Array>(deviation).to_doubles(), bgr};
+          from_python<Array>(deviation).to_doubles(), bgr, unless_none<Shape>(size).value_or(Shape())};
+}
+
+std::vector<std::string> to_strings(nb::handle source) {
+  std::vector<std::string> strings;
+  if (source.is_none()) return strings;
+  for (const nb::object& item : one_or_many(source)) strings.push_back(from_python<std::string>(item));
+  return strings;
 }
 
 /// The library takes a list of columns as one text.
@@ -38,10 +45,6 @@ TableOptions to_table_options(nb::handle header, nb::handle columns) {
   return {header.is_none() ? std::nullopt : std::optional<bool>(nb::bool_(header)), to_list(columns)};
 }
 
-std::string to_name(nb::handle key) {
-  return is_tensor(key) ? from_python<Tensor>(key).name() : from_python<std::string>(key);
-}
-
 std::vector<InputFile> to_files(nb::handle source) {
   std::vector<InputFile> files;
   if (is_mapping(source)) {
@@ -52,32 +55,41 @@ std::vector<InputFile> to_files(nb::handle source) {
   return files;
 }
 
-Source load_source(Files path, As<"Path | Strs"> labels, Key target, Strs classes, Strs drop, Strs columns,
-                   As<"bool"> header, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
-  const data::LoadOptions options{.labels = to_list(labels),
+Source load_source(Files path, As<"Graph"> graph, As<"Path | Strs"> labels, Key target, Strs classes, Strs drop, Strs columns,
+                   As<"bool"> header, Ints size, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+  data::LoadOptions options{.labels = to_list(labels),
                                   .drop = to_list(drop),
                                   .target = target.is_none() ? std::nullopt : std::optional(to_name(target)),
                                   .classes = to_strings(classes),
-                                  .images = to_image_options(layout, scale, mean, deviation, bgr),
+                                  .images = to_image_options(size, layout, scale, mean, deviation, bgr),
                                   .tables = to_table_options(header, columns)};
+  if (const std::optional<Graph> model = unless_none<Graph>(graph)) {
+    options.names = keys_of(model->inputs());
+    for (const auto& [name, output] : model->outputs()) options.names.push_back(name);
+  }
   const std::vector<InputFile> files = to_files(path);
   const WithoutGil released;
   return data::load(files, options);
 }
 
-Array load_image(Path path, As<"Tensor | Shape"> like, LayoutName layout, Float scale, Floats mean, Floats deviation,
-                 bool bgr) {
+Array load_image(Path path, As<"Tensor | Graph | Shape"> like, Ints size, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+  const ImageOptions options = to_image_options(size, layout, scale, mean, deviation, bgr);
   Graph graph;
   Tensor input;
-  if (!like.is_none())
+  if (nb::isinstance<Held<Graph>>(like)) {
+    const NamedTensors inputs = from_python<Graph>(like).inputs();
+    if (inputs.size() != 1) fail("pass one of the graph's inputs as `like`: {}", quote_names(inputs));
+    input = inputs[0].second;
+  } else if (!like.is_none()) {
     input = is_tensor(like) ? from_python<Tensor>(like) : graph.input("like", from_python<PartialShape>(like));
-  return read_image(to_path(path), input, to_image_options(layout, scale, mean, deviation, bgr));
+  }
+  return read_image(to_path(path), input, options);
 }
 
 Returns<"dict[Tensor, Array]"> load_feeds(const Graph& graph, Files path, Strs columns, As<"bool"> header,
-                                          LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+                                          Ints size, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
   FeedOptions options{.files = to_files(path),
-                      .images = to_image_options(layout, scale, mean, deviation, bgr),
+                      .images = to_image_options(size, layout, scale, mean, deviation, bgr),
                       .tables = to_table_options(header, columns)};
   if (graph.inputs().size() > 1 && options.files.size() == 1 && options.files[0].input.empty() &&
       holds_arrays(options.files[0].path))
@@ -105,16 +117,13 @@ Returns<"dict[Tensor, Array]"> to_feed_dict(const Feeds& feeds) {
   return arrays;
 }
 
-std::vector<std::string> to_strings(nb::handle source) {
-  std::vector<std::string> strings;
-  if (source.is_none()) return strings;
-  for (const nb::object& item : one_or_many(source)) strings.push_back(from_python<std::string>(item));
-  return strings;
+std::string to_name(nb::handle key) {
+  return is_tensor(key) ? from_python<Tensor>(key).name() : from_python<std::string>(key);
 }
 
 void bind_data(nb::module_& module) {
   const auto with_images = [&](const char* name, auto function, const char* doc, const auto&... arguments) {
-    module.def(name, function, arguments..., optional("layout"), optional("scale"), "mean"_a = 0, "std"_a = 1,
+    module.def(name, function, arguments..., optional("size"), optional("layout"), optional("scale"), "mean"_a = 0, "std"_a = 1,
                "bgr"_a = false, doc);
   };
   nb::class_<Source>(module, "Source", "Examples from files, which `fit` shares out among a graph's inputs.")
@@ -126,7 +135,7 @@ void bind_data(nb::module_& module) {
   with_images(
       "load", load_source,
       "Reads an .npz, .npy or CSV file, a folder with a folder of images for each class, or a file for each input.",
-      "path"_a, nb::kw_only(), optional("labels"), optional("target"), optional("classes"), optional("drop"),
+      "path"_a, optional("graph"), nb::kw_only(), optional("labels"), optional("target"), optional("classes"), optional("drop"),
       optional("columns"), optional("header"));
   with_images("read_image", load_image,
               "A PNG or JPEG file as `(pixel * scale - mean) / std`, with pixel in [0, 1]. It is [height, width, "

@@ -12,7 +12,7 @@ void bind_weights(nb::module_& module);
 
 NamedArrays to_named_arrays(nb::handle mapping, const char* what);
 Returns<"dict[Tensor, Array]"> to_feed_dict(const Feeds& feeds);
-/// One string, or several. None has none.
-std::vector<std::string> to_strings(nb::handle source);
+/// A name, or that of a tensor.
+std::string to_name(nb::handle key);
 
 }  // namespace regraft::python

@@ -31,24 +31,28 @@ Diff compare(const Graph& a, As<"Graph | Mapping[str, ArrayLike]"> b, FeedDict f
   return is_mapping(b) ? diff(a, to_named_arrays(b, "b"), options) : diff(a, from_python<Graph>(b), options);
 }
 
-Returns<"Diff | Any"> convert_model(nb::handle source, Path target, Str format, Int opset, Strs outputs, FeedDict feeds,
+Returns<"Diff | Any"> convert_model(nb::handle source, Path target, Str format, Int opset, Keys outputs, FeedDict feeds,
                                     bool verify, Float rtol, Float atol, const nb::kwargs& loading) {
   const bool is_loaded = nb::isinstance<Held<Graph>>(source);
   if (is_loaded && loading.size() > 0)
     fail(Error::Kind::dtype, "convert takes {} only to load a source, and this is a graph",
          nb::str(loading.keys()).c_str());
-  const nb::object graph =
-      is_loaded ? nb::borrow(source) : nb::module_::import_("regraft").attr("load")(source, **loading);
+  const auto graph = from_python<Graph>(is_loaded ? nb::borrow(source) : nb::module_::import_("regraft").attr("load")(source, **loading));
   ConvertOptions options{.load = {.signature = unless_none<std::string>(loading.get("signature", nb::none()))},
                          .format = unless_none<std::string>(format),
-                         .outputs = to_strings(outputs),
                          .verify = verify,
-                         .feeds = to_named_arrays(feeds, "feeds"),
+                         .feeds = to_feeds(graph, feeds),
                          .rtol = unless_none<double>(rtol),
                          .atol = unless_none<double>(atol)};
+  if (is_mapping(outputs)) {
+    options.outputs = to_named_tensors(graph, outputs, "outputs");
+  } else if (!outputs.is_none()) {
+    options.outputs.emplace();
+    for (const nb::object& key : one_or_many(outputs)) options.outputs->emplace_back(to_name(key), to_tensor(graph, key));
+  }
   if (!opset.is_none())
     options.opset = static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(opset), INT32_MIN, INT32_MAX));
-  const std::optional<Diff> result = convert(from_python<Graph>(graph), to_path(target), options);
+  const std::optional<Diff> result = convert(graph, to_path(target), options);
   return result ? nb::cast(*result, nb::rv_policy::copy) : nb::none();
 }
 

@@ -60,6 +60,7 @@ struct GradArguments {
 struct ConvertArguments {
   ModelArguments model;
   FeedArguments feeds;
+  std::vector<std::string> fetches;
   std::string output;
   ConvertOptions saving;
 };

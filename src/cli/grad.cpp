@@ -87,14 +87,12 @@ Tensor objective(const Graph& graph, const std::optional<std::string>& index, co
   return ops::take(flat, ops::argmax(flat, 0));
 }
 
-void save_backward_pass(Graph& graph, const NamedTensors& gradients, const GradArguments& arguments,
-                        const std::string& path, const Feeds& feeds) {
+void save_backward_pass(const Graph& graph, NamedTensors gradients, const GradArguments& arguments, const std::string& path,
+                        const Feeds& feeds) {
+  for (auto& [name, gradient] : gradients)
+    name = "grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0));
   ConvertOptions options = arguments.saving;
-  for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
-  for (const auto& [name, gradient] : gradients) {
-    graph.set_output(
-        options.outputs.emplace_back("grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0))), gradient);
-  }
+  options.outputs = gradients;
   // The file takes the model's own inputs, whatever else was fed.
   Feeds inputs = feeds;
   std::erase_if(inputs, [&](const auto& feed) {

@@ -341,7 +341,7 @@ void add_train(CLI::App& app, TrainArguments& arguments) {
 
 void add_convert(CLI::App& app, ConvertArguments& arguments) {
   CLI::App& command = *app.add_subcommand("convert", "Write a model in another format, and check the result");
-  add_fetch_option(command, arguments.saving.outputs);
+  add_fetch_option(command, arguments.fetches);
   add_model_options(command, arguments.model);
   command.option_defaults()->group("Options");
   command.add_option("OUT", arguments.output, "A name ending in .onnx, .pb, .pbtxt or .meta, or a SavedModel folder")

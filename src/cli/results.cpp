@@ -104,7 +104,7 @@ void deliver(const NamedArrays& arrays, const std::optional<std::string>& path) 
 std::string save_checked(const Graph& graph, const ModelArguments& source, const std::string& path,
                          ConvertOptions options, const Feeds& feeds) {
   options.load.signature = source.signature;
-  for (const auto& [input, array] : feeds) options.feeds.emplace_back(input.name(), array);
+  options.feeds = feeds;
   const std::optional<Diff> result = regraft::convert(graph, path, options);
   return text("wrote {}: {}", path,
               result ? describe_check(*result, result->feeds.size() == feeds.size()) : "not checked");

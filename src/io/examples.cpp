@@ -53,6 +53,7 @@ std::string fingerprint_of(const std::vector<std::string>& images, const ImageOp
   checksum.add(text("{} {}", options.scale.value_or(0), options.bgr));
   checksum.add(Array(options.mean));
   checksum.add(Array(options.std));
+  if (!options.size.empty()) checksum.add(Array(options.size));
   for (size_t i = 0; i < images.size(); ++i) {
     std::error_code ignored;
     checksum.add(i % (images.size() / kFilesRead + 1) == 0

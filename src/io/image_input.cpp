@@ -95,11 +95,15 @@ Array image_for(Tensor input, const std::optional<std::string>& path, std::strin
   if (wanted.channels.is_static() && !is_channel_count(wanted.channels)) {
     fail("an image cannot feed {}: expected 1, 3 or 4 channels, not {}", input, wanted.channels);
   }
-  const auto fixed_or = [](const Dim& size, int64_t otherwise) { return size.is_static() ? size.size() : otherwise; };
+  const auto fixed_or = [](const Dim& dim, int64_t otherwise) { return dim.is_static() ? dim.size() : otherwise; };
   const Array image = decode_image(bytes, static_cast<int>(fixed_or(wanted.channels, 0)));
   const Shape& stored = image.shape();
-  const int64_t height = fixed_or(wanted.height, stored[0]);
-  const int64_t width = fixed_or(wanted.width, stored[1]);
+  const Shape& size = options.size;
+  if (size.size() > 2) fail("size must be a height and a width, got {}", size);
+  const int64_t height = fixed_or(wanted.height, size.empty() ? stored[0] : size.front());
+  const int64_t width = fixed_or(wanted.width, size.empty() ? stored[1] : size.back());
+  if (height < 1 || width < 1 || (!size.empty() && (height != size.front() || width != size.back())))
+    fail("cannot resize it to {} for {}", size.empty() ? Shape{height, width} : size, input);
   const int64_t channels = stored[2];
 
   Graph graph;

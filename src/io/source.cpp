@@ -11,6 +11,7 @@
 #include "io/npy.h"
 #include "io/npz.h"
 #include "io/records.h"
+#include "io/safetensors.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"
 #include "regraft/notes.h"
@@ -98,6 +99,7 @@ Source::Impl::Content read_content(const InputFile& file, const LoadOptions& opt
   }
   return decode_file(file.path, [&](std::string_view bytes) -> Source::Impl::Content {
     if (!file.input.empty() || is_npy(bytes)) return decode_array(bytes, options.tables);
+    if (is_safetensors(bytes)) return Archive{read_arrays(file.path)};
     if (is_npz(bytes)) {
       Archive archive;
       archive.arrays = decode_npz(bytes, &archive.faults);
@@ -263,6 +265,9 @@ Source load(const std::vector<InputFile>& files, const LoadOptions& options) {
   const auto is_table = [](const auto& file) { return std::holds_alternative<Table>(file.second); };
   if (options.drop && std::ranges::none_of(source.files, is_table))
     throw UsageError("--drop names columns, but --data gives no table to share out");
+  // A column that is not there should not wait for the training to begin.
+  if (const auto* table = std::get_if<Table>(&source.files[0].second); table && files.size() == 1 && !source.labels && options.labels)
+    about_file(files[0].path, [&] { classes_in(*table, options); });
   return Source(std::make_shared<Source::Impl>(std::move(source)));
 }
 
@@ -271,6 +276,7 @@ int64_t Source::size() const {
   if (const auto* folder = std::get_if<ImageFolder>(&first)) return std::ssize(folder->images);
   if (const auto* table = std::get_if<Table>(&first)) return table->rows();
   const auto* archive = std::get_if<Archive>(&first);
+  if (archive && archive->arrays.empty()) return 0;
   const Array& array = archive ? archive->arrays[0].second : std::get<Array>(first);
   return array.rank() > 0 ? array.shape()[0] : 0;
 }

@@ -99,6 +99,7 @@ void data::write_arrays(const std::string& path, const NamedArrays& arrays) {
 
 void Graph::save_weights(const std::string& path) const {
   const NamedTensors variables = model_variables(*this);
+  if (is_folder(path)) fail(Error::Kind::file, "cannot write {}: it is a folder; name a file in it", path);
   if (variables.empty()) fail("cannot write {}: the graph has no weights, only constants; save the model", path);
   if (const std::string extension = extension_of(path); extension != ".safetensors" && extension != ".npz") {
     if (write_framework_weights(*this, path)) return;

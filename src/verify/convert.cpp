@@ -4,7 +4,6 @@
 #include <filesystem>
 
 #include "base/files.h"
-#include "regraft/named.h"
 #include "regraft/notes.h"
 
 namespace regraft {
@@ -69,8 +68,7 @@ void describe_state(const Graph& graph, const Graph& copy) {
 }
 
 Diff check_copy(const Graph& graph, const std::string& path, const SaveOptions& saving, const ConvertOptions& options) {
-  DiffOptions how = {.rtol = options.rtol, .atol = options.atol, .outputs_only = true, .resizes_feeds = true};
-  for (const auto& [name, array] : options.feeds) how.feeds.emplace_back(graph[name], array);
+  const DiffOptions how = {options.feeds, options.rtol, options.atol, /*outputs_only=*/true, /*resizes_feeds=*/true};
   Graph copy;
   save_trial(graph, path, saving, fs::temp_directory_path(),
              [&](const std::string& trial) { copy = load_copy(trial, options.load.signature); });
@@ -92,7 +90,12 @@ Diff check_copy(const Graph& graph, const std::string& path, const SaveOptions& 
 class TemporaryOutputs {
  public:
   TemporaryOutputs(Graph graph, const NamedTensors& outputs) : graph_(std::move(graph)), old_(graph_.outputs()) {
-    set(outputs);
+    try {
+      set(outputs);
+    } catch (const Error&) {
+      set(old_);
+      throw;
+    }
   }
   TemporaryOutputs(const TemporaryOutputs&) = delete;
   TemporaryOutputs& operator=(const TemporaryOutputs&) = delete;
@@ -111,17 +114,9 @@ class TemporaryOutputs {
 }  // namespace
 
 std::optional<Diff> convert(const Graph& source, const std::string& target, const ConvertOptions& options) {
-  SaveOptions saving{.format = options.format, .opset = options.opset};
+  const SaveOptions saving{.format = options.format, .outputs = options.outputs, .opset = options.opset};
   std::optional<TemporaryOutputs> chosen;
-  if (!options.outputs.empty()) {
-    NamedTensors& outputs = saving.outputs.emplace(look_up(source, options.outputs));
-    // An inner tensor may have the name of a declared output.
-    for (const auto& declared : source.outputs()) {
-      const auto same = std::ranges::find(outputs, declared.first, &NamedTensors::value_type::first);
-      if (same != outputs.end()) *same = declared;
-    }
-    chosen.emplace(source, outputs);
-  }
+  if (options.outputs) chosen.emplace(source, *options.outputs);
   std::optional<Diff> result;
   // A log is not a model that could be read back.
   if (options.verify && options.format != "tensorboard") result = check_copy(source, target, saving, options);

@@ -29,16 +29,19 @@ def write_table(path, header, *columns):
 
 
 @pytest.mark.parametrize("decay", [0, 0.1])
-@pytest.mark.parametrize("kind", ["npz", "npz by name", "csv", "csv with options", "npy", "by input"])
+@pytest.mark.parametrize("kind", ["npz", "npz by name", "safetensors", "csv", "csv with options", "npy", "by input"])
 def test_a_step_on_each_kind_of_file(rng, kind, decay):
     x, t = rng.normal(size=(20, 2)), rng.normal(size=20)
     np.savez("a.npz", features=x, labels=t)
     np.savez("b.npz", t=t, x=x, comment=np.array("text"))
     np.save("x.npy", x)
     np.save("t.npy", t)
+    rg.data.write_arrays("a.safetensors", {"x": x, "t": t})
+    g, loss = regression(decay=decay)
     data = {
         "npz": lambda: rg.data.load("a.npz"),
         "npz by name": lambda: rg.data.load(Path("b.npz")),
+        "safetensors": lambda: rg.data.load("a.safetensors", g),
         "csv": lambda: rg.data.load(write_table("a.csv", "a,b,price", *x.T, t)),
         "csv with options": lambda: rg.data.load(
             write_table("b.csv", "price,id,b,a", t, range(20), *x.T[::-1]), labels="price", columns=["a", "b"]
@@ -46,7 +49,6 @@ def test_a_step_on_each_kind_of_file(rng, kind, decay):
         "npy": lambda: rg.data.load("x.npy", labels=Path("t.npy")),
         "by input": lambda: rg.data.load({"t": "t.npy", "x": "x.npy"}),
     }[kind]()
-    g, loss = regression(decay=decay)
     assert len(data) == 20 and data.classes == []
     assert_allclose(one_step(loss, data).training["loss"], np.mean(t**2), rtol=1e-5)
     assert_allclose(g["w"].value.ravel(), x.T @ t / 20, rtol=1e-4)
@@ -117,6 +119,8 @@ def test_bad_data_is_named():
         rg.data.load("cut.npz")
     with pytest.raises(rg.InvalidError, match="gap.csv: line 3, column 2: the cell is empty"):
         one_step(regression()[1], rg.data.load(write_table("gap.csv", "a,b,y", [1, 2], [3, ""], [5, 6])))
+    with pytest.raises(rg.NotFoundError, match="gap.csv: there is no column 'price'"):
+        rg.data.load("gap.csv", labels="price")
     with pytest.raises(rg.NotFoundError, match="'tt'"):
         one_step(regression()[1], rg.data.load("gap.csv", target="tt"))
 
@@ -137,9 +141,12 @@ def test_a_picture_as_it_is_stored(pixels):
 def test_a_picture_for_an_input(pixels):
     planes = [plane.convert("F").resize((6, 4), Image.Resampling.BILINEAR) for plane in Image.open("a.png").split()]
     assert_allclose(rg.data.read_image("a.png", (1, 3, 4, 6), layout="chw"), np.stack(planes)[None] / 255, atol=1e-5)
+    assert_allclose(rg.data.read_image("a.png", size=(4, 6)), np.stack(planes, -1) / 255, atol=1e-5)
+    with pytest.raises(rg.InvalidError, match="cannot resize it to"):
+        rg.data.read_image("a.png", (8, 8, 3), size=5)
     g = rg.Graph()
     whole = g.input("x", (None, None, None, 3), "uint8")
-    assert_array_equal(rg.data.read_image("a.png", whole), pixels[None], strict=True)
+    assert_array_equal(rg.data.read_image("a.png", g), pixels[None], strict=True)
     assert_array_equal(rg.data.read_feeds(g, "a.png")[whole], pixels[None], strict=True)
 
 

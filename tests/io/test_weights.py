@@ -125,6 +125,8 @@ def test_files_that_hold_no_weights(g):
         g.load_weights("absent.npz")
     with pytest.raises(rg.InvalidError, match=".safetensors, .npz"):
         g.save_weights("w.pt")
+    with pytest.raises(rg.FileError, match="is a folder"):
+        g.save_weights(".")
     assert sorted(os.listdir()) == ["cut.safetensors", "model.onnx", "w.safetensors"]
 
 

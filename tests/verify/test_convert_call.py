@@ -41,7 +41,9 @@ def test_options_for_loading_and_feeds():
 def test_a_failed_check_leaves_no_file_and_the_graph_as_it_was():
     g = rg.load("model.onnx")
     with pytest.raises(rg.InvalidError, match="old.onnx was not written: it differs"):
-        rg.convert(g, "old.onnx", opset=11, rtol=0, atol=0, outputs=["before", "y"])
+        rg.convert(g, "old.onnx", opset=11, rtol=0, atol=0, outputs={"a": "before", "b": g["y"]})
+    with pytest.raises(rg.InvalidError, match="another graph"):
+        rg.convert(g, "old.onnx", outputs=rg.load("model.onnx")["y"])
     assert os.listdir() == ["model.onnx"] and list(g.outputs) == ["y"]
     assert rg.convert(g, "old.onnx", opset=11, rtol=0, atol=0, verify=False) is None
     onnx.checker.check_model("old.onnx")
