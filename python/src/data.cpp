@@ -20,9 +20,14 @@ Layout to_layout(nb::handle source) {
   return name == "chw" ? Layout::channels_first : Layout::channels_last;
 }
 
-ImageOptions to_image_options(nb::handle size, nb::handle layout, nb::handle scale, nb::handle mean, nb::handle deviation, bool bgr) {
-  return {to_layout(layout), unless_none<double>(scale), from_python<Array>(mean).to_doubles(),
-          from_python<Array>(deviation).to_doubles(), bgr, unless_none<Shape>(size).value_or(Shape())};
+ImageOptions to_image_options(nb::handle size, nb::handle layout, nb::handle scale, nb::handle mean,
+                              nb::handle deviation, bool bgr) {
+  return {to_layout(layout),
+          unless_none<double>(scale),
+          from_python<Array>(mean).to_doubles(),
+          from_python<Array>(deviation).to_doubles(),
+          bgr,
+          unless_none<Shape>(size).value_or(Shape())};
 }
 
 std::vector<std::string> to_strings(nb::handle source) {
@@ -55,14 +60,15 @@ std::vector<InputFile> to_files(nb::handle source) {
   return files;
 }
 
-Source load_source(Files path, As<"Graph"> graph, As<"Path | Strs"> labels, Key target, Strs classes, Strs drop, Strs columns,
-                   As<"bool"> header, Ints size, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+Source load_source(Files path, As<"Graph"> graph, As<"Path | Strs"> labels, Key target, Strs classes, Strs drop,
+                   Strs columns, As<"bool"> header, Ints size, LayoutName layout, Float scale, Floats mean,
+                   Floats deviation, bool bgr) {
   data::LoadOptions options{.labels = to_list(labels),
-                                  .drop = to_list(drop),
-                                  .target = target.is_none() ? std::nullopt : std::optional(to_name(target)),
-                                  .classes = to_strings(classes),
-                                  .images = to_image_options(size, layout, scale, mean, deviation, bgr),
-                                  .tables = to_table_options(header, columns)};
+                            .drop = to_list(drop),
+                            .target = target.is_none() ? std::nullopt : std::optional(to_name(target)),
+                            .classes = to_strings(classes),
+                            .images = to_image_options(size, layout, scale, mean, deviation, bgr),
+                            .tables = to_table_options(header, columns)};
   if (const std::optional<Graph> model = unless_none<Graph>(graph)) {
     options.names = keys_of(model->inputs());
     for (const auto& [name, output] : model->outputs()) options.names.push_back(name);
@@ -72,7 +78,8 @@ Source load_source(Files path, As<"Graph"> graph, As<"Path | Strs"> labels, Key 
   return data::load(files, options);
 }
 
-Array load_image(Path path, As<"Tensor | Graph | Shape"> like, Ints size, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+Array load_image(Path path, As<"Tensor | Graph | Shape"> like, Ints size, LayoutName layout, Float scale, Floats mean,
+                 Floats deviation, bool bgr) {
   const ImageOptions options = to_image_options(size, layout, scale, mean, deviation, bgr);
   Graph graph;
   Tensor input;
@@ -86,8 +93,8 @@ Array load_image(Path path, As<"Tensor | Graph | Shape"> like, Ints size, Layout
   return read_image(to_path(path), input, options);
 }
 
-Returns<"dict[Tensor, Array]"> load_feeds(const Graph& graph, Files path, Strs columns, As<"bool"> header,
-                                          Ints size, LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
+Returns<"dict[Tensor, Array]"> load_feeds(const Graph& graph, Files path, Strs columns, As<"bool"> header, Ints size,
+                                          LayoutName layout, Float scale, Floats mean, Floats deviation, bool bgr) {
   FeedOptions options{.files = to_files(path),
                       .images = to_image_options(size, layout, scale, mean, deviation, bgr),
                       .tables = to_table_options(header, columns)};
@@ -123,8 +130,8 @@ std::string to_name(nb::handle key) {
 
 void bind_data(nb::module_& module) {
   const auto with_images = [&](const char* name, auto function, const char* doc, const auto&... arguments) {
-    module.def(name, function, arguments..., optional("size"), optional("layout"), optional("scale"), "mean"_a = 0, "std"_a = 1,
-               "bgr"_a = false, doc);
+    module.def(name, function, arguments..., optional("size"), optional("layout"), optional("scale"), "mean"_a = 0,
+               "std"_a = 1, "bgr"_a = false, doc);
   };
   nb::class_<Source>(module, "Source", "Examples from files, which `fit` shares out among a graph's inputs.")
       .def("__len__", &Source::size)
@@ -135,8 +142,8 @@ void bind_data(nb::module_& module) {
   with_images(
       "load", load_source,
       "Reads an .npz, .npy or CSV file, a folder with a folder of images for each class, or a file for each input.",
-      "path"_a, optional("graph"), nb::kw_only(), optional("labels"), optional("target"), optional("classes"), optional("drop"),
-      optional("columns"), optional("header"));
+      "path"_a, optional("graph"), nb::kw_only(), optional("labels"), optional("target"), optional("classes"),
+      optional("drop"), optional("columns"), optional("header"));
   with_images("read_image", load_image,
               "A PNG or JPEG file as `(pixel * scale - mean) / std`, with pixel in [0, 1]. It is [height, width, "
               "channels], or has the layout, size and dtype of `like`, an input or a shape.",

@@ -37,7 +37,8 @@ Returns<"Diff | Any"> convert_model(nb::handle source, Path target, Str format, 
   if (is_loaded && loading.size() > 0)
     fail(Error::Kind::dtype, "convert takes {} only to load a source, and this is a graph",
          nb::str(loading.keys()).c_str());
-  const auto graph = from_python<Graph>(is_loaded ? nb::borrow(source) : nb::module_::import_("regraft").attr("load")(source, **loading));
+  const auto graph = from_python<Graph>(is_loaded ? nb::borrow(source)
+                                                  : nb::module_::import_("regraft").attr("load")(source, **loading));
   ConvertOptions options{.load = {.signature = unless_none<std::string>(loading.get("signature", nb::none()))},
                          .format = unless_none<std::string>(format),
                          .verify = verify,
@@ -48,7 +49,8 @@ Returns<"Diff | Any"> convert_model(nb::handle source, Path target, Str format, 
     options.outputs = to_named_tensors(graph, outputs, "outputs");
   } else if (!outputs.is_none()) {
     options.outputs.emplace();
-    for (const nb::object& key : one_or_many(outputs)) options.outputs->emplace_back(to_name(key), to_tensor(graph, key));
+    for (const nb::object& key : one_or_many(outputs))
+      options.outputs->emplace_back(to_name(key), to_tensor(graph, key));
   }
   if (!opset.is_none())
     options.opset = static_cast<int>(std::clamp<int64_t>(from_python<int64_t>(opset), INT32_MIN, INT32_MAX));

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "cli/parsing.h"
-#include "cli/terminal.h"
 #include "regraft/limits.h"
 #include "regraft/message.h"
 #include "regraft/named.h"

@@ -28,6 +28,11 @@ struct FeedArguments {
   data::TableOptions tables;
 };
 
+struct ModelAndFeeds {
+  ModelArguments model;
+  FeedArguments feeds;
+};
+
 struct InspectArguments {
   ModelArguments model;
   bool json = false;
@@ -37,16 +42,12 @@ struct InspectArguments {
   std::vector<std::string> highlight;
 };
 
-struct RunArguments {
-  ModelArguments model;
-  FeedArguments feeds;
+struct RunArguments : ModelAndFeeds {
   std::vector<std::string> fetches;
   std::optional<std::string> output;
 };
 
-struct GradArguments {
-  ModelArguments model;
-  FeedArguments feeds;
+struct GradArguments : ModelAndFeeds {
   std::optional<std::string> of;
   std::optional<std::string> index;
   std::vector<std::string> wrt;
@@ -57,41 +58,26 @@ struct GradArguments {
   ConvertOptions saving;
 };
 
-struct ConvertArguments {
-  ModelArguments model;
-  FeedArguments feeds;
+struct ConvertArguments : ModelAndFeeds {
   std::vector<std::string> fetches;
   std::string output;
   ConvertOptions saving;
 };
 
-struct DiffArguments {
-  ModelArguments model;
-  FeedArguments feeds;
+struct DiffArguments : ModelAndFeeds {
   std::vector<std::string> fetches;
   /// A model, or an .npz file.
   std::string other;
   DiffOptions options;
 };
 
-struct BenchArguments {
-  ModelArguments model;
-  FeedArguments feeds;
+struct BenchArguments : ModelAndFeeds {
   bool grad = false;
   std::vector<std::string> of;
   std::vector<std::string> wrt;
   std::optional<int64_t> memory_budget;
   double seconds = 1;
   size_t top = 10;
-};
-
-struct DataArguments {
-  /// Each is [NAME=]PATH.
-  std::vector<std::string> sources;
-  /// A file, an array's key, or a list of columns.
-  std::optional<std::string> labels;
-  /// A list of columns.
-  std::optional<std::string> drop;
 };
 
 struct OptimizerArguments {
@@ -106,10 +92,10 @@ struct OptimizerArguments {
   optim::StepOptions step = {.training = true};
 };
 
-struct TrainArguments {
-  ModelArguments model;
-  FeedArguments feeds;
-  DataArguments data;
+struct TrainArguments : ModelAndFeeds {
+  /// Each is [NAME=]PATH.
+  std::vector<std::string> sources;
+  data::LoadOptions loading;
   std::optional<std::string> validation_data;
   /// One of the command's own, or a tensor of the model.
   std::optional<std::string> loss;

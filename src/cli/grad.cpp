@@ -3,9 +3,8 @@
 #include <numeric>
 
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "cli/parsing.h"
-#include "cli/results.h"
-#include "cli/terminal.h"
 #include "regraft/message.h"
 #include "regraft/named.h"
 #include "regraft/ops.h"
@@ -87,8 +86,8 @@ Tensor objective(const Graph& graph, const std::optional<std::string>& index, co
   return ops::take(flat, ops::argmax(flat, 0));
 }
 
-void save_backward_pass(const Graph& graph, NamedTensors gradients, const GradArguments& arguments, const std::string& path,
-                        const Feeds& feeds) {
+void save_backward_pass(const Graph& graph, NamedTensors gradients, const GradArguments& arguments,
+                        const std::string& path, const Feeds& feeds) {
   for (auto& [name, gradient] : gradients)
     name = "grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0));
   ConvertOptions options = arguments.saving;

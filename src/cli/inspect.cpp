@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "cli/parsing.h"
-#include "cli/terminal.h"
 #include "regraft/message.h"
 
 namespace regraft::cli {

@@ -4,8 +4,8 @@
 #include <cstdio>
 
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "cli/parsing.h"
-#include "cli/terminal.h"
 #include "regraft/limits.h"
 #include "regraft/message.h"
 
@@ -15,19 +15,27 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kUsage = 2;
 
-/// Takes one value each time it is given, so that it never swallows MODEL.
+/// `type` stands for the value in the help. A list takes one value each time, so that it never swallows MODEL.
 template <class T>
-CLI::Option* add_repeated(CLI::App& command, const std::string& flags, std::vector<T>& values,
-                          const std::string& help) {
-  return command.add_option(flags, values, help)->allow_extra_args(false);
+CLI::Option* add(CLI::App& command, const char* flags, const char* type, T& value, const std::string& help,
+                 const CLI::Validator& check = {}) {
+  CLI::Option* option = nullptr;
+  if constexpr (requires { value.has_value(); }) {
+    using Given = typename T::value_type;
+    option = command.add_option_function<Given>(
+        flags, [&value](const Given& given) { value = given; }, help);
+  } else {
+    option = command.add_option(flags, value, help)->allow_extra_args(false);
+  }
+  return option->type_name(type)->check(check);
 }
 
-template <class T>
-CLI::Option* add_optional(CLI::App& command, const std::string& flags, std::optional<T>& value,
-                          const std::string& help) {
-  return command.add_option_function<T>(
-      flags, [&value](const T& given) { value = given; }, help);
+void add_off_flag(CLI::App& command, const char* flag, bool& turned_off, const char* help) {
+  command.add_flag_callback(
+      flag, [&turned_off] { turned_off = false; }, help);
 }
+
+CLI::Validator one_of(const std::vector<std::string>& words) { return CLI::IsMember(words).description(""); }
 
 /// A slip such as `-o model.onnx` then overwrites nothing.
 CLI::Validator ends_in(const std::vector<std::string>& extensions) {
@@ -81,21 +89,15 @@ void add_limit(CLI::App& command, const std::string& flag, int64_t Limits::*limi
 }
 
 void add_model_options(CLI::App& command, ModelArguments& model) {
-  command.add_option("MODEL", model.path, "An ONNX, TensorFlow or Keras file, or a SavedModel folder")
-      ->required()
-      ->type_name("");
+  add(command, "MODEL", "", model.path, "An ONNX, TensorFlow or Keras file, or a SavedModel folder")->required();
   command.add_option_function<int>("--threads", set_threads, "Default: REGRAFT_THREADS, or every core")
       ->type_name("N")
       ->check(number("a count of 1 or more", [](double count) { return count >= 1; }));
   command.option_defaults()->group("Loading");
-  add_repeated(command, "--shape", model.shapes, "Replace an input's declared shape: image=1,3,224,224")
-      ->type_name("NAME=SIZES");
-  add_optional(command, "--checkpoint", model.checkpoint, "TensorFlow weights; default: those beside the model")
-      ->type_name("PREFIX");
-  add_optional(command, "--signature", model.signature, "The TensorFlow signature to use")->type_name("KEY");
-  add_repeated(command, "--tag", model.tags, "The tags of the SavedModel's graph to use")
-      ->type_name("TAG")
-      ->delimiter(',');
+  add(command, "--shape", "NAME=SIZES", model.shapes, "Replace an input's declared shape: image=1,3,224,224");
+  add(command, "--checkpoint", "PREFIX", model.checkpoint, "TensorFlow weights; default: those beside the model");
+  add(command, "--signature", "KEY", model.signature, "The TensorFlow signature to use");
+  add(command, "--tag", "TAG", model.tags, "The tags of the SavedModel's graph to use")->delimiter(',');
   command.option_defaults()->group("Limits");
   add_limit(command, "--max-memory", &Limits::memory, parse_bytes, "For all arrays; default: 90% of the machine's");
   add_limit(command, "--max-nesting", &Limits::nesting, parse_count, "Of loops, branches and calls; default: 100");
@@ -104,13 +106,12 @@ void add_model_options(CLI::App& command, ModelArguments& model) {
 
 void add_feed_options(CLI::App& command, FeedArguments& feeds) {
   command.option_defaults()->group("Inputs");
-  add_optional(command, "--inputs", feeds.archive, "Arrays keyed by tensor name")->type_name("IN.npz");
-  add_repeated(command, "-i,--input", feeds.files, "A .npy, .npz, .png, .jpg or .csv file; one input needs no NAME")
-      ->type_name("[NAME=]FILE");
+  add(command, "--inputs", "IN.npz", feeds.archive, "Arrays keyed by tensor name");
+  add(command, "-i,--input", "[NAME=]FILE", feeds.files,
+      "A .npy, .npz, .png, .jpg or .csv file; one input needs no NAME");
 
   command.option_defaults()->group("Tables");
-  add_optional(command, "--columns", feeds.tables.columns, "Those to feed, in the model's order: names, 3,1,2 or 2-9")
-      ->type_name("A,B");
+  add(command, "--columns", "A,B", feeds.tables.columns, "Those to feed, in the model's order: names, 3,1,2 or 2-9");
   CLI::Option* header = command.add_flag_callback(
       "--header", [&feeds] { feeds.tables.header = true; }, "A first line such as 0,1,2 names the columns");
   command
@@ -121,17 +122,11 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
   data::ImageOptions& images = feeds.images;
   const CLI::Validator any_number = number("a number", [](double) { return true; });
   command.option_defaults()->group("Images, fed as (pixel * scale - mean) / std with pixel in [0, 1]");
-  add_optional(command, "--scale", images.scale, "Default: 1, or 255 for an integer input")
-      ->type_name("X")
-      ->check(any_number);
-  add_repeated(command, "--mean", images.mean, "One value, or one for each channel")
-      ->type_name("X[,X,X]")
-      ->delimiter(',')
-      ->check(any_number);
-  add_repeated(command, "--std", images.std, "One value, or one for each channel")
-      ->type_name("X[,X,X]")
-      ->delimiter(',')
-      ->check(number("a number above 0", [](double deviation) { return deviation > 0; }));
+  add(command, "--scale", "X", images.scale, "Default: 1, or 255 for an integer input", any_number);
+  add(command, "--mean", "X[,X,X]", images.mean, "One value, or one for each channel", any_number)->delimiter(',');
+  add(command, "--std", "X[,X,X]", images.std, "One value, or one for each channel",
+      number("a number above 0", [](double deviation) { return deviation > 0; }))
+      ->delimiter(',');
   command.add_flag("--bgr", images.bgr, "Feed blue first and red last");
   const auto set_layout = [&images](const std::string& name) {
     images.layout = name == "chw" ? data::Layout::channels_first : data::Layout::channels_last;
@@ -139,64 +134,50 @@ void add_feed_options(CLI::App& command, FeedArguments& feeds) {
   command
       .add_option_function<std::string>("--layout", set_layout, "Channels first or last, if the shape does not tell")
       ->type_name("chw|hwc")
-      ->check(CLI::IsMember({"chw", "hwc"}).description(""));
+      ->check(one_of({"chw", "hwc"}));
 }
 
 void add_fetch_option(CLI::App& command, std::vector<std::string>& fetches) {
-  add_repeated(command, "--fetch", fetches, "A tensor to take as an output; default: the model's own")
-      ->type_name("NAME");
+  add(command, "--fetch", "NAME", fetches, "A tensor to take as an output; default: the model's own");
 }
 
 void add_output_option(CLI::App& command, std::optional<std::string>& output) {
-  add_optional(command, "-o,--output", output, "Write the arrays, keyed by name, and print no summary; or one .npy")
-      ->type_name("OUT.npz")
-      ->check(ends_in({".npz", ".npy"}));
+  add(command, "-o,--output", "OUT.npz", output, "Write the arrays, keyed by name, and print no summary; or one .npy",
+      ends_in({".npz", ".npy"}));
 }
 
 template <class Options>
 void add_tolerances(CLI::App& command, Options& tolerances) {
-  add_optional(command, "--rtol", tolerances.rtol, "Error allowed, times the largest magnitude; float32: 1e-4")
-      ->type_name("X")
-      ->check(not_negative());
-  add_optional(command, "--atol", tolerances.atol, "Error allowed besides; float32: 1e-6")
-      ->type_name("X")
-      ->check(not_negative());
+  add(command, "--rtol", "X", tolerances.rtol, "Error allowed, times the largest magnitude; float32: 1e-4",
+      not_negative());
+  add(command, "--atol", "X", tolerances.atol, "Error allowed besides; float32: 1e-6", not_negative());
 }
 
 void add_save_options(CLI::App& command, ConvertOptions& saving) {
   command.option_defaults()->group("Saving");
-  add_optional(command, "--format", saving.format, "onnx, graphdef, metagraph, savedmodel or tensorboard")
-      ->type_name("FORMAT")
-      ->check(CLI::IsMember({"onnx", "graphdef", "metagraph", "savedmodel", "tensorboard"}).description(""));
-  add_optional(command, "--opset", saving.opset, "The ONNX opset to write")
-      ->type_name("N")
-      ->check(number("a whole number", [](double opset) { return opset == std::trunc(opset); }));
-  command.add_flag_callback(
-      "--no-verify", [&saving] { saving.verify = false; }, "Do not read the file back and compare it with its source");
+  add(command, "--format", "FORMAT", saving.format, "onnx, graphdef, metagraph, savedmodel or tensorboard",
+      one_of({"onnx", "graphdef", "metagraph", "savedmodel", "tensorboard"}));
+  add(command, "--opset", "N", saving.opset, "The ONNX opset to write",
+      number("a whole number", [](double opset) { return opset == std::trunc(opset); }));
+  add_off_flag(command, "--no-verify", saving.verify, "Do not read the file back and compare it with its source");
   add_tolerances(command, saving);
 }
 
-void add_inspect(CLI::App& app, InspectArguments& arguments) {
-  CLI::App& command =
-      *app.add_subcommand("inspect", "List a model's inputs, outputs, weights and ops, and what cannot run");
+void add_inspect_options(CLI::App& command, InspectArguments& arguments) {
   CLI::Option* json = command.add_flag("--json", arguments.json, "Print JSON");
   CLI::Option* dot = command.add_flag("--dot", arguments.dot, "Print a picture for Graphviz")->excludes(json);
-  command.add_option("--depth", arguments.depth, "Draw one box for the nodes whose names share N leading parts")
-      ->type_name("N")
-      ->check(CLI::Range(1, 1000).description(""))
+  add(command, "--depth", "N", arguments.depth, "Draw one box for the nodes whose names share N leading parts",
+      CLI::Range(1, 1000).description(""))
       ->needs(dot);
-  add_repeated(command, "--highlight", arguments.highlight, "Colour the nodes of an op, or whose names match")
-      ->type_name("OP|REGEX")
+  add(command, "--highlight", "OP|REGEX", arguments.highlight, "Colour the nodes of an op, or whose names match")
       ->needs(dot);
   add_model_options(command, arguments.model);
   command.footer(
       "Examples:\n  regraft inspect model.onnx --shape image=1,3,224,224\n"
       "  regraft inspect model.onnx --dot --highlight Conv | dot -Tsvg > model.svg");
-  command.callback([&arguments] { inspect(arguments); });
 }
 
-void add_run(CLI::App& app, RunArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("run", "Compute a model's outputs, or any of its tensors");
+void add_run_options(CLI::App& command, RunArguments& arguments) {
   add_fetch_option(command, arguments.fetches);
   add_output_option(command, arguments.output);
   add_model_options(command, arguments.model);
@@ -205,24 +186,17 @@ void add_run(CLI::App& app, RunArguments& arguments) {
       "Examples:\n"
       "  regraft run model.onnx --inputs in.npz -o out.npz\n"
       "  regraft run model.onnx -i cat.jpg --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225");
-  command.callback([&arguments] { run(arguments); });
 }
 
-void add_grad(CLI::App& app, GradArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("grad", "Compute the gradient of one tensor with respect to others");
-  add_optional(command, "--of", arguments.of, "The tensor whose sum is differentiated; default: the only output")
-      ->type_name("NAME");
-  add_optional(command, "--index", arguments.index, "One element in place of the sum: 281, 0,281 or max")
-      ->type_name("INDEX");
-  add_repeated(command, "--wrt", arguments.wrt, "An input, weight or inner tensor; default: the only float input")
-      ->type_name("NAME");
+void add_grad_options(CLI::App& command, GradArguments& arguments) {
+  add(command, "--of", "NAME", arguments.of, "The tensor whose sum is differentiated; default: the only output");
+  add(command, "--index", "INDEX", arguments.index, "One element in place of the sum: 281, 0,281 or max");
+  add(command, "--wrt", "NAME", arguments.wrt, "An input, weight or inner tensor; default: the only float input");
   add_output_option(command, arguments.output);
-  add_optional(command, "--picture", arguments.picture, "Draw the first gradient as a saliency map")
-      ->type_name("OUT.png")
-      ->check(ends_in({".png"}));
+  add(command, "--picture", "OUT.png", arguments.picture, "Draw the first gradient as a saliency map",
+      ends_in({".png"}));
   add_memory_budget(command, arguments.memory_budget);
-  add_optional(command, "--save", arguments.save, "Write a model that computes the gradients; needs no inputs")
-      ->type_name("BACKWARD.onnx");
+  add(command, "--save", "BACKWARD.onnx", arguments.save, "Write a model that computes the gradients; needs no inputs");
   add_model_options(command, arguments.model);
   add_save_options(command, arguments.saving);
   add_feed_options(command, arguments.feeds);
@@ -231,101 +205,74 @@ void add_grad(CLI::App& app, GradArguments& arguments) {
       "  regraft grad model.onnx -i cat.jpg --index max --picture saliency.png\n"
       "  regraft grad model.onnx --inputs in.npz --of loss --wrt x --wrt dense/kernel -o gradients.npz\n"
       "  regraft grad model.onnx --of energy --wrt positions --save forces.onnx");
-  command.callback([&arguments] { grad(arguments); });
 }
 
 CLI::Validator whole_count() {
   return number("a whole number of 1 or more", [](double value) { return value >= 1 && value == std::trunc(value); });
 }
 
-void add_count(CLI::App& command, const std::string& flag, std::optional<int64_t>& count, const std::string& help) {
-  add_optional(command, flag, count, help)->type_name("N")->check(whole_count());
+void add_count(CLI::App& command, const char* flag, std::optional<int64_t>& count, const std::string& help) {
+  add(command, flag, "N", count, help, whole_count());
 }
 
 void add_data_options(CLI::App& command, TrainArguments& arguments) {
   command.option_defaults()->group("Data");
-  add_repeated(command, "--data", arguments.data.sources, "An .npz, .npy or .csv file, or a folder of images by class")
-      ->type_name("[NAME=]PATH")
+  add(command, "--data", "[NAME=]PATH", arguments.sources, "An .npz, .npy or .csv file, or a folder of images by class")
       ->required();
-  add_optional(command, "--labels", arguments.data.labels, "A file, an array's key, or columns by name or from 1")
-      ->type_name("WHICH");
-  add_optional(command, "--drop", arguments.data.drop, "Columns to leave out, such as an id")->type_name("A,B");
+  add(command, "--labels", "WHICH", arguments.loading.labels, "A file, an array's key, or columns by name or from 1");
+  add(command, "--drop", "A,B", arguments.loading.drop, "Columns to leave out, such as an id");
   add_count(command, "--batch-size", arguments.fit.batch_size, "For each process; default: 32");
-  command.add_flag_callback(
-      "--no-shuffle", [&arguments] { arguments.fit.shuffle = false; }, "Keep the data's order");
-  command.add_option("--seed", arguments.fit.seed, "For the order, the split and dropout; default: 0")->type_name("N");
+  add_off_flag(command, "--no-shuffle", arguments.fit.shuffle, "Keep the data's order");
+  add(command, "--seed", "N", arguments.fit.seed, "For the order, the split and dropout; default: 0");
   CLI::Option* share =
-      command
-          .add_option("--validation", std::get<double>(arguments.fit.validation), "The share of examples to hold out")
-          ->type_name("X")
-          ->check(number("a number from 0 to below 1", [](double x) { return x >= 0 && x < 1; }));
-  add_optional(command, "--validation-data", arguments.validation_data, "Or examples of its own")
-      ->type_name("PATH")
-      ->excludes(share);
+      add(command, "--validation", "X", std::get<double>(arguments.fit.validation), "The share of examples to hold out",
+          number("a number from 0 to below 1", [](double x) { return x >= 0 && x < 1; }));
+  add(command, "--validation-data", "PATH", arguments.validation_data, "Or examples of its own")->excludes(share);
   add_count(command, "--validate-every", arguments.fit.validate_every, "In steps; default: each epoch");
 }
 
 void add_loss_options(CLI::App& command, TrainArguments& arguments) {
   command.option_defaults()->group("Loss");
-  add_optional(command, "--loss", arguments.loss, "mse, l1, huber, cross-entropy, sigmoid-cross-entropy, or a tensor")
-      ->type_name("LOSS");
-  add_optional(command, "--of", arguments.of, "The tensor to compare with the labels; default: the only output")
-      ->type_name("NAME");
-  add_optional(command, "--class-axis", arguments.objective.class_axis,
-               "For cross-entropy, where the labels do not tell")
-      ->type_name("N");
-  add_optional(command, "--ignore-index", arguments.objective.ignore_index, "The label that marks padding")
-      ->type_name("N");
-  add_optional(command, "--label-smoothing", arguments.objective.label_smoothing, "From 0 to 1")->type_name("X");
-  add_optional(command, "--train-op", arguments.train_op, "Run this step of the model's own")->type_name("NODE");
+  add(command, "--loss", "LOSS", arguments.loss, "mse, l1, huber, cross-entropy, sigmoid-cross-entropy, or a tensor");
+  add(command, "--of", "NAME", arguments.of, "The tensor to compare with the labels; default: the only output");
+  add(command, "--class-axis", "N", arguments.objective.class_axis, "For cross-entropy, where the labels do not tell");
+  add(command, "--ignore-index", "N", arguments.objective.ignore_index, "The label that marks padding");
+  add(command, "--label-smoothing", "X", arguments.objective.label_smoothing, "From 0 to 1");
+  add(command, "--train-op", "NODE", arguments.train_op, "Run this step of the model's own");
 }
 
 void add_optimizer_options(CLI::App& command, OptimizerArguments& optimizer) {
   const CLI::Validator positive = number("a number above 0", [](double value) { return value > 0; });
   command.option_defaults()->group("Optimizer");
-  add_optional(command, "--optimizer", optimizer.name, "sgd, adagrad, rmsprop, adam (the default) or adamw")
-      ->type_name("NAME")
-      ->check(CLI::IsMember({"sgd", "adagrad", "rmsprop", "adam", "adamw"}).description(""));
-  add_optional(command, "--lr", optimizer.rate, "Default: 0.001 for adam and adamw, else 0.01")
-      ->type_name("X")
-      ->check(not_negative());
-  add_optional(command, "--momentum", optimizer.momentum, "For sgd and rmsprop")->type_name("X")->check(not_negative());
-  add_optional(command, "--weight-decay", optimizer.weight_decay, "Default: 0.01 for adamw, else 0")
-      ->type_name("X")
-      ->check(not_negative());
-  add_optional(command, "--schedule", optimizer.schedule, "Fall to zero by the last step")
-      ->type_name("linear|cosine")
-      ->check(CLI::IsMember({"linear", "cosine"}).description(""));
+  add(command, "--optimizer", "NAME", optimizer.name, "sgd, adagrad, rmsprop, adam (the default) or adamw",
+      one_of({"sgd", "adagrad", "rmsprop", "adam", "adamw"}));
+  add(command, "--lr", "X", optimizer.rate, "Default: 0.001 for adam and adamw, else 0.01", not_negative());
+  add(command, "--momentum", "X", optimizer.momentum, "For sgd and rmsprop", not_negative());
+  add(command, "--weight-decay", "X", optimizer.weight_decay, "Default: 0.01 for adamw, else 0", not_negative());
+  add(command, "--schedule", "linear|cosine", optimizer.schedule, "Fall to zero by the last step",
+      one_of({"linear", "cosine"}));
   add_count(command, "--warm-up", optimizer.warm_up, "Rise over this many updates first");
-  add_optional(command, "--clip-norm", optimizer.step.clip_norm, "Of all gradients together")
-      ->type_name("X")
-      ->check(positive);
-  add_optional(command, "--clip-value", optimizer.step.clip_value, "Of each element")->type_name("X")->check(positive);
-  command.add_option("--accumulate", optimizer.step.accumulate, "Steps to each update")
-      ->type_name("N")
-      ->check(whole_count());
-  add_repeated(command, "--weights", optimizer.weights, "Train only these: a name, or a pattern such as 'head/*'")
-      ->type_name("PATTERN");
-  add_repeated(command, "--freeze", optimizer.freeze, "Do not train these")->type_name("PATTERN");
-  command.add_flag_callback(
-      "--no-training-mode", [&optimizer] { optimizer.step.training = false; },
-      "Leave dropout off and batch statistics as they are");
+  add(command, "--clip-norm", "X", optimizer.step.clip_norm, "Of all gradients together", positive);
+  add(command, "--clip-value", "X", optimizer.step.clip_value, "Of each element", positive);
+  add(command, "--accumulate", "N", optimizer.step.accumulate, "Steps to each update", whole_count());
+  add(command, "--weights", "PATTERN", optimizer.weights, "Train only these: a name, or a pattern such as 'head/*'");
+  add(command, "--freeze", "PATTERN", optimizer.freeze, "Do not train these");
+  add_off_flag(command, "--no-training-mode", optimizer.step.training,
+               "Leave dropout off and batch statistics as they are");
 }
 
-void add_train(CLI::App& app, TrainArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("train", "Train a model on data, and save the result");
+void add_train_options(CLI::App& command, TrainArguments& arguments) {
   train::FitOptions& fit = arguments.fit;
-  command.add_option("-o,--output", arguments.output, "The trained model: .onnx, .pb, .meta or a SavedModel folder")
-      ->required()
-      ->type_name("TRAINED");
+  add(command, "-o,--output", "TRAINED", arguments.output,
+      "The trained model: .onnx, .pb, .meta or a SavedModel folder")
+      ->required();
   add_count(command, "--steps", fit.steps, "Stop after this many batches");
   add_count(command, "--epochs", fit.epochs, "Or passes over the data; default: 1");
-  add_optional(command, "--logdir", fit.logdir, "Write scalars and the graph for TensorBoard")->type_name("FOLDER");
+  add(command, "--logdir", "FOLDER", fit.logdir, "Write scalars and the graph for TensorBoard");
   command.add_flag("--resume", fit.resume, "Carry on from the checkpoint");
-  add_optional(command, "--checkpoint-file", fit.checkpoint, "Default: TRAINED.checkpoint")->type_name("FILE");
+  add(command, "--checkpoint-file", "FILE", fit.checkpoint, "Default: TRAINED.checkpoint");
   add_count(command, "--checkpoint-every", fit.checkpoint_every, "In steps; default: each minute");
-  command.add_flag_callback(
-      "--no-progress", [&fit] { fit.progress = false; }, "Show no progress bar");
+  add_off_flag(command, "--no-progress", fit.progress, "Show no progress bar");
   add_memory_budget(command, fit.run.memory_budget);
   add_model_options(command, arguments.model);
   add_data_options(command, arguments);
@@ -336,17 +283,14 @@ void add_train(CLI::App& app, TrainArguments& arguments) {
       "Examples:\n"
       "  regraft train model.onnx --data data.npz --loss mse --optimizer sgd --lr 0.01 --steps 100 -o trained.onnx\n"
       "  mpirun -n 4 regraft train model.onnx --data photos --loss cross-entropy --epochs 5 -o trained.onnx");
-  command.callback([&arguments] { train_model(arguments); });
 }
 
-void add_convert(CLI::App& app, ConvertArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("convert", "Write a model in another format, and check the result");
+void add_convert_options(CLI::App& command, ConvertArguments& arguments) {
   add_fetch_option(command, arguments.fetches);
   add_model_options(command, arguments.model);
   command.option_defaults()->group("Options");
-  command.add_option("OUT", arguments.output, "A name ending in .onnx, .pb, .pbtxt or .meta, or a SavedModel folder")
-      ->required()
-      ->type_name("");
+  add(command, "OUT", "", arguments.output, "A name ending in .onnx, .pb, .pbtxt or .meta, or a SavedModel folder")
+      ->required();
   add_save_options(command, arguments.saving);
   add_feed_options(command, arguments.feeds);
   command.footer(
@@ -354,48 +298,44 @@ void add_convert(CLI::App& app, ConvertArguments& arguments) {
       "Examples:\n"
       "  regraft convert saved_model model.onnx --opset 17\n"
       "  regraft convert model.onnx saved_model --inputs in.npz");
-  command.callback([&arguments] { convert(arguments); });
 }
 
-void add_diff(CLI::App& app, DiffArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("diff", "Run two models, and name the first tensor that differs");
+void add_diff_options(CLI::App& command, DiffArguments& arguments) {
   add_fetch_option(command, arguments.fetches);
   command.add_flag("--outputs-only", arguments.options.outputs_only, "Leave inner tensors and weights out");
   add_tolerances(command, arguments.options);
   add_model_options(command, arguments.model);
   command.option_defaults()->group("Options");
-  command.add_option("OTHER", arguments.other, "Another model, or an .npz file of tensors that a runtime recorded")
-      ->required()
-      ->type_name("");
+  add(command, "OTHER", "", arguments.other, "Another model, or an .npz file of tensors that a runtime recorded")
+      ->required();
   add_feed_options(command, arguments.feeds);
   command.footer(
       "Two models run on generated values for the inputs that are not given. The exit status is 1 if they differ.\n\n"
       "Examples:\n"
       "  regraft diff model.pb model.onnx\n"
       "  regraft diff model.onnx recorded.npz --inputs in.npz");
-  command.callback([&arguments] { diff(arguments); });
 }
 
-void add_bench(CLI::App& app, BenchArguments& arguments) {
-  CLI::App& command = *app.add_subcommand("bench", "Measure a model's time and memory, by op");
+void add_bench_options(CLI::App& command, BenchArguments& arguments) {
   command.add_flag("--grad", arguments.grad, "Time the gradient of the sum of the outputs");
-  add_repeated(command, "--of", arguments.of, "A tensor to compute or differentiate; default: every output")
-      ->type_name("NAME");
-  add_repeated(command, "--wrt", arguments.wrt, "Implies --grad; default: every weight")->type_name("NAME");
+  add(command, "--of", "NAME", arguments.of, "A tensor to compute or differentiate; default: every output");
+  add(command, "--wrt", "NAME", arguments.wrt, "Implies --grad; default: every weight");
   add_memory_budget(command, arguments.memory_budget);
-  command.add_option("--seconds", arguments.seconds, "How long to keep running; default: 1")
-      ->type_name("X")
-      ->check(not_negative());
-  command.add_option("--top", arguments.top, "How many of the slowest nodes to list; default: 10")
-      ->type_name("N")
-      ->check(not_negative());
+  add(command, "--seconds", "X", arguments.seconds, "How long to keep running; default: 1", not_negative());
+  add(command, "--top", "N", arguments.top, "How many of the slowest nodes to list; default: 10", not_negative());
   add_model_options(command, arguments.model);
   add_feed_options(command, arguments.feeds);
   command.footer(
       "Inputs that are not given are made up. Examples:\n"
       "  regraft bench model.onnx --shape image=8,3,224,224\n"
       "  regraft bench model.onnx --grad --memory-budget 400MiB");
-  command.callback([&arguments] { bench(arguments); });
+}
+
+template <class Arguments>
+void add_command(CLI::App& app, const char* name, const char* help, void (*add_options)(CLI::App&, Arguments&),
+                 void (*carry_out)(const Arguments&)) {
+  const auto arguments = std::make_shared<Arguments>();
+  add_options(*app.add_subcommand(name, help)->callback([=] { carry_out(*arguments); }), *arguments);
 }
 
 void parse_and_run(int argc, char** argv) {
@@ -408,20 +348,14 @@ void parse_and_run(int argc, char** argv) {
   app.group("Commands");
   app.footer("'regraft COMMAND --help' lists a command's options. Exit status: 0, 1 for a failure, 2 for misuse.");
 
-  InspectArguments inspect_arguments;
-  RunArguments run_arguments;
-  GradArguments grad_arguments;
-  TrainArguments train_arguments;
-  ConvertArguments convert_arguments;
-  DiffArguments diff_arguments;
-  BenchArguments bench_arguments;
-  add_inspect(app, inspect_arguments);
-  add_run(app, run_arguments);
-  add_grad(app, grad_arguments);
-  add_train(app, train_arguments);
-  add_convert(app, convert_arguments);
-  add_diff(app, diff_arguments);
-  add_bench(app, bench_arguments);
+  add_command(app, "inspect", "List a model's inputs, outputs, weights and ops, and what cannot run",
+              add_inspect_options, inspect);
+  add_command(app, "run", "Compute a model's outputs, or any of its tensors", add_run_options, run);
+  add_command(app, "grad", "Compute the gradient of one tensor with respect to others", add_grad_options, grad);
+  add_command(app, "train", "Train a model on data, and save the result", add_train_options, train_model);
+  add_command(app, "convert", "Write a model in another format, and check the result", add_convert_options, convert);
+  add_command(app, "diff", "Run two models, and name the first tensor that differs", add_diff_options, diff);
+  add_command(app, "bench", "Measure a model's time and memory, by op", add_bench_options, bench);
 
   const auto usage_error = [&](const std::string& problem) {
     if (!app.get_subcommands().empty()) {

@@ -3,9 +3,7 @@
 #include <strings.h>
 
 #include <cctype>
-#include <charconv>
 #include <filesystem>
-#include <sstream>
 
 #include "regraft/named.h"
 
@@ -49,21 +47,6 @@ data::InputFile parse_file(const Graph& graph, const std::string& argument) {
 }
 
 }  // namespace
-
-std::vector<std::string> split_list(const std::string& list) {
-  // With a comma after each item, an empty last one counts.
-  std::istringstream stream(list.empty() ? "" : list + ",");
-  std::vector<std::string> items;
-  for (std::string item; std::getline(stream >> std::ws, item, ',');) items.push_back(item);
-  return items;
-}
-
-std::optional<int64_t> parse_integer(std::string_view digits) {
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  if (error != std::errc() || end != digits.data() + digits.size()) return std::nullopt;
-  return value;
-}
 
 bool has_extension(const std::string& path, const std::string& extension) {
   return strcasecmp(std::filesystem::path(path).extension().c_str(), extension.c_str()) == 0;

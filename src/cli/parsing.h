@@ -5,13 +5,10 @@
 #include <vector>
 
 #include "cli/commands.h"
+#include "regraft/text.h"
 
 // From the options that several commands share to what they stand for.
 namespace regraft::cli {
-
-/// Those of "1, 2,3".
-std::vector<std::string> split_list(const std::string& list);
-std::optional<int64_t> parse_integer(std::string_view digits);
 
 /// In any case of letters.
 bool has_extension(const std::string& path, const std::string& extension);

@@ -5,9 +5,8 @@
 #include <filesystem>
 #include <set>
 
+#include "cli/output.h"
 #include "cli/parsing.h"
-#include "cli/results.h"
-#include "cli/terminal.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"
 
@@ -99,7 +98,7 @@ Plan plan_for(const Graph& graph, const TrainArguments& arguments) {
     throw UsageError(
         "choose a loss with --loss: mse, l1, huber, cross-entropy, sigmoid-cross-entropy or a tensor's name");
   }
-  if (arguments.of || arguments.data.labels)
+  if (arguments.of || arguments.loading.labels)
     throw UsageError("--of and --labels do not apply to a loss of the model's own; give its inputs their data by name");
   const bool is_tuned = given.name || given.momentum || given.weight_decay || given.schedule || given.warm_up ||
                         !given.weights.empty() || !given.freeze.empty() || given.step.clip_norm ||
@@ -118,7 +117,7 @@ NamedTensors inputs_for_data(const Graph& graph, const Plan& plan, std::optional
 
   const auto is_scalar = [](const auto& input) {
     const PartialShape shape = input.second.shape();
-    return is_float(input.second.dtype()) && (shape == Dims() || shape == Dims{1});
+    return is_float(input.second.dtype()) && (shape == Dims() || shape == Dims(1, Dim(1)));
   };
   const auto scalars = std::ranges::count_if(wanted, is_scalar);
   if (rate && scalars != 1)
@@ -134,11 +133,10 @@ NamedTensors inputs_for_data(const Graph& graph, const Plan& plan, std::optional
 /// The model's own loss, or a new one, and the data for it.
 train::Objective objective_for(const Plan& plan, const NamedTensors& inputs, const std::vector<data::InputFile>& files,
                                const Feeds& feeds, const TrainArguments& arguments) {
-  data::LoadOptions loading{.labels = arguments.data.labels,
-                            .drop = arguments.data.drop,
-                            .names = keys_of(inputs),
-                            .images = arguments.feeds.images,
-                            .tables = arguments.feeds.tables};
+  data::LoadOptions loading = arguments.loading;
+  loading.images = arguments.feeds.images;
+  loading.tables = arguments.feeds.tables;
+  loading.names = keys_of(inputs);
   loading.names.push_back(plan.output.first);
   const data::Source source = data::load(files, loading);
   train::ObjectiveOptions options = arguments.objective;
@@ -195,7 +193,7 @@ void train_model(const TrainArguments& arguments) {
   const Plan plan = plan_for(graph, arguments);
 
   // The options for tables and for a folder's images are meant for the data, and not for what all batches share.
-  const std::vector<data::InputFile> files = parse_files(graph, arguments.data.sources);
+  const std::vector<data::InputFile> files = parse_files(graph, arguments.sources);
   FeedArguments fixed = arguments.feeds;
   fixed.tables.columns.reset();
   if (std::ranges::any_of(files, [](const auto& file) { return exists(file.path) && fs::is_directory(file.path); }))

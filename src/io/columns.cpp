@@ -1,13 +1,13 @@
-#include "io/columns.h"
-
+// Which columns of a table are the labels, and which feed each input.
 #include <algorithm>
 #include <set>
 #include <utility>
 
+#include "io/examples.h"
 #include "io/records.h"
 #include "regraft/message.h"
 #include "regraft/named.h"
-#include "regraft/notes.h"
+#include "regraft/text.h"
 
 namespace regraft::data {
 namespace {

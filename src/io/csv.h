@@ -1,11 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "io/csv_header.h"
 #include "regraft/array.h"
 
 namespace regraft::data {
@@ -21,6 +22,13 @@ struct Csv {
   std::map<size_t, std::string> faults = {};
   /// For each of those that is all words, those words in order. `numbers` has their positions.
   std::map<size_t, std::vector<std::string>> words = {};
+};
+
+struct CsvOptions {
+  /// Whether a first line that holds numbers names the columns.
+  std::optional<bool> header = {};
+  /// Whether the caller looks for a column of this name, which shows the line of names.
+  std::function<bool(std::string_view)> is_name = [](std::string_view) { return false; };
 };
 
 /// Reads a table as programs and spreadsheets save it: split by commas, semicolons, tabs, bars or spaces, with or

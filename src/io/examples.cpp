@@ -7,7 +7,7 @@
 
 #include "io/checksum.h"
 #include "io/file.h"
-#include "io/image_input.h"
+#include "io/image.h"
 #include "io/records.h"
 #include "regraft/message.h"
 
@@ -73,7 +73,7 @@ Array shaped_like(const Array& rows, const PartialShape& like) {
 }
 
 bool are_numbers(const std::vector<std::string>& classes) {
-  return std::ranges::all_of(classes, [](const std::string& name) { return parse_whole(name).has_value(); });
+  return std::ranges::all_of(classes, [](const std::string& name) { return parse_integer(name).has_value(); });
 }
 
 Array numbered_labels(const Examples& examples, const std::vector<std::string>& order) {
@@ -87,9 +87,9 @@ Array numbered_labels(const Examples& examples, const std::vector<std::string>& 
   Shape numbers = examples.labels.to_integers();
   for (int64_t& number : numbers) {
     const std::string& name = examples.classes[number];
-    if (order.empty() ? !parse_whole(name) : !positions.contains(name))
+    if (order.empty() ? !parse_integer(name) : !positions.contains(name))
       fail("the class {} of the data is none of those for training", quote(name));
-    number = order.empty() ? parse_whole(name).value_or(0) : positions.at(name);
+    number = order.empty() ? parse_integer(name).value_or(0) : positions.at(name);
   }
   return {numbers, examples.labels.shape()};
 }

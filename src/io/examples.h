@@ -1,9 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
-
+#include "io/table.h"
 #include "regraft/data.h"
 
 // Arrays that have a row for each example, and the inputs that they are for.
@@ -40,5 +41,18 @@ Array numbered_labels(const Examples& examples, const std::vector<std::string>& 
 
 /// The labels, if there are any, must be among the arrays by now.
 train::Dataset to_dataset(const Examples& examples, const ImageOptions& options);
+
+/// Shares the columns of a table among `wanted`, and adds them to `examples`.
+void add_table(Table table, const Wanted& wanted, const LoadOptions& options, Examples& examples);
+
+/// The words in the column of labels, if it is one of words.
+std::vector<std::string> classes_in(Table table, const LoadOptions& options);
+
+/// `feed_labels` moves them among the arrays: first those for training, and then any for validation.
+Datasets bind_examples(const Source& source, const std::optional<Source>& validation, const Wanted& wanted,
+                       const std::function<void(Examples&)>& feed_labels);
+
+/// LoadOptions::classes.
+const std::vector<std::string>& chosen_classes(const Source& source);
 
 }  // namespace regraft::data

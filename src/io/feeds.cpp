@@ -3,13 +3,11 @@
 
 #include "io/file.h"
 #include "io/image.h"
-#include "io/image_input.h"
-#include "io/npy.h"
-#include "io/npz.h"
+#include "io/numpy.h"
 #include "io/table.h"
 #include "regraft/message.h"
 #include "regraft/named.h"
-#include "regraft/notes.h"
+#include "regraft/text.h"
 
 namespace regraft::data {
 namespace {

@@ -8,7 +8,6 @@
 #include <unicode/unistr.h>
 
 #include <algorithm>
-#include <charconv>
 #include <climits>
 
 #include "regraft/message.h"
@@ -129,15 +128,6 @@ char delimiter_of(std::string_view text) {
   return best;
 }
 
-template <class T>
-std::optional<T> parse_all(std::string_view cell) {
-  if (cell.starts_with('+') && !cell.starts_with("+-")) cell.remove_prefix(1);
-  T value = 0;
-  const auto [end, error] = std::from_chars(cell.data(), cell.data() + cell.size(), value);
-  if (error != std::errc() || end != cell.data() + cell.size()) return std::nullopt;
-  return value;
-}
-
 }  // namespace
 
 Records read_records(std::string_view bytes) {
@@ -145,17 +135,15 @@ Records read_records(std::string_view bytes) {
   return Tokenizer(delimiter_of(text)).read(text);
 }
 
-std::optional<int64_t> parse_whole(std::string_view cell) { return parse_all<int64_t>(cell); }
-
 std::optional<double> parse_number(std::string_view cell, char decimal_mark) {
   if (cell.size() == 4 && strncasecmp(cell.data(), "true", 4) == 0) return 1;
   if (cell.size() == 5 && strncasecmp(cell.data(), "false", 5) == 0) return 0;
-  if (decimal_mark == '.') return parse_all<double>(cell);
+  if (decimal_mark == '.') return parse_as<double>(cell);
   // Beside decimal commas, a point would separate thousands.
   if (cell.find('.') != std::string_view::npos) return std::nullopt;
   std::string pointed(cell);
   std::ranges::replace(pointed, decimal_mark, '.');
-  return parse_all<double>(pointed);
+  return parse_as<double>(pointed);
 }
 
 bool is_number(std::string_view cell) { return parse_number(cell, '.') || parse_number(cell, ','); }

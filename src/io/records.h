@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "regraft/text.h"
+
 // From the bytes of a table to its cells, and what a cell looks like.
 namespace regraft::data {
 
@@ -34,7 +36,6 @@ struct Records {
 /// The cells are in UTF-8, with accents composed. Text in an older code page keeps its bytes.
 Records read_records(std::string_view bytes);
 
-std::optional<int64_t> parse_whole(std::string_view cell);
 /// `true` and `false` are 1 and 0.
 std::optional<double> parse_number(std::string_view cell, char decimal_mark);
 /// With either decimal mark.

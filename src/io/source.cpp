@@ -1,20 +1,17 @@
 // Reading the files of a dataset, and sharing what they hold among a graph's inputs.
-#include "io/source.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <unordered_set>
 #include <variant>
 
-#include "io/columns.h"
+#include "io/examples.h"
 #include "io/file.h"
-#include "io/npy.h"
-#include "io/npz.h"
+#include "io/numpy.h"
 #include "io/records.h"
 #include "io/safetensors.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"
-#include "regraft/notes.h"
+#include "regraft/text.h"
 
 namespace regraft::data {
 
@@ -266,7 +263,8 @@ Source load(const std::vector<InputFile>& files, const LoadOptions& options) {
   if (options.drop && std::ranges::none_of(source.files, is_table))
     throw UsageError("--drop names columns, but --data gives no table to share out");
   // A column that is not there should not wait for the training to begin.
-  if (const auto* table = std::get_if<Table>(&source.files[0].second); table && files.size() == 1 && !source.labels && options.labels)
+  if (const auto* table = std::get_if<Table>(&source.files[0].second);
+      table && files.size() == 1 && !source.labels && options.labels)
     about_file(files[0].path, [&] { classes_in(*table, options); });
   return Source(std::make_shared<Source::Impl>(std::move(source)));
 }
@@ -289,7 +287,7 @@ std::vector<std::string> Source::classes() const {
     if (const auto* table = std::get_if<Table>(&content)) found = classes_in(*table, impl_->options);
     if (!found.empty()) break;
   }
-  if (are_numbers(found)) std::ranges::stable_sort(found, {}, parse_whole);
+  if (are_numbers(found)) std::ranges::stable_sort(found, {}, parse_integer);
   return found;
 }
 

@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 #include <numeric>
-#include <sstream>
 
 #include "io/records.h"
 #include "regraft/inspect.h"
@@ -13,21 +12,12 @@
 namespace regraft::data {
 namespace {
 
-/// "1, 2,3" has three items.
-std::vector<std::string> split_list(const std::string& list) {
-  // With a comma after each item, an empty last one counts.
-  std::istringstream stream(list.empty() ? "" : list + ",");
-  std::vector<std::string> items;
-  for (std::string item; std::getline(stream >> std::ws, item, ',');) items.push_back(item);
-  return items;
-}
-
 /// `x_12` and `x[12]` are "x" and 12.
 std::pair<std::string, std::optional<int64_t>> split_number(std::string_view name) {
   if (name.ends_with(']')) name.remove_suffix(1);
   const size_t digits = name.find_last_not_of("0123456789") + 1;
   const std::string_view stem = name.substr(0, digits);
-  return {folded(stem.substr(0, stem.find_last_not_of("_[. ") + 1)), parse_whole(name.substr(digits))};
+  return {folded(stem.substr(0, stem.find_last_not_of("_[. ") + 1)), parse_integer(name.substr(digits))};
 }
 
 Csv decode_table(std::string_view bytes, const TableOptions& options, std::vector<std::string> sought) {
@@ -77,8 +67,8 @@ Columns Table::take_listed(const std::string& list) {
   Columns columns;
   for (const std::string& item : find(list) ? std::vector{list} : split_list(list)) {
     const size_t dash = item.find('-');
-    int64_t first = parse_whole(item.substr(0, dash)).value_or(0);
-    int64_t last = dash == std::string::npos ? first : parse_whole(item.substr(dash + 1)).value_or(0);
+    int64_t first = parse_integer(item.substr(0, dash)).value_or(0);
+    int64_t last = dash == std::string::npos ? first : parse_integer(item.substr(dash + 1)).value_or(0);
     if (const std::optional<size_t> named = find(item)) {
       const int64_t number = static_cast<int64_t>(*named) + 1;
       // Under the names 0, 1, 2 and so on, each number would stand for two columns.

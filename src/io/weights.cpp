@@ -8,8 +8,7 @@
 
 #include "io/checksum.h"
 #include "io/file.h"
-#include "io/npy.h"
-#include "io/npz.h"
+#include "io/numpy.h"
 #include "io/safetensors.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"

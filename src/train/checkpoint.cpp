@@ -1,13 +1,12 @@
 #include "train/checkpoint.h"
 
 #include <algorithm>
-#include <charconv>
 #include <unordered_map>
 
 #include "api/training.h"
 #include "io/checksum.h"
 #include "io/safetensors.h"
-#include "regraft/named.h"
+#include "regraft/text.h"
 
 namespace regraft::train {
 namespace {
@@ -87,12 +86,9 @@ class CheckpointReader : public data::SafetensorsReader {
 
  private:
   uint64_t number(const char* key) const {
-    if (!metadata().contains(key)) damaged();
-    const std::string& digits = metadata().at(key);
-    uint64_t value = 0;
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (error != std::errc() || end != digits.data() + digits.size()) damaged();
-    return value;
+    const auto value = parse_as<uint64_t>(metadata().contains(key) ? metadata().at(key) : "");
+    if (!value) damaged();
+    return *value;
   }
 
   std::string name_;

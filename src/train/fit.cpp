@@ -11,7 +11,7 @@
 #include "regraft/data.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"
-#include "regraft/notes.h"
+#include "regraft/text.h"
 #include "train/checkpoint.h"
 #include "train/progress.h"
 #include "train/stepper.h"

@@ -2,20 +2,19 @@
 #include <algorithm>
 #include <map>
 
+#include "io/examples.h"
 #include "io/records.h"
-#include "io/source.h"
 #include "ir/graph.h"
 #include "nn/regularization.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"
-#include "regraft/notes.h"
+#include "regraft/text.h"
 #include "train/classes.h"
 #include "train/logits.h"
 
 namespace regraft::train {
 namespace {
 
-using data::parse_whole;
 using data::shaped_like;
 
 /// `a` and `A` may well be two classes, but `cat` and `Cat.` hardly are.
@@ -151,8 +150,8 @@ void SupervisedLoss::number_classes(std::vector<std::string> classes) {
     fail("--loss {} tells two classes apart, but there are {}; use cross-entropy", name_, classes.size());
   const Dim outputs = class_axis_ ? output_dims()[*class_axis_] : Dim(2);
   const int64_t limit = outputs.is_static() ? outputs.size() : INT64_MAX;
-  if (are_numbers) std::ranges::stable_sort(classes, {}, parse_whole);
-  if (are_numbers && (!classifies || (parse_whole(classes[0]) >= 0 && parse_whole(classes.back()) < limit))) {
+  if (are_numbers) std::ranges::stable_sort(classes, {}, parse_integer);
+  if (are_numbers && (!classifies || (parse_integer(classes[0]) >= 0 && parse_integer(classes.back()) < limit))) {
     print_note(text("the {} classes are numbered as they are named: {}", classes.size(), quote_all(classes)));
     return;
   }

@@ -3,7 +3,7 @@
 
 #include "regraft/message.h"
 #include "regraft/train.h"
-#include "train/update.h"
+#include "train/step.h"
 
 namespace regraft::optim {
 namespace {

@@ -13,7 +13,6 @@
 #include "ops/state.h"
 #include "ops/training.h"
 #include "regraft/named.h"
-#include "train/update.h"
 #include "train/weights.h"
 
 namespace regraft::optim {

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "base/files.h"
-#include "regraft/notes.h"
+#include "regraft/text.h"
 
 namespace regraft {
 namespace {

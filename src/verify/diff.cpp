@@ -10,7 +10,6 @@
 #include "regraft/message.h"
 #include "regraft/named.h"
 #include "verify/compare.h"
-#include "verify/names.h"
 #include "verify/samples.h"
 
 namespace regraft {

@@ -11,8 +11,7 @@
 #include <utility>
 
 #include "io/csv.h"
-#include "io/npy.h"
-#include "io/npz.h"
+#include "io/numpy.h"
 
 namespace regraft::fuzz {
 namespace {
