@@ -573,5 +573,5 @@ REFUSED = [
 @pytest.mark.parametrize(("op", "arrays", "attributes", "error", "words"), REFUSED, ids=[row[4] for row in REFUSED])
 def test_refusals_name_the_file_the_node_and_the_op(op, arrays, attributes, error, words):
     message = refusal(*one_node(op, arrays, **attributes), error)
-    assert f"model.onnx: node 'it' ({op.rpartition('.')[2]}): " in message
+    assert f"<bytes>: node 'it' ({op.rpartition('.')[2]}): " in message
     assert words in message
