@@ -27,7 +27,7 @@ constinit const OpDef batch_norm_op{
     .name = "batch_norm", .kind = OpKind::structural, .expand = expand_layer, .differentiable = {0, 3, 4}};
 
 /// The result has the dtype of the first operand, and so do arrays of floats among the others.
-Tensor add_layer(const char* name, Tensor first, const std::vector<OptionalOperand>& others, BuildLayer build,
+Tensor add_layer(const char* name, Tensor first, const std::vector<OptionalOperand>& others, const BuildLayer& build,
                  const OpDef& op = layer_op) {
   check_operand(first);
   ir::Graph& graph = graph_of(first);
