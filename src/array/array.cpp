@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -10,6 +9,7 @@
 #include "array/memory_quota.h"
 #include "array/pool.h"
 #include "base/limits.h"
+#include "regraft/dim.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -67,11 +67,7 @@ Shape position_of(int64_t offset, const Shape& shape) {
   return position;
 }
 
-std::string to_string(const Shape& shape) {
-  std::string result = "[";
-  for (size_t i = 0; i < shape.size(); ++i) result += (i > 0 ? ", " : "") + std::to_string(shape[i]);
-  return result + "]";
-}
+std::string to_string(const Shape& shape) { return to_string(Dims(shape.begin(), shape.end())); }
 
 std::string to_string(const Array& array) { return to_string(array.dtype()) + to_string(array.shape()); }
 

@@ -48,4 +48,10 @@ decltype(auto) dispatch_width(DType dtype, Body&& body) {
   }
 }
 
+/// For sums and products, whose bits do not depend on whether an integer is signed.
+template <class Body>
+decltype(auto) dispatch_arithmetic(DType dtype, Body&& body) {
+  return is_float(dtype) ? dispatch_float(dtype, body) : dispatch_width(dtype, body);
+}
+
 }  // namespace regraft

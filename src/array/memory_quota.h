@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/save_and_restore.h"
+
 namespace regraft {
 
 /// While it lives, this thread may hold only so many more bytes in arrays than it did. It holds a run to its budget
@@ -10,35 +12,17 @@ namespace regraft {
 class MemoryQuota {
  public:
   /// `planned` bytes of the budget are spoken for.
-  MemoryQuota(int64_t budget, int64_t planned);
-  MemoryQuota(const MemoryQuota&) = delete;
-  MemoryQuota& operator=(const MemoryQuota&) = delete;
-  ~MemoryQuota();
+  MemoryQuota(int64_t budget, int64_t planned) : budget_(budget), used_(planned) {}
 
   /// What the thread allocates or frees during the life of one of these is not counted.
-  class Exemption {
-   public:
-    explicit Exemption(bool applies = true);
-    Exemption(const Exemption&) = delete;
-    Exemption& operator=(const Exemption&) = delete;
-    ~Exemption();
-
-   private:
-    MemoryQuota* suspended_;
+  struct Exemption : SaveAndRestore<MemoryQuota*> {
+    Exemption() : SaveAndRestore(current_, nullptr) {}
   };
 
   /// While one of these applies, the thread makes arrays but does not fill them, so they take next to no memory.
-  class DryRun {
-   public:
-    explicit DryRun(bool applies);
-    DryRun(const DryRun&) = delete;
-    DryRun& operator=(const DryRun&) = delete;
-    ~DryRun();
-
-    static bool applies();
-
-   private:
-    bool outer_;
+  struct DryRun : SaveAndRestore<bool> {
+    explicit DryRun(bool applies) : SaveAndRestore(is_dry_run_, applies) {}
+    static bool applies() { return is_dry_run_; }
   };
 
   /// The most that the new arrays have held at once, or would have held but for a DryRun.
@@ -49,11 +33,14 @@ class MemoryQuota {
   static void refund(size_t bytes, size_t touched);
 
  private:
+  static inline thread_local MemoryQuota* current_ = nullptr;
+  static inline thread_local bool is_dry_run_ = false;
+
   int64_t budget_;
   int64_t used_;
   int64_t held_ = 0;
   int64_t peak_ = 0;
-  MemoryQuota* outer_;
+  SaveAndRestore<MemoryQuota*> scope_{current_, this};
 };
 
 /// The error for a budget that is too small. `needed` is the smallest that will do, or else only a lower bound.

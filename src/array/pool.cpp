@@ -13,13 +13,11 @@ thread_local Pool::Scope* current_scope = nullptr;
 
 }  // namespace
 
-Pool::Scope::Scope(Pool* pool) : pool_(pool), outer_(std::exchange(current_scope, this)) {
+Pool::Scope::Scope(Pool* pool) : pool_(pool), current_(current_scope, this) {
   if (!pool) return;
   const std::lock_guard lock(pool->mutex_);
   live_before_ = pool->live_bytes_;
 }
-
-Pool::Scope::~Scope() { current_scope = outer_; }
 
 std::shared_ptr<void> Pool::obtain(size_t bytes, Allocate allocate) {
   if (bytes < kSmallestPooled || !current_scope || !current_scope->pool_) return allocate(bytes);

@@ -5,6 +5,8 @@
 #include <memory>
 #include <mutex>
 
+#include "base/save_and_restore.h"
+
 namespace regraft {
 
 /// Keeps the large arrays that a function's runs and callers have let go of, for its later runs. The system would take
@@ -19,16 +21,13 @@ class Pool : public std::enable_shared_from_this<Pool> {
   class Scope {
    public:
     explicit Scope(Pool* pool);
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope();
 
    private:
     friend class Pool;
 
     Pool* pool_;
     size_t live_before_ = 0;
-    Scope* outer_;
+    SaveAndRestore<Scope*> current_;
   };
 
   /// From the thread's pool if it has one and the size is worth it, and otherwise from `allocate`.

@@ -30,10 +30,17 @@ Dim quotient_of(const Dims& x) {
 
 Tensors piecewise_constant(const VjpArgs&) { return {}; }
 
+Tensors add_vjp(const VjpArgs& op) { return {op.grad(), op.grad()}; }
+Tensors subtract_vjp(const VjpArgs& op) { return {op.grad(), -op.grad()}; }
+Tensors negative_vjp(const VjpArgs& op) { return {-op.grad()}; }
+
 /// The gradient goes to the operand that won, and is halved at a tie.
-Tensors to_the_winner(const VjpArgs& op, Tensor first_loses, Tensor second_loses) {
-  const Tensor share = where(equal(op.input(0), op.input(1)), op.grad() * 0.5, op.grad());
-  return {where(first_loses, 0, share), where(second_loses, 0, share)};
+template <bool IsMaximum>
+Tensors extremum_vjp(const VjpArgs& op) {
+  const Tensor a = op.input(0);
+  const Tensor b = op.input(1);
+  const Tensor share = where(equal(a, b), op.grad() * 0.5, op.grad());
+  return {where(IsMaximum ? a < b : b < a, 0, share), where(IsMaximum ? b < a : a < b, 0, share)};
 }
 
 Tensors power_vjp(const VjpArgs& op) {
@@ -64,20 +71,8 @@ Tensor rounding(const OpDef& op, Tensor x) { return is_inexact(x.dtype()) ? emit
 
 }  // namespace
 
-constinit const OpDef add_op = arithmetic(
-    "add",
-    [](const VjpArgs& op) -> Tensors {
-      return {op.grad(), op.grad()};
-    },
-    each<sum_of>);
-
-constinit const OpDef subtract_op = arithmetic(
-    "subtract",
-    [](const VjpArgs& op) -> Tensors {
-      return {op.grad(), -op.grad()};
-    },
-    each<difference_of>);
-
+constinit const OpDef add_op = arithmetic("add", add_vjp, each<sum_of>);
+constinit const OpDef subtract_op = arithmetic("subtract", subtract_vjp, each<difference_of>);
 constinit const OpDef multiply_op = arithmetic("multiply", product_vjp, each<product_of>);
 constinit const OpDef divide_op = arithmetic("divide", quotient_vjp, each<quotient_of>);
 
@@ -87,21 +82,11 @@ constinit const OpDef fmod_op = arithmetic("fmod", [](const VjpArgs& op) -> Tens
 
 constinit const OpDef power_op = arithmetic("power", power_vjp);
 
-constinit const OpDef maximum_op = arithmetic(
-    "maximum",
-    [](const VjpArgs& op) { return to_the_winner(op, op.input(0) < op.input(1), op.input(1) < op.input(0)); },
-    each<larger_of>);
-
-constinit const OpDef minimum_op = arithmetic(
-    "minimum",
-    [](const VjpArgs& op) { return to_the_winner(op, op.input(1) < op.input(0), op.input(0) < op.input(1)); },
-    each<smaller_of>);
-
+constinit const OpDef maximum_op = arithmetic("maximum", extremum_vjp<true>, each<larger_of>);
+constinit const OpDef minimum_op = arithmetic("minimum", extremum_vjp<false>, each<smaller_of>);
 constinit const OpDef clip_op = arithmetic("clip", clip_vjp);
 
-constinit const OpDef negative_op = arithmetic(
-    "negative", [](const VjpArgs& op) -> Tensors { return {-op.grad()}; }, each<negative_of>);
-
+constinit const OpDef negative_op = arithmetic("negative", negative_vjp, each<negative_of>);
 constinit const OpDef abs_op{
     .name = "abs",
     .kind = OpKind::elementwise,

@@ -1,6 +1,6 @@
 #include "ops/indexing.h"
 
-#include "array/position.h"
+#include "array/index_math.h"
 #include "ops/shape.h"
 #include "ops/slicing.h"
 

@@ -17,7 +17,12 @@ Dim is_equal(const Dims& x) {
   return is_less(x[0], x[1]) == 1 || is_less(x[1], x[0]) == 1 ? Dim(0) : Dim::unknown();
 }
 
-constexpr OpDef comparison(std::string_view name, std::optional<Dims> (*elements)(const InferArgs&)) {
+Dim is_below(const Dims& x) { return is_less(x[0], x[1]); }
+Dim is_at_most(const Dims& x) { return is_less(x[0], x[1] + 1); }
+Dim selected(const Dims& x) { return x[0].is_static() ? x[x[0] == 0 ? 2 : 1] : Dim::unknown(); }
+
+template <Dim (*Compare)(const Dims&)>
+constexpr OpDef comparison(std::string_view name) {
   return {
       .name = name,
       .kind = OpKind::elementwise,
@@ -25,7 +30,7 @@ constexpr OpDef comparison(std::string_view name, std::optional<Dims> (*elements
         expect_same_dtype(op.input(0), op.input(1));
         return {broadcast_type(op, DType::boolean)};
       },
-      .elements = elements,
+      .elements = [](const InferArgs& op) { return map_elements(op, Compare); },
   };
 }
 
@@ -50,14 +55,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 }  // namespace
 
-constinit const OpDef equal_op = comparison("equal", [](const InferArgs& op) { return map_elements(op, is_equal); });
-
-constinit const OpDef less_op = comparison(
-    "less", [](const InferArgs& op) { return map_elements(op, [](const Dims& x) { return is_less(x[0], x[1]); }); });
-
-constinit const OpDef less_equal_op = comparison("less_equal", [](const InferArgs& op) {
-  return map_elements(op, [](const Dims& x) { return is_less(x[0], x[1] + 1); });
-});
+constinit const OpDef equal_op = comparison<is_equal>("equal");
+constinit const OpDef less_op = comparison<is_below>("less");
+constinit const OpDef less_equal_op = comparison<is_at_most>("less_equal");
 
 constinit const OpDef and_op = bitwise("bitwise_and");
 constinit const OpDef or_op = bitwise("bitwise_or");
@@ -76,11 +76,7 @@ constinit const OpDef where_op{
     .vjp = [](const VjpArgs& op) -> Tensors {
       return {{}, where(op.input(0), op.grad(), 0), where(op.input(0), 0, op.grad())};
     },
-    .elements =
-        [](const InferArgs& op) {
-          return map_elements(op,
-                              [](const Dims& x) { return x[0].is_static() ? x[x[0] == 0 ? 2 : 1] : Dim::unknown(); });
-        },
+    .elements = [](const InferArgs& op) { return map_elements(op, selected); },
 };
 
 constinit const OpDef cast_op{

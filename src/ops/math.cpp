@@ -15,7 +15,7 @@ using T = Tensor;
 
 /// A function of one float, where `Chain(gradient, rule(x, y))` is the gradient at an x whose value is y.
 template <auto Chain, class Rule>
-constexpr OpDef function(std::string_view name) {
+constexpr OpDef unary_op(std::string_view name) {
   return {
       .name = name,
       .kind = OpKind::elementwise,
@@ -26,15 +26,15 @@ constexpr OpDef function(std::string_view name) {
 
 template <class Rule>
 constexpr OpDef with_slope(std::string_view name, Rule /*rule*/) {
-  return function<scale_gradient, Rule>(name);
+  return unary_op<scale_gradient, Rule>(name);
 }
 
 template <class Rule>
 constexpr OpDef with_inverse_slope(std::string_view name, Rule /*rule*/) {
-  return function<divide_gradient, Rule>(name);
+  return unary_op<divide_gradient, Rule>(name);
 }
 
-Tensor erf_slope(Tensor x) { return 2 * std::numbers::inv_sqrtpi * exp(-square(x)); }
+Tensor erf_derivative(Tensor x) { return 2 * std::numbers::inv_sqrtpi * exp(-square(x)); }
 
 Tensor apply(const OpDef& op, Tensor x) { return emit(op, {to_float(x)}); }
 
@@ -93,8 +93,8 @@ constinit const OpDef exp_op = with_slope("exp", [](T, T y) { return y; });
 constinit const OpDef expm1_op = with_slope("expm1", [](T x, T) { return exp(x); });
 constinit const OpDef log1p_op = with_inverse_slope("log1p", [](T x, T) { return unless_overflowed(x + 1); });
 constinit const OpDef sigmoid_op = with_slope("sigmoid", [](T, T y) { return y * (1 - y); });
-constinit const OpDef erf_op = with_slope("erf", [](T x, T) { return erf_slope(x); });
-constinit const OpDef erfc_op = with_slope("erfc", [](T x, T) { return -erf_slope(x); });
+constinit const OpDef erf_op = with_slope("erf", [](T x, T) { return erf_derivative(x); });
+constinit const OpDef erfc_op = with_slope("erfc", [](T x, T) { return -erf_derivative(x); });
 constinit const OpDef sin_op = with_slope("sin", [](T x, T) { return cos(x); });
 constinit const OpDef cos_op = with_slope("cos", [](T x, T) { return -sin(x); });
 constinit const OpDef tan_op = with_slope("tan", [](T, T y) { return 1 + square(y); });

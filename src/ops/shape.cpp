@@ -63,18 +63,16 @@ Tensor tile_ranked(Tensor x, Tensor counts) {
 constinit const OpDef identity_op{
     .name = "identity",
     .kind = OpKind::structural,
-    .vjp =
-        [](const VjpArgs& op) {
-          Tensors grads;
-          for (int i = 0; i < op.count(); ++i) grads.push_back(op.grad(i));
-          return grads;
-        },
-    .expand =
-        [](const ir::Node&, const Tensors& inputs, Lowerer&) {
-          Tensors outputs;
-          for (const Tensor input : inputs) outputs.push_back(identity(input));
-          return outputs;
-        },
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      Tensors grads;
+      for (int i = 0; i < op.count(); ++i) grads.push_back(op.grad(i));
+      return grads;
+    },
+    .expand = [](const ir::Node&, const Tensors& inputs, Lowerer&) -> Tensors {
+      Tensors outputs;
+      for (const Tensor input : inputs) outputs.push_back(identity(input));
+      return outputs;
+    },
 };
 
 constinit const OpDef stop_gradient_op{

@@ -162,13 +162,12 @@ constinit const OpDef slice_add_op{
 constinit const OpDef concatenate_op{
     .name = "concatenate",
     .infer = infer_concatenate,
-    .vjp =
-        [](const VjpArgs& op) {
-          const int axis = op.params<OnAxis>().axis;
-          Tensors lengths;
-          for (const Tensor part : op.inputs()) lengths.push_back(dim_of(part, axis));
-          return cut(op.grad(), lengths, axis);
-        },
+    .vjp = [](const VjpArgs& op) -> Tensors {
+      const int axis = op.params<OnAxis>().axis;
+      Tensors lengths;
+      for (const Tensor part : op.inputs()) lengths.push_back(dim_of(part, axis));
+      return cut(op.grad(), lengths, axis);
+    },
     .elements = [](const InferArgs& op) -> std::optional<Dims> {
       Dims all;
       for (int i = 0; i < op.count(); ++i) std::ranges::copy(op.sizes(i), std::back_inserter(all));

@@ -32,8 +32,8 @@ struct Transposed {
 bool has_one_reader(Tensor x) { return x->users().size() == 1; }
 
 /// `convolution` with `sign` times the margins of `padding` added to its own. Axis i of its images is `axes[i]` there.
-std::optional<Convolution> widened(const ir::Node& convolution, Tensor images, Tensor weights, const ir::Node& padding,
-                                   const Axes& axes, int sign) {
+std::optional<Convolution> with_padding(const ir::Node& convolution, Tensor images, Tensor weights,
+                                        const ir::Node& padding, const Axes& axes, int sign) {
   if (!padding.input(1)->known() || !padding.input(2)->known() || number_in(padding.input(3)) != 0) return {};
   if (!images->type().is_static() || !weights->type().is_static()) return {};
   const auto spatial = [](Tensor x) {
@@ -56,24 +56,24 @@ std::optional<Convolution> widened(const ir::Node& convolution, Tensor images, T
   return how;
 }
 
-Tensors pad_inside(const ir::Node& node) {
+Tensors fold_padding(const ir::Node& node) {
   const Transposed images(node.input(0));
   const ir::Node* padding = images.source->produced_by(pad_op);
   if (!padding) return {};
   const Tensor weights = node.is(conv_op) ? node.input(1) : node.output();
-  const std::optional<Convolution> how = widened(node, node.input(0), weights, *padding, images.order, 1);
+  const std::optional<Convolution> how = with_padding(node, node.input(0), weights, *padding, images.order, 1);
   if (!how) return {};
   Tensors inputs = node.inputs();
   inputs[0] = transpose(padding->input(0), images.order);
   return {emit(*node.def, inputs, *how)};
 }
 
-Tensors crop_inside(const ir::Node& cropping) {
+Tensors fold_cropping(const ir::Node& cropping) {
   const Transposed whole(cropping.input(0));
   const ir::Node* node = whole.source->produced_by(conv_input_grad_op);
   if (!node || !has_one_reader(whole.source) || !has_one_reader(cropping.input(0))) return {};
   const Axes axes = inverse_permutation(whole.order);
-  const std::optional<Convolution> how = widened(*node, whole.source, node->input(1), cropping, axes, -1);
+  const std::optional<Convolution> how = with_padding(*node, whole.source, node->input(1), cropping, axes, -1);
   if (!how) return {};
   Shape shape;
   for (const int64_t axis : axes) shape.push_back(cropping.output()->type().dim(axis).size());
@@ -116,7 +116,7 @@ Tensor scaled_weights(Tensor weights, Tensor scale, Tensor images, int64_t axis)
                                                                            : Tensor();
 }
 
-Tensors scale_result_inside(const ir::Node& product) {
+Tensors fold_output_scale(const ir::Node& product) {
   for (const int side : {0, 1}) {
     const Tensor images = product.input(side);
     const Transposed result(images);
@@ -129,7 +129,7 @@ Tensors scale_result_inside(const ir::Node& product) {
   return {};
 }
 
-Tensors scale_gradient_inside(const ir::Node& node) {
+Tensors fold_gradient_scale(const ir::Node& node) {
   const Transposed gradient(node.input(0));
   const ir::Node* product = gradient.source->produced_by(multiply_op);
   if (!product) product = gradient.source->produced_by(strong_multiply_op);
@@ -146,10 +146,10 @@ Tensors scale_gradient_inside(const ir::Node& node) {
 }  // namespace
 
 Tensors absorb_into_convolution(const ir::Node& node) {
-  if (node.is(conv_op) || node.is(conv_weights_grad_op)) return pad_inside(node);
-  if (node.is(conv_input_grad_op)) return scale_gradient_inside(node);
-  if (node.is(multiply_op)) return scale_result_inside(node);
-  return node.is(pad_op) ? crop_inside(node) : Tensors{};
+  if (node.is(conv_op) || node.is(conv_weights_grad_op)) return fold_padding(node);
+  if (node.is(conv_input_grad_op)) return fold_gradient_scale(node);
+  if (node.is(multiply_op)) return fold_output_scale(node);
+  return node.is(pad_op) ? fold_cropping(node) : Tensors{};
 }
 
 }  // namespace regraft

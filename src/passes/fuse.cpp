@@ -16,12 +16,11 @@
 namespace regraft {
 namespace {
 
-constexpr size_t kLongestRecomputation = 8;
+constexpr size_t kLongestRematerialization = 8;
 
 bool is_fusable(const ir::Node& node) {
-  const auto is_static = [](Tensor tensor) { return tensor->type().is_static(); };
-  return node.def && node.def->kind == OpKind::elementwise && is_static(node.output()) &&
-         std::ranges::all_of(node.inputs(), is_static);
+  return node.def && node.def->kind == OpKind::elementwise && node.output()->type().is_static() &&
+         all_static(node.inputs());
 }
 
 bool reduces_rows(const ir::Node& node) {
@@ -36,21 +35,21 @@ bool reduces_rows(const ir::Node& node) {
 }
 
 /// Whether a value has to be in memory whatever is fused, because some other kind of op writes or reads it.
-bool is_stored_anyway(Tensor value) {
+bool is_materialized(Tensor value) {
   const auto can_share_its_loop = [&](const ir::Node* user) {
     return is_fusable(*user) && same_shape(user->output(), value);
   };
   return !is_fusable(value->producer()) || !std::ranges::all_of(value->users(), can_share_its_loop);
 }
 
-struct Group {
+struct FusionGroup {
   Shape shape;
   bool has_reduction = false;
   ir::Nodes members = {};
   bool open = true;
 
   /// Whether its members can share a loop with those of `other`, which compute an operand of theirs.
-  bool can_follow(const Group& other) const {
+  bool can_follow(const FusionGroup& other) const {
     const bool is_per_row = other.has_reduction && !has_reduction && shape.size() == other.shape.size() &&
                             shape.back() == 1 && std::equal(shape.begin(), shape.end() - 1, other.shape.begin());
     return (shape == other.shape || is_per_row) && members.size() + other.members.size() < kLargestFusion;
@@ -59,26 +58,26 @@ struct Group {
 
 /// Groups nodes as they come in the schedule. A group runs where its last member stood, so it can grow until a node
 /// outside it reads one of its values. That rule alone rules out cycles.
-class Grouping {
+class FusionPlanner {
  public:
-  explicit Grouping(IsCheap is_cheap) : is_cheap_(is_cheap) {}
+  explicit FusionPlanner(IsCheap is_cheap) : is_cheap_(is_cheap) {}
 
   void visit(ir::Node& node) {
     if (is_fusable(node)) {
       for (size_t i = 0; i < node.inputs().size(); ++i) {
         const Tensor input = node.input(i);
-        if (is_in_closed_group(input) && same_shape(input, node.output()) && is_worth_recomputing(input)) {
-          node.set_input(i, recompute(input, node));
+        if (is_in_closed_group(input) && same_shape(input, node.output()) && is_worth_rematerializing(input)) {
+          node.set_input(i, rematerialize(input, node));
         }
       }
     }
     join_or_close(node);
   }
 
-  const std::deque<Group>& groups() const { return groups_; }
+  const std::deque<FusionGroup>& groups() const { return groups_; }
 
  private:
-  Group* group_of(Tensor value) const {
+  FusionGroup* group_of(Tensor value) const {
     const auto found = group_of_.find(value);
     return found == group_of_.end() ? nullptr : found->second;
   }
@@ -86,11 +85,11 @@ class Grouping {
   bool is_in_closed_group(Tensor value) const { return group_of(value) && !group_of(value)->open; }
 
   void join_or_close(ir::Node& node) {
-    Group* own = nullptr;
-    if (is_fusable(node)) own = &groups_.emplace_back(Group{node.output()->type().static_shape()});
-    if (reduces_rows(node)) own = &groups_.emplace_back(Group{node.input(0)->type().static_shape(), true});
+    FusionGroup* own = nullptr;
+    if (is_fusable(node)) own = &groups_.emplace_back(FusionGroup{node.output()->type().static_shape()});
+    if (reduces_rows(node)) own = &groups_.emplace_back(FusionGroup{node.input(0)->type().static_shape(), true});
     for (const Tensor input : node.inputs()) {
-      Group* other = group_of(input);
+      FusionGroup* other = group_of(input);
       if (!other || other == own) continue;
       other->open &= own && own->can_follow(*other);
       if (!other->open) continue;
@@ -101,37 +100,37 @@ class Grouping {
     if (own) add(node, *own);
   }
 
-  void add(ir::Node& node, Group& group) {
+  void add(ir::Node& node, FusionGroup& group) {
     group.members.push_back(&node);
     group_of_[node.output()] = &group;
   }
 
   /// True if a few cheap ops give the value from one stored tensor of its size. A backward pass then reads that tensor
   /// alone, and not each step of an activation function.
-  bool is_worth_recomputing(Tensor value) const {
+  bool is_worth_rematerializing(Tensor value) const {
     std::unordered_set<Tensor> steps;
     std::unordered_set<Tensor> sources;
     for (Tensors pending{value}; !pending.empty();) {
       const Tensor next = pending.back();
       pending.pop_back();
       if (!same_shape(next, value)) continue;
-      if (is_stored_anyway(next) || !is_cheap_(*next->producer().def)) {
+      if (is_materialized(next) || !is_cheap_(*next->producer().def)) {
         sources.insert(next);
       } else if (steps.insert(next).second) {
         std::ranges::copy(next->producer().inputs(), std::back_inserter(pending));
       }
-      if (sources.size() > 1 || steps.size() > kLongestRecomputation) return false;
+      if (sources.size() > 1 || steps.size() > kLongestRematerialization) return false;
     }
     return !steps.empty();
   }
 
-  Tensor recompute(Tensor value, const ir::Node& reader) {
-    if (!same_shape(value, reader.output()) || is_stored_anyway(value) || !is_cheap_(*value->producer().def))
+  Tensor rematerialize(Tensor value, const ir::Node& reader) {
+    if (!same_shape(value, reader.output()) || is_materialized(value) || !is_cheap_(*value->producer().def))
       return value;
     if (const Tensor copy = latest_copy_[value]; copy && !is_in_closed_group(copy)) return copy;
     const ir::Node& original = value->producer();
     Tensors inputs;
-    for (const Tensor input : original.inputs()) inputs.push_back(recompute(input, reader));
+    for (const Tensor input : original.inputs()) inputs.push_back(rematerialize(input, reader));
     const CursorScope beside(reader);
     ir::Node& copy = emit_typed(reader.graph(), original, inputs, {value->facts()});
     join_or_close(copy);
@@ -139,8 +138,8 @@ class Grouping {
   }
 
   IsCheap is_cheap_;
-  std::deque<Group> groups_;
-  std::unordered_map<Tensor, Group*> group_of_;
+  std::deque<FusionGroup> groups_;
+  std::unordered_map<Tensor, FusionGroup*> group_of_;
   std::unordered_map<Tensor, Tensor> latest_copy_;
 };
 
@@ -214,14 +213,14 @@ Attributes Fused::describe() const {
 }
 
 void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap) {
-  Grouping grouping(is_cheap);
+  FusionPlanner planner(is_cheap);
   for (ir::Node* node : ir::live_nodes(graph)) {
     for (const ir::Region& region : node->regions) fuse_elementwise(*region.graph, is_cheap);
     check_interrupt();
-    grouping.visit(*node);
+    planner.visit(*node);
   }
   ir::remove_dead_nodes(graph);
-  for (const Group& group : grouping.groups()) replace_by_fused_node(group.members, group.shape);
+  for (const FusionGroup& group : planner.groups()) replace_by_fused_node(group.members, group.shape);
   ir::remove_dead_nodes(graph);
 }
 

@@ -43,7 +43,7 @@ struct Fused {
 /// Whether an elementwise op costs less per element than a trip to memory.
 using IsCheap = bool (*)(const OpDef&);
 
-/// The last pass: it computes cheap values again where that saves keeping them, so nothing may merge nodes afterwards.
+/// The last pass: it rematerialises cheap values where that saves keeping them, so no CSE may follow it.
 void fuse_elementwise(ir::Graph& graph, IsCheap is_cheap);
 
 }  // namespace regraft

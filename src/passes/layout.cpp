@@ -4,6 +4,7 @@
 
 #include "ir/order.h"
 #include "ops/all.h"
+#include "passes/patterns.h"
 
 namespace regraft {
 namespace {
@@ -43,10 +44,6 @@ Tensor convert(Tensor physical, const Layout& from, const Layout& to) {
   if (from == to) return physical;
   physical = reorder(from.block != 0 ? join_blocks(physical, from) : physical, from, to);
   return to.block != 0 ? cut_blocks(physical, to) : physical;
-}
-
-bool all_static(const Tensors& tensors) {
-  return std::ranges::all_of(tensors, [](Tensor tensor) { return tensor->type().is_static(); });
 }
 
 Tensors all_in_layout(const ir::Node& node, const Layouts& layouts, const Layout& layout) {

@@ -6,7 +6,7 @@
 #include "ir/graph.h"
 #include "regraft/ops.h"
 
-// Sinks transposes through the ops that do not care about the order of axes, until they cancel or have to be done.
+// Layout assignment: sinks transposes through the ops that allow it, until they cancel or have to be done.
 namespace regraft {
 
 /// How a tensor's axes are arranged in the tensor that really holds it.

@@ -10,91 +10,6 @@ namespace {
 
 using namespace ops;
 
-/// One node, whose operand `lead` has a layout that is not plain.
-class LayoutPropagation {
- public:
-  LayoutPropagation(const ir::Node& node, Layouts& layouts, size_t lead)
-      : node_(node), layouts_(layouts), layout_(layouts.layout_of(node.input(lead))), inputs_(node.inputs()) {
-    convert(lead);
-  }
-
-  bool run() {
-    if (node_.def->kind == OpKind::elementwise) return elementwise();
-    if (node_.is(broadcast_to_op) || node_.is(sum_to_op)) return keeps_rank() && to_shape();
-    if (node_.is(take_op)) return keeps_rank() && place(on_axis());
-    if (node_.is(softmax_op) || node_.is(log_softmax_op))
-      return !is_last(node_.params.as<OnAxis>().axis) && place(on_axis());
-    if (node_.is(standardize_op)) return standardizing();
-    if (node_.is(resize_op)) return resizing();
-    if (node_.is(squeeze_op)) return squeezing();
-    if (node_.is(expand_dims_op)) return expanding();
-    return false;
-  }
-
- private:
-  void convert(size_t input) { inputs_[input] = layouts_.in_layout(node_.input(input), layout_); }
-  bool keeps_rank() const { return node_.output().rank() == std::ssize(layout_.order); }
-  /// Runtimes are quickest along the last axis, so an op that works there stays there.
-  bool is_last(int64_t axis) const { return axis == std::ssize(layout_.order) - 1; }
-
-  Axes physical(Axes axes) const {
-    for (int64_t& axis : axes) axis = inverse_permutation(layout_.order)[axis];
-    return axes;
-  }
-  OnAxis on_axis() const { return {static_cast<int>(physical({node_.params.as<OnAxis>().axis})[0])}; }
-
-  bool place(Params params) const {
-    layouts_.place(node_.output(), emit(*node_.def, inputs_, std::move(params)), layout_);
-    return true;
-  }
-
-  bool elementwise() {
-    for (size_t i = 0; i < inputs_.size(); ++i) convert(i);
-    return place(node_.params);
-  }
-
-  bool to_shape() {
-    inputs_[1] = take(inputs_[1], Array(layout_.order));
-    return place(node_.params);
-  }
-
-  bool standardizing() const {
-    const auto& [axes, epsilon] = node_.params.as<Standardize>();
-    if (axes.empty() || axes == axis_range(axes[0], std::ssize(layout_.order))) return false;
-    return place(Standardize{normalize_axes(physical(axes), node_.output().rank()), epsilon});
-  }
-
-  bool resizing() const {
-    Resize how = node_.params.as<Resize>();
-    how.axes = physical(how.axes);
-    return place(how);
-  }
-
-  bool squeezing() {
-    const Axes& removed = node_.params.as<OnAxes>().axes;
-    const OnAxes params{normalize_axes(physical(removed), inputs_[0].rank())};
-    std::erase_if(layout_.order, [&](int64_t axis) { return std::ranges::binary_search(removed, axis); });
-    for (int64_t& axis : layout_.order) axis -= std::ranges::lower_bound(removed, axis) - removed.begin();
-    return place(params);
-  }
-
-  /// A new axis goes just before the one that follows it logically, as a spatial axis does, or else last.
-  bool expanding() {
-    const Axes& added = node_.params.as<OnAxes>().axes;
-    Axes& order = layout_.order;
-    for (const int64_t axis : added) {
-      for (int64_t& other : order) other += other >= axis ? 1 : 0;
-      order.insert(std::ranges::find(order, axis + 1), axis);
-    }
-    return place(OnAxes{normalize_axes(physical(added), node_.output().rank())});
-  }
-
-  const ir::Node& node_;
-  Layouts& layouts_;
-  Layout layout_;
-  Tensors inputs_;
-};
-
 /// The operand whose layout the result should follow.
 std::optional<size_t> lead_of(const ir::Node& node, const Layouts& layouts) {
   const auto is_permuted = [&](size_t i) { return !layouts.layout_of(node.input(i)).is_plain(); };
@@ -113,7 +28,60 @@ std::optional<size_t> lead_of(const ir::Node& node, const Layouts& layouts) {
 bool through_movement(const ir::Node& node, Layouts& layouts) {
   if (node.def->kind == OpKind::structural || node.inputs().empty()) return false;
   const std::optional<size_t> lead = lead_of(node, layouts);
-  return lead && LayoutPropagation(node, layouts, *lead).run();
+  if (!lead) return false;
+  Layout layout = layouts.layout_of(node.input(*lead));
+  Axes& order = layout.order;
+  const int rank = node.output().rank();
+  Tensors inputs = node.inputs();
+  inputs[*lead] = layouts.in_layout(inputs[*lead], layout);
+  const auto physical = [&](Axes axes) {
+    for (int64_t& axis : axes) axis = inverse_permutation(order)[axis];
+    return axes;
+  };
+  const auto place = [&](Params params) {
+    layouts.place(node.output(), emit(*node.def, inputs, std::move(params)), layout);
+    return true;
+  };
+
+  if (node.def->kind == OpKind::elementwise) {
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = layouts.in_layout(node.input(i), layout);
+    return place(node.params);
+  }
+  if (node.is(squeeze_op)) {
+    const Axes& removed = node.params.as<OnAxes>().axes;
+    const OnAxes params{normalize_axes(physical(removed), inputs[0].rank())};
+    std::erase_if(order, [&](int64_t axis) { return std::ranges::binary_search(removed, axis); });
+    for (int64_t& axis : order) axis -= std::ranges::lower_bound(removed, axis) - removed.begin();
+    return place(params);
+  }
+  if (node.is(expand_dims_op)) {
+    // A new axis goes just before the one that follows it logically, as a spatial axis does, or else last.
+    const Axes& added = node.params.as<OnAxes>().axes;
+    for (const int64_t axis : added) {
+      for (int64_t& other : order) other += other >= axis ? 1 : 0;
+      order.insert(std::ranges::find(order, axis + 1), axis);
+    }
+    return place(OnAxes{normalize_axes(physical(added), rank)});
+  }
+  if (rank != std::ssize(order)) return false;
+  if (node.is(broadcast_to_op) || node.is(sum_to_op)) {
+    inputs[1] = take(inputs[1], Array(order));
+    return place(node.params);
+  }
+  if (node.is(resize_op)) {
+    Resize how = node.params.as<Resize>();
+    how.axes = physical(how.axes);
+    return place(how);
+  }
+  // Runtimes are quickest along the last axes, so a softmax or a norm that works there stays there.
+  if (node.is(take_op) || node.is(softmax_op) || node.is(log_softmax_op)) {
+    const int axis = node.params.as<OnAxis>().axis;
+    return (node.is(take_op) || axis != rank - 1) && place(OnAxis{static_cast<int>(physical({axis})[0])});
+  }
+  if (!node.is(standardize_op)) return false;
+  const auto& [axes, epsilon] = node.params.as<Standardize>();
+  if (axes.empty() || axes == axis_range(axes[0], rank)) return false;
+  return place(Standardize{normalize_axes(physical(axes), rank), epsilon});
 }
 
 }  // namespace regraft

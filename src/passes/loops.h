@@ -5,7 +5,7 @@
 // Moves work across the borders of the regions of a lowered graph. Simplify afterwards.
 namespace regraft {
 
-/// Computes before a loop what every iteration would compute alike, provided that it cannot fail.
+/// Loop-invariant code motion (LICM), for the nodes that cannot fail.
 void hoist_invariants(ir::Graph& graph);
 
 /// A variable has one value for the whole run, so a region can read it itself, and then prepare it ahead of the run.

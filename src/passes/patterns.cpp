@@ -13,7 +13,7 @@ using namespace ops;
 
 bool only_rearranges(const ir::Node& node) { return node.def->kind == OpKind::view || node.is(transpose_op); }
 
-Tensor bare(Tensor x, Vectors vectors) {
+Tensor skip_reshapes(Tensor x, Vectors vectors) {
   while (vectors == Vectors::any_shape && is_vector(x) && only_rearranges(x->producer()) &&
          is_vector(x->producer().input(0))) {
     x = x->producer().input(0);
@@ -21,31 +21,24 @@ Tensor bare(Tensor x, Vectors vectors) {
   return x;
 }
 
-struct Factorizer {
-  /// The limit keeps a long chain with a match tried at every link from taking quadratic time.
-  static constexpr int kDeepest = 5;
-
-  void add(Tensor x, bool divides, int depth) {
-    x = bare(x, vectors);
-    const ir::Node& node = x->producer();
-    const bool opens = x != whole && depth < kDeepest;
-    if (const std::optional<double> number = number_in(x)) {
-      product.coefficient *= divides ? 1 / *number : *number;
-    } else if (opens && node.is(negative_op)) {
-      product.coefficient *= -1;
-      add(node.input(0), divides, depth + 1);
-    } else if (opens && (node.is(multiply_op) || node.is(divide_op))) {
-      add(node.input(0), divides, depth + 1);
-      add(node.input(1), divides != node.is(divide_op), depth + 1);
-    } else {
-      (divides ? product.divisors : product.factors).push_back(x);
-    }
+void add_factors(Product& product, Tensor x, bool divides, int depth, Tensor whole, Vectors vectors) {
+  // The limit keeps a long chain with a match tried at every link from taking quadratic time.
+  constexpr int kDeepest = 5;
+  x = skip_reshapes(x, vectors);
+  const ir::Node& node = x->producer();
+  const bool opens = x != whole && depth < kDeepest;
+  if (const std::optional<double> number = number_in(x)) {
+    product.coefficient *= divides ? 1 / *number : *number;
+  } else if (opens && node.is(negative_op)) {
+    product.coefficient *= -1;
+    add_factors(product, node.input(0), divides, depth + 1, whole, vectors);
+  } else if (opens && (node.is(multiply_op) || node.is(divide_op))) {
+    add_factors(product, node.input(0), divides, depth + 1, whole, vectors);
+    add_factors(product, node.input(1), divides != node.is(divide_op), depth + 1, whole, vectors);
+  } else {
+    (divides ? product.divisors : product.factors).push_back(x);
   }
-
-  Tensor whole;
-  Vectors vectors;
-  Product product = {};
-};
+}
 
 /// The `mean` of `sign * mean * slope`, or null.
 Tensor scaled_mean(Tensor term, Tensor slope, int sign, Vectors vectors) {
@@ -62,12 +55,12 @@ std::optional<Normalization> match_expanded(Tensor x, Tensor slope, Tensor shift
   Normalization norm{x, {}, deviation->variance, deviation->epsilon, {}, {}, {slope, shift}};
   if (!product.factors.empty()) norm.scale = product.factors[0];
 
-  slope = bare(slope, vectors);
-  const ir::Node& sum = bare(shift, vectors)->producer();
+  slope = skip_reshapes(slope, vectors);
+  const ir::Node& sum = skip_reshapes(shift, vectors)->producer();
   const auto try_term = [&](Tensor term, int sign, Tensor offset) {
     if (norm.mean) return;
     norm.mean = scaled_mean(term, slope, sign, vectors);
-    norm.offset = offset ? bare(offset, vectors) : offset;
+    norm.offset = offset ? skip_reshapes(offset, vectors) : offset;
   };
   if (sum.is(subtract_op)) try_term(sum.input(1), 1, sum.input(0));
   for (int side = 0; side < 2 && sum.is(add_op); ++side) try_term(sum.input(side), -1, sum.input(1 - side));
@@ -83,7 +76,7 @@ std::optional<Normalization> match_centred(const ir::Node& node, int side, Vecto
   Tensors others = product.factors;
   if (std::erase(others, centred->output()) != 1) return std::nullopt;
   return Normalization{centred->input(0),
-                       bare(centred->input(1), vectors),
+                       skip_reshapes(centred->input(1), vectors),
                        deviation->variance,
                        deviation->epsilon,
                        others.empty() ? Tensor() : others[0],
@@ -130,18 +123,18 @@ Tensor root_of_square(Tensor square) {
 }
 
 Product factorize(Tensor x, Tensor whole, Vectors vectors) {
-  Factorizer factorizer{whole, vectors};
-  factorizer.add(x, false, 0);
-  return factorizer.product;
+  Product product;
+  add_factors(product, x, false, 0, whole, vectors);
+  return product;
 }
 
 std::optional<Deviation> deviation_under(const Product& product, Vectors vectors) {
   if (product.coefficient != 1 || product.divisors.size() != 1) return std::nullopt;
   const ir::Node* root = product.divisors[0]->produced_by(sqrt_op);
-  const ir::Node* sum = root ? bare(root->input(0), vectors)->produced_by(add_op) : nullptr;
+  const ir::Node* sum = root ? skip_reshapes(root->input(0), vectors)->produced_by(add_op) : nullptr;
   for (int side = 0; sum && side < 2; ++side) {
     if (const auto epsilon = number_in(sum->input(side)))
-      return Deviation{bare(sum->input(1 - side), vectors), *epsilon};
+      return Deviation{skip_reshapes(sum->input(1 - side), vectors), *epsilon};
   }
   return std::nullopt;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -14,6 +15,10 @@ std::optional<double> number_in(Tensor x);
 std::optional<double> filling_of(Tensor x);
 
 inline bool same_shape(Tensor a, Tensor b) { return a->type().shape == b->type().shape; }
+inline bool all_static(const Tensors& tensors) {
+  return std::ranges::all_of(tensors, [](Tensor tensor) { return tensor->type().is_static(); });
+}
+
 /// Whether the sizes are static, and at most one of them is not 1.
 bool is_vector(Tensor x);
 /// `operand` with only the `axes` of `x`, if it has their whole size and is broadcast along all others. Else null.

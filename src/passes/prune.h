@@ -4,7 +4,7 @@
 
 namespace regraft {
 
-/// Removes from a lowered graph the nodes, loop variables, branch results and captures that nothing needs.
+/// Dead code elimination (DCE) on a lowered graph: of nodes, loop variables, branch results and captures.
 void prune(ir::Graph& graph);
 
 }  // namespace regraft

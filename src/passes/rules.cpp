@@ -74,10 +74,10 @@ Tensor drop_trivial_sum(const ir::Node& node) {
 
 /// An elementwise op broadcasts by itself, so an explicit broadcast moves past it, where it often vanishes.
 Tensor sink_broadcasts(const ir::Node& node) {
-  if (node.def->kind != OpKind::elementwise || !node.output()->type().is_static()) return {};
+  if (node.def->kind != OpKind::elementwise || !node.output()->type().is_static() || !all_static(node.inputs()))
+    return {};
   Tensors inputs = node.inputs();
   for (Tensor& input : inputs) {
-    if (!input->type().is_static()) return {};
     const ir::Node* broadcast = input->produced_by(broadcast_to_op);
     if (broadcast && broadcast->input(0)->type().is_static()) input = broadcast->input(0);
   }
@@ -99,12 +99,12 @@ Tensor drop_needless_broadcasts(const ir::Node& node) {
   return inputs == node.inputs() ? Tensor() : emit(*node.def, inputs, node.params);
 }
 
-/// `x op neutral` is x, and with `Commutes` so is `neutral op x`.
-template <int Neutral, bool Commutes>
-Tensor drop_neutral(const ir::Node& node) {
+/// `x op identity` is x, and with `Commutes` so is `identity op x`.
+template <int Identity, bool Commutes>
+Tensor drop_identity_operand(const ir::Node& node) {
   for (int side = Commutes ? 0 : 1; side < 2; ++side) {
     const Tensor other = node.input(1 - side);
-    if (filling_of(node.input(side)) == Neutral && same_shape(other, node.output())) return other;
+    if (filling_of(node.input(side)) == Identity && same_shape(other, node.output())) return other;
   }
   return {};
 }
@@ -116,13 +116,13 @@ bool is_regular(Tensor x) {
   return x->known() && std::ranges::all_of(x->known().to_doubles(), test);
 }
 
-/// Beside an ordinary number, a strong zero is like any other.
+/// Beside a finite operand that is not zero, a zero needs no guard against an infinite slope.
 template <auto Plain>
-Tensor weaken_zeros(const ir::Node& node) {
+Tensor drop_zero_guard(const ir::Node& node) {
   return std::ranges::any_of(node.inputs(), is_regular) ? Plain(node.input(0), node.input(1)) : Tensor();
 }
 
-Tensor multiply_out_power(const ir::Node& node) {
+Tensor reduce_power_strength(const ir::Node& node) {
   const Tensor x = node.input(0);
   const std::optional<double> exponent = number_in(node.input(1));
   if (!is_float(x.dtype()) || !same_shape(x, node.output())) return {};
@@ -139,7 +139,7 @@ bool swaps_last_axes(const ir::Node& transposition) {
   return std::ranges::is_sorted(order);
 }
 
-Tensor absorb_transposes(const ir::Node& node) {
+Tensor fold_transposes(const ir::Node& node) {
   Matmul how = node.params.as<Matmul>();
   const auto absorb = [](Tensor operand, bool& transposed) {
     const ir::Node* producer = operand->produced_by(transpose_op);
@@ -152,13 +152,12 @@ Tensor absorb_transposes(const ir::Node& node) {
   return how == node.params.as<Matmul>() ? Tensor() : matrix_product(a, b, how);
 }
 
-/// The transpose of a product is the product of the transposes, as in the gradient of a weight that is stored
-/// transposed.
+/// The transpose of a b is b^T a^T, as in the gradient of a weight that is stored transposed.
 Tensor transpose_inside_matmul(const ir::Node& node) {
-  const ir::Node* product = node.input(0)->produced_by(matmul_op);
-  if (!product || product->output()->users().size() > 1 || !swaps_last_axes(node)) return {};
-  const auto [transpose_a, transpose_b] = product->params.as<Matmul>();
-  return matrix_product(product->input(1), product->input(0), {!transpose_b, !transpose_a});
+  const ir::Node* matmul = node.input(0)->produced_by(matmul_op);
+  if (!matmul || matmul->output()->users().size() > 1 || !swaps_last_axes(node)) return {};
+  const auto [transpose_a, transpose_b] = matmul->params.as<Matmul>();
+  return matrix_product(matmul->input(1), matmul->input(0), {!transpose_b, !transpose_a});
 }
 
 Tensor drop_whole_slice(const ir::Node& node) {
@@ -181,8 +180,7 @@ Tensor join_added_slices(const ir::Node& node) {
     parts.emplace(resolve_slice(size, link->input(1)->known().to_integers()[0], kPastEnd, 1).start.size(),
                   link->input(3));
   }
-  if (base->produced_by(broadcast_to_op)) base = base->producer().input(0);
-  if (!base->known() || base->known() != Array::zeros(base.dtype(), base->known().shape())) return {};
+  if (filling_of(base) != 0) return {};
   std::vector<Operand> ordered;
   int64_t filled = 0;
   for (const auto& [start, part] : parts) {
@@ -244,16 +242,16 @@ constexpr Rule kRules[] = {
     {&sum_to_op, drop_if_same_shape},
     {&sum_to_op, resolve_sum_to},
     {&sum_op, drop_trivial_sum},
-    {&add_op, drop_neutral<0, true>},
-    {&subtract_op, drop_neutral<0, false>},
-    {&multiply_op, drop_neutral<1, true>},
-    {&divide_op, drop_neutral<1, false>},
-    {&scale_gradient_op, weaken_zeros<multiply>},
-    {&divide_gradient_op, weaken_zeros<divide>},
-    {&strong_multiply_op, weaken_zeros<multiply>},
-    {&power_op, drop_neutral<1, false>},
-    {&power_op, multiply_out_power},
-    {&matmul_op, absorb_transposes},
+    {&add_op, drop_identity_operand<0, true>},
+    {&subtract_op, drop_identity_operand<0, false>},
+    {&multiply_op, drop_identity_operand<1, true>},
+    {&divide_op, drop_identity_operand<1, false>},
+    {&scale_gradient_op, drop_zero_guard<multiply>},
+    {&divide_gradient_op, drop_zero_guard<divide>},
+    {&strong_multiply_op, drop_zero_guard<multiply>},
+    {&power_op, drop_identity_operand<1, false>},
+    {&power_op, reduce_power_strength},
+    {&matmul_op, fold_transposes},
     {&slice_op, drop_whole_slice},
     {&slice_add_op, join_added_slices},
     {&pad_op, drop_empty_padding},

@@ -1,6 +1,5 @@
 #include "passes/simplify.h"
 
-#include <algorithm>
 #include <string_view>
 #include <unordered_map>
 
@@ -56,7 +55,7 @@ class Simplifier {
     } else if (!node.regions.empty()) {
       for (const ir::Region& region : node.regions) Simplifier(*region.graph, target_).run();
     } else if (node.role != ir::Role::input && node.control_users().empty()) {
-      merge_with_twin(node);
+      eliminate_common_subexpression(node);
     }
   }
 
@@ -76,7 +75,7 @@ class Simplifier {
     return {};
   }
 
-  void merge_with_twin(ir::Node& node) {
+  void eliminate_common_subexpression(ir::Node& node) {
     const size_t hash = hash_of(node);
     for (auto [entry, end] = seen_.equal_range(hash); entry != end; ++entry) {
       if (!computes_the_same(*entry->second, node)) continue;

@@ -10,7 +10,7 @@ namespace regraft {
 /// Builds what replaces the outputs of a node, or declines by returning nothing.
 using Rewrite = std::function<Tensors(const ir::Node&)>;
 
-/// Folds constants, applies the algebraic rules, merges equal nodes and prunes, in all regions.
+/// Constant folding, the algebraic rules, CSE and DCE, in all regions.
 /// `target` is tried first on each node, those that rewrites make included.
 void simplify(ir::Graph& graph, const Rewrite& target = {});
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/rematerialize.h"
-
 namespace regraft {
 namespace {
 

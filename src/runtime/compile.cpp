@@ -6,6 +6,7 @@
 #include "ops/control_flow.h"
 #include "ops/indexing.h"
 #include "ops/state.h"
+#include "passes/patterns.h"
 #include "runtime/dynamic_call.h"
 #include "runtime/program.h"
 #include "runtime/tapes.h"
@@ -15,10 +16,9 @@ namespace {
 
 bool is_static(const ir::Node& node) {
   for (size_t i = 0; i < node.inputs().size(); ++i) {
-    if (!node.input(i)->type().is_static() || (node.def->shape_operands.contains(i) && !node.input(i)->known()))
-      return false;
+    if (node.def->shape_operands.contains(i) && !node.input(i)->known()) return false;
   }
-  return std::ranges::all_of(node.outputs(), [](Tensor output) { return output->type().is_static(); });
+  return all_static(node.inputs()) && all_static(node.outputs());
 }
 
 Step::Kind kind_of(const ir::Node& node) {
@@ -46,13 +46,13 @@ class Compiler {
   std::unique_ptr<Program> compile(const ir::Graph& region, size_t owned_parameters) {
     for (const Tensor parameter : region.parameters()) {
       const bool owned = program_->parameters.size() < owned_parameters;
-      program_->parameters.push_back(add_slot(parameter, owned ? Slot::Home::heap : Slot::Home::borrowed));
+      program_->parameters.push_back(add_slot(parameter, owned ? Slot::Storage::heap : Slot::Storage::borrowed));
     }
     for (const ir::Node* node : ir::live_nodes(region)) {
       if (node->is(constant_op)) {
-        program_->constants.emplace_back(add_slot(node->output(), Slot::Home::prepared), node->output()->known());
+        program_->constants.emplace_back(add_slot(node->output(), Slot::Storage::prepared), node->output()->known());
       } else if (node->is(variable_op)) {
-        program_->variables.emplace_back(add_slot(node->output(), Slot::Home::prepared), cells_.size());
+        program_->variables.emplace_back(add_slot(node->output(), Slot::Storage::prepared), cells_.size());
         cells_.push_back(node->cell);
       } else if (node->role != ir::Role::input) {
         add_step(*node);
@@ -64,18 +64,18 @@ class Compiler {
   }
 
  private:
-  int add_slot(Tensor value, Slot::Home home) {
+  int add_slot(Tensor value, Slot::Storage storage) {
     const Type& type = value->type();
-    Slot& slot = program_->slots.emplace_back(Slot{home, type.dtype});
+    Slot& slot = program_->slots.emplace_back(Slot{storage, type.dtype});
     if (type.is_static()) {
       slot.shape = type.static_shape();
       slot.bytes = element_count(slot.shape) * size_of(slot.dtype);
     }
-    slot.is_kept = !value->label.empty();
+    slot.is_checkpoint = !value->label.empty();
     return slot_of_[value] = static_cast<int>(program_->slots.size() - 1);
   }
 
-  bool is_prepared(int slot) const { return program_->slots[slot].home == Slot::Home::prepared; }
+  bool is_prepared(int slot) const { return program_->slots[slot].storage == Slot::Storage::prepared; }
 
   bool can_be_prepared(const Step& step) const {
     if (step.kind != Step::Kind::view && (step.kind != Step::Kind::kernel || !options_.prepares)) return false;
@@ -89,7 +89,7 @@ class Compiler {
   bool can_borrow_row(const Step& step) const {
     // Under a budget the steps are rescheduled, by rules that know only of kernels and views.
     if (step.kind != Step::Kind::kernel || !step.node->is(ops::take_op) || options_.finds_tapes) return false;
-    return program_->slots[step.inputs[0]].home == Slot::Home::borrowed && step.node->input(1).rank() == 0 &&
+    return program_->slots[step.inputs[0]].storage == Slot::Storage::borrowed && step.node->input(1).rank() == 0 &&
            step.node->params.as<ops::OnAxis>().axis == 0;
   }
 
@@ -110,10 +110,10 @@ class Compiler {
 
     const bool prepared = can_be_prepared(step);
     const bool plannable = step.kind == Step::Kind::kernel || step.kind == Step::Kind::view;
-    const Slot::Home unplanned = step.kind == Step::Kind::row ? Slot::Home::borrowed : Slot::Home::heap;
-    const Slot::Home in_the_run = plannable ? Slot::Home::arena : unplanned;
+    const Slot::Storage unplanned = step.kind == Step::Kind::row ? Slot::Storage::borrowed : Slot::Storage::heap;
+    const Slot::Storage in_the_run = plannable ? Slot::Storage::arena : unplanned;
     for (const Tensor output : node.outputs())
-      step.outputs.push_back(add_slot(output, prepared ? Slot::Home::prepared : in_the_run));
+      step.outputs.push_back(add_slot(output, prepared ? Slot::Storage::prepared : in_the_run));
     (prepared ? program_->preparation : program_->steps).push_back(std::move(step));
   }
 

@@ -12,7 +12,7 @@ namespace regraft {
 struct List : std::vector<Array> {
   using vector::vector;
   /// Set for a tape that was not kept. It makes the element at a position again.
-  std::function<Array(int64_t)> fill_hole;
+  std::function<Array(int64_t)> rematerialize;
 };
 
 /// What a slot holds during a run: a tensor or a list.

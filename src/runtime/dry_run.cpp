@@ -1,4 +1,3 @@
-#include "runtime/dry_run.h"
 
 #include <algorithm>
 #include <unordered_map>

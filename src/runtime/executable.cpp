@@ -1,19 +1,22 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <thread>
+#include <unordered_set>
 
 #include "array/memory_quota.h"
+#include "base/interrupt.h"
 #include "ops/state.h"
 #include "runtime/budget.h"
-#include "runtime/dry_run.h"
 #include "runtime/frame.h"
-#include "runtime/update_lock.h"
 
 namespace regraft {
 namespace {
 
 /// A dry run may take this much under any budget, so that even one of 0 is told what would do.
-constexpr int64_t kRoomForDryRun = int64_t{64} << 20;
+constexpr int64_t kDryRunBudget = int64_t{64} << 20;
 
 template <class Test>
 int64_t count_steps(Program& program, Test test) {
@@ -24,7 +27,7 @@ int64_t count_steps(Program& program, Test test) {
 
 /// Nothing if `work` runs out of memory.
 template <class Work>
-auto if_it_fits(Work work) -> std::optional<decltype(work())> {
+auto unless_out_of_memory(Work work) -> std::optional<decltype(work())> {
   try {
     return work();
   } catch (const Error& error) {
@@ -32,6 +35,78 @@ auto if_it_fits(Work work) -> std::optional<decltype(work())> {
     return std::nullopt;
   }
 }
+
+/// Held by a run that assigns to variables, from before it reads them. Runs that assign to the same one take turns, so
+/// no update is lost, and all others go on side by side.
+class UpdateLock {
+ public:
+  /// `cells` must outlive the lock.
+  explicit UpdateLock(const std::vector<std::shared_ptr<Cell>>& cells) : cells_(cells) {
+    if (cells.empty()) return;
+    auto& [mutex, released, held] = registry();
+    for (;; check_interrupt()) {
+      std::unique_lock lock(mutex);
+      const auto rival = std::ranges::find_if(held, [&](const UpdateLock* other) { return overlaps(*other); });
+      if (rival == held.end()) {
+        for (const auto& cell : cells) versions_.push_back(cell->version());
+        held.push_back(this);
+        return;
+      }
+      if ((*rival)->thread_ == thread_) fail("a step cannot run inside another that changes the same variables");
+      released.wait_for(lock, std::chrono::milliseconds(50));
+    }
+  }
+
+  UpdateLock(const UpdateLock&) = delete;
+  UpdateLock& operator=(const UpdateLock&) = delete;
+
+  ~UpdateLock() {
+    if (cells_.empty()) return;
+    const std::lock_guard lock(registry().mutex);
+    std::erase(registry().held, this);
+    registry().released.notify_all();
+  }
+
+  /// Stores a value in each cell. One that `Graph::assign` has set meanwhile keeps that, as if the run had come first.
+  void commit(std::span<const Datum> values) const {
+    if (cells_.empty()) return;
+    for (size_t i = 0; i < cells_.size(); ++i) {
+      const Array stored = cells_[i]->read();
+      if (stored.shape() != values[i].array.shape())
+        fail("cannot assign {} to a variable of {}", values[i].array, stored);
+    }
+    const std::unique_lock lock = hold_commits();
+    for (size_t i = 0; i < cells_.size(); ++i) {
+      if (cells_[i]->version() == versions_[i]) cells_[i]->write(values[i].array);
+    }
+  }
+
+  /// Lets a run read several variables without seeing half of a commit.
+  static std::unique_lock<std::mutex> hold_commits() { return std::unique_lock(registry().mutex); }
+
+ private:
+  struct Registry {
+    std::mutex mutex;
+    std::condition_variable released;
+    std::vector<const UpdateLock*> held;
+  };
+
+  /// Never destroyed, since threads may still be running at exit.
+  static Registry& registry() {
+    static auto* const only = new Registry;
+    return *only;
+  }
+
+  bool overlaps(const UpdateLock& other) const {
+    if (&cells_ == &other.cells_) return true;
+    const std::unordered_set<std::shared_ptr<Cell>> ours(cells_.begin(), cells_.end());
+    return std::ranges::any_of(other.cells_, [&](const std::shared_ptr<Cell>& cell) { return ours.contains(cell); });
+  }
+
+  const std::vector<std::shared_ptr<Cell>>& cells_;
+  std::vector<uint64_t> versions_;
+  std::thread::id thread_ = std::this_thread::get_id();
+};
 
 }  // namespace
 
@@ -41,7 +116,7 @@ struct Executable::Schedule {
   std::vector<std::shared_ptr<Cell>> read_cells;
   MemoryPlan plan;
   int64_t persistent_bytes = 0;
-  int64_t tape_room = 0;
+  int64_t tape_budget = 0;
 
   // Guarded by the executable's mutex.
   std::shared_ptr<const VariableSnapshot> snapshot;
@@ -85,7 +160,7 @@ Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backen
 
 Executable::~Executable() = default;
 
-std::shared_ptr<Executable::Schedule> Executable::make_schedule(std::optional<Shares> shares) const {
+std::shared_ptr<Executable::Schedule> Executable::make_schedule(std::optional<BudgetSplit> split) const {
   auto schedule = std::make_shared<Schedule>();
   std::unique_ptr<Program>& program = schedule->program;
   MemoryPlan& plan = schedule->plan;
@@ -98,7 +173,7 @@ std::shared_ptr<Executable::Schedule> Executable::make_schedule(std::optional<Sh
   if (!budget_) return schedule;
 
   // Until a run has shown better, half is left for the sizes that are not known yet.
-  const int64_t target = shares ? shares->straight_line : *budget_ / (plan.is_complete ? 1 : 2);
+  const int64_t target = split ? split->straight_line : *budget_ / (plan.is_complete ? 1 : 2);
   if (const int64_t unconstrained = plan.peak; unconstrained > target) {
     const double seconds = estimated_seconds(*program);
     schedule->read_cells.clear();
@@ -110,18 +185,19 @@ std::shared_ptr<Executable::Schedule> Executable::make_schedule(std::optional<Sh
   }
   schedule->persistent_bytes = footprint_of(*program).persistent;
   const int64_t taped_loops = count_steps(*program, [](const Step& step) { return !step.tapes.empty(); });
-  schedule->tape_room = (shares ? shares->tapes : (*budget_ - plan.peak) / 8 * 7) / std::max<int64_t>(taped_loops, 1);
+  schedule->tape_budget = (split ? split->tapes : (*budget_ - plan.peak) / 8 * 7) / std::max<int64_t>(taped_loops, 1);
   return schedule;
 }
 
-void Executable::reschedule(Shares shares) {
+void Executable::reschedule(BudgetSplit split) {
   const std::lock_guard lock(mutex_);
-  schedule_ = make_schedule(shares);
+  schedule_ = make_schedule(split);
 }
 
-std::optional<Executable::Shares> Executable::dry_run(const std::vector<Datum>& arguments, const KeySource& draw_key) {
+std::optional<Executable::BudgetSplit> Executable::dry_run(const std::vector<Datum>& arguments,
+                                                           const KeySource& draw_key) {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Schedule> leanest = make_schedule(Shares{0, 0});
+  const std::shared_ptr<Schedule> leanest = make_schedule(BudgetSplit{0, 0});
   const Run run{.backend = backend_,
                 .snapshot = leanest->read_variables(),
                 .draw_key = draw_key,
@@ -130,10 +206,10 @@ std::optional<Executable::Shares> Executable::dry_run(const std::vector<Datum>& 
   lock.unlock();
 
   const int64_t written = prepare_dry_run(*leanest->program);
-  const std::optional<int64_t> peak = if_it_fits([&] {
+  const std::optional<int64_t> peak = unless_out_of_memory([&] {
     Frame frame(*leanest->program);
     for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i) = arguments[i];
-    MemoryQuota quota(std::max(*budget_, kRoomForDryRun), written);
+    MemoryQuota quota(std::max(*budget_, kDryRunBudget), written);
     frame.execute(run);
     return quota.peak();
   });
@@ -141,7 +217,7 @@ std::optional<Executable::Shares> Executable::dry_run(const std::vector<Datum>& 
   const int64_t needed = std::max(leanest->plan.peak, leanest->persistent_bytes + *peak);
   if (needed > *budget_) refuse_budget(*budget_, needed, true);
   const int64_t half_of_the_rest = (*budget_ - needed) / 2;
-  return Shares{leanest->plan.peak + half_of_the_rest, half_of_the_rest};
+  return BudgetSplit{leanest->plan.peak + half_of_the_rest, half_of_the_rest};
 }
 
 MemoryPlan Executable::plan(const std::vector<Datum>& arguments) {
@@ -163,10 +239,10 @@ std::vector<Datum> Executable::run(const std::vector<Datum>& arguments, const Ke
     if (timings) timings->clear();
     return run_as_scheduled(arguments, same_key, timings);
   };
-  if (auto results = if_it_fits(attempt)) return std::move(*results);
-  if (const std::optional<Shares> shares = dry_run(arguments, same_key)) {
-    reschedule(*shares);
-    if (auto results = if_it_fits(attempt)) return std::move(*results);
+  if (auto results = unless_out_of_memory(attempt)) return std::move(*results);
+  if (const std::optional<BudgetSplit> split = dry_run(arguments, same_key)) {
+    reschedule(*split);
+    if (auto results = unless_out_of_memory(attempt)) return std::move(*results);
   }
   reschedule({0, 0});
   return attempt();
@@ -178,7 +254,7 @@ std::vector<Datum> Executable::run_as_scheduled(const std::vector<Datum>& argume
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Schedule> schedule = schedule_;
   if (budget_ && schedule->plan.peak > *budget_) refuse_budget(*budget_, schedule->plan.peak, false);
-  const Run run{backend_, schedule->read_variables(), draw_key, budget_.has_value(), schedule->tape_room, timings};
+  const Run run{backend_, schedule->read_variables(), draw_key, budget_.has_value(), schedule->tape_budget, timings};
   std::unique_ptr<Frame> frame;
   if (!schedule->idle_frames.empty()) {
     frame = std::move(schedule->idle_frames.back());

@@ -31,16 +31,16 @@ class Executable {
  private:
   struct Schedule;
   /// How a budget is divided. Where a part cannot do with its share, it takes the least that it can.
-  struct Shares {
+  struct BudgetSplit {
     int64_t straight_line;
     int64_t tapes;
   };
 
-  std::shared_ptr<Schedule> make_schedule(std::optional<Shares> shares) const;
-  void reschedule(Shares shares);
+  std::shared_ptr<Schedule> make_schedule(std::optional<BudgetSplit> split) const;
+  void reschedule(BudgetSplit split);
   std::vector<Datum> run_as_scheduled(const std::vector<Datum>& arguments, const KeySource& draw_key, Timings* timings);
   /// Refuses the budget if the leanest schedule would exceed it. Otherwise divides what that leaves, if it can tell.
-  std::optional<Shares> dry_run(const std::vector<Datum>& arguments, const KeySource& draw_key);
+  std::optional<BudgetSplit> dry_run(const std::vector<Datum>& arguments, const KeySource& draw_key);
 
   std::shared_ptr<ir::Graph> graph_;
   const Backend& backend_;

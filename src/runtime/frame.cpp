@@ -4,18 +4,17 @@
 #include <optional>
 #include <utility>
 
+#include "array/index_math.h"
 #include "array/memory_quota.h"
-#include "array/position.h"
 #include "base/interrupt.h"
 #include "ops/control_flow.h"
 #include "runtime/iteration_limit.h"
-#include "runtime/lists.h"
 #include "runtime/tapes.h"
 
 namespace regraft {
 namespace {
 
-/// VariableSnapshot the clock would add noticeably to a step that takes less than this many seconds.
+/// Reading the clock would add noticeably to a step that takes less than this many seconds.
 constexpr double kInstant = 3e-7;
 
 bool is_true(const Datum& datum) { return *static_cast<const uint8_t*>(datum.array.data()) != 0; }
@@ -30,13 +29,13 @@ Frame::Frame(const Program& program)
       movable_results_(program.results.size()) {
   for (size_t i = 0; i < slots_.size(); ++i) {
     const Slot& slot = program.slots[i];
-    if (slot.home != Slot::Home::arena) continue;
+    if (slot.storage != Slot::Storage::arena) continue;
     slots_[i].array = Array::view(arena_.values<uint8_t>().data() + slot.offset, slot.dtype, slot.shape);
   }
   std::vector<bool> taken_later(slots_.size());
   for (size_t i = program.results.size(); i-- > 0;) {
     const int slot = program.results[i];
-    movable_results_[i] = program.slots[slot].home == Slot::Home::heap && !taken_later[slot];
+    movable_results_[i] = program.slots[slot].storage == Slot::Storage::heap && !taken_later[slot];
     taken_later[slot] = true;
   }
 }
@@ -86,8 +85,9 @@ void Frame::execute(const Run& run) {
   for (const Step& step : program_.steps) {
     if (step.seconds > kInstant || step.kind == Step::Kind::dynamic) check_interrupt();
     try {
-      const MemoryQuota::Exemption result(run.has_budget && step.regions.empty() && !step.outputs.empty() &&
-                                          program_.slots[step.outputs[0]].is_fetched);
+      std::optional<MemoryQuota::Exemption> fetched;
+      if (run.has_budget && step.regions.empty() && !step.outputs.empty() && program_.slots[step.outputs[0]].is_fetched)
+        fetched.emplace();
       std::optional<MemoryQuota::DryRun> unfilled;
       if (run.is_dry_run) unfilled.emplace(step.is_skipped);
       run.timings ? run_timed(step, run) : run_step(step, run);
@@ -107,7 +107,7 @@ void Frame::run_step(const Step& step, const Run& run) {
     case Step::Kind::loop: return step.tapes.empty() ? run_loop(step, run) : run_taped_loop(step, run);
     case Step::Kind::branch: return run_branch(step, run);
     case Step::Kind::view:
-      if (const Slot& output = program_.slots[step.outputs[0]]; output.home == Slot::Home::heap) {
+      if (const Slot& output = program_.slots[step.outputs[0]]; output.storage == Slot::Storage::heap) {
         slots_[step.outputs[0]].array = slots_[step.inputs[0]].array.reshaped(output.shape);
       }
       return;
@@ -144,7 +144,7 @@ void Frame::run_kernel(const Step& step) {
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const Slot& slot = program_.slots[step.outputs[i]];
     Array& output = slots_[step.outputs[i]].array;
-    if (slot.home == Slot::Home::heap) {
+    if (slot.storage == Slot::Storage::heap) {
       Array* donor = step.donors[i] < 0 ? nullptr : &slots_[step.inputs[step.donors[i]]].array;
       output = donor && donor->is_sole_owner() ? std::move(*donor) : Array::empty(slot.dtype, slot.shape);
     }
@@ -201,7 +201,7 @@ void Frame::run_taped_loop(const Step& step, const Run& run) {
     body.run_iteration(iteration, variables, run);
     body.clear();
   };
-  const int64_t iterations = run_with_checkpoints({run_iteration, step.tapes, run.tape_room}, values);
+  const int64_t iterations = run_with_checkpoints({run_iteration, step.tapes, run.tape_budget}, values);
   values[0].array = Array::scalar(iterations);
   for (size_t i = 0; i < values.size(); ++i) slots_[step.outputs[i]] = std::move(values[i]).owned();
 }

@@ -61,4 +61,7 @@ class Frame {
   std::vector<Datum> operands_;
 };
 
+/// Carries out one of the list ops. A list that only `inputs` holds is changed in place. `adder` is for accumulating.
+Datum run_list_op(const ir::Node& node, std::vector<Datum>& inputs, const Backend& backend, DynamicCall& adder);
+
 }  // namespace regraft

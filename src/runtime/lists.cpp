@@ -1,11 +1,12 @@
-#include "runtime/lists.h"
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "array/memory_quota.h"
 #include "ops/elementwise.h"
 #include "ops/list.h"
+#include "runtime/frame.h"
 
 namespace regraft {
 namespace {
@@ -87,7 +88,7 @@ class ListOp {
   Array get() const {
     const size_t position = checked_range(list(), integer(inputs_[1]));
     if (list()[position]) return list()[position];
-    if (list().fill_hole) return list().fill_hole(static_cast<int64_t>(position));
+    if (list().rematerialize) return list().rematerialize(static_cast<int64_t>(position));
     const std::optional<Shape> shape = element_shape(2);
     if (!shape) fail("element {} of a list is read before it is written, and its shape is unknown", position);
     return (MemoryQuota::DryRun::applies() ? Array::empty : Array::zeros)(result_type().dtype, *shape);

@@ -1,34 +1,151 @@
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 
+#include "array/index_math.h"
+#include "base/interrupt.h"
 #include "ops/list.h"
-#include "runtime/arena.h"
 #include "runtime/program.h"
 
 namespace regraft {
 namespace {
 
-using Home = Slot::Home;
+using Storage = Slot::Storage;
+
+/// Whole cache lines, so that vectors are aligned and threads writing to different tensors never share one.
+size_t padded(size_t bytes) { return round_up(static_cast<int64_t>(bytes), 64); }
+
+/// Hands out offsets in a block whose size is settled at the end. Best fit, so freed and still cached memory is reused.
+class BestFitAllocator {
+ public:
+  size_t allocate(size_t bytes) {
+    bytes = padded(bytes);
+    if (bytes == 0) return 0;
+    if (const auto best = gaps_by_size_.lower_bound({bytes, 0}); best != gaps_by_size_.end()) {
+      const auto [room, offset] = *best;
+      remove_gap(gaps_by_offset_.find(offset));
+      add_gap(offset + bytes, room - bytes);
+      return offset;
+    }
+    size_t offset = size_;
+    if (!gaps_by_offset_.empty()) {
+      // A gap at the very end only needs extending.
+      const auto last = std::prev(gaps_by_offset_.end());
+      if (last->first + last->second == size_) {
+        offset = last->first;
+        remove_gap(last);
+      }
+    }
+    size_ = offset + bytes;
+    return offset;
+  }
+
+  void release(size_t offset, size_t bytes) {
+    bytes = padded(bytes);
+    if (bytes == 0) return;
+    if (const auto after = gaps_by_offset_.find(offset + bytes); after != gaps_by_offset_.end()) {
+      bytes += after->second;
+      remove_gap(after);
+    }
+    if (auto before = gaps_by_offset_.lower_bound(offset); before != gaps_by_offset_.begin()) {
+      if (--before; before->first + before->second == offset) {
+        offset = before->first;
+        bytes += before->second;
+        remove_gap(before);
+      }
+    }
+    add_gap(offset, bytes);
+  }
+
+  size_t size() const { return size_; }
+
+ private:
+  void add_gap(size_t offset, size_t bytes) {
+    if (bytes == 0) return;
+    gaps_by_offset_.emplace(offset, bytes);
+    gaps_by_size_.emplace(bytes, offset);
+  }
+
+  void remove_gap(std::map<size_t, size_t>::iterator gap) {
+    gaps_by_size_.erase({gap->second, gap->first});
+    gaps_by_offset_.erase(gap);
+  }
+
+  std::map<size_t, size_t> gaps_by_offset_;
+  std::set<std::pair<size_t, size_t>> gaps_by_size_;
+  size_t size_ = 0;
+};
+
+/// Memory that is in use from the step `first` to the step `last`.
+struct Block {
+  size_t bytes;
+  int first;
+  int last;
+  size_t* offset;
+};
+
+size_t pack_in_order(const std::vector<Block>& blocks) {
+  BestFitAllocator arena;
+  std::multimap<int, const Block*> by_end;
+  for (const Block& block : blocks) {
+    for (; !by_end.empty() && by_end.begin()->first < block.first; by_end.erase(by_end.begin())) {
+      arena.release(*by_end.begin()->second->offset, by_end.begin()->second->bytes);
+    }
+    *block.offset = arena.allocate(block.bytes);
+    by_end.emplace(block.last, &block);
+  }
+  return arena.size();
+}
+
+size_t pack_by_size(std::vector<Block> blocks) {
+  std::ranges::stable_sort(blocks, std::greater(), &Block::bytes);
+  std::vector<Block> by_offset;
+  size_t size = 0;
+  for (const Block& block : blocks) {
+    check_interrupt();
+    size_t offset = 0;
+    for (const Block& other : by_offset) {
+      if (other.last < block.first || other.first > block.last) continue;
+      if (offset + padded(block.bytes) <= *other.offset) break;
+      offset = std::max(offset, *other.offset + padded(other.bytes));
+    }
+    *block.offset = offset;
+    by_offset.insert(std::ranges::upper_bound(by_offset, offset, {}, [](const Block& other) { return *other.offset; }),
+                     block);
+    size = std::max(size, offset + padded(block.bytes));
+  }
+  return size;
+}
+
+/// Sets the offsets of blocks, which come in the order of `first`, and returns the size of their arena.
+size_t pack(const std::vector<Block>& blocks, Packing packing) {
+  constexpr size_t kMostPackedTightly = 10000;
+  const size_t in_order = pack_in_order(blocks);
+  if (packing == Packing::quick || blocks.size() > kMostPackedTightly) return in_order;
+  const size_t by_size = pack_by_size(blocks);
+  return by_size < in_order ? by_size : pack_in_order(blocks);
+}
 
 /// A buffer is one piece of memory: a slot, together with its views and with whatever later overwrites it in place.
-class Planner {
+class MemoryPlanner {
  public:
-  Planner(Program& program, const Backend& backend)
+  MemoryPlanner(Program& program, const Backend& backend)
       : program_(program), backend_(backend), buffer_of_(program.slots.size()), last_use_(program.slots.size(), -1) {
     std::iota(buffer_of_.begin(), buffer_of_.end(), 0);
   }
 
   void plan(Packing packing) {
-    find_lifetimes();
-    for (int time = 0; time < end_of_time(); ++time) choose_donors(program_.steps[time], time);
-    settle_homes();
+    compute_liveness();
+    for (int time = 0; time < step_count(); ++time) choose_donors(program_.steps[time], time);
+    assign_storage();
     assign_offsets(packing);
     measure_heap();
-    for (int time = 0; time < end_of_time(); ++time) note_last_uses(program_.steps[time], time);
+    for (int time = 0; time < step_count(); ++time) note_last_uses(program_.steps[time], time);
   }
 
  private:
-  int end_of_time() const { return static_cast<int>(program_.steps.size()); }
+  int step_count() const { return static_cast<int>(program_.steps.size()); }
   Slot& slot(int index) const { return program_.slots[index]; }
 
   int buffer_of(int index) {
@@ -36,14 +153,14 @@ class Planner {
     return index;
   }
 
-  void find_lifetimes() {
-    for (int time = 0; time < end_of_time(); ++time) {
+  void compute_liveness() {
+    for (int time = 0; time < step_count(); ++time) {
       const Step& step = program_.steps[time];
       for (const int input : step.inputs) last_use_[input] = time;
       for (const int output : step.outputs) last_use_[output] = time;
       if (step.node->def->kind == OpKind::view) buffer_of_[step.outputs[0]] = buffer_of(step.inputs[0]);
     }
-    for (const int result : program_.results) last_use_[result] = end_of_time();
+    for (const int result : program_.results) last_use_[result] = step_count();
     buffer_end_ = last_use_;
     for (int index = 0; index < std::ssize(last_use_); ++index) {
       buffer_end_[buffer_of(index)] = std::max(buffer_end_[buffer_of(index)], last_use_[index]);
@@ -55,8 +172,8 @@ class Planner {
 
     const auto shares_the_buffer = [&](int other) { return buffer_of(other) == buffer; };
     // A dynamic step gets its inputs as arrays, and one that lies in the arena is not its to keep.
-    const bool is_ours =
-        slot(buffer).home == Home::heap || (slot(buffer).home == Home::arena && step.kind == Step::Kind::kernel);
+    const bool is_ours = slot(buffer).storage == Storage::heap ||
+                         (slot(buffer).storage == Storage::arena && step.kind == Step::Kind::kernel);
     return is_ours && buffer_end_[buffer] == time && std::ranges::count_if(step.inputs, shares_the_buffer) == 1 &&
            std::ranges::count(step.donors, static_cast<int>(input)) == 0 &&
            can_overwrite(step, input, output, backend_);
@@ -78,9 +195,9 @@ class Planner {
 
   /// A buffer that outlives the run, or that a loop or a list takes over, goes on the heap so that it need not be
   /// copied.
-  void settle_homes() {
+  void assign_storage() {
     const auto escapes = [&](int index) {
-      if (Home& home = slot(buffer_of(index)).home; home == Home::arena) home = Home::heap;
+      if (Storage& storage = slot(buffer_of(index)).storage; storage == Storage::arena) storage = Storage::heap;
     };
     std::ranges::for_each(program_.results, escapes);
     for (const Step& step : program_.steps) {
@@ -91,19 +208,19 @@ class Planner {
     }
     for (const Step& step : program_.steps) {
       for (const int output : step.outputs) {
-        if (slot(output).home == Home::arena && slot(buffer_of(output)).home != Home::arena)
-          slot(output).home = Home::heap;
+        if (slot(output).storage == Storage::arena && slot(buffer_of(output)).storage != Storage::arena)
+          slot(output).storage = Storage::heap;
       }
     }
   }
 
   void assign_offsets(Packing packing) {
     std::vector<Block> blocks;
-    for (int time = 0; time < end_of_time(); ++time) {
+    for (int time = 0; time < step_count(); ++time) {
       Step& step = program_.steps[time];
       for (const int output : step.outputs) {
         Slot& own = slot(output);
-        if (own.home == Home::arena && buffer_of(output) == output)
+        if (own.storage == Storage::arena && buffer_of(output) == output)
           blocks.push_back({own.bytes, time, buffer_end_[output], &own.offset});
       }
       if (step.kernel && step.kernel->scratch_bytes > 0)
@@ -118,14 +235,14 @@ class Planner {
     for (const int result : program_.results) is_fetched[buffer_of(result)] = program_.is_outermost;
     for (int index = 0; index < std::ssize(is_fetched); ++index) slot(index).is_fetched = is_fetched[buffer_of(index)];
 
-    std::vector<int64_t> change(end_of_time() + 2);
+    std::vector<int64_t> change(step_count() + 2);
     const auto note = [&](int index, int time) {
-      if (slot(index).home != Home::heap || buffer_of(index) != index) return;
+      if (slot(index).storage != Storage::heap || buffer_of(index) != index) return;
       change[time] += slot(index).counted_bytes();
       change[std::max(buffer_end_[index], time) + 1] -= slot(index).counted_bytes();
     };
     for (const int parameter : program_.parameters) note(parameter, 0);
-    for (int time = 0; time < end_of_time(); ++time) {
+    for (int time = 0; time < step_count(); ++time) {
       for (const int output : program_.steps[time].outputs) note(output, time);
     }
     std::partial_sum(change.begin(), change.end(), change.begin());
@@ -133,7 +250,7 @@ class Planner {
   }
 
   void note_last_uses(Step& step, int time) {
-    const auto ends_here = [&](int index) { return slot(index).home == Home::heap && last_use_[index] == time; };
+    const auto ends_here = [&](int index) { return slot(index).storage == Storage::heap && last_use_[index] == time; };
     // A slot that is read twice must stay until the step is over.
     for (const int input : step.inputs)
       step.last_use.push_back(ends_here(input) && std::ranges::count(step.inputs, input) == 1);
@@ -151,7 +268,9 @@ class Planner {
 
 }  // namespace
 
-void plan_memory(Program& program, const Backend& backend, Packing packing) { Planner(program, backend).plan(packing); }
+void plan_memory(Program& program, const Backend& backend, Packing packing) {
+  MemoryPlanner(program, backend).plan(packing);
+}
 
 bool can_overwrite(const Step& step, size_t input, size_t output, const Backend& backend) {
   const Type& from = step.node->input(input)->type();

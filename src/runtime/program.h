@@ -4,7 +4,6 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/arena.h"
 #include "runtime/backend.h"
 
 // A compiled region: steps in order, over numbered slots whose memory has been planned.
@@ -13,7 +12,7 @@ namespace regraft {
 struct Program;
 
 struct Slot {
-  enum class Home : uint8_t {
+  enum class Storage : uint8_t {
     /// At a fixed offset in the frame's arena.
     arena,
     /// Owned by the slot from the step that makes it until its last use: a result, a loop variable, a list, or a tensor
@@ -25,18 +24,18 @@ struct Slot {
     borrowed,
   };
 
-  Home home = Home::arena;
+  Storage storage = Storage::arena;
   DType dtype = DType::unknown;
   /// Only if the type is static.
   Shape shape = {};
   size_t bytes = 0;
   size_t offset = 0;
   /// The user has asked that it is never dropped and computed again.
-  bool is_kept = false;
+  bool is_checkpoint = false;
   /// Its memory ends up as a result of the whole run.
   bool is_fetched = false;
 
-  bool is_owned() const { return home == Home::arena || home == Home::heap; }
+  bool is_owned() const { return storage == Storage::arena || storage == Storage::heap; }
   /// What it takes of a memory budget, as far as that is known.
   int64_t counted_bytes() const { return is_owned() && !is_fetched ? static_cast<int64_t>(bytes) : 0; }
 };
@@ -122,6 +121,13 @@ struct CompileOptions {
 /// Schedules an optimised graph and makes its kernels. The cells of the variables that it reads are added to `cells`.
 std::unique_ptr<Program> compile_program(const ir::Graph& graph, const Backend& backend, const CompileOptions& options,
                                          std::vector<std::shared_ptr<Cell>>& cells);
+
+enum class Packing : uint8_t {
+  /// In one pass, and reusing memory that is still in the cache.
+  quick,
+  /// Also tries placing the largest blocks first, which leaves fewer gaps but takes quadratic time.
+  tight,
+};
 
 /// Decides where each slot of one region lives, what is done in place, and when memory is released.
 void plan_memory(Program& program, const Backend& backend, Packing packing);

@@ -1,8 +1,6 @@
-// Plays the schedule through, as a cache of values. When memory runs out, the value to go is the one that is cheapest
-// to bring back for the bytes that it frees and for how long. Its cost includes the dropped values around it, which
-// spreads what is kept evenly along a chain, with no notion of a layer.
-#include "runtime/rematerialize.h"
-
+// Rematerialisation, by simulating the schedule with memory as a cache. When that is full, it evicts the value that is
+// cheapest to recompute for the bytes that it frees and for how long. The cost includes the evicted values around it,
+// which spreads the checkpoints evenly along a chain, with no notion of a layer.
 #include <algorithm>
 #include <limits>
 #include <optional>
@@ -11,6 +9,7 @@
 #include <utility>
 
 #include "base/interrupt.h"
+#include "runtime/budget.h"
 
 namespace regraft {
 namespace {
@@ -18,7 +17,7 @@ namespace {
 constexpr int kNever = std::numeric_limits<int>::max();
 /// The steps of a new schedule, for each of the old one.
 constexpr size_t kMostRepeats = 12;
-/// Bounds the time spent on pricing one value.
+/// Bounds the time spent on scoring one value.
 constexpr size_t kLargestNeighbourhood = 256;
 
 /// A piece of memory: a slot of the original schedule, with all its views.
@@ -34,18 +33,18 @@ struct Buffer {
   /// The slot that holds it now, or -1.
   int slot = -1;
   bool is_computed = false;
-  /// How many reads of it the dropped buffers would make to come back.
+  /// How many reads of it the evicted buffers would make to come back.
   int claims = 0;
   /// How many steps that are under way need it.
-  int locks = 0;
+  int pins = 0;
   bool is_claiming = false;
 
-  bool is_wanted() const { return !uses.empty() || claims > 0; }
+  bool is_live() const { return !uses.empty() || claims > 0; }
 };
 
-class Scheduler {
+class Rematerializer {
  public:
-  Scheduler(Program& program, int64_t limit, const Backend& backend)
+  Rematerializer(Program& program, int64_t limit, const Backend& backend)
       : program_(program),
         backend_(backend),
         limit_(limit),
@@ -67,7 +66,7 @@ class Scheduler {
 
   bool run() {
     for (; now_ < std::ssize(steps_); ++now_) {
-      if (steps_[now_].kind != Step::Kind::view && !perform(now_)) return false;
+      if (steps_[now_].kind != Step::Kind::view && !schedule(now_)) return false;
     }
     for (int& result : program_.results) result = current_slot(result);
     return true;
@@ -99,24 +98,24 @@ class Scheduler {
     admitted.is_computed = true;
     in_use_ += admitted.bytes;
     const bool is_result = !admitted.uses.empty() && admitted.uses.front() == std::ssize(steps_);
-    if (admitted.bytes > 0 && admitted.producer >= 0 && !is_result && !program_.slots[index].is_kept)
-      droppable_.insert(index);
+    if (admitted.bytes > 0 && admitted.producer >= 0 && !is_result && !program_.slots[index].is_checkpoint)
+      evictable_.insert(index);
   }
 
-  void drop(int index) {
+  void evict(int index) {
     buffers_[index].slot = -1;
     in_use_ -= buffers_[index].bytes;
-    droppable_.erase(index);
+    evictable_.erase(index);
   }
 
-  /// Frees what nothing wants any more, and has each absent buffer that is wanted claim what it is computed from.
-  void settle(int first) {
+  /// Frees what is dead, and has each evicted buffer that is live claim what it is computed from.
+  void update_liveness(int first) {
     for (std::vector<int> pending{first}; !pending.empty();) {
       const int index = pending.back();
       pending.pop_back();
       Buffer& each = buffers_[index];
-      if (each.slot >= 0 && !each.is_wanted() && each.locks == 0 && program_.slots[index].is_owned()) drop(index);
-      const bool claims = each.slot < 0 && each.is_wanted();
+      if (each.slot >= 0 && !each.is_live() && each.pins == 0 && program_.slots[index].is_owned()) evict(index);
+      const bool claims = each.slot < 0 && each.is_live();
       if (std::exchange(each.is_claiming, claims) == claims) continue;
       for (const int input : steps_[each.producer].inputs) {
         buffer(input).claims += claims ? 1 : -1;
@@ -125,16 +124,16 @@ class Scheduler {
     }
   }
 
-  // Choosing what to drop.
+  // Choosing what to evict.
 
   bool visit(int time) { return std::exchange(visited_[time], search_) != search_; }
 
   /// The seconds that it takes to bring the buffer back, or nothing if what it was computed from is gone for good.
-  std::optional<double> cost_upstream(const Buffer& dropped) {
+  std::optional<double> cost_upstream(const Buffer& evicted) {
     double cost = 0;
     size_t count = 0;
-    visit(dropped.producer);
-    for (pending_ = {dropped.producer}; !pending_.empty(); ++count) {
+    visit(evicted.producer);
+    for (pending_ = {evicted.producer}; !pending_.empty(); ++count) {
       const Step& step = steps_[pending_.back()];
       pending_.pop_back();
       cost += step.seconds;
@@ -150,10 +149,10 @@ class Scheduler {
     return cost;
   }
 
-  /// Adds the cost of the dropped buffers that need this one, and returns when it or they are next read.
-  int look_downstream(const Buffer& dropped, double& cost) {
+  /// Adds the cost of the evicted buffers that need this one, and returns when it or they are next read.
+  int cost_downstream(const Buffer& evicted, double& cost) {
     int next_use = kNever;
-    std::vector<const Buffer*> found{&dropped};
+    std::vector<const Buffer*> found{&evicted};
     for (size_t i = 0; i < found.size() && i < kLargestNeighbourhood; ++i) {
       if (!found[i]->uses.empty()) next_use = std::min(next_use, found[i]->uses.back());
       for (size_t k = 0; found[i]->claims > 0 && k < found[i]->readers.size(); ++k) {
@@ -172,20 +171,20 @@ class Scheduler {
   void make_room(int64_t bytes) {
     while (in_use_ + bytes > limit_) {
       int best = -1;
-      double best_price = std::numeric_limits<double>::infinity();
-      for (const int index : droppable_) {
+      double best_score = std::numeric_limits<double>::infinity();
+      for (const int index : evictable_) {
         const Buffer& candidate = buffers_[index];
-        if (candidate.locks > 0) continue;
+        if (candidate.pins > 0) continue;
         ++search_;
         std::optional<double> cost = cost_upstream(candidate);
         if (!cost) continue;
-        const int absence = look_downstream(candidate, *cost) - now_ + 1;
-        const double price = *cost / static_cast<double>(candidate.bytes) / absence;
-        if (price < best_price) std::tie(best, best_price) = std::pair(index, price);
+        const int absence = cost_downstream(candidate, *cost) - now_ + 1;
+        const double score = *cost / static_cast<double>(candidate.bytes) / absence;
+        if (score < best_score) std::tie(best, best_score) = std::pair(index, score);
       }
       if (best < 0) return;
-      drop(best);
-      settle(best);
+      evict(best);
+      update_liveness(best);
     }
   }
 
@@ -215,7 +214,7 @@ class Scheduler {
       for (size_t input = 0; step.kernel && input < step.inputs.size(); ++input) {
         const Buffer& donor = buffer(step.inputs[input]);
         const bool is_spare =
-            donor.bytes == own && donor.locks == 1 && !donor.is_wanted() && std::ranges::count(taken, input) == 0;
+            donor.bytes == own && donor.pins == 1 && !donor.is_live() && std::ranges::count(taken, input) == 0;
         if (!is_spare || !can_overwrite(step, input, output, backend_)) continue;
         taken.push_back(static_cast<int>(input));
         bytes -= own;
@@ -225,7 +224,7 @@ class Scheduler {
     return bytes;
   }
 
-  /// Appends a step whose inputs are all present and locked.
+  /// Appends a step whose inputs are all present and pinned.
   void append(int time) {
     check_interrupt();
     const Step& original = steps_[time];
@@ -236,7 +235,7 @@ class Scheduler {
     }
     for (size_t i = 0; time == now_ && i < original.inputs.size(); ++i) buffer(original.inputs[i]).uses.pop_back();
     // An output that is still present must stay so, or it would start to claim what the step is about to free.
-    for (const int output : original.outputs) ++buffers_[output].locks;
+    for (const int output : original.outputs) ++buffers_[output].pins;
     make_room(extra_bytes(original));
 
     Step step = original;
@@ -247,17 +246,17 @@ class Scheduler {
       if (buffers_[index].slot < 0) admit(index, output);
     }
     program_.steps.push_back(std::move(step));
-    for (const int output : original.outputs) --buffers_[output].locks;
-    for (const int input : original.inputs) --buffer(input).locks;
-    for (const int input : original.inputs) settle(buffer_of_[input]);
-    for (const int output : original.outputs) settle(output);
+    for (const int output : original.outputs) --buffers_[output].pins;
+    for (const int input : original.inputs) --buffer(input).pins;
+    for (const int input : original.inputs) update_liveness(buffer_of_[input]);
+    for (const int output : original.outputs) update_liveness(output);
   }
 
   /// Appends a step, after whatever brings back its inputs.
-  bool perform(int time) {
+  bool schedule(int time) {
     std::vector<int> stack;
     const auto begin = [&](int step) {
-      for (const int input : steps_[step].inputs) ++buffer(input).locks;
+      for (const int input : steps_[step].inputs) ++buffer(input).pins;
       stack.push_back(step);
     };
     for (begin(time); !stack.empty() && program_.steps.size() <= kMostRepeats * (steps_.size() + 100);) {
@@ -288,7 +287,7 @@ class Scheduler {
 
   int now_ = 0;
   int64_t in_use_ = 0;
-  std::set<int> droppable_;
+  std::set<int> evictable_;
 
   /// For each step, the last search that reached it.
   std::vector<int> visited_;
@@ -299,7 +298,7 @@ class Scheduler {
 }  // namespace
 
 bool rematerialize(Program& program, int64_t limit, const Backend& backend) {
-  return Scheduler(program, limit, backend).run();
+  return Rematerializer(program, limit, backend).run();
 }
 
 }  // namespace regraft

@@ -29,7 +29,7 @@ struct Run {
   const KeySource& draw_key;
   bool has_budget = false;
   /// Each taped loop's share of the budget.
-  int64_t tape_room = 0;
+  int64_t tape_budget = 0;
   /// If set, it gathers the time of every step.
   Timings* timings = nullptr;
   /// Whether steps whose values decide nothing are skipped.

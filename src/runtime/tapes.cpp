@@ -41,11 +41,11 @@ bool is_tape(const ir::Node& loop, size_t position) {
          written->output()->users().size() == 1 && is_only_read_by_position(loop.output(position));
 }
 
-class Replay {
+class LoopCheckpointer {
  public:
-  explicit Replay(TapedLoop loop) : loop_(std::move(loop)) {}
+  explicit LoopCheckpointer(TapedLoop loop) : loop_(std::move(loop)) {}
 
-  /// The length is not known in advance. So checkpoints start when the tapes outgrow the room, and thin out whenever
+  /// The length is not known in advance. So checkpoints start when the tapes outgrow the budget, and thin out whenever
   /// they fill half of it.
   int64_t run_forwards(std::vector<Datum>& values) {
     int64_t iteration = 0;
@@ -56,7 +56,7 @@ class Replay {
         window_start_ = iteration;
       }
       if (iteration == 0 || (window_start_ > 0 && iteration % spacing == 0)) save(iteration, values);
-      while (checkpoint_bytes_ > loop_.room / 2 && checkpoints_.size() > 1) {
+      while (checkpoint_bytes_ > loop_.budget / 2 && checkpoints_.size() > 1) {
         spacing *= 2;
         for (auto entry = checkpoints_.begin(); entry != checkpoints_.end();)
           entry = entry->first % spacing == 0 ? std::next(entry) : forget(entry);
@@ -64,7 +64,7 @@ class Replay {
       advance(iteration, values);
       // With fewer checkpoints than halving needs, the backward pass would take quadratic time.
       const int64_t least = (std::bit_width(static_cast<uint64_t>(iteration)) + 1) * state_bytes_ * 2 + entry_bytes_;
-      loop_.room = std::max(loop_.room, least);
+      loop_.budget = std::max(loop_.budget, least);
     }
     take_window(values);
     return iteration;
@@ -78,7 +78,7 @@ class Replay {
  private:
   using Checkpoints = std::map<int64_t, std::pair<std::vector<Datum>, int64_t>>;
 
-  bool fits(int64_t entries) const { return checkpoint_bytes_ + entries * entry_bytes_ <= loop_.room; }
+  bool fits(int64_t entries) const { return checkpoint_bytes_ + entries * entry_bytes_ <= loop_.budget; }
 
   void empty_tapes(std::vector<Datum>& values) const {
     for (const int tape : loop_.tapes) values[tape].list = std::make_shared<List>();
@@ -116,7 +116,7 @@ class Replay {
     int64_t iteration = checkpoints_.rbegin()->first;
     std::vector<Datum> values = checkpoints_.rbegin()->second.first;
     while (iteration < last && !fits(last + 1 - iteration)) {
-      const bool can_save = checkpoint_bytes_ + state_bytes_ + entry_bytes_ <= loop_.room;
+      const bool can_save = checkpoint_bytes_ + state_bytes_ + entry_bytes_ <= loop_.budget;
       for (const int64_t stop = can_save ? (iteration + last + 1) / 2 : iteration + 1; iteration < stop; ++iteration) {
         empty_tapes(values);
         advance(iteration, values);
@@ -152,11 +152,13 @@ std::vector<int> find_tapes(const ir::Node& loop) {
 
 int64_t run_with_checkpoints(TapedLoop loop, std::vector<Datum>& values) {
   const std::vector<int> tapes = loop.tapes;
-  const auto replay = std::make_shared<Replay>(std::move(loop));
-  const int64_t iterations = replay->run_forwards(values);
+  const auto checkpointer = std::make_shared<LoopCheckpointer>(std::move(loop));
+  const int64_t iterations = checkpointer->run_forwards(values);
   for (size_t tape = 0; tape < tapes.size(); ++tape) {
     values[tapes[tape]].list = std::make_shared<List>(iterations);
-    values[tapes[tape]].list->fill_hole = [replay, tape](int64_t iteration) { return replay->entry(tape, iteration); };
+    values[tapes[tape]].list->rematerialize = [checkpointer, tape](int64_t iteration) {
+      return checkpointer->entry(tape, iteration);
+    };
   }
   return iterations;
 }

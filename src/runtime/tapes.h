@@ -18,7 +18,7 @@ struct TapedLoop {
   std::function<void(int64_t iteration, std::vector<Datum>& values)> run_iteration;
   std::vector<int> tapes;
   /// The bytes that checkpoints and tape entries may take, unless they cannot do with so few.
-  int64_t room;
+  int64_t budget;
 };
 
 /// Runs the loop on `values`, and returns the number of iterations. The tapes that it gives keep `loop` until they die.

@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <unordered_map>
 
-#include "backends/cpu/conv/convolution.h"
+#include "autodiff/widen.h"
+#include "backends/cpu/conv/method.h"
 #include "backends/cpu/elementwise/element_loops.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/matmul/matmul.h"
 #include "ops/complex.h"
 #include "ops/elementwise.h"
 #include "passes/convolutions.h"
@@ -42,8 +42,6 @@ const KernelEntry* entry_for(const OpDef& op) {
   return op.kind == OpKind::elementwise ? &kArithmetic : nullptr;
 }
 
-bool is_half(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
-
 /// Computes on 16-bit floats in float32. A composite is widened whole, and so rounds only once.
 Tensors widen_halves(const ir::Node& node) {
   const KernelEntry* entry = entry_for(*node.def);
@@ -73,7 +71,7 @@ Tensors fuse_comparison(const ir::Node& node) {
                {test.input(0), test.input(1), node.input(1), node.input(2)})};
 }
 
-Tensors fuse_neighbours(const ir::Node& node) {
+Tensors fuse_epilogues(const ir::Node& node) {
   for (const auto rewrite : {fuse_epilogue, tune_matmul, fuse_comparison}) {
     if (Tensors fused = rewrite(node); !fused.empty()) return fused;
   }
@@ -97,20 +95,13 @@ void limit_instruction_sets() {
 }
 
 /// Whether no instruction reads the input after the one that writes the output.
-bool is_done_with(const ir::Node& node, size_t input, size_t output) {
+bool is_dead_after_write(const ir::Node& node, size_t input, size_t output) {
   const auto& [shape, windows, instructions, outputs] = node.params.as<Fused>();
   if (windows[input].shape != node.input(input)->type().static_shape()) return false;
   const auto writer = instructions.begin() + (outputs[output] - std::ssize(node.inputs()));
   return std::none_of(writer + 1, instructions.end(), [&](const Fused::Instruction& later) {
     return std::ranges::count(later.operands, static_cast<int>(input)) > 0;
   });
-}
-
-double elements_of(Tensor tensor) { return static_cast<double>(tensor->type().element_count().size()); }
-
-double flops_of(const ir::Node& node) {
-  if (node.is(tuned_conv_op)) return node.params.as<ConvolutionProblem>().flops();
-  return matmul_flops(node);
 }
 
 class Cpu final : public Backend {
@@ -126,7 +117,7 @@ class Cpu final : public Backend {
         {"sink-variables", read_variables_in_regions},
         {"assign-layouts", [](ir::Graph& graph) { assign_layouts(graph, place_convolution); }},
         rewriting("legalize", legalize),
-        rewriting("fuse-epilogues", fuse_neighbours),
+        rewriting("fuse-epilogues", fuse_epilogues),
         {"hoist-invariants", hoist_invariants},
         {"prune", prune},
         {"fuse-elementwise", [](ir::Graph& graph) { fuse_elementwise(graph, is_cheap); }},
@@ -147,7 +138,7 @@ class Cpu final : public Backend {
   }
 
   bool may_overwrite(const ir::Node& node, size_t input, size_t output) const override {
-    if (node.is(fused_op)) return is_done_with(node, input, output);
+    if (node.is(fused_op)) return is_dead_after_write(node, input, output);
     if (node.is(tuned_conv_op)) {
       const auto& problem = node.params.as<ConvolutionProblem>();
       return problem.method->may_overwrite_epilogue && input >= 2 && input < 2 + problem.epilogue.operand_count();
@@ -162,9 +153,9 @@ class Cpu final : public Backend {
     constexpr double kCall = 1e-7;
     double elements = 0;
     for (const Tensors& tensors : {node.inputs(), node.outputs()}) {
-      for (const Tensor tensor : tensors) elements += elements_of(tensor);
+      for (const Tensor tensor : tensors) elements += static_cast<double>(tensor->type().element_count().size());
     }
-    const double flops = flops_of(node);
+    const double flops = node.is(tuned_conv_op) ? node.params.as<ConvolutionProblem>().flops() : matmul_flops(node);
     return {flops, flops / kFlopsPerSecond + elements / kElementsPerSecond + kCall};
   }
 };

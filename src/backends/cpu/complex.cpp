@@ -25,8 +25,8 @@ Shape shape_of_parts(const KernelRequest& request) {
 Kernel make_complex(const KernelRequest& request) {
   return dispatch_float(request.dtype(), [count = element_count(shape_of_parts(request))]<class T>(T) -> Kernel {
     return {[count](const Buffers& buffers) {
-      parallel_for(count, 2, [re = buffers.in<T>(0), im = buffers.in<T>(1), z = buffers.out<T>()](Share share) {
-        for (int64_t i = share.begin; i < share.end; ++i) {
+      parallel_for(count, 2, [re = buffers.in<T>(0), im = buffers.in<T>(1), z = buffers.out<T>()](Range range) {
+        for (int64_t i = range.begin; i < range.end; ++i) {
           z[2 * i] = re[i];
           z[2 * i + 1] = im[i];
         }
@@ -39,8 +39,8 @@ template <int Part>
 Kernel make_part(const KernelRequest& request) {
   return dispatch_float(request.outputs[0].dtype, [count = element_count(request.shape())]<class T>(T) -> Kernel {
     return {[count](const Buffers& buffers) {
-      parallel_for(count, 2, [z = buffers.in<T>(), part = buffers.out<T>()](Share share) {
-        for (int64_t i = share.begin; i < share.end; ++i) part[i] = z[2 * i + Part];
+      parallel_for(count, 2, [z = buffers.in<T>(), part = buffers.out<T>()](Range range) {
+        for (int64_t i = range.begin; i < range.end; ++i) part[i] = z[2 * i + Part];
       });
     }};
   });
@@ -130,9 +130,9 @@ Kernel row_by_row(const Shape& signal, bool is_real, Transform transform) {
   const auto plan = std::make_shared<const FourierPlan>(signal.back(), is_real);
   const int64_t cost = kScalarCost * plan->room() * std::bit_width(static_cast<uint64_t>(signal.back()));
   const auto run = [=](const Buffers& buffers) {
-    parallel_for(rows, cost, [&](Share share) {
-      Point* const room = static_cast<Point*>(buffers.scratch) + share.thread * plan->room();
-      for (int64_t row = share.begin; row < share.end; ++row) transform(*plan, room, buffers, row);
+    parallel_for(rows, cost, [&](Range range) {
+      Point* const room = static_cast<Point*>(buffers.scratch) + range.thread * plan->room();
+      for (int64_t row = range.begin; row < range.end; ++row) transform(*plan, room, buffers, row);
     });
   };
   return {run, threads_for(rows, cost) * plan->room() * sizeof(Point)};

@@ -3,9 +3,10 @@
 #include <span>
 
 #include "ir/emit.h"
+#include "passes/layout.h"
 #include "runtime/backend.h"
 
-// The tables of CPU kernels, one for each family. backend.cpp joins them.
+// The tables of CPU kernels, one for each family, and the rewrites that tune them. backend.cpp joins them.
 namespace regraft::cpu {
 
 struct KernelEntry {
@@ -32,6 +33,19 @@ KernelTable user_kernels();
 
 /// For any elementwise op, and for `fused_op`.
 Kernel make_elementwise(const KernelRequest& request);
+
+/// A convolution in the layouts of its ConvolutionProblem, on packed weights.
+extern const OpDef tuned_conv_op;
+/// The LayoutRule that turns float32 convolutions of static shapes into tuned ones.
+bool place_convolution(const ir::Node& node, Layouts& layouts);
+/// The Rewrite that moves an op into the epilogue of the tuned convolution before it.
+Tensors fuse_epilogue(const ir::Node& node);
+
+/// The Rewrite that gives a float32 matmul what is added to it as its starting value, and inside a region packs its
+/// right operand in a node of its own, which can then leave the loop.
+Tensors tune_matmul(const ir::Node& node);
+/// 0 unless the node is a matmul.
+double matmul_flops(const ir::Node& node);
 
 /// Adds one of the back end's own ops. They have no type rule, and give float32 of a static shape.
 inline Tensor emit_static(const OpDef& op, const Params& params, const Tensors& inputs, const Shape& shape) {

@@ -51,7 +51,7 @@ ThreadScope::~ThreadScope() {
 int thread_count() { return omp_get_max_threads(); }
 
 int threads_for(int64_t count, int64_t cost) {
-  const int64_t affordable = std::min(count, count * cost / kWorthAThread);
+  const int64_t affordable = std::min(count, count * cost / kGrainSize);
   return affordable < 2 ? 1 : static_cast<int>(std::min<int64_t>(affordable, thread_count()));
 }
 
@@ -64,7 +64,7 @@ void allow_interrupt() {
   if (omp_get_level() == 0) check_interrupt();
 }
 
-void detail::run_shares(int threads, int64_t count, const void* body, void (*call)(const void*, Share)) {
+void detail::run_ranges(int threads, int64_t count, const void* body, void (*call)(const void*, Range)) {
   // The whole team always starts, since OpenMP ends the threads that a smaller one leaves out.
 #pragma omp parallel
   {

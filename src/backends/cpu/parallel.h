@@ -29,7 +29,7 @@ class ThreadScope {
 int thread_count();
 
 /// Waking a thread and moving its data between caches takes a few microseconds, as do this many operations.
-inline constexpr int64_t kWorthAThread = 65536;
+inline constexpr int64_t kGrainSize = 65536;
 /// An operation is one lane's part of a vector instruction, so one that a loop does singly counts for more.
 inline constexpr int64_t kScalarCost = 4;
 
@@ -41,23 +41,23 @@ int64_t items_per_round(int64_t cost);
 /// Call it between rounds. It may throw, except in a parallel region, where it does nothing.
 void allow_interrupt();
 
-/// A consecutive share of the items, and the number of the thread that has it.
-struct Share {
+/// Consecutive items, and the number of the thread that has them.
+struct Range {
   int64_t begin;
   int64_t end;
   int thread;
 };
 
 namespace detail {
-void run_shares(int threads, int64_t count, const void* body, void (*call)(const void*, Share));
+void run_ranges(int threads, int64_t count, const void* body, void (*call)(const void*, Range));
 }
 
-/// Calls `body(Share)` on up to `threads_for(count, cost)` threads. Small jobs stay on this one. `body` must not throw.
+/// Calls `body(Range)` on up to `threads_for(count, cost)` threads. Small jobs stay on this one. `body` must not throw.
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, const Body& body) {
   const int threads = threads_for(count, cost);
-  if (threads == 1) return body(Share{0, count, 0});
-  detail::run_shares(threads, count, &body, [](const void* f, Share share) { (*static_cast<const Body*>(f))(share); });
+  if (threads == 1) return body(Range{0, count, 0});
+  detail::run_ranges(threads, count, &body, [](const void* f, Range range) { (*static_cast<const Body*>(f))(range); });
 }
 
 }  // namespace regraft::cpu

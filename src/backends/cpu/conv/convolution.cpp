@@ -1,19 +1,19 @@
-#include "backends/cpu/conv/convolution.h"
 
 #include <algorithm>
 
+#include "array/index_math.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/elementwise/element_loops.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 #include "ops/elementwise.h"
 #include "passes/patterns.h"
 
 namespace regraft::cpu {
 namespace {
 
-using Direction = ConvolutionProblem::Direction;
+/// A node of its own, so that it runs only when the weights change.
+constinit const OpDef pack_weights_op{.name = "pack_weights"};
 
 /// In order of preference. The last suits all.
 constexpr const ConvolutionMethod* kMethods[] = {&depthwise_method, &pointwise_method, &winograd_method, &im2col_method,
@@ -66,7 +66,7 @@ Kernel in_rounds(const Kernel& kernel, const ConvolutionProblem& problem) {
   Shape steps{sums || forward ? x : y, sums ? y : 0};
   if (problem.epilogue.bias) steps.push_back(0);
   if (problem.epilogue.addend) steps.push_back(result);
-  if (problem.epilogue.gate) steps.push_back(result);
+  if (problem.epilogue.relu_mask) steps.push_back(result);
   if (!sums && problem.method->also_reads_plain_weights) steps.push_back(0);
   const int64_t term_floats = sums ? round_up(result, 16) : 0;
   const auto run = [=](const Buffers& buffers) {
@@ -106,14 +106,14 @@ Tensor emit_tuned(const ConvolutionProblem& problem, Tensors operands, const Sha
 /// Adds `node`, which reads a convolution as its operand `side`, to the epilogue. Returns whether it could.
 bool extend_epilogue(ConvolutionProblem& problem, Tensors& operands, const ir::Node& node, size_t side) {
   Epilogue& epilogue = problem.epilogue;
-  if (epilogue.relu || epilogue.gate) return false;
+  if (epilogue.relu || epilogue.relu_mask) return false;
   const auto is_whole = [&](Tensor operand) {
     return problem.method->has_epilogue && operand.shape() == node.output().shape();
   };
   if (node.is(ops::relu_op)) return epilogue.relu = problem.method->has_epilogue;
   if (node.is(select_less_equal_op)) {
     operands.push_back(node.input(0));
-    return epilogue.gate =
+    return epilogue.relu_mask =
                side == 3 && is_whole(node.input(0)) && number_in(node.input(1)) == 0 && number_in(node.input(2)) == 0;
   }
   if (!node.is(ops::add_op) || epilogue.addend) return false;
@@ -137,7 +137,30 @@ constexpr KernelEntry kKernels[] = {
 }  // namespace
 
 constinit const OpDef tuned_conv_op{.name = "tuned_conv"};
-constinit const OpDef pack_weights_op{.name = "pack_weights"};
+
+EpilogueArgs Epilogue::on(const Buffers& buffers) const {
+  size_t operand = 2;
+  const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
+  return {next_if(bias), next_if(addend), next_if(relu_mask), relu};
+}
+
+void put_channels_last(ConvolutionProblem& problem) {
+  problem.x_layout = problem.y_layout = Layout::channels_last(static_cast<int>(problem.x.size()));
+}
+
+Attributes ConvolutionProblem::describe() const {
+  constexpr const char* kDirections[] = {"forward", "input_grad", "weights_grad"};
+  Attributes attributes = window.describe();
+  attributes.emplace("direction", std::string(kDirections[static_cast<int>(direction)]));
+  attributes.emplace("method", std::string(method->name));
+  attributes.emplace("weights", weights);
+  return attributes;
+}
+
+double ConvolutionProblem::flops() const {
+  return 2 * static_cast<double>(rounds * element_count(y)) *
+         static_cast<double>(element_count({weights.begin() + 1, weights.end()}));
+}
 
 bool place_convolution(const ir::Node& node, Layouts& layouts) {
   if (!node.is(ops::conv_op) && !node.is(ops::conv_input_grad_op) && !node.is(ops::conv_weights_grad_op)) return false;

@@ -2,17 +2,16 @@
 // larger than 3x3, for channels that do not fill its blocks, and on Arm.
 #include <algorithm>
 
+#include "backends/cpu/conv/depthwise_microkernel.h"
 #include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/conv/taps.h"
 #include "backends/cpu/movement/strided.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/reduction/channel_sums.h"
 
 namespace regraft::cpu {
 namespace {
 
-using Direction = ConvolutionProblem::Direction;
 using Factor = int64_t Tap::*;
 
 /// The two operands and the result of a direction.
@@ -73,23 +72,23 @@ Kernel make_image_convolution(const ConvolutionProblem& problem) {
   return {[=, rows = group(taps.rows, roles, height, width, channels),
            runs = runs_along_row(taps, roles, channels, problem.window.strides.back()),
            image_size = taps.image.*roles.a * channels](const Buffers& buffers) {
-    const EpilogueArgs finish = problem.epilogue.on(buffers);
-    parallel_for(problem.x[0] * height, row_cost, [&](Share share) {
-      for (int64_t row = share.begin; row < share.end; ++row) {
+    const EpilogueArgs epilogue = problem.epilogue.on(buffers);
+    parallel_for(problem.x[0] * height, row_cost, [&](Range range) {
+      for (int64_t row = range.begin; row < range.end; ++row) {
         const int64_t offset = row * width * channels;
         const float* image = buffers.in<float>(0) + row / height * image_size;
         const int64_t seen = reach_of(rows[row % height]);
         const PrefetchRegion fresh{image + seen + a_width, 1, reach_of(rows[(row + 1) % height]) - seen};
         float* result = buffers.out<float>() + offset;
-        sum_channels({channels,
-                      image,
-                      buffers.in<float>(1),
-                      rows[row % height],
-                      runs,
-                      finish.from(offset),
-                      result,
-                      fresh,
-                      {result + width * channels, 1, width * channels}});
+        depthwise_row({channels,
+                       image,
+                       buffers.in<float>(1),
+                       rows[row % height],
+                       runs,
+                       epilogue.from(offset),
+                       result,
+                       fresh,
+                       {result + width * channels, 1, width * channels}});
       }
     });
   }};
@@ -111,13 +110,13 @@ Kernel make_weights_gradient(const ConvolutionProblem& problem) {
                     unpack = transposition(taps.image.weight, channels)](const Buffers& buffers) {
     auto* const totals = static_cast<float*>(buffers.scratch);
     std::fill_n(totals, parts * size, 0.0F);
-    parallel_for(parts, kWorthAThread, [&](Share share) {
-      for (int64_t row = rows * share.begin / parts; row < rows * share.end / parts; ++row) {
+    parallel_for(parts, kGrainSize, [&](Range range) {
+      for (int64_t row = rows * range.begin / parts; row < rows * range.end / parts; ++row) {
         const int64_t image = row / std::ssize(taps.rows);
         const Tap& tap = taps.rows[row % std::ssize(taps.rows)];
         const Term term{(image * taps.image.x + tap.x) * channels, (image * taps.image.y + tap.y) * channels};
-        float* const sums = totals + share.begin * size + tap.weight * channels;
-        sum_channels({channels, buffers.in<float>(0), buffers.in<float>(1), {&term, 1}, runs, {.addend = sums}, sums});
+        float* const sums = totals + range.begin * size + tap.weight * channels;
+        depthwise_row({channels, buffers.in<float>(0), buffers.in<float>(1), {&term, 1}, runs, {.addend = sums}, sums});
       }
     });
     for (int64_t part = 1; part < parts; ++part)
@@ -139,8 +138,7 @@ constinit const ConvolutionMethod depthwise_method{
     .choose_layouts = put_channels_last,
     .packed_weight_count = [](const ConvolutionProblem& problem) { return element_count(problem.weights); },
     .make_weight_packer = [](const ConvolutionProblem& problem) -> Kernel {
-      return {[pack = transposition(problem.groups, element_count(problem.weights) / problem.groups)](
-                  const Buffers& buffers) { pack(buffers.inputs[0], buffers.outputs[0]); }};
+      return {transposition(problem.groups, element_count(problem.weights) / problem.groups)};
     },
     .make_convolution =
         [](const ConvolutionProblem& problem) {

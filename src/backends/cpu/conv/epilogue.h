@@ -8,14 +8,14 @@ namespace regraft::cpu {
 struct EpilogueArgs {
   const float* bias = nullptr;
   const float* addend = nullptr;
-  const float* gate = nullptr;
+  const float* relu_mask = nullptr;
   bool relu = false;
 
   /// Whether there is more to it than the bias, which kernels add by themselves.
-  bool is_needed() const { return addend || gate || relu; }
+  bool is_needed() const { return addend || relu_mask || relu; }
 
   EpilogueArgs from(int64_t offset) const {
-    return {bias, addend ? addend + offset : nullptr, gate ? gate + offset : nullptr, relu};
+    return {bias, addend ? addend + offset : nullptr, relu_mask ? relu_mask + offset : nullptr, relu};
   }
 };
 

@@ -1,18 +1,16 @@
 // A convolution of plain tensors as a matmul, with a column for each window. oneDNN does the same where it has
-// no direct kernel, but its product sums the columns at the edge of a block in another order, and so breaks ties.
+// no direct kernel, but its matmul sums the columns at the edge of a block in another order, and so breaks ties.
 #include <algorithm>
 
+#include "array/index_math.h"
 #include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/conv/taps.h"
-#include "backends/cpu/matmul/panels.h"
+#include "backends/cpu/matmul/microkernel.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
-
-using Direction = ConvolutionProblem::Direction;
 
 // The matrix of windows is made a block at a time, which stays in the cache.
 constexpr int64_t kColumns = 288;
@@ -92,9 +90,9 @@ Kernel make_forward(const ConvolutionProblem& problem) {
   const int64_t cost = std::min(image.y, kColumns) * depth * (1 + outputs / 8);
   const auto run = [=](const Buffers& buffers) {
     const float* bias = problem.epilogue.on(buffers).bias;
-    parallel_for(count, cost, [&](Share share) {
-      float* const block = static_cast<float*>(buffers.scratch) + share.thread * kRows * kColumns;
-      for (int64_t item = share.begin; item < share.end; ++item) {
+    parallel_for(count, cost, [&](Range range) {
+      float* const block = static_cast<float*>(buffers.scratch) + range.thread * kRows * kColumns;
+      for (int64_t item = range.begin; item < range.end; ++item) {
         const int64_t group = item / blocks % problem.groups;
         const int64_t first = item % blocks * kColumns;
         const int64_t columns = std::min(kColumns, image.y - first);
@@ -115,7 +113,7 @@ Kernel make_forward(const ConvolutionProblem& problem) {
               for (int64_t i = 0; i < length; ++i) to[i] = channel[at + i * windows.stride()];
             });
           }
-          multiply_panels(
+          macrokernel(
               {outputs, columns, rows, weights.from(0, top), {block, pitch, panel_width()}, y, image.y, {y, image.y}});
         }
       }
@@ -137,9 +135,9 @@ Kernel make_input_gradient(const ConvolutionProblem& problem) {
   const int64_t cost = image.y / bands * height * (1 + outputs / 8);
   const int64_t thread_floats = (kRows + outputs) * kColumns;
   const auto run = [=](const Buffers& buffers) {
-    parallel_for(planes * bands, cost, [&](Share share) {
-      float* const block = static_cast<float*>(buffers.scratch) + share.thread * thread_floats;
-      for (int64_t item = share.begin; item < share.end; ++item) {
+    parallel_for(planes * bands, cost, [&](Range range) {
+      float* const block = static_cast<float*>(buffers.scratch) + range.thread * thread_floats;
+      for (int64_t item = range.begin; item < range.end; ++item) {
         const int64_t begin = lines * (item % bands) / bands * windows.width.x;
         const int64_t end = lines * (item % bands + 1) / bands * windows.width.x;
         const Matrix grad{buffers.in<float>(0) + item / bands * outputs * image.y, image.y};
@@ -153,7 +151,7 @@ Kernel make_input_gradient(const ConvolutionProblem& problem) {
           // Later windows meet a pixel with earlier taps. So its terms come in one order, wherever the blocks end.
           for (int64_t bottom = height; bottom > 0; bottom -= kRows) {
             const int64_t top = std::max<int64_t>(bottom - kRows, 0);
-            multiply_panels({bottom - top, columns, outputs, weights.from(top, 0), panels, block, kColumns});
+            macrokernel({bottom - top, columns, outputs, weights.from(top, 0), panels, block, kColumns});
             for (int64_t row = bottom - 1; row >= top; --row) {
               float* const channel = x + row / image.weight * image.x;
               windows.for_each_run(row, first, first + columns, [&](int64_t column, int64_t at, int64_t length) {

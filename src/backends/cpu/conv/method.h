@@ -14,20 +14,20 @@ struct Epilogue {
   bool addend = false;
   bool relu = false;
   /// Zeroes the result where the operand is not positive, as the derivative of a ReLU does.
-  bool gate = false;
+  bool relu_mask = false;
 
   bool operator==(const Epilogue&) const = default;
-  size_t operand_count() const { return (bias ? 1 : 0) + (addend ? 1 : 0) + (gate ? 1 : 0); }
+  size_t operand_count() const { return (bias ? 1 : 0) + (addend ? 1 : 0) + (relu_mask ? 1 : 0); }
   /// Its operands, which follow the images and the weights.
   EpilogueArgs on(const Buffers& buffers) const;
 };
 
 struct ConvolutionMethod;
 
+enum class Direction : uint8_t { forward, input_grad, weights_grad };
+
 /// One of the three convolution ops, on operands of static shapes.
 struct ConvolutionProblem {
-  enum class Direction : uint8_t { forward, input_grad, weights_grad };
-
   Direction direction;
   /// The logical shapes in the forward convolution, whichever of the three is computed.
   Shape x;

@@ -8,12 +8,12 @@
 #include <optional>
 #include <utility>
 
+#include "array/index_math.h"
 #include "backends/cpu/parallel.h"
 
 namespace regraft::cpu {
 namespace {
 
-using Direction = ConvolutionProblem::Direction;
 using Description = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 
@@ -28,8 +28,8 @@ class SignalsHeld {
     sigfillset(&held);
     for (const int fault : {SIGBUS, SIGFPE, SIGILL, SIGSEGV}) sigdelset(&held, fault);
     pthread_sigmask(SIG_BLOCK, &held, &saved_);
-    parallel_for(granted_threads(thread_count()), kWorthAThread,
-                 [&](Share) { pthread_sigmask(SIG_BLOCK, &held, nullptr); });
+    parallel_for(granted_threads(thread_count()), kGrainSize,
+                 [&](Range) { pthread_sigmask(SIG_BLOCK, &held, nullptr); });
   }
   SignalsHeld(const SignalsHeld&) = delete;
   SignalsHeld& operator=(const SignalsHeld&) = delete;
@@ -78,7 +78,7 @@ Shape grouped_weights(const ConvolutionProblem& problem) {
 }
 
 /// oneDNN would share even the smallest convolution among the whole team. It must plan and run with the same one.
-int team_for(const ConvolutionProblem& problem) { return problem.flops() / 8 < 2 * kWorthAThread ? 1 : thread_count(); }
+int team_for(const ConvolutionProblem& problem) { return problem.flops() / 8 < 2 * kGrainSize ? 1 : thread_count(); }
 
 /// An implementation of a problem, and how it wants its tensors.
 struct Plan {
@@ -108,24 +108,24 @@ typename Primitive::primitive_desc find_implementation(const dnnl::convolution_f
 Plan make_plan(const ConvolutionProblem& problem, const Description& x, const Description& y) {
   const ThreadScope team(team_for(problem));
   const ops::Window& window = problem.window;
-  Shape gaps = window.dilations;
-  for (int64_t& gap : gaps) --gap;
+  Shape dilations = window.dilations;
+  for (int64_t& dilation : dilations) --dilation;
   const Description weights = any(grouped_weights(problem));
   const Description bias = problem.epilogue.bias ? Description({problem.y[1]}, kFloat, Tag::a) : Description();
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 
   const auto forward =
       find_implementation<dnnl::convolution_forward>(nullptr, dnnl::prop_kind::forward_training, kDirect, x, weights,
-                                                     bias, y, window.strides, gaps, window.before, window.after);
+                                                     bias, y, window.strides, dilations, window.before, window.after);
   if (problem.direction == Direction::forward)
     return {forward, forward.src_desc(), forward.weights_desc(), forward.dst_desc()};
   if (problem.direction == Direction::input_grad) {
     const auto found = find_implementation<dnnl::convolution_backward_data>(
-        &forward, kDirect, x, weights, y, window.strides, gaps, window.before, window.after);
+        &forward, kDirect, x, weights, y, window.strides, dilations, window.before, window.after);
     return {found, found.diff_src_desc(), found.weights_desc(), found.diff_dst_desc()};
   }
   const auto found = find_implementation<dnnl::convolution_backward_weights>(
-      &forward, kDirect, x, weights, y, window.strides, gaps, window.before, window.after);
+      &forward, kDirect, x, weights, y, window.strides, dilations, window.before, window.after);
   return {found, found.src_desc(), found.diff_weights_desc(), found.diff_dst_desc()};
 }
 
@@ -152,7 +152,7 @@ std::optional<Layout> layout_of(const Description& description, const Shape& sha
 }
 
 /// A kernel made of primitives, whose operands are inputs, the output, or pieces of the scratch memory.
-class Sequence {
+class PrimitiveSequence {
  public:
   struct Operand {
     enum class In : uint8_t { input, output, scratch } in;
@@ -168,7 +168,8 @@ class Sequence {
 
   Operand temporary(const Description& description) {
     return {Operand::In::scratch,
-            std::exchange(scratch_bytes_, scratch_bytes_ + (description.get_size() + 63) / 64 * 64), description};
+            std::exchange(scratch_bytes_, scratch_bytes_ + round_up(static_cast<int64_t>(description.get_size()), 64)),
+            description};
   }
 
   void add(const dnnl::primitive_desc_base& implementation, std::vector<std::pair<int, Operand>> operands) {
@@ -239,17 +240,17 @@ Kernel make_sequence(const ConvolutionProblem& problem, const Plan& plan, const 
   const Role* roles = kRoles[static_cast<int>(problem.direction)];
   const ThreadScope team(team_for(problem));
   return translating_errors([&] {
-    Sequence sequence;
-    std::vector<std::pair<int, Sequence::Operand>> operands;
+    PrimitiveSequence sequence;
+    std::vector<std::pair<int, PrimitiveSequence::Operand>> operands;
     for (size_t i = 0; i < 2; ++i) {
       operands.emplace_back(roles[i].argument,
-                            sequence.as(Sequence::input(i, given.*roles[i].tensor), plan.*roles[i].tensor));
+                            sequence.as(PrimitiveSequence::input(i, given.*roles[i].tensor), plan.*roles[i].tensor));
     }
     if (problem.epilogue.bias)
-      operands.emplace_back(DNNL_ARG_BIAS, Sequence::input(2, plan.implementation.weights_desc(1)));
-    const Sequence::Operand output = Sequence::output(given.*roles[2].tensor);
+      operands.emplace_back(DNNL_ARG_BIAS, PrimitiveSequence::input(2, plan.implementation.weights_desc(1)));
+    const PrimitiveSequence::Operand output = PrimitiveSequence::output(given.*roles[2].tensor);
     const bool is_in_place = output.description == plan.*roles[2].tensor;
-    const Sequence::Operand result = is_in_place ? output : sequence.temporary(plan.*roles[2].tensor);
+    const PrimitiveSequence::Operand result = is_in_place ? output : sequence.temporary(plan.*roles[2].tensor);
     operands.emplace_back(roles[2].argument, result);
     sequence.add(plan.implementation, operands);
     if (!is_in_place) sequence.add_reorder(result, output);
@@ -281,8 +282,9 @@ int64_t packed_weight_count(const ConvolutionProblem& problem) {
 Kernel make_weight_packer(const ConvolutionProblem& problem) {
   const Description packed = plan_in_layouts(problem).weights;
   return translating_errors([&] {
-    Sequence sequence;
-    sequence.add_reorder(Sequence::input(0, plain(grouped_weights(problem))), Sequence::output(packed));
+    PrimitiveSequence sequence;
+    sequence.add_reorder(PrimitiveSequence::input(0, plain(grouped_weights(problem))),
+                         PrimitiveSequence::output(packed));
     return sequence.kernel();
   });
 }
@@ -310,14 +312,14 @@ void onednn::multiply(const MatmulShape& shape, const float* a, const float* b, 
     std::copy_n(start.from(row, 0).data, n, c + row * n);
   constexpr int64_t kBlockDepth = 384;
   const int64_t round = shape.depth_of_round(kBlockDepth);
-  for (int64_t level = 0; level < k; level += round) {
-    if (level > 0) allow_interrupt();
+  for (int64_t k0 = 0; k0 < k; k0 += round) {
+    if (k0 > 0) allow_interrupt();
     // Vectors have kernels of their own.
     std::optional<SignalsHeld> held;
     if (m > 1 && n > 1) held.emplace();
-    dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, std::min(round, k - level), 1,
-                shape.a(a).from(0, level).data, transpose_a ? m : k, shape.b(b).from(level, 0).data,
-                transpose_b ? k : n, start.data || level > 0 ? 1 : 0, c, n);
+    dnnl::sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', m, n, std::min(round, k - k0), 1,
+                shape.a(a).from(0, k0).data, transpose_a ? m : k, shape.b(b).from(k0, 0).data, transpose_b ? k : n,
+                start.data || k0 > 0 ? 1 : 0, c, n);
   }
 }
 

@@ -2,15 +2,14 @@
 #include <algorithm>
 
 #include "array/dispatch.h"
+#include "array/index_math.h"
 #include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/taps.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
+#include "backends/cpu/reduction/combine.h"
 
 namespace regraft::cpu {
 namespace {
-
-using Direction = ConvolutionProblem::Direction;
 
 template <class T>
 class PlainConvolution {
@@ -24,25 +23,21 @@ class PlainConvolution {
     switch (problem_.direction) {
       case Direction::forward:
         std::fill_n(out, element_count(problem_.y), T{});
-        return for_each_matmul([&](Tap at) { add_matmul(out[at.y], first[at.x], second[at.weight]); });
+        return for_each_tap([&](Tap at) { accumulate(out[at.y], first[at.x], second[at.weight]); });
       case Direction::input_grad:
         std::fill_n(out, element_count(problem_.x), T{});
-        return for_each_matmul([&](Tap at) { add_matmul(out[at.x], first[at.y], second[at.weight]); });
+        return for_each_tap([&](Tap at) { accumulate(out[at.x], first[at.y], second[at.weight]); });
       case Direction::weights_grad:
         std::fill_n(out, element_count(problem_.weights), T{});
-        return for_each_matmul([&](Tap at) { add_matmul(out[at.weight], first[at.x], second[at.y]); });
+        return for_each_tap([&](Tap at) { accumulate(out[at.weight], first[at.x], second[at.y]); });
     }
   }
 
  private:
-  static void add_matmul(T& sum, T a, T b) {
-    // Wide and unsigned, so that integers wrap around.
-    using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-    sum = static_cast<T>(sum + static_cast<Wide>(a) * b);
-  }
+  static void accumulate(T& sum, T a, T b) { sum = Add::apply(sum, Multiply::apply(a, b)); }
 
   template <class Body>
-  void for_each_matmul(const Body& body) const {
+  void for_each_tap(const Body& body) const {
     const int64_t inputs = problem_.weights[1];
     const int64_t outputs = problem_.y[1];
     // Threads split the channels that they write to.
@@ -53,8 +48,8 @@ class PlainConvolution {
     const int64_t round = round_up(items_per_round(cost), thread_count());
     for (int64_t first = 0; first < channels; first += round) {
       if (first > 0) allow_interrupt();
-      parallel_for(std::min(round, channels - first), cost, [&](Share share) {
-        for (int64_t own = first + share.begin; own < first + share.end; ++own) {
+      parallel_for(std::min(round, channels - first), cost, [&](Range range) {
+        for (int64_t own = first + range.begin; own < first + range.end; ++own) {
           for (int64_t rest = 0; rest < problem_.x[0] * others; ++rest) {
             const int64_t other = rest % others;
             const Tap start = start_of(rest / others, by_input ? own : other, by_input ? other : own);
@@ -82,8 +77,7 @@ class PlainConvolution {
 }  // namespace
 
 Kernel make_plain_convolution(const ConvolutionProblem& problem, DType dtype) {
-  const auto make = [&]<class T>(T) { return Kernel{PlainConvolution<T>(problem)}; };
-  return is_float(dtype) ? dispatch_float(dtype, make) : dispatch_width(dtype, make);
+  return dispatch_arithmetic(dtype, [&]<class T>(T) { return Kernel{PlainConvolution<T>(problem)}; });
 }
 
 }  // namespace regraft::cpu

@@ -1,16 +1,14 @@
 // With channels last, a convolution whose kernel is one pixel is a matmul.
 #include <algorithm>
 
+#include "array/index_math.h"
 #include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/matmul/blocked.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
-
-using Direction = ConvolutionProblem::Direction;
 
 MatmulShape matmul_of(const ConvolutionProblem& problem) {
   const int64_t inputs = problem.x[1];
@@ -36,14 +34,14 @@ bool suits(const ConvolutionProblem& problem) {
 Kernel make_convolution(const ConvolutionProblem& problem) {
   const MatmulShape shape = matmul_of(problem);
   const bool is_of_weights = problem.direction == Direction::weights_grad;
-  const BlockedMatmul product(shape, !is_of_weights, threads_for(shape.cost(), 1));
-  const auto run = [=, epilogue = problem.epilogue](const Buffers& buffers) {
-    const EpilogueArgs finish = epilogue.on(buffers);
-    product({buffers.in<float>(is_of_weights ? 1 : 0), buffers.in<float>(is_of_weights ? 0 : 1), buffers.out<float>(),
-             Matrix{finish.bias}, finish},
-            buffers.scratch);
+  const BlockedMatmul matmul(shape, !is_of_weights, threads_for(shape.cost(), 1));
+  const auto run = [=](const Buffers& buffers) {
+    const EpilogueArgs epilogue = problem.epilogue.on(buffers);
+    matmul({buffers.in<float>(is_of_weights ? 1 : 0), buffers.in<float>(is_of_weights ? 0 : 1), buffers.out<float>(),
+            Matrix{epilogue.bias}, epilogue},
+           buffers.scratch);
   };
-  return {run, product.scratch_bytes()};
+  return {run, matmul.scratch_bytes()};
 }
 
 }  // namespace

@@ -13,10 +13,8 @@ using ElementLoop = void (*)(void* result, const void* const* operands, int64_t 
 /// where(a < b, x, y) and where(a <= b, x, y) on float32, which need no mask in memory.
 extern const OpDef select_less_op, select_less_equal_op;
 
-/// A float32 loop in the best instruction set of this processor, or null if the op has none.
+/// A float32 loop in the best instruction set of this processor, or null if the op has none. A cast is from bool.
 ElementLoop vector_loop(const OpDef& op);
-/// Likewise for a cast.
-ElementLoop vector_cast(DType from, DType to);
 
 /// Whether an elementwise op costs less per element than a trip to memory.
 bool is_cheap(const OpDef& op);

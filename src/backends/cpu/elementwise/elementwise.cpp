@@ -1,15 +1,14 @@
 // Runs a chain of elementwise ops tile by tile, so that its intermediate values never leave the first-level cache.
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "array/convert.h"
 #include "array/dispatch.h"
+#include "array/index_math.h"
 #include "backends/cpu/elementwise/element_loops.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/movement/strided.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 #include "ops/elementwise.h"
 #include "passes/fuse.h"
 
@@ -76,7 +75,7 @@ class Elementwise {
   size_t scratch_bytes() const { return thread_bytes_ * threads_for(tiles_, cost_); }
 
   void operator()(const Buffers& buffers) const {
-    parallel_for(tiles_, cost_, [&](Share share) { run(buffers, share); });
+    parallel_for(tiles_, cost_, [&](Range range) { run(buffers, range); });
   }
 
  private:
@@ -152,7 +151,7 @@ class Elementwise {
   }
 
   static ElementLoop find_loop(const OpDef& op, DType from, DType to) {
-    if (&op == &ops::cast_op) return vector_cast(from, to);
+    if (&op == &ops::cast_op) return from == DType::boolean && to == DType::float32 ? vector_loop(op) : nullptr;
     const ElementLoop vectorized = from == DType::float32 ? vector_loop(op) : nullptr;
     return vectorized ? vectorized : scalar_loop(op, from);
   }
@@ -196,18 +195,18 @@ class Elementwise {
     for (const Step& step : steps_) {
       for (const int operand : step.operands) last_reader[operand] = &step;
     }
-    std::vector<const Step*> finished;
+    std::vector<const Step*> dead;
     for (Step& step : steps_) {
       for (const int operand : step.operands) {
         if (operand < first_result() || last_reader[operand] != &step) continue;
         const Step* source = &steps_[operand - first_result()];
-        if (source->output < 0 && std::ranges::count(finished, source) == 0) finished.push_back(source);
+        if (source->output < 0 && std::ranges::count(dead, source) == 0) dead.push_back(source);
       }
       if (step.output >= 0) continue;
       const auto spare = std::ranges::find_if(
-          finished, [&](const Step* other) { return other->to == step.to && other->is_per_row == step.is_per_row; });
-      step.buffer = spare == finished.end() ? add_buffer(step.width) : (*spare)->buffer;
-      if (spare != finished.end()) finished.erase(spare);
+          dead, [&](const Step* other) { return other->to == step.to && other->is_per_row == step.is_per_row; });
+      step.buffer = spare == dead.end() ? add_buffer(step.width) : (*spare)->buffer;
+      if (spare != dead.end()) dead.erase(spare);
     }
   }
 
@@ -220,8 +219,8 @@ class Elementwise {
     return buffers.in<std::byte>(input) + offset * inputs_[input].width;
   }
 
-  void run(const Buffers& buffers, Share share) const {
-    std::byte* const scratch = static_cast<std::byte*>(buffers.scratch) + share.thread * thread_bytes_;
+  void run(const Buffers& buffers, Range range) const {
+    std::byte* const scratch = static_cast<std::byte*>(buffers.scratch) + range.thread * thread_bytes_;
     const int64_t all_rows = shape_.end()[-2];
     const int64_t all_columns = shape_.end()[-1];
     const void* values[kMostValues];
@@ -231,17 +230,17 @@ class Elementwise {
     int64_t expanded_count[kMostValues];
     std::fill_n(expanded, inputs_.size(), nullptr);
 
-    int64_t matrix = share.begin / column_tiles_ / row_tiles_;
-    int64_t row = share.begin / column_tiles_ % row_tiles_ * tile_rows_;
-    int64_t column = share.begin % column_tiles_ * tile_columns_;
-    for (int64_t tile = share.begin; tile < share.end; ++tile) {
+    int64_t matrix = range.begin / column_tiles_ / row_tiles_;
+    int64_t row = range.begin / column_tiles_ % row_tiles_ * tile_rows_;
+    int64_t column = range.begin % column_tiles_ * tile_columns_;
+    for (int64_t tile = range.begin; tile < range.end; ++tile) {
       const int64_t rows = std::min(tile_rows_, all_rows - row);
       const int64_t columns = std::min(tile_columns_, all_columns - column);
       for (size_t i = 0; i < inputs_.size(); ++i) {
         const Input& input = inputs_[i];
         const int64_t row_stride = input.strides.end()[-2];
         const int64_t column_stride = input.strides.end()[-1];
-        if (tile == share.begin || (row == 0 && column == 0)) starts[i] = matrix_start(buffers, i, matrix);
+        if (tile == range.begin || (row == 0 && column == 0)) starts[i] = matrix_start(buffers, i, matrix);
         const std::byte* source = starts[i] + (row * row_stride + column * column_stride) * input.width;
         values[2 * i] = input.expand ? scratch + input.buffer : source;
         values[2 * i + 1] = source;
@@ -301,7 +300,7 @@ class Elementwise {
   size_t thread_bytes_ = 0;
 };
 
-Fused alone(const KernelRequest& request) {
+Fused as_fused(const KernelRequest& request) {
   Fused::Instruction instruction{&request.op, request.outputs[0].dtype, {}};
   std::vector<Fused::Window> windows;
   for (int i = 0; i < std::ssize(request.inputs); ++i) {
@@ -314,7 +313,7 @@ Fused alone(const KernelRequest& request) {
 }  // namespace
 
 Kernel make_elementwise(const KernelRequest& request) {
-  Elementwise kernel(&request.op == &fused_op ? request.params<Fused>() : alone(request), request);
+  Elementwise kernel(&request.op == &fused_op ? request.params<Fused>() : as_fused(request), request);
   const size_t scratch_bytes = kernel.scratch_bytes();
   return {std::move(kernel), scratch_bytes};
 }

@@ -1,9 +1,9 @@
 #include <cmath>
-#include <limits>
 #include <type_traits>
 
 #include "array/dispatch.h"
 #include "backends/cpu/elementwise/element_loops.h"
+#include "backends/cpu/reduction/combine.h"
 #include "ops/chain_rule.h"
 #include "ops/elementwise.h"
 #include "ops/state.h"
@@ -75,7 +75,7 @@ T truncated_remainder(T a, T b) {
 }
 
 template <class T>
-T raised(T base, T exponent) {
+T power_of(T base, T exponent) {
   if constexpr (std::is_integral_v<T>) {
     const bool is_unit = base == 1 || (is_negative(base) && base == static_cast<T>(-1));
     if (is_negative(exponent)) return is_unit ? (exponent % 2 == 0 ? 1 : base) : 0;
@@ -89,19 +89,8 @@ T raised(T base, T exponent) {
   }
 }
 
-// NaN wins both.
 template <class T>
-T larger(T a, T b) {
-  return a < b || std::isnan(b) ? b : a;
-}
-
-template <class T>
-T smaller(T a, T b) {
-  return b < a || std::isnan(b) ? b : a;
-}
-
-template <class T>
-bool is_whole_shift(T count) {
+bool shifts_all_out(T count) {
   return static_cast<uint64_t>(count) >= 8 * sizeof(T);
 }
 
@@ -116,25 +105,25 @@ uint64_t hash_pair(uint64_t key, uint64_t counter) {
   return scramble(scramble(key + kGolden) + counter * kGolden);
 }
 
-using Chooser = ElementLoop (*)(DType);
+using LoopForDType = ElementLoop (*)(DType);
 
 template <class F>
-constexpr Chooser on_numbers(F /*function*/) {
+constexpr LoopForDType on_numbers(F /*function*/) {
   return [](DType dtype) { return dispatch_number(dtype, []<class T>(T) -> ElementLoop { return apply<T, F>; }); };
 }
 
 template <class F>
-constexpr Chooser on_floats(F /*function*/) {
+constexpr LoopForDType on_floats(F /*function*/) {
   return [](DType dtype) { return dispatch_float(dtype, []<class T>(T) -> ElementLoop { return apply<T, F>; }); };
 }
 
 template <class F>
-constexpr Chooser on_integers(F /*function*/) {
+constexpr LoopForDType on_integers(F /*function*/) {
   return [](DType dtype) { return dispatch_integer(dtype, []<class T>(T) -> ElementLoop { return apply<T, F>; }); };
 }
 
 template <class F>
-constexpr Chooser on_bits(F /*function*/) {
+constexpr LoopForDType on_bits(F /*function*/) {
   return [](DType dtype) { return dispatch_width(dtype, []<class T>(T) -> ElementLoop { return apply<T, F>; }); };
 }
 
@@ -147,16 +136,16 @@ ElementLoop selection(DType dtype) {
   return dispatch_width(dtype, []<class T>(T) -> ElementLoop { return choose<T>; });
 }
 
-constexpr std::pair<const OpDef*, Chooser> kLoops[] = {
+constexpr std::pair<const OpDef*, LoopForDType> kLoops[] = {
     {&add_op, on_numbers([](auto a, auto b) { return wrapping(a) + wrapping(b); })},
     {&subtract_op, on_numbers([](auto a, auto b) { return wrapping(a) - wrapping(b); })},
     {&multiply_op, on_numbers([](auto a, auto b) { return wrapping(a) * wrapping(b); })},
     {&divide_op, on_numbers([](auto a, auto b) { return quotient(a, b); })},
     {&fmod_op, on_numbers([](auto a, auto b) { return truncated_remainder(a, b); })},
-    {&power_op, on_numbers([](auto a, auto b) { return raised(a, b); })},
-    {&maximum_op, on_numbers([](auto a, auto b) { return larger(a, b); })},
-    {&minimum_op, on_numbers([](auto a, auto b) { return smaller(a, b); })},
-    {&clip_op, on_numbers([](auto x, auto low, auto high) { return smaller(larger(x, low), high); })},
+    {&power_op, on_numbers([](auto a, auto b) { return power_of(a, b); })},
+    {&maximum_op, on_numbers([](auto a, auto b) { return Maximum::apply(b, a); })},
+    {&minimum_op, on_numbers([](auto a, auto b) { return Minimum::apply(b, a); })},
+    {&clip_op, on_numbers([](auto x, auto low, auto high) { return Minimum::apply(high, Maximum::apply(low, x)); })},
     {&negative_op, on_numbers([](auto x) { return negated(x); })},
     {&abs_op, on_numbers([](auto x) { return is_negative(x) ? negated(x) : x + 0; })},
     {&sign_op, on_numbers([](auto x) { return is_negative(x) ? -1 : (x > 0 ? 1 : x); })},
@@ -199,8 +188,8 @@ constexpr std::pair<const OpDef*, Chooser> kLoops[] = {
     {&or_op, on_bits([](auto a, auto b) { return a | b; })},
     {&xor_op, on_bits([](auto a, auto b) { return a ^ b; })},
     {&invert_op, inversion},
-    {&left_shift_op, on_bits([](auto x, auto count) { return is_whole_shift(count) ? 0 : wrapping(x) << count; })},
-    {&right_shift_op, on_integers([](auto x, auto count) { return is_whole_shift(count) ? -int{is_negative(x)} : x >> count; })},
+    {&left_shift_op, on_bits([](auto x, auto count) { return shifts_all_out(count) ? 0 : wrapping(x) << count; })},
+    {&right_shift_op, on_integers([](auto x, auto count) { return shifts_all_out(count) ? -int{is_negative(x)} : x >> count; })},
     {&mix_op, [](DType) -> ElementLoop {
        return apply<uint64_t, decltype([](uint64_t key, uint64_t counter) { return hash_pair(key, counter); })>;
      }},

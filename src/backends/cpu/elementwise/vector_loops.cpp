@@ -80,14 +80,13 @@ HWY_INLINE V unless_zero(V test, V value) {
   return hn::IfThenZeroElse(hn::Eq(test, hn::Zero(hn::DFromV<V>())), value);
 }
 
-ElementLoop find_loop(const OpDef* op) {
-  const std::pair<const OpDef*, ElementLoop> loops[] = {
+ElementLoop find_loop(const OpDef* op, bool only_cheap) {
+  using Entry = std::pair<const OpDef*, ElementLoop>;
+  const Entry cheap[] = {
       {&add_op, loop<2>([](auto x) HWY_ATTR { return hn::Add(x[0], x[1]); })},
       {&subtract_op, loop<2>([](auto x) HWY_ATTR { return hn::Sub(x[0], x[1]); })},
       {&multiply_op, loop<2>([](auto x) HWY_ATTR { return hn::Mul(x[0], x[1]); })},
-      {&divide_op, loop<2>([](auto x) HWY_ATTR { return hn::Div(x[0], x[1]); })},
       {&scale_gradient_op, loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], hn::Mul(x[0], x[1])); })},
-      {&divide_gradient_op, loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], hn::Div(x[0], x[1])); })},
       {&strong_multiply_op,
        loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], unless_zero(x[1], hn::Mul(x[0], x[1]))); })},
       {&maximum_op, loop<2>([](auto x) HWY_ATTR { return larger(x[0], x[1]); })},
@@ -95,8 +94,18 @@ ElementLoop find_loop(const OpDef* op) {
       {&clip_op, loop<3>([](auto x) HWY_ATTR { return smaller(larger(x[0], x[1]), x[2]); })},
       {&negative_op, loop<1>([](auto x) HWY_ATTR { return hn::Neg(x[0]); })},
       {&abs_op, loop<1>([](auto x) HWY_ATTR { return hn::Abs(x[0]); })},
-      {&sign_op, loop<1>([](auto x) HWY_ATTR { return sign_of(x[0], x.all(1)); })},
       {&relu_op, loop<1>([](auto x) HWY_ATTR { return hn::IfThenZeroElse(hn::Lt(x[0], x.all(0)), x[0]); })},
+      {&equal_op, loop<2>([](auto x) HWY_ATTR { return hn::Eq(x[0], x[1]); })},
+      {&less_op, loop<2>([](auto x) HWY_ATTR { return hn::Lt(x[0], x[1]); })},
+      {&less_equal_op, loop<2>([](auto x) HWY_ATTR { return hn::Le(x[0], x[1]); })},
+      {&where_op, loop<3>([](auto x) HWY_ATTR { return hn::IfThenElse(x.flags(0), x[1], x[2]); })},
+      {&select_less_op, loop<4>([](auto x) HWY_ATTR { return hn::IfThenElse(hn::Lt(x[0], x[1]), x[2], x[3]); })},
+      {&select_less_equal_op, loop<4>([](auto x) HWY_ATTR { return hn::IfThenElse(hn::Le(x[0], x[1]), x[2], x[3]); })},
+  };
+  const Entry costly[] = {
+      {&divide_op, loop<2>([](auto x) HWY_ATTR { return hn::Div(x[0], x[1]); })},
+      {&divide_gradient_op, loop<2>([](auto x) HWY_ATTR { return unless_zero(x[0], hn::Div(x[0], x[1])); })},
+      {&sign_op, loop<1>([](auto x) HWY_ATTR { return sign_of(x[0], x.all(1)); })},
       {&sqrt_op, loop<1>([](auto x) HWY_ATTR { return hn::Sqrt(x[0]); })},
       {&exp_op, loop<1>([](auto x) HWY_ATTR { return exponential(x.d, x[0]); })},
       {&log_op, loop<1>([](auto x) HWY_ATTR { return logarithm(x.d, x[0]); })},
@@ -105,17 +114,11 @@ ElementLoop find_loop(const OpDef* op) {
       {&tanh_op, loop<1>([](auto x) HWY_ATTR { return hyperbolic_tangent(x.d, x[0]); })},
       {&erf_op, loop<1>([](auto x) HWY_ATTR { return error_function(x.d, x[0]); })},
       {&erfc_op, loop<1>([](auto x) HWY_ATTR { return complementary_error_function(x.d, x[0]); })},
-      {&equal_op, loop<2>([](auto x) HWY_ATTR { return hn::Eq(x[0], x[1]); })},
-      {&less_op, loop<2>([](auto x) HWY_ATTR { return hn::Lt(x[0], x[1]); })},
-      {&less_equal_op, loop<2>([](auto x) HWY_ATTR { return hn::Le(x[0], x[1]); })},
-      {&where_op, loop<3>([](auto x) HWY_ATTR { return hn::IfThenElse(x.flags(0), x[1], x[2]); })},
-      {&select_less_op, loop<4>([](auto x) HWY_ATTR { return hn::IfThenElse(hn::Lt(x[0], x[1]), x[2], x[3]); })},
-      {&select_less_equal_op, loop<4>([](auto x) HWY_ATTR { return hn::IfThenElse(hn::Le(x[0], x[1]), x[2], x[3]); })},
+      {&cast_op, loop<1>([](auto x) HWY_ATTR { return hn::IfThenElseZero(x.flags(0), x.all(1)); })},
   };
-  for (const auto& [entry, found] : loops) {
-    if (entry == op) return found;
-  }
-  return nullptr;
+  if (const Entry* found = std::ranges::find(cheap, op, &Entry::first); found != std::end(cheap)) return found->second;
+  const Entry* found = std::ranges::find(costly, op, &Entry::first);
+  return only_cheap || found == std::end(costly) ? nullptr : found->second;
 }
 
 template <bool Sums>
@@ -152,10 +155,6 @@ RowLoop find_row_loop(const OpDef* op) {
   return op == &sum_op ? reduce_rows<true> : op == &max_op ? reduce_rows<false> : nullptr;
 }
 
-ElementLoop flags_to_floats() {
-  return loop<1>([](auto x) HWY_ATTR { return hn::IfThenElseZero(x.flags(0), x.all(1)); });
-}
-
 }  // namespace
 }  // namespace regraft::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -166,7 +165,6 @@ namespace {
 
 HWY_EXPORT(find_loop);
 HWY_EXPORT(find_row_loop);
-HWY_EXPORT(flags_to_floats);
 
 Types infer_selection(const InferArgs& op) { return {ops::broadcast_type(op, DType::float32)}; }
 
@@ -176,35 +174,9 @@ constinit const OpDef select_less_op{.name = "select_less", .kind = OpKind::elem
 constinit const OpDef select_less_equal_op{
     .name = "select_less_equal", .kind = OpKind::elementwise, .infer = infer_selection};
 
-ElementLoop vector_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op); }
-
-bool is_cheap(const OpDef& op) {
-  using namespace ops;
-  constexpr const OpDef* kCheap[] = {&add_op,
-                                     &subtract_op,
-                                     &multiply_op,
-                                     &negative_op,
-                                     &abs_op,
-                                     &relu_op,
-                                     &clip_op,
-                                     &maximum_op,
-                                     &minimum_op,
-                                     &equal_op,
-                                     &less_op,
-                                     &less_equal_op,
-                                     &where_op,
-                                     &select_less_op,
-                                     &select_less_equal_op,
-                                     &scale_gradient_op,
-                                     &strong_multiply_op};
-  return std::ranges::count(kCheap, &op) > 0;
-}
-
+ElementLoop vector_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op, false); }
+bool is_cheap(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op, true) != nullptr; }
 RowLoop row_loop(const OpDef& op) { return HWY_DYNAMIC_DISPATCH(find_row_loop)(&op); }
-
-ElementLoop vector_cast(DType from, DType to) {
-  return from == DType::boolean && to == DType::float32 ? HWY_DYNAMIC_DISPATCH(flags_to_floats)() : nullptr;
-}
 
 }  // namespace regraft::cpu
 #endif

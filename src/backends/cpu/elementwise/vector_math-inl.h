@@ -72,7 +72,7 @@ HWY_INLINE V exponential(D d, V x) {
 
 /// exp(-|x|), which cannot overflow and so takes a third fewer instructions.
 template <class D, class V>
-HWY_INLINE V decay(D d, V x) {
+HWY_INLINE V exp_minus_abs(D d, V x) {
   const V negative = hn::Or(x, hn::SignBit(d));
   const V lowest = hn::Set(d, kLowestExponent);
   const V bounded = hn::IfThenElse(hn::Lt(negative, lowest), lowest, negative);
@@ -108,7 +108,7 @@ HWY_INLINE V logarithm_of_1_plus(D d, V x) {
 template <class D, class V>
 HWY_INLINE V logistic(D d, V x) {
   const V one = hn::Set(d, 1.0F);
-  const V small = decay(d, x);
+  const V small = exp_minus_abs(d, x);
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(d)), small, one), hn::Add(one, small));
 }
 
@@ -149,7 +149,7 @@ HWY_INLINE V complementary_error_function(D d, V x) {
   const V square = hn::Mul(size, size);
   const V rounded_off = hn::MulSub(size, size, square);
   const V scale = hn::Mul(hn::NegMulAdd(t, rounded_off, t), polynomial(d, hn::Sub(t, hn::Set(d, 0.5F)), kAroundHalf));
-  const V tail = hn::Mul(scale, decay(d, square));
+  const V tail = hn::Mul(scale, exp_minus_abs(d, square));
   return hn::IfThenElse(hn::Lt(x, hn::Zero(d)), hn::Sub(two, tail), tail);
 }
 

@@ -4,8 +4,8 @@
 #include <limits>
 #include <tuple>
 
+#include "array/index_math.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
@@ -20,7 +20,7 @@ constexpr int64_t kFewRows = 48;
 constexpr int64_t kCopiedRows = 1536;
 
 /// The size of `parts` equal parts, in whole units.
-int64_t share_of(int64_t size, int64_t parts, int64_t unit) { return round_up(divide_up(size, parts), unit); }
+int64_t part_size(int64_t size, int64_t parts, int64_t unit) { return round_up(divide_up(size, parts), unit); }
 
 PrefetchRegion block_of(Matrix matrix, int64_t rows, int64_t columns) {
   return matrix.column_stride == 1 ? PrefetchRegion{matrix.data, rows, columns, matrix.row_stride}
@@ -37,14 +37,14 @@ BlockedMatmul::BlockedMatmul(const MatmulShape& shape, bool is_packed, int threa
     : shape_(shape), is_packed_(is_packed) {
   const auto [m, n, k, transpose_a, transpose_b] = shape;
   const int64_t width = panel_width();
-  is_direct_ = !is_packed && !transpose_b && n % width == 0 && (m <= 2 * kStripHeight || n * k <= 8192);
+  is_direct_ = !is_packed && !transpose_b && n % width == 0 && (m <= 2 * kMR || n * k <= 8192);
 
   // Threads that share rows each read those of a, and threads that share columns each pack those of b. Other kernels
   // give each thread whole rows, so cutting rows also moves a and c between the cores. Times are for each unit of k.
   int64_t least_time = std::numeric_limits<int64_t>::max();
   for (int64_t parts = 1; parts <= threads; ++parts) {
-    const int64_t rows = std::min(m, share_of(m, parts, 2));
-    const int64_t columns = share_of(n, threads / parts, width);
+    const int64_t rows = std::min(m, part_size(m, parts, 2));
+    const int64_t columns = part_size(n, threads / parts, width);
     const int64_t reading = rows * (transpose_a ? 12 : 3) + columns * (is_packed || is_direct_ ? 3 : 12);
     const int64_t moving = columns < n ? 8 * (rows + rows * columns / k) : 0;
     const int64_t time = rows * columns + reading + moving;
@@ -60,13 +60,12 @@ BlockedMatmul::BlockedMatmul(const MatmulShape& shape, bool is_packed, int threa
   round_ = shape.depth_of_round(depth_);
   const int64_t blocks = divide_up(part_columns_ * depth_, kBlockFloats);
   is_streamed_ = is_packed && part_rows_ <= kFewRows;
-  columns_ = is_streamed_ ? width : share_of(part_columns_, blocks, width);
-  rows_ = transpose_a ? share_of(part_rows_, divide_up(part_rows_, kCopiedRows), kStripHeight) : part_rows_;
-  scratch_per_thread_ = share_of(depth_ * columns_ + (transpose_a ? strips_size(rows_, depth_) : 0), 1, 16);
+  columns_ = is_streamed_ ? width : part_size(part_columns_, blocks, width);
+  rows_ = transpose_a ? part_size(part_rows_, divide_up(part_rows_, kCopiedRows), kMR) : part_rows_;
+  scratch_per_thread_ = part_size(depth_ * columns_ + (transpose_a ? packed_a_size(rows_, depth_) : 0), 1, 16);
 }
 
-void BlockedMatmul::multiply_part(int64_t part, int64_t first_level, const MatmulOperands& operands,
-                                  float* scratch) const {
+void BlockedMatmul::multiply_part(int64_t part, int64_t first_k, const MatmulOperands& operands, float* scratch) const {
   const auto [m, n, k, transpose_a, transpose_b] = shape_;
   const int64_t width = panel_width();
   const Matrix a = shape_.a(operands.a);
@@ -77,44 +76,44 @@ void BlockedMatmul::multiply_part(int64_t part, int64_t first_level, const Matmu
   const int64_t end_column = std::min(n, first_column + part_columns_);
   float* const copied_a = scratch + depth_ * columns_;
 
-  const auto block_after = [&, k = k](int64_t level, int64_t column) -> PrefetchRegion {
+  const auto block_after = [&, k = k](int64_t k0, int64_t column) -> PrefetchRegion {
     if (is_streamed_) return {};
-    if ((column += columns_) >= end_column) std::tie(level, column) = std::pair(level + depth_, first_column);
-    if (level >= k) return {b.data};
-    const int64_t depth = std::min(depth_, k - level);
+    if ((column += columns_) >= end_column) std::tie(k0, column) = std::pair(k0 + depth_, first_column);
+    if (k0 >= k) return {b.data};
+    const int64_t depth = std::min(depth_, k - k0);
     const int64_t columns = std::min(columns_, end_column - column);
-    if (is_packed_) return {b.data + column * k + level * width, divide_up(columns, width), depth * width, k * width};
-    return block_of(b.from(level, column), depth, columns);
+    if (is_packed_) return {b.data + column * k + k0 * width, divide_up(columns, width), depth * width, k * width};
+    return block_of(b.from(k0, column), depth, columns);
   };
 
   for (int64_t row = first_row; row < end_row; row += rows_) {
     const int64_t rows = std::min(rows_, end_row - row);
-    for (int64_t level = first_level; level < std::min(k, first_level + round_); level += depth_) {
-      const int64_t depth = std::min(depth_, k - level);
-      const bool has_strips = transpose_a && m > 128;
-      if (has_strips) pack_strips(a.from(row, level), rows, depth, copied_a);
-      const Matrix strips = has_strips ? Matrix{copied_a} : a.from(row, level);
+    for (int64_t k0 = first_k; k0 < std::min(k, first_k + round_); k0 += depth_) {
+      const int64_t depth = std::min(depth_, k - k0);
+      const bool is_a_packed = transpose_a && m > 128;
+      if (is_a_packed) pack_a_panels(a.from(row, k0), rows, depth, copied_a);
+      const Matrix strips = is_a_packed ? Matrix{copied_a} : a.from(row, k0);
       for (int64_t column = first_column; column < end_column; column += columns_) {
         const int64_t columns = std::min(columns_, end_column - column);
-        const Panels panels = is_packed_   ? Panels{b.data + column * k + level * width, width, k * width}
-                              : is_direct_ ? Panels{b.from(level, column).data, n, width}
-                                           : pack_panels(b.from(level, column), depth, columns, scratch);
+        const Panels panels = is_packed_   ? Panels{b.data + column * k + k0 * width, width, k * width}
+                              : is_direct_ ? Panels{b.from(k0, column).data, n, width}
+                                           : pack_panels(b.from(k0, column), depth, columns, scratch);
         float* const out = operands.c + row * n + column;
-        const Matrix so_far = level == 0 ? operands.start.from(row, column) : Matrix{out, n};
-        const EpilogueArgs finish = level + depth == k ? operands.finish.from(row * n + column) : EpilogueArgs{};
-        multiply_panels({rows, columns, depth, strips, panels, out, n, so_far, has_strips, finish},
-                        block_after(level, column));
+        const Matrix so_far = k0 == 0 ? operands.start.from(row, column) : Matrix{out, n};
+        const EpilogueArgs epilogue = k0 + depth == k ? operands.epilogue.from(row * n + column) : EpilogueArgs{};
+        macrokernel({rows, columns, depth, strips, panels, out, n, so_far, is_a_packed, epilogue},
+                    block_after(k0, column));
       }
     }
   }
 }
 
 void BlockedMatmul::operator()(const MatmulOperands& operands, void* scratch) const {
-  for (int64_t level = 0; level < shape_.k; level += round_) {
-    if (level > 0) allow_interrupt();
-    parallel_for(row_parts_ * column_parts_, kWorthAThread, [&](Share share) {
-      for (int64_t part = share.begin; part < share.end; ++part)
-        multiply_part(part, level, operands, static_cast<float*>(scratch) + part * scratch_per_thread_);
+  for (int64_t k0 = 0; k0 < shape_.k; k0 += round_) {
+    if (k0 > 0) allow_interrupt();
+    parallel_for(row_parts_ * column_parts_, kGrainSize, [&](Range range) {
+      for (int64_t part = range.begin; part < range.end; ++part)
+        multiply_part(part, k0, operands, static_cast<float*>(scratch) + part * scratch_per_thread_);
     });
   }
 }

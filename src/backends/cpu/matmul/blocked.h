@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "backends/cpu/matmul/panels.h"
+#include "backends/cpu/matmul/microkernel.h"
 
 namespace regraft::cpu {
 
@@ -22,16 +22,16 @@ struct MatmulShape {
   int64_t depth_of_round(int64_t block) const;
 };
 
-/// `start` and `finish` are as in a PanelMatmul.
+/// `start` and `epilogue` are as in a PanelMatmul.
 struct MatmulOperands {
   const float* a;
   const float* b;
   float* c;
   Matrix start = {};
-  EpilogueArgs finish = {};
+  EpilogueArgs epilogue = {};
 };
 
-/// A float32 product of any size, cut into blocks for the caches and shared among threads.
+/// A float32 matmul of any size, cut into blocks for the caches and shared among threads.
 class BlockedMatmul {
  public:
   /// With `is_packed`, b comes as the panels of `pack_panels`.
@@ -41,7 +41,7 @@ class BlockedMatmul {
   void operator()(const MatmulOperands& operands, void* scratch) const;
 
  private:
-  void multiply_part(int64_t part, int64_t first_level, const MatmulOperands& operands, float* scratch) const;
+  void multiply_part(int64_t part, int64_t first_k, const MatmulOperands& operands, float* scratch) const;
 
   MatmulShape shape_;
   bool is_packed_;

@@ -1,13 +1,12 @@
-#include "backends/cpu/matmul/matmul.h"
 
 #include <algorithm>
 
 #include "array/dispatch.h"
+#include "array/index_math.h"
 #include "backends/cpu/conv/onednn.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/matmul/blocked.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
 
@@ -43,36 +42,36 @@ Shape broadcast_indices(const Shape& operand, const Shape& result) {
   return indices;
 }
 
-/// The products that make up one matmul.
+/// The matrix pairs of a batched matmul.
 struct Batch {
   Batch(const Matmul& how, const Shape& a, const Shape& b, const Shape& result)
       : shape{result.end()[-2], result.end()[-1], a.end()[how.transpose_a ? -2 : -1], how.transpose_a, how.transpose_b},
         from_a(broadcast_indices(a, result)),
         from_b(broadcast_indices(b, result)) {
-    // With one matrix on the right, the whole batch is one tall product.
+    // With one matrix on the right, the whole batch is one tall matmul.
     if (how.transpose_a || from_b.back() != 0) return;
     shape.m *= std::ssize(from_a);
     from_a = from_b = {0};
   }
 
   int64_t count() const { return std::ssize(from_a); }
-  int64_t cost() const { return shape.cost(); }
-  /// Whether threads take whole products. Otherwise they share each.
+
+  /// Whether threads take whole matmuls. Otherwise they share each.
   bool is_spread() const {
     const int64_t threads = thread_count();
-    return (count() % threads == 0 || count() > 4 * threads) && items_per_round(cost()) >= threads;
+    return (count() % threads == 0 || count() > 4 * threads) && items_per_round(shape.cost()) >= threads;
   }
 
-  /// Calls `multiply(a, b, the result's offset, thread)` for each product.
+  /// Calls `multiply(a, b, the result's offset, thread)` for each matmul.
   template <class T, class Multiply>
   void for_each(const T* a, const T* b, const Multiply& multiply) const {
-    const int64_t round = round_up(items_per_round(cost()), is_spread() ? thread_count() : 1);
+    const int64_t round = round_up(items_per_round(shape.cost()), is_spread() ? thread_count() : 1);
     for (int64_t first = 0; first < count(); first += round) {
       if (first > 0) allow_interrupt();
-      parallel_for(std::min(round, count() - first), is_spread() ? cost() : 0, [&](Share share) {
-        for (int64_t i = first + share.begin; i < first + share.end; ++i) {
+      parallel_for(std::min(round, count() - first), is_spread() ? shape.cost() : 0, [&](Range range) {
+        for (int64_t i = first + range.begin; i < first + range.end; ++i) {
           multiply(a + from_a[i] * shape.m * shape.k, b + from_b[i] * shape.k * shape.n, i * shape.m * shape.n,
-                   share.thread);
+                   range.thread);
         }
       });
     }
@@ -95,7 +94,7 @@ Kernel make_plain_matmuls(const Batch& batch) {
       T* c = buffers.out<T>() + offset;
       std::fill_n(c, m * n, T{});
       for (int64_t i = 0; i < m; ++i, c += n) {
-        if (n * k >= kWorthAThread) allow_interrupt();
+        if (n * k >= kGrainSize) allow_interrupt();
         for (int64_t p = 0; p < k; ++p) {
           const auto factor = static_cast<Sum>(transpose_a ? a[p * m + i] : a[i * k + p]);
           const T* row = b + (transpose_b ? p : p * n);
@@ -130,24 +129,22 @@ Kernel make_float_matmuls(const Batch& batch, size_t first_operand, Start start,
                      });
     }};
   }
-  const int outer_threads = batch.is_spread() ? threads_for(batch.count(), batch.cost()) : 1;
-  const BlockedMatmul product(batch.shape, is_packed, outer_threads > 1 ? 1 : threads_for(batch.cost(), 1));
+  const int outer_threads = batch.is_spread() ? threads_for(batch.count(), batch.shape.cost()) : 1;
+  const BlockedMatmul matmul(batch.shape, is_packed, outer_threads > 1 ? 1 : threads_for(batch.shape.cost(), 1));
   const auto run = [=](const Buffers& buffers) {
     batch.for_each(buffers.in<float>(first_operand), buffers.in<float>(first_operand + 1),
                    [&](const float* a, const float* b, int64_t offset, int thread) {
-                     product({a, b, buffers.out<float>() + offset, start_at(buffers, offset)},
-                             static_cast<std::byte*>(buffers.scratch) + thread * product.scratch_bytes());
+                     matmul({a, b, buffers.out<float>() + offset, start_at(buffers, offset)},
+                            static_cast<std::byte*>(buffers.scratch) + thread * matmul.scratch_bytes());
                    });
   };
-  return {run, outer_threads * product.scratch_bytes()};
+  return {run, outer_threads * matmul.scratch_bytes()};
 }
 
 Kernel make_matmul(const KernelRequest& request) {
   const Batch batch(request.params<Matmul>(), request.shape(0), request.shape(1), request.output_shape());
   if (request.dtype() == DType::float32 && batch.shape.k > 0) return make_float_matmuls(batch, 0, Start::zeros, false);
-  if (is_float(request.dtype()))
-    return dispatch_float(request.dtype(), [&]<class T>(T) { return make_plain_matmuls<T>(batch); });
-  return dispatch_width(request.dtype(), [&]<class T>(T) { return make_plain_matmuls<T>(batch); });
+  return dispatch_arithmetic(request.dtype(), [&]<class T>(T) { return make_plain_matmuls<T>(batch); });
 }
 
 Kernel make_tuned_matmul(const KernelRequest& request) {
@@ -192,16 +189,16 @@ Tensors pack_invariant_operand(const ir::Node& node) {
 
 Tensors start_from_addend(const ir::Node& sum) {
   for (int side = 0; side < 2; ++side) {
-    const ir::Node& product = sum.input(side)->producer();
+    const ir::Node& matmul = sum.input(side)->producer();
     const Tensor addend = sum.input(1 - side);
-    const bool starts_from_zeros = is_tunable(product) || (product.is(tuned_matmul_op) && product.input(0).rank() == 0);
-    if (!starts_from_zeros || product.output()->users().size() > 1 || !addend->type().is_static() || addend.rank() == 0)
+    const bool starts_from_zeros = is_tunable(matmul) || (matmul.is(tuned_matmul_op) && matmul.input(0).rank() == 0);
+    if (!starts_from_zeros || matmul.output()->users().size() > 1 || !addend->type().is_static() || addend.rank() == 0)
       continue;
-    const Type& result = product.output()->type();
+    const Type& result = matmul.output()->type();
     const bool is_row = addend->type().dim(-1) == result.dim(-1) && addend->type().element_count() == result.dim(-1);
     if (sum.output()->type().shape != result.shape || (!is_row && addend.shape() != result.shape)) continue;
-    const TunedMatmul params = product.is(tuned_matmul_op) ? product.params.as<TunedMatmul>() : params_of(product);
-    return {emit_static(tuned_matmul_op, params, {addend, product.inputs().end()[-2], product.inputs().back()},
+    const TunedMatmul params = matmul.is(tuned_matmul_op) ? matmul.params.as<TunedMatmul>() : params_of(matmul);
+    return {emit_static(tuned_matmul_op, params, {addend, matmul.inputs().end()[-2], matmul.inputs().back()},
                         result.static_shape())};
   }
   return {};

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backends/cpu/rounding.h"
+#include "array/index_math.h"
 
 namespace regraft::cpu {
 

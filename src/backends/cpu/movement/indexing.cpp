@@ -1,7 +1,7 @@
 // Kernels that read or write at computed positions. They check every index first, so a bad one changes nothing.
 #include "ops/indexing.h"
 
-#include "array/position.h"
+#include "array/index_math.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/movement/strided.h"
 #include "backends/cpu/reduction/combine.h"
@@ -59,14 +59,14 @@ struct Elements {
 
 template <class T>
 void take_rows(const Rows& rows, const int64_t* indices, const T* x, T* out) {
-  parallel_for(rows.view.outer * rows.count, rows.view.inner + kAccessCost, [&](Share share) {
+  parallel_for(rows.view.outer * rows.count, rows.view.inner + kAccessCost, [&](Range range) {
     const auto [outer, size, inner] = rows.view;
     const int64_t count = rows.count;
-    for (int64_t matrix = share.begin / count; matrix * count < share.end; ++matrix) {
+    for (int64_t matrix = range.begin / count; matrix * count < range.end; ++matrix) {
       const T* from = x + matrix * size * inner;
       T* to = out + matrix * count * inner;
-      const int64_t first = std::max<int64_t>(share.begin - matrix * count, 0);
-      const int64_t end = std::min(share.end - matrix * count, count);
+      const int64_t first = std::max<int64_t>(range.begin - matrix * count, 0);
+      const int64_t end = std::min(range.end - matrix * count, count);
       if (inner == 1) {
         for (int64_t i = first; i < end; ++i) to[i] = from[wrap(indices[i], size)];
       } else {
@@ -90,8 +90,8 @@ Kernel make_take_along_axis(const KernelRequest& request) {
   return dispatch_width(request.dtype(), [&]<class T>(T) -> Kernel {
     return {[elements](const Buffers& buffers) {
       const int64_t* indices = checked_indices(buffers, elements.count, elements.array.size);
-      parallel_for(elements.count, kAccessCost, [&, x = buffers.in<T>(), out = buffers.out<T>()](Share share) {
-        elements.visit(indices, share.begin, share.end, [&](int64_t i, int64_t place) { out[i] = x[place]; });
+      parallel_for(elements.count, kAccessCost, [&, x = buffers.in<T>(), out = buffers.out<T>()](Range range) {
+        elements.visit(indices, range.begin, range.end, [&](int64_t i, int64_t place) { out[i] = x[place]; });
       });
     }};
   });
@@ -142,7 +142,7 @@ Kernel make_put(const KernelRequest& request) {
   const auto element_bytes = static_cast<int64_t>(size_of(request.dtype()));
   return {[=](const Buffers& buffers) {
     const int64_t* indices = checked_indices(buffers, rows.count, rows.view.size);
-    if (buffers.inputs[0] != buffers.outputs[0]) copy_base(buffers.inputs[0], buffers.outputs[0]);
+    copy_base(buffers);
     const int64_t inner = rows.view.inner;
     for_each_strip({rows.view.outer, rows.count, inner}, [&](int64_t outer, int64_t first, int64_t width) {
       write(rows, indices, buffers.in<std::byte>(2) + (outer * rows.count * inner + first) * element_bytes,
@@ -165,11 +165,11 @@ Kernel make_put_along_axis(const KernelRequest& request) {
   const auto write = dispatch_put(request, []<class Op, class T>(Op, T) { return &put_elements<Op, T>; });
   return {[=](const Buffers& buffers) {
     checked_indices(buffers, elements.count, elements.array.size);
-    if (buffers.inputs[0] != buffers.outputs[0]) copy_base(buffers.inputs[0], buffers.outputs[0]);
+    copy_base(buffers);
     // Only updates to different outer matrices are certain not to meet.
     const int64_t each = elements.indices.size * elements.indices.inner;
     parallel_for(elements.indices.outer, each * kAccessCost,
-                 [&](Share share) { write(elements, buffers, share.begin * each, share.end * each); });
+                 [&](Range range) { write(elements, buffers, range.begin * each, range.end * each); });
   }};
 }
 

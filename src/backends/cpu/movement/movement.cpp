@@ -25,9 +25,7 @@ Kernel moving(std::vector<Move> moves) {
 /// Fills the whole output from operand 0, read as `from` says.
 Kernel reading(const KernelRequest& request, const Placement& from) {
   const Shape shape = request.output_shape();
-  return {[copy = StridedCopy(request.dtype(), shape, from, Placement::dense(shape))](const Buffers& buffers) {
-    copy(buffers.inputs[0], buffers.outputs[0]);
-  }};
+  return {StridedCopy(request.dtype(), shape, from, Placement::dense(shape))};
 }
 
 Kernel make_transpose(const KernelRequest& request) {
@@ -69,7 +67,7 @@ Kernel make_slice_add(const KernelRequest& request) {
   const StridedCopy copy_base(request.dtype(), request.shape());
   const StridedCopy add(request.dtype(), update, Placement::dense(update), sliced(request), StridedCopy::Mode::add);
   return {[=](const Buffers& buffers) {
-    if (buffers.inputs[0] != buffers.outputs[0]) copy_base(buffers.inputs[0], buffers.outputs[0]);
+    copy_base(buffers);
     add(buffers.inputs[3], buffers.outputs[0]);
   }};
 }

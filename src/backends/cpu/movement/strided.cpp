@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "array/index_math.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/reduction/combine.h"
-#include "backends/cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
@@ -141,8 +141,8 @@ void StridedCopy::operator()(const void* from, void* to) const {
   const std::byte* source = static_cast<const std::byte*>(from) + from_offset_ * width_;
   std::byte* destination = static_cast<std::byte*>(to) + to_offset_ * width_;
   if (tiles_ == 1) return move_tile_(source, destination, rows_.tile, columns_.tile);
-  parallel_for(tiles_, rows_.tile.size * columns_.tile.size, [&](Share share) {
-    walk(outer_, share.begin, share.end, [&](int64_t read, int64_t write, const Position& position) {
+  parallel_for(tiles_, rows_.tile.size * columns_.tile.size, [&](Range range) {
+    walk(outer_, range.begin, range.end, [&](int64_t read, int64_t write, const Position& position) {
       move_tile_(source + read * width_, destination + write * width_, tile_at(rows_, position),
                  tile_at(columns_, position));
     });

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "regraft/array.h"
+#include "runtime/backend.h"
 
 // Walks over two arrays at once, and the one copy that all data movement is built on.
 namespace regraft::cpu {
@@ -90,6 +90,10 @@ class StridedCopy {
   StridedCopy(DType dtype, const Shape& shape);
 
   void operator()(const void* from, void* to) const;
+  /// As a Kernel, from operand 0 to output 0. In place, there is nothing to do.
+  void operator()(const Buffers& buffers) const {
+    if (buffers.inputs[0] != buffers.outputs[0]) (*this)(buffers.inputs[0], buffers.outputs[0]);
+  }
 
  private:
   /// An axis that is cut into tiles.

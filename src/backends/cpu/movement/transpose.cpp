@@ -25,7 +25,7 @@ struct Tile {
 };
 
 /// Where the piece that would start at `at` does start: the last one overlaps its neighbour rather than overrun.
-HWY_INLINE int64_t held_back(int64_t at, int64_t piece, int64_t size) { return std::min(at, size - piece); }
+HWY_INLINE int64_t clamped_start(int64_t at, int64_t piece, int64_t size) { return std::min(at, size - piece); }
 
 #if HWY_TARGET != HWY_SCALAR && !HWY_HAVE_SCALABLE
 
@@ -48,9 +48,9 @@ HWY_INLINE bool transpose_quads(D d, const Tile& tile) {
   const hn::Repartition<uint64_t, D> pairs;
   const auto [source, destination, lines, length, from_pitch, to_pitch] = tile;
   for (int64_t i = 0; i < length; i += 4) {
-    const int64_t element = held_back(i, 4, length);
+    const int64_t element = clamped_start(i, 4, length);
     for (int64_t j = 0; j < lines; j += kLanes) {
-      const int64_t line = held_back(j, kLanes, lines);
+      const int64_t line = clamped_start(j, kLanes, lines);
       const uint32_t* from = source + line * from_pitch + element;
       uint32_t* to = destination + element * to_pitch + line;
       const auto v0 = load_quads(d, from, from_pitch);
@@ -85,7 +85,7 @@ bool transpose_colours(const Tile& tile) {
   const auto [from, to, lines, length, from_pitch, to_pitch] = tile;
   if (lines == 3 && to_pitch == 3 && length >= lanes) {
     for (int64_t i = 0; i < length; i += lanes) {
-      const int64_t pixel = held_back(i, lanes, length);
+      const int64_t pixel = clamped_start(i, lanes, length);
       hn::StoreInterleaved3(hn::LoadU(d, from + pixel), hn::LoadU(d, from + from_pitch + pixel),
                             hn::LoadU(d, from + 2 * from_pitch + pixel), d, to + 3 * pixel);
     }
@@ -93,7 +93,7 @@ bool transpose_colours(const Tile& tile) {
   }
   if (length == 3 && from_pitch == 3 && lines >= lanes) {
     for (int64_t i = 0; i < lines; i += lanes) {
-      const int64_t pixel = held_back(i, lanes, lines);
+      const int64_t pixel = clamped_start(i, lanes, lines);
       hn::Vec<decltype(d)> red, green, blue;
       hn::LoadInterleaved3(d, from + 3 * pixel, red, green, blue);
       hn::StoreU(red, d, to + pixel);

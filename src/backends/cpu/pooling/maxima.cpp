@@ -47,11 +47,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace regraft::cpu {
-namespace {
 
 HWY_EXPORT(find);
-
-}  // namespace
 
 int64_t find_maxima(const float* x, std::span<const int64_t> rows, std::span<const int64_t> columns, int64_t lanes,
                     Maxima& found) {

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "array/dispatch.h"
+#include "array/index_math.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/pooling/maxima.h"
-#include "backends/cpu/rounding.h"
 #include "base/limits.h"
 
 namespace regraft::cpu {
@@ -60,8 +59,8 @@ class Windows {
   /// Calls `begin(image)` for each image, and then `body(image, offset in y, row, column)` for each of its windows.
   template <class Begin, class Body>
   void for_each(const Begin& begin, const Body& body) const {
-    parallel_for(images, cost_, [&](Share share) {
-      for (int64_t image = share.begin; image < share.end; ++image) {
+    parallel_for(images, cost_, [&](Range range) {
+      for (int64_t image = range.begin; image < range.end; ++image) {
         begin(image);
         int64_t at = image * y_size;
         for (const Cells& row : rows_) {
@@ -101,8 +100,7 @@ class Windows {
 
 void nothing(int64_t /*image*/) {}
 
-/// Calls `use(offset in y, the image's start in x, the maximum's offset from there, the maximum)` for each element of
-/// y.
+/// Calls `use(offset in y, the image's start in x, the maximum's offset from there, the maximum)` for each output.
 template <class T, class Begin, class Use>
 void for_each_maximum(const Windows& windows, const T* x, const Begin& begin, const Use& use) {
   windows.for_each(begin, [&](int64_t image, int64_t at, const Cells& row, const Cells& column) {
@@ -138,20 +136,14 @@ Windows windows_for_maxima(const KernelRequest& request, const Shape& y) {
   return windows;
 }
 
+template <bool GivesIndices>
 Kernel make_max_pool(const KernelRequest& request) {
   return dispatch_number(request.dtype(), [&]<class T>(T) -> Kernel {
     return {[windows = windows_for_maxima(request, request.output_shape())](const Buffers& buffers) {
-      for_each_maximum(windows, buffers.in<T>(), nothing,
-                       [y = buffers.out<T>()](int64_t at, int64_t, int64_t, T value) { y[at] = value; });
-    }};
-  });
-}
-
-Kernel make_max_pool_indices(const KernelRequest& request) {
-  return dispatch_number(request.dtype(), [&]<class T>(T) -> Kernel {
-    return {[windows = windows_for_maxima(request, request.output_shape())](const Buffers& buffers) {
-      for_each_maximum(windows, buffers.in<T>(), nothing,
-                       [y = buffers.out<int64_t>()](int64_t at, int64_t, int64_t offset, T) { y[at] = offset; });
+      auto* const y = buffers.out<std::conditional_t<GivesIndices, int64_t, T>>();
+      for_each_maximum(windows, buffers.in<T>(), nothing, [y](int64_t at, int64_t, int64_t offset, T value) {
+        y[at] = std::get < GivesIndices ? 1 : 0 > (std::pair(value, offset));
+      });
     }};
   });
 }
@@ -209,7 +201,7 @@ Kernel make_avg_pool_grad(const KernelRequest& request) {
 }
 
 constexpr KernelEntry kKernels[] = {
-    {&ops::max_pool_op, make_max_pool},           {&ops::max_pool_indices_op, make_max_pool_indices},
+    {&ops::max_pool_op, make_max_pool<false>},    {&ops::max_pool_indices_op, make_max_pool<true>},
     {&ops::max_pool_grad_op, make_max_pool_grad}, {&ops::avg_pool_op, make_avg_pool},
     {&ops::avg_pool_grad_op, make_avg_pool_grad},
 };

@@ -56,12 +56,6 @@ struct Minimum {
   }
 };
 
-/// For sums and products, whose bits do not depend on whether an integer is signed.
-template <class Body>
-decltype(auto) dispatch_arithmetic(DType dtype, Body&& body) {
-  return is_float(dtype) ? dispatch_float(dtype, body) : dispatch_width(dtype, body);
-}
-
 /// Calls `body(Op{}, T{})`. On booleans, a sum is "or" and a product is "and".
 template <class Op, class Body>
 decltype(auto) dispatch_combine(DType dtype, Body&& body) {

@@ -58,7 +58,7 @@ class LogSoftmax {
 };
 
 template <class T>
-double surprise(const LogSoftmax<T>& logs, const T* distribution, int64_t classes) {
+double soft_cross_entropy(const LogSoftmax<T>& logs, const T* distribution, int64_t classes) {
   double total = 0;
   for (int64_t i = 0; i < classes; ++i) {
     if (distribution[i] != 0 || !std::isinf(logs[i])) total -= distribution[i] * logs[i];
@@ -82,12 +82,12 @@ Kernel make_cross_entropy(const KernelRequest& request) {
     return {[=](const Buffers& buffers) {
       const auto* indices = buffers.in<int64_t>(1);
       if (has_indices) check_labels({indices, indices + rows}, classes);
-      parallel_for(rows, classes * kCostPerClass, [&](Share share) {
-        for (int64_t row = share.begin; row < share.end; ++row) {
+      parallel_for(rows, classes * kCostPerClass, [&](Range range) {
+        for (int64_t row = range.begin; row < range.end; ++row) {
           const LogSoftmax<T> logs(buffers.in<T>() + row * classes, classes, exp);
           buffers.out<T>()[row] =
               static_cast<T>(has_indices ? -logs[(indices[row] + classes) % classes]
-                                         : surprise(logs, buffers.in<T>(1) + row * classes, classes));
+                                         : soft_cross_entropy(logs, buffers.in<T>(1) + row * classes, classes));
         }
       });
     }};

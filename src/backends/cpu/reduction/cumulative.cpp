@@ -32,26 +32,17 @@ void scan(const AxisView& view, bool reverse, const T* start, T* out, const Next
   });
 }
 
-Kernel make_cumsum(const KernelRequest& request) {
-  const ops::Running running = request.params<ops::Running>();
-  const AxisView view = AxisView::of(request.shape(), running.axis);
-  return dispatch_arithmetic(request.dtype(), [&]<class T>(T) -> Kernel {
-    return {[=](const Buffers& buffers) {
-      const T* x = buffers.in<T>();
-      scan(view, running.reverse, x, buffers.out<T>(), [x](T total, int64_t i) { return Add::apply(total, x[i]); });
-    }};
-  });
-}
-
-Kernel make_recurrence(const KernelRequest& request) {
+/// For `cumsum` of (b), and `recurrence` of (a, b).
+template <bool HasFactors>
+Kernel make_scan(const KernelRequest& request) {
   const ops::Running running = request.params<ops::Running>();
   const AxisView view = AxisView::of(request.shape(), running.axis);
   return dispatch_arithmetic(request.dtype(), [&]<class T>(T) -> Kernel {
     return {[=](const Buffers& buffers) {
       const T* a = buffers.in<T>(0);
-      const T* b = buffers.in<T>(1);
+      const T* b = buffers.in<T>(HasFactors ? 1 : 0);
       scan(view, running.reverse, b, buffers.out<T>(),
-           [a, b](T total, int64_t i) { return Add::apply(Multiply::apply(a[i], total), b[i]); });
+           [a, b](T total, int64_t i) { return Add::apply(HasFactors ? Multiply::apply(a[i], total) : total, b[i]); });
     }};
   });
 }
@@ -59,11 +50,11 @@ Kernel make_recurrence(const KernelRequest& request) {
 /// Calls `body(outer, column, thread)` for each line of elements along the axis, which costs about `cost`.
 template <class Body>
 void for_each_line(const AxisView& view, int64_t cost, const Body& body) {
-  parallel_for(view.outer * view.inner, cost, [&](Share share) {
-    int64_t outer = share.begin / view.inner;
-    int64_t column = share.begin % view.inner;
-    for (int64_t line = share.begin; line < share.end; ++line) {
-      body(outer, column, share.thread);
+  parallel_for(view.outer * view.inner, cost, [&](Range range) {
+    int64_t outer = range.begin / view.inner;
+    int64_t column = range.begin % view.inner;
+    for (int64_t line = range.begin; line < range.end; ++line) {
+      body(outer, column, range.thread);
       if (++column == view.inner) column = 0, ++outer;
     }
   });
@@ -151,8 +142,8 @@ Kernel make_arg_top(const KernelRequest& request) {
 }
 
 constexpr KernelEntry kKernels[] = {
-    {&ops::cumsum_op, make_cumsum},
-    {&ops::recurrence_op, make_recurrence},
+    {&ops::cumsum_op, make_scan<false>},
+    {&ops::recurrence_op, make_scan<true>},
     {&ops::arg_extreme_op, make_arg_extreme},
     {&ops::arg_top_op, make_arg_top},
 };

@@ -55,9 +55,9 @@ class Pass {
   void run(FoldFunction fold, int64_t element_bytes, const std::byte* from, std::byte* to) const {
     const int64_t inner = view_.inner;
     if (chunks_ * chunk_ == view_.size && inner <= kWidestWhole) {
-      return parallel_for(view_.outer * chunks_, chunk_ * inner, [&](Share share) {
-        const int64_t skipped = share.begin * inner * element_bytes;
-        fold(from + skipped * chunk_, to + skipped, {share.end - share.begin, chunk_, inner, inner});
+      return parallel_for(view_.outer * chunks_, chunk_ * inner, [&](Range range) {
+        const int64_t skipped = range.begin * inner * element_bytes;
+        fold(from + skipped * chunk_, to + skipped, {range.end - range.begin, chunk_, inner, inner});
       });
     }
     for_each_strip({view_.outer * chunks_, chunk_, inner}, [&](int64_t chunk, int64_t first, int64_t width) {
@@ -98,17 +98,9 @@ std::vector<Pass> plan_passes(Shape shape, const Shape& kept) {
   return passes;
 }
 
-Kernel filling(const Array& value, int64_t count) {
-  const StridedCopy fill(value.dtype(), {count}, Placement{{0}}, Placement{{1}});
-  return {[=](const Buffers& buffers) { fill(value.data(), buffers.outputs[0]); }};
-}
-
 Kernel folding(DType dtype, const Shape& shape, const Shape& kept, FoldFunction fold) {
   const std::vector<Pass> passes = plan_passes(shape, kept);
-  if (passes.empty()) {
-    return {
-        [copy = StridedCopy(dtype, shape)](const Buffers& buffers) { copy(buffers.inputs[0], buffers.outputs[0]); }};
-  }
+  if (passes.empty()) return {StridedCopy(dtype, shape)};
   const auto element_bytes = static_cast<int64_t>(size_of(dtype));
   size_t scratch_bytes = 0;
   for (size_t i = 0; i + 1 < passes.size(); ++i) scratch_bytes += passes[i].output_size() * element_bytes;
@@ -131,7 +123,8 @@ Kernel reducing(DType dtype, const Shape& shape, const Shape& kept) {
     return folding(dtype, shape, kept, dispatch_combine<Op>(dtype, [](auto op, auto x) { return choose_fold(op, x); }));
   }
   const Array identity = dispatch_number(dtype, []<class T>(T) { return Array::scalar(Op::template kIdentity<T>); });
-  return filling(identity.cast(dtype), element_count(kept));
+  const StridedCopy fill(dtype, {element_count(kept)}, Placement{{0}}, Placement{{1}});
+  return {[fill, value = identity.cast(dtype)](const Buffers& buffers) { fill(value.data(), buffers.outputs[0]); }};
 }
 
 template <class Op>

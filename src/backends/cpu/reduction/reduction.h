@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "array/index_math.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 #include "regraft/array.h"
 
 // What the kernels that work along one axis share.
@@ -26,8 +26,8 @@ template <class Body>
 void for_each_strip(const AxisView& view, const Body& body) {
   constexpr int64_t kWidest = 1024;
   const int64_t strips = divide_up(view.inner, kWidest);
-  parallel_for(view.outer * strips, view.size * std::min(view.inner, kWidest), [&](Share share) {
-    for (int64_t item = share.begin; item < share.end; ++item) {
+  parallel_for(view.outer * strips, view.size * std::min(view.inner, kWidest), [&](Range range) {
+    for (int64_t item = range.begin; item < range.end; ++item) {
       const int64_t outer = strips == 1 ? item : item / strips;
       const int64_t first = (item - outer * strips) * kWidest;
       body(outer, first, std::min(kWidest, view.inner - first));

@@ -5,9 +5,11 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <span>
 
 #include "array/grid.h"
 #include "backends/cpu/conv/winograd/transforms.h"
+#include "backends/cpu/matmul/blocked.h"
 #include "backends/cpu/parallel.h"
 
 namespace regraft::cpu::winograd {
@@ -39,7 +41,7 @@ struct Filter {
   template <class Test>
   bool all_kernels(const Test& test) const {
     for (int64_t input = 0; input < geometry.in.channels; ++input) {
-      const int64_t first = geometry.weight(output, input, geometry.is_turned ? kTaps - 1 : 0);
+      const int64_t first = geometry.weight(output, input, geometry.is_flipped ? kTaps - 1 : 0);
       if (!test(std::span<const float, kTaps>(weights + first, kTaps))) return false;
     }
     return true;
@@ -76,18 +78,92 @@ struct Filter {
   int64_t output;
 };
 
+struct Job {
+  int32_t image;
+  int32_t pixel;
+  /// -1 for a leader, which takes all channels to all its followers.
+  int32_t first_channel;
+};
+
+std::span<const Job> list_jobs(const Geometry& geometry, const TilePlan* plans, Job* jobs) {
+  size_t count = 0;
+  for (int64_t tile = 0; tile < geometry.tile_count(); ++tile) {
+    const auto [unique, leaders, direct_from] = plans[tile];
+    for (unsigned left = leaders | (direct_from < geometry.out.channels ? unique : 0); left != 0; left &= left - 1) {
+      const int bit = std::countr_zero(left);
+      const int64_t row = tile / geometry.tile_columns % geometry.tile_rows * kSide + bit / kSide;
+      const int64_t column = tile % geometry.tile_columns * kSide + bit % kSide;
+      jobs[count++] = {static_cast<int32_t>(tile / geometry.tile_columns / geometry.tile_rows),
+                       static_cast<int32_t>(row * geometry.out.width + column),
+                       (leaders >> bit & 1) != 0 ? -1 : direct_from};
+    }
+  }
+  return {jobs, count};
+}
+
+void pack_weights(const Geometry& geometry, const float* weights, float* panels) {
+  const int64_t inputs = geometry.in.channels;
+  const int64_t outputs = geometry.out.channels;
+  const int64_t width = panel_width();
+  parallel_for(divide_up(outputs, width) * inputs, width * kTaps * kScalarCost, [&](Range range) {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const int64_t panel = i / inputs;
+      const int64_t input = i % inputs;
+      for (int64_t lane = 0, output = panel * width; lane < width; ++lane, ++output) {
+        for (int64_t tap = 0; tap < kTaps; ++tap) {
+          panels[((panel * kTaps + tap) * inputs + input) * width + lane] =
+              output < outputs ? weights[geometry.weight(output, input, tap)] : 0;
+        }
+      }
+    }
+  });
+}
+
+struct CancelledTap {
+  int32_t input;
+  int16_t tap;
+  /// Chance makes one tap of a kernel small. Unless all its terms are zero, it can stay as it is.
+  bool is_alone;
+  float sum;
+};
+
+bool resolve(const Geometry& geometry, const float* x, const float* grad, int64_t output, std::span<CancelledTap> open,
+             float* result) {
+  const Images& out = geometry.out;
+  // A matmul sums all terms of the filter in the time of so many single ones.
+  int64_t budget = geometry.batch * out.pixels() * std::max<int64_t>(geometry.in.channels / 8, kTaps);
+  for (int64_t line = 0; line < geometry.batch * out.height && !open.empty(); ++line) {
+    const int64_t image = line / out.height;
+    const int64_t row = line % out.height;
+    for (int64_t column = 0; column < out.width && !open.empty(); ++column) {
+      const float factor = grad[out.offset(image, row * out.width + column, output)];
+      if (factor == 0) continue;
+      if ((budget -= std::ssize(open)) < 0) return false;
+      for (size_t i = open.size(); i-- > 0;) {
+        const int64_t source = geometry.source(row, column, open[i].tap);
+        if (source >= 0) open[i].sum += factor * x[geometry.in.offset(image, source, open[i].input)];
+        if (!open[i].is_alone || open[i].sum == 0) continue;
+        open[i] = open.back();
+        open = open.first(open.size() - 1);
+      }
+    }
+  }
+  for (const CancelledTap& tap : open) result[geometry.weight(output, tap.input, tap.tap)] = tap.sum;
+  return true;
+}
+
 }  // namespace
 
 bool has_patterned_filter(const Geometry& geometry, const float* weights) {
   std::atomic<bool> has_zeros = false;
-  parallel_for(geometry.weight_count(), 1, [&](Share share) {
+  parallel_for(geometry.weight_count(), 1, [&](Range range) {
     int is_zero = 0;
-    for (int64_t i = share.begin; i < share.end; ++i) is_zero |= weights[i] == 0 ? 1 : 0;
+    for (int64_t i = range.begin; i < range.end; ++i) is_zero |= weights[i] == 0 ? 1 : 0;
     if (is_zero != 0) has_zeros = true;
   });
   std::atomic<bool> found = false;
-  parallel_for(geometry.out.channels, has_zeros ? geometry.in.channels * kTaps * kScalarCost : 0, [&](Share share) {
-    for (int64_t output = share.begin; output < share.end && !found; ++output) {
+  parallel_for(geometry.out.channels, has_zeros ? geometry.in.channels * kTaps * kScalarCost : 0, [&](Range range) {
+    for (int64_t output = range.begin; output < range.end && !found; ++output) {
       const Filter filter{geometry, weights, output};
       if (!filter.is_empty() && (filter.is_coarse() || filter.is_symmetric() || (has_zeros && filter.is_pruned())))
         found = true;
@@ -107,166 +183,104 @@ bool are_coarse(const Geometry& geometry, const float* x, const float* grad) {
   return true;
 }
 
-DirectConvolution::DirectConvolution(const Geometry& geometry, size_t& scratch_end)
-    : geometry_(geometry),
-      threads_(threads_for(divide_up(geometry.batch * geometry.out.pixels(), kRows), kWorthAThread)),
-      thread_floats_(kRows * (kTaps * geometry.in.channels + geometry.out.channels) +
-                     static_cast<int64_t>(matmul_of(kRows).scratch_bytes() / sizeof(float))),
-      jobs_(scratch_end, geometry.batch * geometry.out.pixels()),
-      panels_(scratch_end, kTaps * geometry.in.channels * round_up(geometry.out.channels, panel_width())),
-      work_(scratch_end, threads_ * thread_floats_) {}
-
-BlockedMatmul DirectConvolution::matmul_of(int64_t rows) const {
-  return {{rows, geometry_.out.channels, kTaps * geometry_.in.channels, false, false}, true, 1};
-}
-
-std::span<const DirectConvolution::Job> DirectConvolution::list_jobs(const TilePlan* plans, Job* jobs) const {
-  size_t count = 0;
-  for (int64_t tile = 0; tile < geometry_.tile_count(); ++tile) {
-    const auto [unique, leaders, direct_from] = plans[tile];
-    for (unsigned left = leaders | (direct_from < geometry_.out.channels ? unique : 0); left != 0; left &= left - 1) {
-      const int bit = std::countr_zero(left);
-      const int64_t row = tile / geometry_.tile_columns % geometry_.tile_rows * kSide + bit / kSide;
-      const int64_t column = tile % geometry_.tile_columns * kSide + bit % kSide;
-      jobs[count++] = {static_cast<int32_t>(tile / geometry_.tile_columns / geometry_.tile_rows),
-                       static_cast<int32_t>(row * geometry_.out.width + column),
-                       (leaders >> bit & 1) != 0 ? -1 : direct_from};
-    }
-  }
-  return {jobs, count};
-}
-
-void DirectConvolution::pack(const float* weights, float* panels) const {
-  const int64_t inputs = geometry_.in.channels;
-  const int64_t outputs = geometry_.out.channels;
-  const int64_t width = panel_width();
-  parallel_for(divide_up(outputs, width) * inputs, width * kTaps * kScalarCost, [&](Share share) {
-    for (int64_t i = share.begin; i < share.end; ++i) {
-      const int64_t panel = i / inputs;
-      const int64_t input = i % inputs;
-      for (int64_t lane = 0, output = panel * width; lane < width; ++lane, ++output) {
-        for (int64_t tap = 0; tap < kTaps; ++tap) {
-          panels[((panel * kTaps + tap) * inputs + input) * width + lane] =
-              output < outputs ? weights[geometry_.weight(output, input, tap)] : 0;
+DirectConvolution make_direct_convolution(const Geometry& geometry, size_t& scratch_end) {
+  const int64_t pixels = geometry.batch * geometry.out.pixels();
+  const int64_t depth = kTaps * geometry.in.channels;
+  const auto matmul_of = [depth, outputs = geometry.out.channels](int64_t rows) {
+    return BlockedMatmul({rows, outputs, depth, false, false}, true, 1);
+  };
+  const int threads = threads_for(divide_up(pixels, kRows), kGrainSize);
+  const int64_t thread_floats =
+      kRows * (depth + geometry.out.channels) + static_cast<int64_t>(matmul_of(kRows).scratch_bytes() / sizeof(float));
+  const ScratchArray<Job> job_memory(scratch_end, pixels);
+  const ScratchArray<float> panels(scratch_end, depth * round_up(geometry.out.channels, panel_width()));
+  const ScratchArray<float> work(scratch_end, threads * thread_floats);
+  return [=, store_pixel = transforms()->store_pixel](const Operands& operands, const TilePlan* plans,
+                                                      const int32_t* next, void* scratch) {
+    const std::span<const Job> jobs = list_jobs(geometry, plans, job_memory.in(scratch));
+    if (jobs.empty()) return;
+    pack_weights(geometry, operands.weights, panels.in(scratch));
+    const Images& out = geometry.out;
+    const int64_t parts = std::min<int64_t>(threads, divide_up(std::ssize(jobs), 2 * kMR));
+    parallel_for(parts, kGrainSize, [&](Range range) {
+      float* const windows = work.in(scratch) + range.thread * thread_floats;
+      float* const sums = windows + kRows * depth;
+      const int64_t end = std::ssize(jobs) * range.end / parts;
+      for (int64_t first = std::ssize(jobs) * range.begin / parts; first < end; first += kRows) {
+        const int64_t rows = std::min(kRows, end - first);
+        for (int64_t row = 0; row < rows; ++row)
+          gather_window(geometry, operands.x, jobs[first + row].image, jobs[first + row].pixel, windows + row * depth);
+        matmul_of(rows)({windows, panels.in(scratch), sums}, sums + kRows * out.channels);
+        for (int64_t row = 0; row < rows; ++row) {
+          const auto [image, leader, first_channel] = jobs[first + row];
+          for (int64_t pixel = leader; pixel >= 0; pixel = first_channel < 0 ? next[image * out.pixels() + pixel] : -1)
+            store_pixel(sums + row * out.channels, std::max(first_channel, 0), out, out.offset(image, pixel),
+                        operands.epilogue, operands.y);
         }
       }
-    }
-  });
+    });
+  };
 }
 
-void DirectConvolution::operator()(const Operands& operands, const TilePlan* plans, const int32_t* next,
-                                   void* scratch) const {
-  const std::span<const Job> jobs = list_jobs(plans, jobs_.in(scratch));
-  if (jobs.empty()) return;
-  pack(operands.weights, panels_.in(scratch));
-  const Images& out = geometry_.out;
-  const int64_t depth = kTaps * geometry_.in.channels;
-  const int64_t parts = std::min<int64_t>(threads_, divide_up(std::ssize(jobs), 2 * kStripHeight));
-  parallel_for(parts, kWorthAThread, [&](Share share) {
-    float* const windows = work_.in(scratch) + share.thread * thread_floats_;
-    float* const sums = windows + kRows * depth;
-    const int64_t end = std::ssize(jobs) * share.end / parts;
-    for (int64_t first = std::ssize(jobs) * share.begin / parts; first < end; first += kRows) {
-      const int64_t rows = std::min(kRows, end - first);
-      for (int64_t row = 0; row < rows; ++row)
-        gather_window(geometry_, operands.x, jobs[first + row].image, jobs[first + row].pixel, windows + row * depth);
-      matmul_of(rows)({windows, panels_.in(scratch), sums}, sums + kRows * out.channels);
-      for (int64_t row = 0; row < rows; ++row) {
-        const auto [image, leader, first_channel] = jobs[first + row];
-        for (int64_t pixel = leader; pixel >= 0; pixel = first_channel < 0 ? next[image * out.pixels() + pixel] : -1)
-          store_pixel(sums + row * out.channels, std::max(first_channel, 0), out, out.offset(image, pixel),
-                      operands.finish, operands.y);
-      }
+DirectGradient make_direct_gradient(const Geometry& geometry, size_t& scratch_end) {
+  const int64_t pixels = geometry.batch * geometry.out.pixels();
+  const int64_t block = divide_up(pixels, divide_up(pixels, kDepth));
+  const BlockedMatmul matmul({geometry.out.channels, kTaps * geometry.in.channels, block, true, false}, false,
+                             threads_for(geometry.weight_count(), block / 8));
+  const ScratchArray<float> window_memory(scratch_end, block * kTaps * geometry.in.channels);
+  const ScratchArray<float> grad_memory(scratch_end, block * geometry.out.channels);
+  const ScratchArray<float> sum_memory(scratch_end, geometry.weight_count());
+  const ScratchArray<std::byte> work(scratch_end, static_cast<int64_t>(matmul.scratch_bytes()));
+  return [=](const float* x, const float* grad, float* result, void* scratch) {
+    const Images& out = geometry.out;
+    const int64_t inputs = geometry.in.channels;
+    const int64_t depth = kTaps * inputs;
+    float* const windows = window_memory.in(scratch);
+    float* const grads = grad_memory.in(scratch);
+    float* const sums = sum_memory.in(scratch);
+    for (int64_t first = 0; first < pixels; first += block) {
+      const int64_t rows = std::min(block, pixels - first);
+      parallel_for(rows, depth, [&](Range range) {
+        for (int64_t row = range.begin; row < range.end; ++row) {
+          const int64_t image = (first + row) / out.pixels();
+          const int64_t pixel = (first + row) % out.pixels();
+          gather_window(geometry, x, image, pixel, windows + row * depth);
+          gather_pixel(out, grad, image, pixel, grads + row * out.channels);
+        }
+      });
+      std::fill(windows + rows * depth, windows + block * depth, 0.0F);
+      std::fill(grads + rows * out.channels, grads + block * out.channels, 0.0F);
+      matmul({grads, windows, sums, {first == 0 ? nullptr : sums, depth}}, work.in(scratch));
     }
-  });
-}
-
-DirectGradient::DirectGradient(const Geometry& geometry, size_t& scratch_end)
-    : geometry_(geometry),
-      rows_(
-          divide_up(geometry.batch * geometry.out.pixels(), divide_up(geometry.batch * geometry.out.pixels(), kDepth))),
-      matmul_({geometry.out.channels, kTaps * geometry.in.channels, rows_, true, false}, false,
-              threads_for(geometry.weight_count(), rows_ / 8)),
-      windows_(scratch_end, rows_ * kTaps * geometry.in.channels),
-      grads_(scratch_end, rows_ * geometry.out.channels),
-      sums_(scratch_end, geometry.weight_count()),
-      work_(scratch_end, static_cast<int64_t>(matmul_.scratch_bytes())) {}
-
-void DirectGradient::operator()(const float* x, const float* grad, float* result, void* scratch) const {
-  const Images& out = geometry_.out;
-  const int64_t inputs = geometry_.in.channels;
-  const int64_t depth = kTaps * inputs;
-  float* const windows = windows_.in(scratch);
-  float* const grads = grads_.in(scratch);
-  float* const sums = sums_.in(scratch);
-  for (int64_t first = 0; first < geometry_.batch * out.pixels(); first += rows_) {
-    const int64_t rows = std::min(rows_, geometry_.batch * out.pixels() - first);
-    parallel_for(rows, depth, [&](Share share) {
-      for (int64_t row = share.begin; row < share.end; ++row) {
-        const int64_t image = (first + row) / out.pixels();
-        const int64_t pixel = (first + row) % out.pixels();
-        gather_window(geometry_, x, image, pixel, windows + row * depth);
-        gather_pixel(out, grad, image, pixel, grads + row * out.channels);
+    parallel_for(out.channels, depth * kScalarCost, [&](Range range) {
+      for (int64_t output = range.begin; output < range.end; ++output) {
+        for (int64_t i = 0; i < depth; ++i)
+          result[output * depth + i] = sums[output * depth + i % kTaps * inputs + i / kTaps];
       }
     });
-    std::fill(windows + rows * depth, windows + rows_ * depth, 0.0F);
-    std::fill(grads + rows * out.channels, grads + rows_ * out.channels, 0.0F);
-    matmul_({grads, windows, sums, {first == 0 ? nullptr : sums, depth}}, work_.in(scratch));
-  }
-  parallel_for(out.channels, depth * kScalarCost, [&](Share share) {
-    for (int64_t output = share.begin; output < share.end; ++output) {
-      for (int64_t i = 0; i < depth; ++i)
-        result[output * depth + i] = sums[output * depth + i % kTaps * inputs + i / kTaps];
-    }
-  });
+  };
 }
 
-DoubtResolver::DoubtResolver(const Geometry& geometry, size_t& scratch_end)
-    : geometry_(geometry),
-      lists_(scratch_end, threads_for(geometry.out.channels, filter_cost()) * geometry.in.channels * kTaps) {}
-
-bool DoubtResolver::resolve(const float* x, const float* grad, int64_t output, std::span<Doubt> open,
-                            float* result) const {
-  const Images& out = geometry_.out;
-  // A matmul sums all terms of the filter in the time of so many single ones.
-  int64_t budget = geometry_.batch * out.pixels() * std::max<int64_t>(geometry_.in.channels / 8, kTaps);
-  for (int64_t line = 0; line < geometry_.batch * out.height && !open.empty(); ++line) {
-    const int64_t image = line / out.height;
-    const int64_t row = line % out.height;
-    for (int64_t column = 0; column < out.width && !open.empty(); ++column) {
-      const float factor = grad[out.offset(image, row * out.width + column, output)];
-      if (factor == 0) continue;
-      if ((budget -= std::ssize(open)) < 0) return false;
-      for (size_t i = open.size(); i-- > 0;) {
-        const int64_t source = geometry_.source(row, column, open[i].tap);
-        if (source >= 0) open[i].sum += factor * x[geometry_.in.offset(image, source, open[i].input)];
-        if (!open[i].is_alone || open[i].sum == 0) continue;
-        open[i] = open.back();
-        open = open.first(open.size() - 1);
+CancellationFixup make_cancellation_fixup(const Geometry& geometry, size_t& scratch_end) {
+  const int64_t inputs = geometry.in.channels;
+  const int64_t cost = inputs * kTaps * kSide;
+  const ScratchArray<CancelledTap> lists(scratch_end, threads_for(geometry.out.channels, cost) * inputs * kTaps);
+  return [=](const float* x, const float* grad, const uint16_t* cancelled, float* result, void* scratch) {
+    std::atomic<bool> is_quick = true;
+    parallel_for(geometry.out.channels, cost, [&](Range range) {
+      CancelledTap* const list = lists.in(scratch) + range.thread * inputs * kTaps;
+      for (int64_t output = range.begin; output < range.end && is_quick; ++output) {
+        size_t count = 0;
+        for (int32_t input = 0; input < inputs; ++input) {
+          const unsigned taps = cancelled[output * inputs + input];
+          for (unsigned left = taps; left != 0; left &= left - 1)
+            list[count++] = {input, static_cast<int16_t>(std::countr_zero(left)), std::has_single_bit(taps), 0};
+        }
+        if (!resolve(geometry, x, grad, output, {list, count}, result)) is_quick = false;
       }
-    }
-  }
-  for (const Doubt& doubt : open) result[geometry_.weight(output, doubt.input, doubt.tap)] = doubt.sum;
-  return true;
-}
-
-bool DoubtResolver::operator()(const float* x, const float* grad, const uint16_t* doubts, float* result,
-                               void* scratch) const {
-  const int64_t inputs = geometry_.in.channels;
-  std::atomic<bool> is_quick = true;
-  parallel_for(geometry_.out.channels, filter_cost(), [&](Share share) {
-    Doubt* const list = lists_.in(scratch) + share.thread * inputs * kTaps;
-    for (int64_t output = share.begin; output < share.end && is_quick; ++output) {
-      size_t count = 0;
-      for (int32_t input = 0; input < inputs; ++input) {
-        const unsigned taps = doubts[output * inputs + input];
-        for (unsigned left = taps; left != 0; left &= left - 1)
-          list[count++] = {input, static_cast<int16_t>(std::countr_zero(left)), std::has_single_bit(taps), 0};
-      }
-      if (!resolve(x, grad, output, {list, count}, result)) is_quick = false;
-    }
-  });
-  return is_quick;
+    });
+    return is_quick.load();
+  };
 }
 
 }  // namespace regraft::cpu::winograd

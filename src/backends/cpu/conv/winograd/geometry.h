@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "array/index_math.h"
 #include "backends/cpu/conv/epilogue.h"
-#include "backends/cpu/rounding.h"
 
 namespace regraft::cpu {
 struct ConvolutionProblem;
@@ -36,7 +36,7 @@ struct Images {
   }
 };
 
-/// A problem as a forward convolution: the gradient of the input is one, with the kernels turned round.
+/// A problem as a forward convolution: the gradient of the input is one, with the kernels flipped.
 struct Geometry {
   explicit Geometry(const ConvolutionProblem& problem);
 
@@ -49,14 +49,14 @@ struct Geometry {
 
   /// Where a weight lies among the plain ones.
   int64_t weight(int64_t output, int64_t input, int64_t tap) const {
-    return is_turned ? (input * out.channels + output) * kTaps + kTaps - 1 - tap
-                     : (output * in.channels + input) * kTaps + tap;
+    return is_flipped ? (input * out.channels + output) * kTaps + kTaps - 1 - tap
+                      : (output * in.channels + input) * kTaps + tap;
   }
 
   int64_t weight_count() const { return in.channels * out.channels * kTaps; }
   int64_t tile_count() const { return batch * tile_rows * tile_columns; }
 
-  bool is_turned;
+  bool is_flipped;
   int64_t batch;
   Images in;
   Images out;
@@ -71,7 +71,7 @@ struct Operands {
   const float* x;
   /// Plain.
   const float* weights;
-  EpilogueArgs finish;
+  EpilogueArgs epilogue;
   float* y;
 };
 
@@ -79,28 +79,24 @@ struct Operands {
 struct TilePlan {
   /// The pixels inside the image whose windows occur only once in it.
   uint16_t unique;
-  /// The first of each set of pixels with equal windows. They get the plain sum, and the others a copy of it.
+  /// The first of each set of pixels with equal windows. They get the direct sum, and the others a copy of it.
   uint16_t leaders;
-  /// From this channel on, the unique pixels get the plain sum too.
+  /// From this channel on, the unique pixels get the direct sum too.
   int32_t direct_from;
 };
 
 /// An array in a kernel's scratch memory.
 template <class T>
-class Piece {
+class ScratchArray {
  public:
-  Piece() = default;
+  ScratchArray() = default;
   /// Starts at `end`, and moves that on.
-  Piece(size_t& end, int64_t count) : offset_(std::exchange(end, end + round_up(count * sizeof(T), 64))) {}
+  ScratchArray(size_t& end, int64_t count) : offset_(std::exchange(end, end + round_up(count * sizeof(T), 64))) {}
 
   T* in(void* scratch) const { return reinterpret_cast<T*>(static_cast<std::byte*>(scratch) + offset_); }
 
  private:
   size_t offset_ = 0;
 };
-
-/// One element of a result, by the plain sum.
-float sum_directly(const Geometry& geometry, const Operands& operands, int64_t image, int64_t row, int64_t column,
-                   int64_t output);
 
 }  // namespace regraft::cpu::winograd

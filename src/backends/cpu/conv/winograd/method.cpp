@@ -1,25 +1,22 @@
 // 3x3 convolutions by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 //
-// It rounds differently from the plain sum, and ReLU, max pooling and Adam turn a lost zero or tie into a large error.
-// So the plain sum is taken for repeated windows, for patterned filters, and for results in doubt.
+// It rounds differently from the direct sum, and ReLU, max pooling and Adam turn a lost zero or tie into a large error.
+// So the direct sum is taken for repeated windows, for patterned filters, and for results that cancel.
 
 #include <algorithm>
 #include <atomic>
 
+#include "array/index_math.h"
 #include "backends/cpu/conv/method.h"
 #include "backends/cpu/conv/winograd/direct.h"
-#include "backends/cpu/conv/winograd/repeats.h"
 #include "backends/cpu/conv/winograd/transforms.h"
-#include "backends/cpu/matmul/panels.h"
+#include "backends/cpu/matmul/microkernel.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/rounding.h"
 
 namespace regraft::cpu {
 namespace {
 
 using namespace winograd;
-
-using Direction = ConvolutionProblem::Direction;
 
 /// Keeps strides that are powers of two from falling into the same sets of the cache.
 constexpr int64_t kSkew = 16;
@@ -56,7 +53,7 @@ class Batches {
     /// The worker's sums for the gradient of the weights: for each point, [input channel][output channel].
     float* sums;
 
-    Tiles part(Share share) const { return {tiles.first + share.begin, share.end - share.begin}; }
+    Tiles part(Range range) const { return {tiles.first + range.begin, range.end - range.begin}; }
   };
 
   /// Each worker gets room for `sums` at each point.
@@ -68,19 +65,19 @@ class Batches {
     const auto skewed = [](int64_t channels) { return channels % 128 == 0 ? channels + kSkew : channels; };
     in_stride_ = skewed(geometry.in.channels);
     out_stride_ = skewed(packing.padded_outputs);
-    const int64_t cached = kCachedFloats / kPoints / (in_stride_ + out_stride_) / kStripHeight * kStripHeight;
+    const int64_t cached = kCachedFloats / kPoints / (in_stride_ + out_stride_) / kMR * kMR;
     workers_ = is_shared_ ? 1 : threads_for(tile_count_, weights * kPoints / 8);
     const int64_t own_tiles = divide_up(tile_count_, workers_);
     const int64_t most = is_shared_ ? 256 : std::max<int64_t>(cached, is_gradient || weights > 64 * 64 ? 48 : 24);
-    size_ = std::min(most, round_up(divide_up(own_tiles, divide_up(own_tiles, most)), kStripHeight));
+    size_ = std::min(most, round_up(divide_up(own_tiles, divide_up(own_tiles, most)), kMR));
     worker_floats_ = round_up(kPoints * (size_ * (in_stride_ + out_stride_) + 2 * kSkew + sums), 16);
     memory_ = {scratch_end, workers_ * worker_floats_};
   }
 
   template <class Body>
   void for_each(void* scratch, const Body& body) const {
-    parallel_for(workers_, kWorthAThread, [&](Share share) {
-      for (int64_t worker = share.begin; worker < share.end; ++worker) {
+    parallel_for(workers_, kGrainSize, [&](Range range) {
+      for (int64_t worker = range.begin; worker < range.end; ++worker) {
         const int64_t first = tile_count_ * worker / workers_;
         const int64_t end = tile_count_ * (worker + 1) / workers_;
         for (int64_t tile = first; tile < end; tile += size_)
@@ -91,8 +88,8 @@ class Batches {
 
   /// For the work of one batch.
   template <class Body>
-  void share_out(int64_t count, const Body& body) const {
-    parallel_for(count, is_shared_ ? kWorthAThread : 0, body);
+  void parallelize(int64_t count, const Body& body) const {
+    parallel_for(count, is_shared_ ? kGrainSize : 0, body);
   }
 
   /// Adds up the first `count` of all workers' sums.
@@ -118,7 +115,7 @@ class Batches {
   int64_t in_stride_;
   int64_t out_stride_;
   int64_t worker_floats_;
-  Piece<float> memory_;
+  ScratchArray<float> memory_;
 };
 
 using Batch = Batches::Batch;
@@ -129,40 +126,40 @@ void convolve(const Geometry& geometry, const Batches& batches, const Batch& bat
   if (std::ranges::none_of(std::span(plans + batch.tiles.first, batch.tiles.count), is_needed)) return;
   const Packing packing(geometry);
   const int64_t depth = geometry.in.channels;
-  batches.share_out(batch.tiles.count, [&](Share part) {
-    transform_windows(geometry, operands.x, batch.part(part), batch.in.from_row(part.begin));
+  batches.parallelize(batch.tiles.count, [&](Range part) {
+    transforms()->input(geometry, operands.x, batch.part(part), batch.in.from_row(part.begin));
   });
-  batches.share_out(kPoints, [&](Share points) {
+  batches.parallelize(kPoints, [&](Range points) {
     for (int64_t point = points.begin; point < points.end; ++point) {
       const float* weights = packed + point * packing.point_stride;
       const bool is_cached = kPoints * packing.point_stride < kCachedFloats;
       const PrefetchRegion next = is_cached || point + 1 == points.end
                                       ? PrefetchRegion{}
                                       : PrefetchRegion{weights + packing.point_stride, 1, packing.point_stride, 0};
-      multiply_panels({batch.tiles.count,
-                       packing.padded_outputs,
-                       depth,
-                       {batch.in.data + point * batch.in.point_stride, batch.in.row_stride},
-                       {weights, panel_width(), depth * panel_width()},
-                       batch.out.data + point * batch.out.point_stride,
-                       batch.out.row_stride},
-                      next);
+      macrokernel({batch.tiles.count,
+                   packing.padded_outputs,
+                   depth,
+                   {batch.in.data + point * batch.in.point_stride, batch.in.row_stride},
+                   {weights, panel_width(), depth * panel_width()},
+                   batch.out.data + point * batch.out.point_stride,
+                   batch.out.row_stride},
+                  next);
     }
   });
-  batches.share_out(batch.tiles.count, [&](Share part) {
-    restore_tiles(geometry, batch.out.from_row(part.begin), batch.part(part), plans, operands);
+  batches.parallelize(batch.tiles.count, [&](Range part) {
+    transforms()->output(geometry, batch.out.from_row(part.begin), batch.part(part), plans, operands);
   });
 }
 
 Kernel make_image_convolution(const Geometry& geometry, const Epilogue& epilogue) {
   size_t lasting = 0;
-  const Piece<TilePlan> plan_memory(lasting, geometry.tile_count());
-  const Piece<int32_t> next(lasting, geometry.batch * geometry.out.pixels());
+  const ScratchArray<TilePlan> plan_memory(lasting, geometry.tile_count());
+  const ScratchArray<int32_t> next(lasting, geometry.batch * geometry.out.pixels());
   // The three steps take turns in the rest.
   size_t ends[] = {lasting, lasting, lasting};
-  const RepeatFinder find_repeats(geometry, ends[0]);
+  const RepeatFinder find_repeats = make_repeat_finder(geometry, ends[0]);
   const Batches batches(geometry, false, 0, ends[1]);
-  const DirectConvolution sum_the_rest(geometry, ends[2]);
+  const DirectConvolution sum_the_rest = make_direct_convolution(geometry, ends[2]);
   const auto run = [=, packing = Packing(geometry)](const Buffers& buffers) {
     const float* packed = buffers.in<float>(1);
     const Operands operands{buffers.in<float>(0), buffers.in<float>(2 + epilogue.operand_count()), epilogue.on(buffers),
@@ -188,10 +185,10 @@ class WeightsGradient {
         // The sums of so many weights would leave the cache, and so few tiles are one batch that stays in it.
         goes_in_blocks_(geometry.tile_count() <= 64 && geometry.weight_count() > kTaps * 256 * 256),
         batches_(geometry, true, goes_in_blocks_ ? 0 : packing_.point_stride, ends_[0]),
-        blocks_(ends_[0], goes_in_blocks_ ? threads_for(block_count(), kWorthAThread) * kPoints * kBlockStride : 0),
-        doubts_(ends_[0], geometry.in.channels * geometry.out.channels),
-        resolve_(geometry, ends_[0]),
-        sum_all_(geometry, ends_[1]) {}
+        blocks_(ends_[0], goes_in_blocks_ ? threads_for(block_count(), kGrainSize) * kPoints * kBlockStride : 0),
+        cancelled_(ends_[0], geometry.in.channels * geometry.out.channels),
+        resolve_(make_cancellation_fixup(geometry, ends_[0])),
+        sum_all_(make_direct_gradient(geometry, ends_[1])) {}
 
   size_t scratch_bytes() const { return std::ranges::max(ends_); }
 
@@ -200,7 +197,7 @@ class WeightsGradient {
     const float* grad = buffers.in<float>(1);
     const bool is_done = !are_coarse(geometry_, x, grad) &&
                          (goes_in_blocks_ ? in_blocks(buffers) : as_a_whole(buffers)) &&
-                         resolve_(x, grad, doubts_.in(buffers.scratch), buffers.out<float>(), buffers.scratch);
+                         resolve_(x, grad, cancelled_.in(buffers.scratch), buffers.out<float>(), buffers.scratch);
     if (!is_done) sum_all_(x, grad, buffers.out<float>(), buffers.scratch);
   }
 
@@ -225,15 +222,15 @@ class WeightsGradient {
     // The padding is multiplied and then ignored, but must not hold numbers that are slow to multiply.
     if (batch.is_workers_first && geometry_.out.channels < packing_.padded_outputs)
       std::fill(batch.out.data, batch.sums, 0.0F);
-    batches_.share_out(batch.tiles.count, [&](Share part) {
-      transform_windows(geometry_, buffers.in<float>(0), batch.part(part), batch.in.from_row(part.begin));
-      transform_tiles(geometry_, buffers.in<float>(1), batch.part(part), batch.out.from_row(part.begin));
+    batches_.parallelize(batch.tiles.count, [&](Range part) {
+      transforms()->input(geometry_, buffers.in<float>(0), batch.part(part), batch.in.from_row(part.begin));
+      transforms()->output_grad(geometry_, buffers.in<float>(1), batch.part(part), batch.out.from_row(part.begin));
     });
   }
 
   static void correlate(const Batch& batch, int64_t point, const Block& block) {
     float* sums = block.sums.data + point * block.sums.point_stride;
-    multiply_panels(
+    macrokernel(
         {block.inputs,
          round_up(block.outputs, panel_width()),
          batch.tiles.count,
@@ -246,20 +243,20 @@ class WeightsGradient {
 
   // These return whether all is finite.
 
-  bool restore(const Buffers& buffers, const Block& block) const {
+  bool inverse_transform(const Buffers& buffers, const Block& block) const {
     bool is_finite = true;
     for (int64_t input = 0; input < block.inputs; ++input) {
       for (int64_t output = 0; output < block.outputs; output += KernelBlock::kSize) {
         const int64_t count = std::min(KernelBlock::kSize, block.outputs - output);
         const KernelBlock kernels =
-            restore_kernels(block.sums.from_row(input).data + output, block.sums.point_stride, count);
+            transforms()->filter_grad(block.sums.from_row(input).data + output, block.sums.point_stride, count);
         is_finite &= kernels.is_finite;
         for (int64_t lane = 0; lane < count; ++lane) {
           const int64_t kernel =
               (block.first_output + output + lane) * geometry_.in.channels + block.first_input + input;
           for (int64_t tap = 0; tap < kTaps; ++tap)
             buffers.out<float>()[kernel * kTaps + tap] = kernels.taps[tap][lane];
-          doubts_.in(buffers.scratch)[kernel] = static_cast<uint16_t>(kernels.doubts[lane]);
+          cancelled_.in(buffers.scratch)[kernel] = static_cast<uint16_t>(kernels.cancelled[lane]);
         }
       }
     }
@@ -272,15 +269,15 @@ class WeightsGradient {
     const auto at = [&](float* sums) { return Spectrum{sums, packing_.padded_outputs, packing_.point_stride}; };
     batches_.for_each(buffers.scratch, [&](const Batch& batch) {
       transform(buffers, batch);
-      batches_.share_out(kPoints, [&](Share points) {
+      batches_.parallelize(kPoints, [&](Range points) {
         for (int64_t point = points.begin; point < points.end; ++point)
           correlate(batch, point, {0, inputs, 0, outputs, at(batch.sums)});
       });
     });
     const Spectrum total = at(batches_.total(buffers.scratch, kPoints * packing_.point_stride));
     std::atomic<bool> is_finite = true;
-    parallel_for(inputs, outputs * kPoints, [&](Share rows) {
-      if (!restore(buffers, {rows.begin, rows.end - rows.begin, 0, outputs, total.from_row(rows.begin)}))
+    parallel_for(inputs, outputs * kPoints, [&](Range rows) {
+      if (!inverse_transform(buffers, {rows.begin, rows.end - rows.begin, 0, outputs, total.from_row(rows.begin)}))
         is_finite = false;
     });
     return is_finite;
@@ -290,16 +287,16 @@ class WeightsGradient {
     std::atomic<bool> is_finite = true;
     batches_.for_each(buffers.scratch, [&](const Batch& batch) {
       transform(buffers, batch);
-      batches_.share_out(block_count(), [&](Share share) {
-        const Spectrum sums{blocks_.in(buffers.scratch) + share.thread * kPoints * kBlockStride, kBlockOutputs,
+      batches_.parallelize(block_count(), [&](Range range) {
+        const Spectrum sums{blocks_.in(buffers.scratch) + range.thread * kPoints * kBlockStride, kBlockOutputs,
                             kBlockStride};
-        for (int64_t i = share.begin; i < share.end; ++i) {
+        for (int64_t i = range.begin; i < range.end; ++i) {
           const int64_t input = i % blocks_down() * kBlockInputs;
           const int64_t output = i / blocks_down() * kBlockOutputs;
           const Block block{input, std::min(kBlockInputs, geometry_.in.channels - input), output,
                             std::min(kBlockOutputs, geometry_.out.channels - output), sums};
           for (int64_t point = 0; point < kPoints; ++point) correlate(batch, point, block);
-          if (!restore(buffers, block)) is_finite = false;
+          if (!inverse_transform(buffers, block)) is_finite = false;
         }
       });
     });
@@ -309,12 +306,12 @@ class WeightsGradient {
   Geometry geometry_;
   Packing packing_;
   bool goes_in_blocks_;
-  /// Of the scratch memory: for Winograd's algorithm, and for the plain sum in its place.
+  /// Of the scratch memory: for Winograd's algorithm, and for the direct sum in its place.
   size_t ends_[2] = {};
   Batches batches_;
-  Piece<float> blocks_;
-  Piece<uint16_t> doubts_;
-  DoubtResolver resolve_;
+  ScratchArray<float> blocks_;
+  ScratchArray<uint16_t> cancelled_;
+  CancellationFixup resolve_;
   DirectGradient sum_all_;
 };
 
@@ -352,7 +349,7 @@ Kernel make_weight_packer(const ConvolutionProblem& problem) {
     const float* weights = buffers.in<float>();
     float* const packed = buffers.out<float>();
     const int64_t inputs = geometry.in.channels;
-    parallel_for(packing.padded_outputs / width, inputs * width * kPoints, [&](Share panels) {
+    parallel_for(packing.padded_outputs / width, inputs * width * kPoints, [&](Range panels) {
       constexpr int64_t kWidestPanel = 32;
       for (int64_t row = panels.begin * inputs; row < panels.end * inputs; ++row) {
         const int64_t first = row / inputs * width;
@@ -361,7 +358,7 @@ Kernel make_weight_packer(const ConvolutionProblem& problem) {
           for (int64_t tap = 0; tap < kTaps; ++tap)
             taps[tap][output - first] = weights[geometry.weight(output, row % inputs, tap)];
         }
-        transform_kernels(taps[0], kWidestPanel, width, packed + row * width, packing.point_stride);
+        transforms()->filter(taps[0], kWidestPanel, width, packed + row * width, packing.point_stride);
       }
     });
     packed[packing.is_patterned] = has_patterned_filter(geometry, weights) ? 1 : 0;
@@ -371,12 +368,12 @@ Kernel make_weight_packer(const ConvolutionProblem& problem) {
 }  // namespace
 
 winograd::Geometry::Geometry(const ConvolutionProblem& problem)
-    : is_turned(problem.direction == Direction::input_grad),
+    : is_flipped(problem.direction == Direction::input_grad),
       batch(problem.x[0]),
-      in(images_of(is_turned ? problem.y : problem.x, problem.x_layout)),
-      out(images_of(is_turned ? problem.x : problem.y, problem.x_layout)),
-      top(is_turned ? 2 - problem.window.before[0] : problem.window.before[0]),
-      left(is_turned ? 2 - problem.window.before[1] : problem.window.before[1]),
+      in(images_of(is_flipped ? problem.y : problem.x, problem.x_layout)),
+      out(images_of(is_flipped ? problem.x : problem.y, problem.x_layout)),
+      top(is_flipped ? 2 - problem.window.before[0] : problem.window.before[0]),
+      left(is_flipped ? 2 - problem.window.before[1] : problem.window.before[1]),
       tile_rows(divide_up(out.height, kSide)),
       tile_columns(divide_up(out.width, kSide)) {}
 

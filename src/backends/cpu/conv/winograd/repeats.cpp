@@ -1,10 +1,10 @@
-#include "backends/cpu/conv/winograd/repeats.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <span>
 
+#include "backends/cpu/conv/winograd/direct.h"
 #include "backends/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -78,19 +78,29 @@ constexpr uint32_t kUnique = UINT32_MAX;
 /// Of labelling one pixel.
 constexpr int64_t kPixelCost = 16 * kScalarCost;
 
+/// Of a hash table with open addressing.
+struct Slot {
+  uint32_t hash;
+  int32_t item;
+};
+
+/// A bit for each of 32 ranges of hashes.
+struct BloomFilter {
+  uint32_t once;
+  uint32_t twice;
+};
+
 int64_t slots_for(int64_t items) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(3 * items / 2 + 1)); }
 
-class Table {
+class HashTable {
  public:
-  Table(RepeatFinder::Slot* memory, int64_t items) : slots_(memory, slots_for(items)) {
-    std::ranges::fill(slots_, RepeatFinder::Slot{0, 0});
-  }
+  HashTable(Slot* memory, int64_t items) : slots_(memory, slots_for(items)) { std::ranges::fill(slots_, Slot{0, 0}); }
 
   /// The first item that was entered and `is_equal`, which may be this one.
   template <class IsEqual>
   int32_t enter(int32_t item, uint32_t hash, const IsEqual& is_equal) {
     for (size_t at = uint64_t{hash} * slots_.size() >> 32;; at = (at + 1) & (slots_.size() - 1)) {
-      RepeatFinder::Slot& slot = slots_[at];
+      Slot& slot = slots_[at];
       if (slot.item == 0) {
         slot = {hash, item + 1};
         return item;
@@ -100,27 +110,26 @@ class Table {
   }
 
  private:
-  std::span<RepeatFinder::Slot> slots_;
+  std::span<Slot> slots_;
 };
 
 /// Turns hashes into labels. Returns whether any is not `kUnique`.
-bool label_pixels(const float* image, const Images& images, uint32_t* labels, RepeatFinder::BloomFilter* filters,
-                  RepeatFinder::Slot* slots) {
+bool label_pixels(const float* image, const Images& images, uint32_t* labels, BloomFilter* filters, Slot* slots) {
   // The branches of a table cannot be predicted. A filter has none, and spares it most pixels.
   const int64_t pixels = images.pixels();
   const auto filter_of = [=](uint32_t hash) { return filters + (uint64_t{hash} * pixels >> 32); };
   const auto bit_of = [](uint32_t hash) { return 1U << hash % 32; };
-  std::fill_n(filters, pixels, RepeatFinder::BloomFilter{0, 0});
+  std::fill_n(filters, pixels, BloomFilter{0, 0});
   filter_of(0)->once = bit_of(0);
   int64_t seen_before = 0;
   for (const uint32_t hash : std::span(labels, pixels)) {
-    RepeatFinder::BloomFilter* filter = filter_of(hash);
+    BloomFilter* filter = filter_of(hash);
     const uint32_t seen = filter->once & bit_of(hash);
     *filter = {filter->once | bit_of(hash), filter->twice | seen};
     seen_before += seen != 0 ? 1 : 0;
   }
 
-  Table table(slots, std::min(2 * seen_before, pixels));
+  HashTable table(slots, std::min(2 * seen_before, pixels));
   const auto equal = HWY_DYNAMIC_DISPATCH(are_equal);
   bool has_repeats = false;
   for (int32_t pixel = 0; pixel < pixels; ++pixel) {
@@ -138,9 +147,8 @@ bool label_pixels(const float* image, const Images& images, uint32_t* labels, Re
   return has_repeats;
 }
 
-void link_windows(const Geometry& geometry, const uint32_t* labels, TilePlan* plans, int32_t* next,
-                  RepeatFinder::Slot* slots) {
-  Table table(slots, geometry.out.pixels());
+void link_windows(const Geometry& geometry, const uint32_t* labels, TilePlan* plans, int32_t* next, Slot* slots) {
+  HashTable table(slots, geometry.out.pixels());
   const auto width = static_cast<int32_t>(geometry.out.width);
   const auto label_at = [&](int32_t row, int32_t column, int64_t tap) {
     const int64_t source = geometry.source(row, column, tap);
@@ -188,35 +196,35 @@ void plan_whole_tiles(const Geometry& geometry, TilePlan* plans) {
 
 }  // namespace
 
-RepeatFinder::RepeatFinder(const Geometry& geometry, size_t& scratch_end)
-    : geometry_(geometry),
-      threads_(threads_for(geometry.batch, geometry.in.pixels() * kPixelCost)),
-      slots_(slots_for(std::max(geometry.in.pixels(), geometry.out.pixels()))),
-      labels_(scratch_end, geometry.batch * geometry.in.pixels()),
-      filters_(scratch_end, threads_ * geometry.in.pixels()),
-      tables_(scratch_end, threads_ * slots_) {}
-
-void RepeatFinder::operator()(const float* x, TilePlan* plans, int32_t* next, void* scratch) const {
-  const Images& in = geometry_.in;
+RepeatFinder make_repeat_finder(const Geometry& geometry, size_t& scratch_end) {
+  const Images in = geometry.in;
   const int64_t pixels = in.pixels();
-  uint32_t* const labels = labels_.in(scratch);
-  parallel_for(geometry_.batch * pixels, 2 * in.channels, [&](Share share) {
-    for (int64_t image = share.begin / pixels; image * pixels < share.end; ++image) {
-      HWY_DYNAMIC_DISPATCH(hash_pixels)
-      (x + in.offset(image, 0), in, std::max<int64_t>(share.begin - image * pixels, 0),
-       std::min(share.end - image * pixels, pixels), labels + image * pixels);
-    }
-  });
-  parallel_for(geometry_.batch, pixels * kPixelCost, [&](Share share) {
-    BloomFilter* const filters = filters_.in(scratch) + share.thread * pixels;
-    Slot* const slots = tables_.in(scratch) + share.thread * slots_;
-    for (int64_t image = share.begin; image < share.end; ++image) {
-      TilePlan* const own = plans + image * geometry_.tile_rows * geometry_.tile_columns;
-      plan_whole_tiles(geometry_, own);
-      if (label_pixels(x + in.offset(image, 0), in, labels + image * pixels, filters, slots))
-        link_windows(geometry_, labels + image * pixels, own, next + image * geometry_.out.pixels(), slots);
-    }
-  });
+  const int threads = threads_for(geometry.batch, pixels * kPixelCost);
+  const int64_t table_size = slots_for(std::max(pixels, geometry.out.pixels()));
+  // For each pixel of the input: its hash, and then a number that only equal pixels share.
+  const ScratchArray<uint32_t> label_memory(scratch_end, geometry.batch * pixels);
+  const ScratchArray<BloomFilter> filter_memory(scratch_end, threads * pixels);
+  const ScratchArray<Slot> tables(scratch_end, threads * table_size);
+  return [=](const float* x, TilePlan* plans, int32_t* next, void* scratch) {
+    uint32_t* const labels = label_memory.in(scratch);
+    parallel_for(geometry.batch * pixels, 2 * in.channels, [&](Range range) {
+      for (int64_t image = range.begin / pixels; image * pixels < range.end; ++image) {
+        HWY_DYNAMIC_DISPATCH(hash_pixels)
+        (x + in.offset(image, 0), in, std::max<int64_t>(range.begin - image * pixels, 0),
+         std::min(range.end - image * pixels, pixels), labels + image * pixels);
+      }
+    });
+    parallel_for(geometry.batch, pixels * kPixelCost, [&](Range range) {
+      BloomFilter* const filters = filter_memory.in(scratch) + range.thread * pixels;
+      Slot* const slots = tables.in(scratch) + range.thread * table_size;
+      for (int64_t image = range.begin; image < range.end; ++image) {
+        TilePlan* const own = plans + image * geometry.tile_rows * geometry.tile_columns;
+        plan_whole_tiles(geometry, own);
+        if (label_pixels(x + in.offset(image, 0), in, labels + image * pixels, filters, slots))
+          link_windows(geometry, labels + image * pixels, own, next + image * geometry.out.pixels(), slots);
+      }
+    });
+  };
 }
 
 }  // namespace regraft::cpu::winograd

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/conv/winograd/transforms.cpp"
@@ -96,7 +97,7 @@ HWY_INLINE void points_to_kernel(const V (&p)[6], V (&w)[3]) {
 
 /// Applies a transform along both axes, from `load(row, column)` to `store(row, column, value)`.
 template <int From, int To, Transform<From, To> transform, class Load, class Store>
-HWY_INLINE void both_ways(const Load& load, const Store& store) {
+HWY_INLINE void transform_2d(const Load& load, const Store& store) {
   V halfway[To][From];
   V in[From];
   V out[To];
@@ -119,12 +120,12 @@ using Size = hn::Vec<decltype(kSizes)>;
 
 HWY_INLINE Size size_of(V x) { return hn::BitCast(kSizes, hn::Abs(x)); }
 
-/// Transforms points back, and tells which results are in doubt.
+/// Transforms points back, and tells which results are cancelled.
 template <int Side, Transform<6, Side> transform>
-struct Restored {
-  HWY_INLINE Restored(const float* points, int64_t point_stride) {
+struct InverseTransform {
+  HWY_INLINE InverseTransform(const float* points, int64_t point_stride) {
     Size most = hn::Zero(kSizes);
-    both_ways<6, Side, transform>(
+    transform_2d<6, Side, transform>(
         [&](int row, int column) HWY_ATTR {
           const V point = hn::LoadU(kTag, points + (6 * row + column) * point_stride);
           most = hn::Max(most, size_of(point));
@@ -140,13 +141,13 @@ struct Restored {
   }
 
   /// The rounding of sums over 512 channels stays below 2^-18 of the largest point.
-  HWY_INLINE auto is_in_doubt(Size size) const { return hn::Lt(size, hn::Sub(largest, hn::Set(kSizes, 16 << 23))); }
+  HWY_INLINE auto is_cancelled(Size size) const { return hn::Lt(size, hn::Sub(largest, hn::Set(kSizes, 16 << 23))); }
 
   V results[Side * Side];
   Size largest;
 };
 
-using Tile = Restored<kSide, points_to_tile>;
+using Tile = InverseTransform<kSide, points_to_tile>;
 
 /// One vector of channels of one tile.
 struct Place {
@@ -189,7 +190,7 @@ HWY_INLINE void for_each_place(const Geometry& geometry, int64_t channels, Tiles
 }
 
 /// Fetches the pixels of the tile `rows` below, which the processor would not see coming among so many streams.
-HWY_INLINE void look_ahead(const float* corner, const Images& images, int64_t rows) {
+HWY_INLINE void prefetch_tile(const float* corner, const Images& images, int64_t rows) {
   for (int64_t row = rows; row < rows + kSide; ++row) {
     for (int64_t column = 0; column < kSide; column += images.pixel_stride == kBlock ? 2 : 1) {
       __builtin_prefetch(corner + (row * images.width + column) * images.pixel_stride, 0, 2);
@@ -206,7 +207,7 @@ HWY_INLINE void transform_images(const Geometry& geometry, const float* data, co
     const float* corner = data + images.offset(place.image, y * images.width + x, place.channel);
     int64_t row_stride = images.width * images.pixel_stride;
     int64_t pixel_stride = images.pixel_stride;
-    look_ahead(corner, images, Side);
+    prefetch_tile(corner, images, Side);
     float padded[Side][Side][kLanes];
     if (y < 0 || x < 0 || y + Side > images.height || x + Side > images.width) {
       for (int row = 0; row < Side; ++row) {
@@ -221,7 +222,7 @@ HWY_INLINE void transform_images(const Geometry& geometry, const float* data, co
       pixel_stride = kLanes;
     }
     float* points = to.data + place.point;
-    both_ways<Side, 6, transform>(
+    transform_2d<Side, 6, transform>(
         [=](int row, int column)
             HWY_ATTR { return hn::LoadU(kTag, corner + row * row_stride + column * pixel_stride); },
         [=](int row, int column, V value)
@@ -229,28 +230,28 @@ HWY_INLINE void transform_images(const Geometry& geometry, const float* data, co
   });
 }
 
-void windows_in(const Geometry& geometry, const float* x, Tiles tiles, const Spectrum& to) {
+void transform_input(const Geometry& geometry, const float* x, Tiles tiles, const Spectrum& to) {
   transform_images<6, window_to_points>(geometry, x, geometry.in, tiles, geometry.top, geometry.left, to);
 }
 
-void tiles_in(const Geometry& geometry, const float* y, Tiles tiles, const Spectrum& to) {
+void transform_output_grad(const Geometry& geometry, const float* y, Tiles tiles, const Spectrum& to) {
   transform_images<kSide, tile_to_points>(geometry, y, geometry.out, tiles, 0, 0, to);
 }
 
-/// Gives the results in doubt their plain sums, unless there are more of them than chance explains.
+/// Gives the cancelled results their direct sums, unless there are more of them than chance explains.
 HWY_NOINLINE bool resolve(Tile& tile, unsigned pixels, const Place& place, const Geometry& geometry,
                           const Operands& operands) {
   constexpr size_t kMostByChance = 2;
-  size_t doubts = 0;
+  size_t cancelled = 0;
   for (; pixels != 0; pixels &= pixels - 1) {
     const int pixel = std::countr_zero(pixels);
-    const auto is_in_doubt = tile.is_in_doubt(size_of(tile.results[pixel]));
-    if (hn::AllFalse(kSizes, is_in_doubt)) continue;
-    if ((doubts += hn::CountTrue(kSizes, is_in_doubt)) > kMostByChance) return false;
+    const auto is_cancelled = tile.is_cancelled(size_of(tile.results[pixel]));
+    if (hn::AllFalse(kSizes, is_cancelled)) continue;
+    if ((cancelled += hn::CountTrue(kSizes, is_cancelled)) > kMostByChance) return false;
     float results[kLanes];
     int32_t flags[kLanes];
     hn::StoreU(tile.results[pixel], kTag, results);
-    hn::StoreU(hn::VecFromMask(kSizes, is_in_doubt), kSizes, flags);
+    hn::StoreU(hn::VecFromMask(kSizes, is_cancelled), kSizes, flags);
     for (int64_t lane = 0; lane < kLanes; ++lane) {
       if (flags[lane] == 0) continue;
       results[lane] = sum_directly(geometry, operands, place.image, place.row + pixel / kSide,
@@ -261,17 +262,18 @@ HWY_NOINLINE bool resolve(Tile& tile, unsigned pixels, const Place& place, const
   return true;
 }
 
-void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TilePlan* plans, const Operands& operands) {
+void transform_output(const Geometry& geometry, const Spectrum from, Tiles tiles, TilePlan* plans,
+                      const Operands& operands) {
   const Images images = geometry.out;
-  const EpilogueArgs finish = operands.finish;
+  const EpilogueArgs epilogue = operands.epilogue;
   float* const y = operands.y;
   for_each_place(geometry, images.channels, tiles, from.row_stride, [&](const Place& place) HWY_ATTR {
     TilePlan& plan = plans[place.tile];
     const unsigned pixels = plan.unique;
     if (pixels == 0 || place.channel + place.repeated >= plan.direct_from) return;
     const int64_t corner = images.offset(place.image, place.row * images.width + place.column, place.channel);
-    for (const float* array : {finish.addend, finish.gate, static_cast<const float*>(y)}) {
-      if (array) look_ahead(array + corner, images, kSide);
+    for (const float* array : {epilogue.addend, epilogue.relu_mask, static_cast<const float*>(y)}) {
+      if (array) prefetch_tile(array + corner, images, kSide);
     }
     Tile tile(from.data + place.point, from.point_stride);
     Size smallest = tile.largest;
@@ -280,17 +282,17 @@ void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TileP
       if ((pixels >> pixel & 1) != 0) smallest = hn::Min(smallest, size_of(tile.results[pixel]));
     }
     // Nothing is stored before this is known, since the result may overwrite the operands of the epilogue.
-    const bool is_clear = hn::AllFalse(kSizes, tile.is_in_doubt(smallest));
+    const bool is_clear = hn::AllFalse(kSizes, tile.is_cancelled(smallest));
     if (!tile.is_finite() || (!is_clear && !resolve(tile, pixels, place, geometry, operands))) {
       plan.direct_from = static_cast<int32_t>(place.channel + place.repeated);
       return;
     }
-    const V bias = finish.bias ? hn::LoadU(kTag, finish.bias + place.channel) : hn::Zero(kTag);
+    const V bias = epilogue.bias ? hn::LoadU(kTag, epilogue.bias + place.channel) : hn::Zero(kTag);
 #pragma GCC unroll 16
     for (int pixel = 0; pixel < kSide * kSide; ++pixel) {
       if ((pixels >> pixel & 1) == 0) continue;
       const int64_t at = corner + (pixel / kSide * images.width + pixel % kSide) * images.pixel_stride;
-      const V results = cpu::HWY_NAMESPACE::finished(kTag, hn::Add(tile.results[pixel], bias), finish, at);
+      const V results = cpu::HWY_NAMESPACE::apply_epilogue(kTag, hn::Add(tile.results[pixel], bias), epilogue, at);
       if (place.repeated == 0) {
         hn::StoreU(results, kTag, y + at);
       } else {
@@ -300,45 +302,49 @@ void tiles_out(const Geometry& geometry, const Spectrum from, Tiles tiles, TileP
   });
 }
 
-void pixel_out(const float* sums, int64_t first_channel, const Images images, int64_t offset, const EpilogueArgs finish,
-               float* y) {
+void store_pixel(const float* sums, int64_t first_channel, const Images images, int64_t offset,
+                 const EpilogueArgs epilogue, float* y) {
   const hn::CappedTag<float, kBlock> d;
   for (int64_t channel = first_channel; channel < images.channels; channel += std::min(kLanes, kBlock)) {
-    const auto bias = finish.bias ? hn::LoadU(d, finish.bias + channel) : hn::Zero(d);
+    const auto bias = epilogue.bias ? hn::LoadU(d, epilogue.bias + channel) : hn::Zero(d);
     const auto sum = hn::Add(hn::LoadU(d, sums + channel), bias);
     const int64_t at = offset + images.offset(0, 0, channel);
-    hn::StoreU(cpu::HWY_NAMESPACE::finished(d, sum, finish, at), d, y + at);
+    hn::StoreU(cpu::HWY_NAMESPACE::apply_epilogue(d, sum, epilogue, at), d, y + at);
   }
 }
 
-void kernels_in(const float* taps, int64_t tap_stride, int64_t count, float* points, int64_t point_stride) {
+void transform_filter(const float* taps, int64_t tap_stride, int64_t count, float* points, int64_t point_stride) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    both_ways<3, 6, kernel_to_points>(
+    transform_2d<3, 6, kernel_to_points>(
         [=](int row, int column) HWY_ATTR { return hn::LoadU(kTag, taps + (3 * row + column) * tap_stride + i); },
         [=](int row, int column, V value)
             HWY_ATTR { hn::StoreU(value, kTag, points + (6 * row + column) * point_stride + i); });
   }
 }
 
-KernelBlock kernels_out(const float* points, int64_t point_stride, int64_t count) {
+KernelBlock transform_filter_grad(const float* points, int64_t point_stride, int64_t count) {
   KernelBlock block;
   block.is_finite = true;
   // The processor cannot follow so many streams.
   constexpr int64_t kAhead = 64;
   for (int64_t point = 0; point < kPoints; ++point) __builtin_prefetch(points + point * point_stride + kAhead, 0, 2);
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Restored<3, points_to_kernel> kernels(points + i, point_stride);
-    Size doubts = hn::Zero(kSizes);
+    const InverseTransform<3, points_to_kernel> kernels(points + i, point_stride);
+    Size cancelled = hn::Zero(kSizes);
     for (int tap = 0; tap < kTaps; ++tap) {
       const V sums = kernels.results[tap];
       hn::StoreU(sums, kTag, block.taps[tap] + i);
-      doubts = hn::Or(doubts, hn::IfThenElseZero(kernels.is_in_doubt(size_of(sums)), hn::Set(kSizes, 1 << tap)));
+      cancelled = hn::Or(cancelled, hn::IfThenElseZero(kernels.is_cancelled(size_of(sums)), hn::Set(kSizes, 1 << tap)));
     }
-    hn::StoreU(doubts, kSizes, block.doubts + i);
+    hn::StoreU(cancelled, kSizes, block.cancelled + i);
     block.is_finite &= kernels.is_finite();
   }
   return block;
 }
+
+constexpr Transforms kTable{transform_input,  transform_output,      transform_output_grad,
+                            transform_filter, transform_filter_grad, store_pixel};
+const Transforms* table() { return &kTable; }
 
 }  // namespace
 }  // namespace regraft::cpu::winograd::HWY_NAMESPACE
@@ -346,42 +352,27 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace regraft::cpu::winograd {
-namespace {
 
-HWY_EXPORT(windows_in);
-HWY_EXPORT(tiles_in);
-HWY_EXPORT(tiles_out);
-HWY_EXPORT(pixel_out);
-HWY_EXPORT(kernels_in);
-HWY_EXPORT(kernels_out);
-
-}  // namespace
-
-void transform_windows(const Geometry& geometry, const float* x, Tiles tiles, const Spectrum& to) {
-  HWY_DYNAMIC_DISPATCH(windows_in)(geometry, x, tiles, to);
+// Inlined, it would take on fused multiply-adds, in which equal terms of opposite sign do not cancel.
+HWY_NOINLINE float sum_directly(const Geometry& geometry, const Operands& operands, int64_t image, int64_t row,
+                                int64_t column, int64_t output) {
+  const int64_t kernel_stride = geometry.weight(output, 1, 0) - geometry.weight(output, 0, 0);
+  float sums[kBlock] = {};
+  for (int64_t first = 0; first < geometry.in.channels; first += kBlock) {
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      const int64_t source = geometry.source(row, column, tap);
+      if (source < 0) continue;
+      const float* x = operands.x + geometry.in.offset(image, source, first);
+      const float* weights = operands.weights + geometry.weight(output, first, tap);
+      for (int64_t lane = 0; lane < kBlock; ++lane) sums[lane] += x[lane] * weights[lane * kernel_stride];
+    }
+  }
+  return std::accumulate(sums, sums + kBlock, 0.0F);
 }
 
-void transform_tiles(const Geometry& geometry, const float* y, Tiles tiles, const Spectrum& to) {
-  HWY_DYNAMIC_DISPATCH(tiles_in)(geometry, y, tiles, to);
-}
+HWY_EXPORT(table);
 
-void restore_tiles(const Geometry& geometry, const Spectrum& from, Tiles tiles, TilePlan* plans,
-                   const Operands& operands) {
-  HWY_DYNAMIC_DISPATCH(tiles_out)(geometry, from, tiles, plans, operands);
-}
-
-void store_pixel(const float* sums, int64_t first_channel, const Images& images, int64_t offset,
-                 const EpilogueArgs& finish, float* y) {
-  HWY_DYNAMIC_DISPATCH(pixel_out)(sums, first_channel, images, offset, finish, y);
-}
-
-void transform_kernels(const float* taps, int64_t tap_stride, int64_t count, float* points, int64_t point_stride) {
-  HWY_DYNAMIC_DISPATCH(kernels_in)(taps, tap_stride, count, points, point_stride);
-}
-
-KernelBlock restore_kernels(const float* points, int64_t point_stride, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(kernels_out)(points, point_stride, count);
-}
+const Transforms* transforms() { return HWY_DYNAMIC_DISPATCH(table)(); }
 
 }  // namespace regraft::cpu::winograd
 #endif

@@ -1,10 +1,10 @@
-#include "backends/cpu/reduction/channel_sums.h"
+#include "backends/cpu/conv/depthwise_microkernel.h"
 
 #include <algorithm>
 #include <array>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/reduction/channel_sums.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/conv/depthwise_microkernel.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/conv/epilogue-inl.h"
@@ -17,10 +17,10 @@ using Fetchers = std::array<Prefetcher, 2>;
 
 /// Sums as many whole groups of `Vectors` vectors as there are from `channel` on, and returns where they end.
 template <int Pixels, int Vectors, size_t kCap = 16>
-HWY_NOINLINE int64_t sum_groups(const ChannelSums& job, const PixelRun& run, int64_t channel, Fetchers& next) {
+HWY_NOINLINE int64_t sum_groups(const DepthwiseRow& job, const PixelRun& run, int64_t channel, Fetchers& next) {
   const hn::CappedTag<float, kCap> d;
   constexpr int64_t kLanes = hn::MaxLanes(decltype(d)());
-  const EpilogueArgs finish = job.finish;
+  const EpilogueArgs epilogue = job.epilogue;
   const int64_t a_step = run.a_step;
   const int64_t step = run.step;
   for (; channel + Vectors * kLanes <= job.channels; channel += Vectors * kLanes) {
@@ -40,14 +40,14 @@ HWY_NOINLINE int64_t sum_groups(const ChannelSums& job, const PixelRun& run, int
         });
       }
     }
-    if (finish.bias) {
+    if (epilogue.bias) {
       for_each_sum([&](auto& sum, int64_t, int64_t lane)
-                       HWY_ATTR { sum = hn::Add(sum, hn::LoadU(d, finish.bias + channel + lane)); });
+                       HWY_ATTR { sum = hn::Add(sum, hn::LoadU(d, epilogue.bias + channel + lane)); });
     }
     const int64_t offset = run.offset + channel;
-    if (finish.is_needed()) {
+    if (epilogue.is_needed()) {
       for_each_sum([&](auto& sum, int64_t pixel, int64_t lane)
-                       HWY_ATTR { sum = finished(d, sum, finish, offset + pixel * step + lane); });
+                       HWY_ATTR { sum = apply_epilogue(d, sum, epilogue, offset + pixel * step + lane); });
     }
     float* const result = job.result + offset;
     for_each_sum([&](auto& sum, int64_t pixel, int64_t lane)
@@ -57,7 +57,7 @@ HWY_NOINLINE int64_t sum_groups(const ChannelSums& job, const PixelRun& run, int
 }
 
 template <int Pixels>
-void sum_run(const ChannelSums& job, const PixelRun& run, Fetchers& next) {
+void sum_run(const DepthwiseRow& job, const PixelRun& run, Fetchers& next) {
   // Enough sums to hide their latency, and whole cache lines.
   constexpr int kVectors = Pixels == 1 ? 8 : Pixels <= 3 ? 4 : 2;
   int64_t done = sum_groups<Pixels, kVectors>(job, run, 0, next);
@@ -65,7 +65,7 @@ void sum_run(const ChannelSums& job, const PixelRun& run, Fetchers& next) {
   if (done < job.channels) sum_groups<Pixels, 1, 1>(job, run, done, next);
 }
 
-void sum_all(const ChannelSums& job) {
+void sum_all(const DepthwiseRow& job) {
   constexpr decltype(&sum_run<1>) kByPixels[] = {sum_run<1>, sum_run<2>, sum_run<3>,
                                                  sum_run<4>, sum_run<5>, sum_run<PixelRun::kLongest>};
   const int64_t calls =
@@ -80,13 +80,10 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace regraft::cpu {
-namespace {
 
 HWY_EXPORT(sum_all);
 
-}  // namespace
-
-void sum_channels(const ChannelSums& sums) { HWY_DYNAMIC_DISPATCH(sum_all)(sums); }
+void depthwise_row(const DepthwiseRow& sums) { HWY_DYNAMIC_DISPATCH(sum_all)(sums); }
 
 }  // namespace regraft::cpu
 #endif

@@ -1,9 +1,11 @@
 #pragma once
 
-#include "regraft/array.h"
 #include "regraft/message.h"
 
 namespace regraft {
+
+constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
 
 /// An index from the start of an axis. A negative one counts from its end.
 inline int64_t checked_index(int64_t index, int64_t size) {

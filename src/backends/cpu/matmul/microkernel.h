@@ -5,7 +5,8 @@
 #include "backends/cpu/conv/epilogue.h"
 #include "backends/cpu/matmul/prefetch.h"
 
-// The register-level matmul that products and Winograd convolutions are built from. Strides are in floats.
+// The microkernel, macrokernel and packing, as in BLIS, that matmuls and convolutions are built from.
+// Strides are in floats.
 namespace regraft::cpu {
 
 struct Matrix {
@@ -25,10 +26,10 @@ struct Panels {
   int64_t panel_stride;
 };
 
-/// Two vectors of this processor.
+/// Two vectors of this processor: BLIS's NR.
 int64_t panel_width();
-/// The rows of a result that are held in registers together.
-inline constexpr int64_t kStripHeight = 6;
+/// The rows of the microkernel's tile. So many rows of a are a strip, which BLIS calls a micro-panel.
+inline constexpr int64_t kMR = 6;
 
 /// c[m, n] = start + a[m, k] b[k, n]
 struct PanelMatmul {
@@ -41,20 +42,20 @@ struct PanelMatmul {
   int64_t c_stride;
   /// Null for zeros. It may be `c` itself, or one row with a stride of 0.
   Matrix start = {};
-  /// If so, `a` comes from `pack_strips`, and only its address counts.
-  bool has_strips = false;
+  /// If so, `a` comes from `pack_a_panels`, and only its address counts.
+  bool is_a_packed = false;
   /// Its bias is ignored.
-  EpilogueArgs finish = {};
+  EpilogueArgs epilogue = {};
 };
 
 /// On one thread, and fastest if `b` fits the second-level cache.
-void multiply_panels(const PanelMatmul& product, const PrefetchRegion& next = {});
+void macrokernel(const PanelMatmul& matmul, const PrefetchRegion& next = {});
 
 /// Copies b[k, n], one of whose strides is 1, to panels that lie one after the other. Pads the last with zeros.
 Panels pack_panels(Matrix b, int64_t k, int64_t n, float* packed);
 
 /// Copies a[m, k], whose row stride is 1, so that each strip is read in the order it lies in.
-void pack_strips(Matrix a, int64_t m, int64_t k, float* packed);
-int64_t strips_size(int64_t m, int64_t k);
+void pack_a_panels(Matrix a, int64_t m, int64_t k, float* packed);
+int64_t packed_a_size(int64_t m, int64_t k);
 
 }  // namespace regraft::cpu

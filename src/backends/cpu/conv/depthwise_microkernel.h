@@ -30,20 +30,20 @@ struct PixelRun {
 };
 
 /// One row of a result. A pixel is the sum over each of `rows` combined with each of its own terms.
-struct ChannelSums {
+struct DepthwiseRow {
   int64_t channels;
   const float* a;
   const float* b;
   std::span<const Term> rows;
   std::span<const PixelRun> runs;
   /// Its operands may be the result's own memory.
-  EpilogueArgs finish;
+  EpilogueArgs epilogue;
   float* result;
   /// What the next row reads and writes that this one does not.
   PrefetchRegion next_a = {};
   PrefetchRegion next_result = {};
 };
 
-void sum_channels(const ChannelSums& sums);
+void depthwise_row(const DepthwiseRow& sums);
 
 }  // namespace regraft::cpu

@@ -1,13 +1,13 @@
-#include "backends/cpu/matmul/panels.h"
+#include "backends/cpu/matmul/microkernel.h"
 
 #include <algorithm>
 #include <cstring>
 
+#include "array/index_math.h"
 #include "backends/cpu/movement/strided.h"
-#include "backends/cpu/rounding.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/matmul/panels.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/matmul/microkernel.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/conv/epilogue-inl.h"
@@ -25,10 +25,10 @@ struct Destination {
   float* c;
   int64_t stride;
   Matrix start = {};
-  EpilogueArgs finish = {};
+  EpilogueArgs epilogue = {};
 
   Destination from(int64_t row, int64_t column) const {
-    return {c + row * stride + column, stride, start.from(row, column), finish.from(row * stride + column)};
+    return {c + row * stride + column, stride, start.from(row, column), epilogue.from(row * stride + column)};
   }
 };
 
@@ -40,14 +40,14 @@ void store_ragged(const float* sums, int64_t count, const Destination& to) {
   int64_t i = 0;
   for (; i + lanes <= count; i += lanes) {
     const auto start = to.start.data ? hn::LoadU(d, to.start.data + i) : hn::Zero(d);
-    hn::StoreU(finished(d, hn::Add(hn::LoadU(d, sums + i), start), to.finish, i), d, to.c + i);
+    hn::StoreU(apply_epilogue(d, hn::Add(hn::LoadU(d, sums + i), start), to.epilogue, i), d, to.c + i);
   }
   if constexpr (kCap > 1) {
     if (i < count) store_ragged<1>(sums + i, count - i, to.from(0, i));
   }
 }
 
-/// Up to kStripHeight rows of a product.
+/// Up to kMR rows of a matmul.
 struct Strip {
   int64_t depth;
   int64_t columns;
@@ -58,7 +58,7 @@ struct Strip {
 
 /// Half a panel of a strip, one or two, summed in registers.
 template <int Rows, int Vectors>
-HWY_INLINE void multiply_tile(const Strip& strip, const float* b, const Destination& to, int64_t column) {
+HWY_INLINE void microkernel(const Strip& strip, const float* b, const Destination& to, int64_t column) {
   hn::Vec<decltype(kTag)> sums[Rows][Vectors];
   const auto for_each_sum = [&](const auto& body) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 24
@@ -88,9 +88,9 @@ HWY_INLINE void multiply_tile(const Strip& strip, const float* b, const Destinat
       sum = hn::Add(sum, hn::LoadU(kTag, start + column + row * to.start.row_stride + lane));
     });
   }
-  if (to.finish.is_needed()) {
+  if (to.epilogue.is_needed()) {
     for_each_sum([&](auto& sum, int64_t row, int64_t lane)
-                     HWY_ATTR { sum = finished(kTag, sum, to.finish, column + row * stride + lane); });
+                     HWY_ATTR { sum = apply_epilogue(kTag, sum, to.epilogue, column + row * stride + lane); });
   }
   float* const c = to.c + column;
   for_each_sum([&](auto& sum, int64_t row, int64_t lane) HWY_ATTR { hn::StoreU(sum, kTag, c + row * stride + lane); });
@@ -103,7 +103,7 @@ HWY_NOINLINE void multiply_rest(const Strip& strip, const float* b, int64_t colu
   float sums[Rows][kWidth];
   const bool is_ragged = width != kLanes;
   const Destination to = is_ragged ? Destination{sums[0], kWidth} : strip.to.from(0, column);
-  width > kLanes ? multiply_tile<Rows, 2>(strip, b, to, 0) : multiply_tile<Rows, 1>(strip, b, to, 0);
+  width > kLanes ? microkernel<Rows, 2>(strip, b, to, 0) : microkernel<Rows, 1>(strip, b, to, 0);
   for (int row = 0; is_ragged && row < Rows; ++row) store_ragged(sums[row], width, strip.to.from(row, column));
 }
 
@@ -111,7 +111,7 @@ template <int Rows>
 HWY_NOINLINE void multiply_strip(const Strip& strip, Prefetcher& next_block, Prefetcher& next_strip) {
   const Destination& to = strip.to;
   const float* const sources[] = {to.start.row_stride == to.stride && to.start.data != to.c ? to.start.data : nullptr,
-                                  to.finish.addend, to.finish.gate};
+                                  to.epilogue.addend, to.epilogue.relu_mask};
   const float* source = nullptr;
   for (const float* each : sources) source = each ? each : source;
   const float* b = strip.b.data;
@@ -119,9 +119,9 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, Prefetcher& next_block, Pre
     next_block.fetch_some();
     next_strip.fetch_some();
     // The tile below this one.
-    for (int64_t row = Rows; row < Rows + kStripHeight; ++row) __builtin_prefetch(to.c + row * to.stride + column, 1);
+    for (int64_t row = Rows; row < Rows + kMR; ++row) __builtin_prefetch(to.c + row * to.stride + column, 1);
     if (source) {
-      for (int64_t row = Rows; row < Rows + kStripHeight; ++row) __builtin_prefetch(source + row * to.stride + column);
+      for (int64_t row = Rows; row < Rows + kMR; ++row) __builtin_prefetch(source + row * to.stride + column);
     }
   };
   int64_t column = 0;
@@ -130,38 +130,36 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, Prefetcher& next_block, Pre
     for (; column + 2 * kWidth <= strip.columns; column += 2 * kWidth, b += 2 * strip.b.panel_stride) {
       fetch(column);
       fetch(column + kWidth);
-      multiply_tile<Rows, 4>(strip, b, to, column);
+      microkernel<Rows, 4>(strip, b, to, column);
     }
   }
   for (; column < strip.columns; column += kWidth, b += strip.b.panel_stride) {
     fetch(column);
     if (column + kWidth > strip.columns) return multiply_rest<Rows>(strip, b, column);
-    multiply_tile<Rows, 2>(strip, b, to, column);
+    microkernel<Rows, 2>(strip, b, to, column);
   }
 }
 
-void multiply(const PanelMatmul& product, const PrefetchRegion& next) {
-  constexpr decltype(&multiply_strip<1>) kByRows[] = {multiply_strip<1>, multiply_strip<2>,
-                                                      multiply_strip<3>, multiply_strip<4>,
-                                                      multiply_strip<5>, multiply_strip<kStripHeight>};
-  const auto& [m, n, k, a, b, c, c_stride, start, has_strips, finish] = product;
-  const Destination result{c, c_stride, start, finish};
+void multiply(const PanelMatmul& matmul, const PrefetchRegion& next) {
+  constexpr decltype(&multiply_strip<1>) kByRows[] = {multiply_strip<1>, multiply_strip<2>, multiply_strip<3>,
+                                                      multiply_strip<4>, multiply_strip<5>, multiply_strip<kMR>};
+  const auto& [m, n, k, a, b, c, c_stride, start, is_a_packed, epilogue] = matmul;
+  const Destination result{c, c_stride, start, epilogue};
   const int64_t panels = divide_up(n, kWidth);
-  Prefetcher next_block(next, divide_up(m, kStripHeight) * panels);
+  Prefetcher next_block(next, divide_up(m, kMR) * panels);
   PrefetchRegion following;
-  if (next.data && has_strips) following = {a.data, 1, k * kStripHeight};
+  if (next.data && is_a_packed) following = {a.data, 1, k * kMR};
   // The processor foresees rows that follow each other in memory.
-  if (next.data && !has_strips && a.column_stride == 1 && a.row_stride > 256)
-    following = {a.data, kStripHeight, k, a.row_stride};
+  if (next.data && !is_a_packed && a.column_stride == 1 && a.row_stride > 256)
+    following = {a.data, kMR, k, a.row_stride};
   Prefetcher next_strip(following, panels);
   const auto strip_at = [&](int64_t row) {
-    return product.has_strips ? Matrix{product.a.data + strips_size(row, product.k), 1, kStripHeight}
-                              : product.a.from(row, 0);
+    return matmul.is_a_packed ? Matrix{matmul.a.data + packed_a_size(row, matmul.k), 1, kMR} : matmul.a.from(row, 0);
   };
   for (int64_t row = 0, rows = 0; row < m; row += rows) {
     // A short strip cannot hide the latency of its sums, so the last few share the shortfall.
     const int64_t left = m - row;
-    rows = has_strips ? std::min(left, kStripHeight) : divide_up(left, divide_up(left, kStripHeight));
+    rows = is_a_packed ? std::min(left, kMR) : divide_up(left, divide_up(left, kMR));
     next_strip.restart_at(strip_at(row + rows).data);
     kByRows[rows - 1]({k, n, strip_at(row), b, result.from(row, 0)}, next_block, next_strip);
   }
@@ -197,35 +195,32 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace regraft::cpu {
-namespace {
 
 HWY_EXPORT(multiply);
 HWY_EXPORT(pack);
 HWY_EXPORT(width);
 
-}  // namespace
-
 int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(width)(); }
 
-void multiply_panels(const PanelMatmul& product, const PrefetchRegion& next) {
-  HWY_DYNAMIC_DISPATCH(multiply)(product, next);
+void macrokernel(const PanelMatmul& matmul, const PrefetchRegion& next) {
+  HWY_DYNAMIC_DISPATCH(multiply)(matmul, next);
 }
 
 // A line of padding keeps the strips in different sets of the cache.
-int64_t strips_size(int64_t m, int64_t k) { return divide_up(m, kStripHeight) * (k * kStripHeight + 16); }
+int64_t packed_a_size(int64_t m, int64_t k) { return divide_up(m, kMR) * (k * kMR + 16); }
 
-void pack_strips(Matrix a, int64_t m, int64_t k, float* packed) {
+void pack_a_panels(Matrix a, int64_t m, int64_t k, float* packed) {
   constexpr int64_t kTogether = 8;
-  const int64_t pitch = strips_size(1, k);
+  const int64_t pitch = packed_a_size(1, k);
   for (int64_t first = 0; first < k; first += kTogether) {
     const int64_t end = std::min(k, first + kTogether);
     float* strip = packed;
-    for (int64_t row = 0; row < m; row += kStripHeight, strip += pitch) {
-      for (int64_t level = first; level < end; ++level) {
-        if (row + kStripHeight <= m) {
-          std::memcpy(strip + level * kStripHeight, a.from(row, level).data, sizeof(float) * kStripHeight);
+    for (int64_t row = 0; row < m; row += kMR, strip += pitch) {
+      for (int64_t k0 = first; k0 < end; ++k0) {
+        if (row + kMR <= m) {
+          std::memcpy(strip + k0 * kMR, a.from(row, k0).data, sizeof(float) * kMR);
         } else {
-          std::copy_n(a.from(row, level).data, m - row, strip + level * kStripHeight);
+          std::copy_n(a.from(row, k0).data, m - row, strip + k0 * kMR);
         }
       }
     }
