@@ -113,8 +113,10 @@ Tensor irfft(Tensor x, const std::optional<Operand>& n, int64_t axis, FftNorm no
     // A frequency stands for its mirror image too, unless it is its own. Then it has no imaginary part.
     const Tensor doubled = 2 * iota(bin_count(length));
     const Tensor is_own = equal(doubled, 0) | equal(doubled, length);
-    const Tensor weights = normalized(cast(where(is_own, 1, 2), real_dtype(z.dtype())), length, true, norm);
-    return emit(rfft_transpose_op, {real(z) * weights, where(is_own, 0, imag(z) * weights), length});
+    const Tensor weights = cast(where(is_own, 1, 2), real_dtype(z.dtype()));
+    const Tensor signal = emit(rfft_transpose_op, {real(z) * weights, where(is_own, 0, imag(z) * weights), length});
+    // Scaled last, so that terms which cancel are not rounded first.
+    return normalized(signal, length, true, norm);
   });
 }
 

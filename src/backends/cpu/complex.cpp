@@ -79,7 +79,7 @@ class FourierPlan {
   /// How many points of working memory a row needs.
   int64_t room() const { return 2 * size_; }
 
-  /// Returns the spectrum, which lies in `room`. `im` is null for a real signal.
+  /// Returns the spectrum, in the second half of `room`, where `re` may lie too. `im` is null for a real signal.
   template <class T>
   const Point* operator()(const T* re, const T* im, Point* room) const {
     Point* const spectrum = room + size_;
@@ -161,13 +161,15 @@ Kernel make_rfft_transpose(const KernelRequest& request) {
     return row_by_row(request.output_shape(), true, [=](const auto& plan, Point* room, const Buffers& io, int64_t row) {
       const T* re = io.in<T>(0) + row * bins;
       const T* im = io.in<T>(1) + row * bins;
-      T* x = io.out<T>() + row * length;
-      std::copy_n(re, bins, x);
+      // In doubles, or a large imaginary part would round the real one.
+      double* const halves = reinterpret_cast<double*>(room + plan.room() / 2);
+      std::copy_n(re, bins, halves);
       for (int64_t k = 1; 2 * k < length; ++k) {
-        x[k] = (re[k] + im[k]) / 2;
-        x[length - k] = (re[k] - im[k]) / 2;
+        halves[k] = (double{re[k]} + im[k]) / 2;
+        halves[length - k] = (double{re[k]} - im[k]) / 2;
       }
-      const Point* spectrum = plan(x, static_cast<const T*>(nullptr), room);
+      const Point* spectrum = plan(halves, static_cast<const double*>(nullptr), room);
+      T* x = io.out<T>() + row * length;
       for (int64_t k = 0; k < bins; ++k) x[k] = static_cast<T>(spectrum[k].real() + spectrum[k].imag());
       for (int64_t k = 1; 2 * k < length; ++k) x[length - k] = static_cast<T>(spectrum[k].real() - spectrum[k].imag());
     });
