@@ -3,13 +3,15 @@ project(regraft VERSION 0.1.0 LANGUAGES CXX)
 
 option(REGRAFT_PYTHON "Build the Python extension" OFF)
 option(REGRAFT_TESTS "Build the C++ tests" OFF)
-option(REGRAFT_SANITIZE "Build with ASan and UBSan, and with the tests a fuzzer; needs clang" OFF)
+option(REGRAFT_SANITIZE "Build with ASan and UBSan" OFF)
+option(REGRAFT_FUZZ "Build a fuzzer too; needs REGRAFT_SANITIZE, REGRAFT_TESTS and clang" OFF)
 option(REGRAFT_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16 CACHE STRING "Sources to a unit, where CMAKE_UNITY_BUILD is on")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 

@@ -8,6 +8,10 @@ LINT_PACKAGES = clang-tidy libomp-dev
 
 SANITIZE_PACKAGES = clang libclang-rt-dev libomp-dev llvm
 
+SANITIZED_TESTS = tests/api/test_errors.py tests/api/test_graph.py tests/autodiff/test_control_flow.py \
+                  tests/edit/test_edits.py tests/formats/onnx/test_reader.py tests/formats/onnx/write/test_same_model.py \
+                  tests/ops/test_shapes.py tests/passes tests/train/test_optimizers.py
+
 FUZZ_SECONDS ?= 600
 WERROR ?= OFF
 # The name that CMake would pick. scikit-build picks another, and the wheel would then miss ccache.
@@ -20,7 +24,7 @@ PYTHON = $(CURDIR)/$(VENV)/bin/python
 RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: build deps venv demo test test-pretrained test-onednn3 wheel test-wheel build-sanitized sanitize fuzz operators \
+.PHONY: build deps venv demo test test-sanitized test-pretrained test-onednn3 wheel test-wheel build-sanitized sanitize fuzz operators \
         lint format bench
 
 build: venv
@@ -35,13 +39,22 @@ venv: deps
 	@tools/make-venv tests/requirements.txt $(VENV)
 
 demo: deps
-	cmake -S . -B build/demo -G Ninja
+	cmake -S . -B build/demo -G Ninja -DCMAKE_UNITY_BUILD=ON
 	cmake --build build/demo --target regraft_demo
 	build/demo/bin/regraft_demo examples/shapes.onnx build/demo.png
 
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest -q --numprocesses auto --dist loadfile
+
+# A unity build, as the demo's is. Python is not instrumented, so it must load ASan first, and its leaks are not ours.
+test-sanitized: venv
+	cmake -S . -B build/asan -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_SANITIZE=ON -DCMAKE_UNITY_BUILD=ON \
+	      -DCMAKE_BUILD_TYPE=None -DPython_EXECUTABLE=$(PYTHON)
+	cmake --build build/asan --target _core
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OMP_WAIT_POLICY=passive PYTHONPATH=$(CURDIR)/build/asan/python \
+	$(PYTHON) -m pytest -q --capture=sys --numprocesses auto --dist loadfile $(SANITIZED_TESTS)
 
 test-pretrained: build
 	$(PYTHON) -m pip install --quiet --requirement tests/pretrained/requirements.txt
@@ -64,7 +77,8 @@ test-onednn3: venv
 
 build-sanitized: deps
 	@tools/install-packages $(SANITIZE_PACKAGES)
-	cmake -S . -B build/sanitized -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DREGRAFT_SANITIZE=ON -DREGRAFT_TESTS=ON
+	cmake -S . -B build/sanitized -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DREGRAFT_SANITIZE=ON -DREGRAFT_FUZZ=ON \
+	      -DREGRAFT_TESTS=ON
 	cmake --build build/sanitized --target regraft_tests regraft_fuzz
 
 sanitize: build-sanitized

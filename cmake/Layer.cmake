@@ -3,7 +3,8 @@
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let every checkout share one cache, and the sloppiness admits the precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+  # Without the depend mode, ccache would know a new precompiled header by the old one that lies in its place.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 
@@ -24,9 +25,13 @@ if(REGRAFT_WERROR AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 if(REGRAFT_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -gline-tables-only)
-  add_compile_definitions(_GLIBCXX_ASSERTIONS FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
+endif()
+if(REGRAFT_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+  add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
 endif()
 
 # Parsing these is half the work of compiling a typical file. clang-tidy runs without them, so it finds missing includes.
@@ -45,6 +50,8 @@ function(regraft_layer folder)
   target_include_directories(regraft_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(regraft_${name} PUBLIC ${ARGN})
   target_link_libraries(regraft PRIVATE regraft_${name})
+  set_target_properties(regraft_${name} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  set_property(GLOBAL APPEND PROPERTY REGRAFT_LAYERS regraft_${name})
   # One layer compiles the header for all above it, but for the kernels, whose options differ.
   if(name MATCHES "^(array|cpu)$")
     target_precompile_headers(regraft_${name} PRIVATE ${REGRAFT_COMMON_HEADERS} <ops/builder.h>)

@@ -26,8 +26,7 @@ function(regraft_protos folder)
       COMMENT "Compiling ${name}"
       VERBATIM)
     target_sources(regraft_${layer} PRIVATE ${stem}.pb.cc ${stem}.pb.h)
-    set_source_files_properties(${stem}.pb.cc PROPERTIES COMPILE_OPTIONS "-w;-fvisibility=hidden"
-                                                         SKIP_PRECOMPILE_HEADERS ON)
+    set_source_files_properties(${stem}.pb.cc PROPERTIES COMPILE_OPTIONS -w SKIP_PRECOMPILE_HEADERS ON)
   endforeach()
   target_include_directories(regraft_${layer} SYSTEM PRIVATE ${generated})
   target_link_libraries(regraft_${layer} PUBLIC protobuf::libprotobuf)

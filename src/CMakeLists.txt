@@ -4,9 +4,8 @@ target_compile_features(regraft PUBLIC cxx_std_20)
 target_include_directories(regraft PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(regraft PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
-if(NOT REGRAFT_SANITIZE)
-  target_link_options(regraft PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined>)
-endif()
+target_link_options(regraft PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+                                    $<$<NOT:$<BOOL:${REGRAFT_SANITIZE}>>:LINKER:--no-undefined>)
 
 # A layer includes only those above it.
 find_package(fmt REQUIRED)
@@ -41,8 +40,11 @@ find_package(OpenMP REQUIRED)
 find_package(dnnl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 regraft_layer(backends/cpu OpenMP::OpenMP_CXX DNNL::dnnl hwy::hwy)
-target_compile_options(regraft_cpu PRIVATE $<IF:$<BOOL:${REGRAFT_SANITIZE}>,-fno-sanitize=fuzzer-no-link,-O3> -fno-math-errno
+target_compile_options(regraft_cpu PRIVATE $<IF:$<BOOL:${REGRAFT_SANITIZE}>,-O1,-O3> -fno-math-errno
+                                           $<$<BOOL:${REGRAFT_FUZZ}>:-fno-sanitize=fuzzer-no-link>
                                            $<$<CXX_COMPILER_ID:GNU>:-fcx-limited-range>)
+# Highway includes a file again for each of its targets.
+set_target_properties(regraft_cpu PROPERTIES UNITY_BUILD OFF)
 # Each target costs build time. The kernels keep vectors in arrays, which SVE forbids, so Arm uses NEON.
 target_compile_definitions(regraft_cpu
                            PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")

@@ -40,3 +40,12 @@ def test_the_example_project_builds_and_prints_what_the_manual_shows(tmp_path):
     program, shown = re.search(r"```cpp\n(.*?)```\s*```text\n(.*?)```", manual, re.DOTALL).groups()
     assert program == (EXAMPLES / "project" / "main.cpp").read_text()
     np.testing.assert_allclose(printed, numbers_in(shown), atol=1e-3)
+
+
+def test_the_library_exports_only_what_the_public_headers_declare():
+    declared = set(re.findall(r"\w+", "".join(path.read_text() for path in (ROOT / "include/regraft").glob("*.h"))))
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--demangle", BUILD / "lib" / "libregraft.so")
+    names = [re.search(r"regraft::[\w:~]+", line) for line in symbols.splitlines()]
+    assert len(names) > 100 and all(names)
+    assert [name[0] for name in names if not declared.issuperset(re.findall(r"\w+", name[0]))] == []
+    assert [name[0] for name in names if re.search(r"::(ir|Impl)::", name[0])] == []

@@ -8,6 +8,8 @@
 
 #include "regraft/dtype.h"
 
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 using Shape = std::vector<int64_t>;
@@ -103,3 +105,5 @@ class Array {
 std::string to_string(const Array& array);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

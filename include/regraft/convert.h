@@ -5,6 +5,8 @@
 
 #include "regraft/diff.h"
 
+#pragma GCC visibility push(default)
+
 // Saving a model only if the file computes what the model does.
 namespace regraft {
 
@@ -34,3 +36,5 @@ std::optional<Diff> convert(const std::string& source, const std::string& target
 void check_save(const Graph& graph, const std::string& path);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 
 #include "regraft/graph.h"
 
+#pragma GCC visibility push(default)
+
 // Ops of your own.
 namespace regraft {
 
@@ -31,3 +33,5 @@ Tensors kernel(const std::string& name, KernelFunction function, const Tensors& 
 
 }  // namespace ops
 }  // namespace regraft
+
+#pragma GCC visibility pop

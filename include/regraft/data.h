@@ -10,6 +10,8 @@
 #include "regraft/diff.h"
 #include "regraft/train.h"
 
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 /// Options that are wrong in themselves, or too few, whatever the files hold. The command exits with status 2.
@@ -159,3 +161,5 @@ Objective attach_loss(const std::string& name, Tensor output, const data::Source
                       const ObjectiveOptions& options = {});
 
 }  // namespace regraft::train
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 
 #include "regraft/graph.h"
 
+#pragma GCC visibility push(default)
+
 // Finding where two models part ways.
 namespace regraft {
 
@@ -80,3 +82,5 @@ std::string to_string(const Comparison& comparison);
 std::string to_string(const Diff& diff);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 /// The size of one axis: a constant, an expression over named sizes such as `2*batch`, or unknown.
@@ -60,3 +62,5 @@ using PartialShape = std::optional<Dims>;
 std::string to_string(const Dims& dims);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 /// An element type. `string` and `unknown` describe tensors in a file; no Array holds them.
@@ -88,3 +90,5 @@ constexpr DType dtype_of() {
 }
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 /// Every failure that regraft reports. The message is one line, and names the file, node or tensor at fault.
@@ -31,3 +33,5 @@ class Error : public std::runtime_error {
 };
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

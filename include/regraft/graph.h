@@ -13,11 +13,13 @@
 
 #include "regraft/tensor.h"
 
-namespace regraft {
-
-namespace ir {
+namespace regraft::ir {
 class Graph;
-}
+}  // namespace regraft::ir
+
+#pragma GCC visibility push(default)
+
+namespace regraft {
 
 /// Tensors by name, in a meaningful order.
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
@@ -380,3 +382,5 @@ void set_seed(uint64_t seed);
 std::string version();
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -8,6 +8,8 @@
 #include "regraft/error.h"
 #include "regraft/graph.h"
 
+#pragma GCC visibility push(default)
+
 // What tools such as `diff` and the data loaders ask of a graph.
 namespace regraft {
 
@@ -56,3 +58,5 @@ void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
                   const std::function<BatchTrial(const Tensors& batched, int64_t old_size)>& prepare);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
+
 // What a model may ask of the machine.
 namespace regraft {
 
@@ -32,3 +34,5 @@ std::string describe_bytes(double bytes);
 void set_interrupt_check(void (*check)());
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

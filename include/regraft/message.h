@@ -10,6 +10,8 @@
 #include "regraft/array.h"
 #include "regraft/error.h"
 
+#pragma GCC visibility push(default)
+
 // Errors worded as regraft's own are, for tools and custom ops. regraft.h leaves this out, as its names are so common.
 namespace regraft {
 
@@ -21,11 +23,11 @@ using Printable = std::variant<std::string_view, bool, char, int64_t, uint64_t, 
 template <class T>
 auto printable(const T& value) {
   if constexpr (std::is_convertible_v<const T&, std::string_view>) {
-    return std::string_view(value);
+    return static_cast<std::string_view>(value);
   } else if constexpr (std::is_floating_point_v<T> || std::is_same_v<T, bool> || std::is_same_v<T, char>) {
     return value;
   } else if constexpr (std::is_integral_v<T>) {
-    return std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>(value);
+    return static_cast<std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>(value);
   } else {
     return to_string(value);
   }
@@ -66,3 +68,5 @@ std::string quote(std::string_view name);
 std::string quote_all(const std::vector<std::string>& names, size_t limit = 8);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

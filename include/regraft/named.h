@@ -8,6 +8,8 @@
 #include "regraft/graph.h"
 #include "regraft/message.h"
 
+#pragma GCC visibility push(default)
+
 // Lists of pairs, such as NamedTensors and Feeds, which stand in for maps because they keep their order.
 // regraft.h leaves this out, as its names are so common.
 namespace regraft {
@@ -52,3 +54,5 @@ inline bool is_fed(Tensor tensor, const Feeds& feeds) {
 }
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -3,6 +3,8 @@
 #include "regraft/ops.h"
 
 /// The layers of a network, with the arguments of PyTorch's `torch.nn.functional`. Images are channels first.
+#pragma GCC visibility push(default)
+
 namespace regraft::ops {
 
 using OptionalOperand = std::optional<Operand>;
@@ -43,3 +45,5 @@ Tensor grid_sample(const Operand& input, const Operand& grid, Interpolation mode
                    Outside padding_mode = Outside::zeros, bool align_corners = false);
 
 }  // namespace regraft::ops
+
+#pragma GCC visibility pop

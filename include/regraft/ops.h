@@ -9,6 +9,8 @@
 #include "regraft/tensor.h"
 
 /// NumPy-style functions that add nodes to the graph of their arguments. All are differentiable to any order.
+#pragma GCC visibility push(default)
+
 namespace regraft::ops {
 
 /// A tensor, or a number or array that takes the dtype of the tensors beside it.
@@ -368,3 +370,5 @@ inline Tensor operator-(Tensor x) { return ops::negative(x); }
 inline Tensor operator~(Tensor x) { return ops::invert(x); }
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

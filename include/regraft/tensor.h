@@ -9,11 +9,16 @@
 #include "regraft/array.h"
 #include "regraft/dim.h"
 
+namespace regraft::ir {
+class Node;
+class Value;
+}  // namespace regraft::ir
+
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 namespace ir {
-class Node;
-class Value;
 
 /// Which graph a handle was made in; not part of the stable interface.
 struct Generation {
@@ -104,3 +109,5 @@ template <>
 struct std::hash<regraft::Tensor> {
   size_t operator()(const regraft::Tensor& tensor) const noexcept { return std::hash<void*>{}(tensor.value_); }
 };
+
+#pragma GCC visibility pop

@@ -13,6 +13,8 @@
 /// Each loss is a scalar of float32 at least, unless its reduction is `none`. Labels never broadcast: a wrong shape is
 /// an error. Steps that a Keras model masks do not count. A cross-entropy also takes the output of a model that ends in
 /// its sigmoid or softmax, and applies that once.
+#pragma GCC visibility push(default)
+
 namespace regraft::losses {
 
 enum class Reduction { mean, sum, none };
@@ -291,3 +293,5 @@ int rank();
 int world_size();
 
 }  // namespace regraft::train
+
+#pragma GCC visibility pop

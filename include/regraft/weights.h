@@ -7,6 +7,8 @@
 
 #include "regraft/graph.h"
 
+#pragma GCC visibility push(default)
+
 // The weights files of TensorFlow and Keras, which know a variable by its place in the model that it was loaded from.
 // Graph::load_weights and Graph::save_weights call these.
 namespace regraft {
@@ -22,3 +24,5 @@ std::optional<NamedArrays> read_framework_weights(const Graph& graph, const std:
 bool write_framework_weights(const Graph& graph, const std::string& path);
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -15,7 +15,7 @@
 namespace regraft {
 
 /// A snapshot of the user's graph, and the programs compiled from it for the shapes that it has been called with.
-class Function::Impl {
+class [[gnu::visibility("hidden")]] Function::Impl {
  public:
   Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options);
 

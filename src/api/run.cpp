@@ -8,7 +8,7 @@
 
 #include "api/engine.h"
 #include "api/function.h"
-#include "api/named.h"
+#include "regraft/named.h"
 
 namespace regraft {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "autodiff/widen.h"
+#include "ops/lowering.h"
 #include "ops/shape.h"
 #include "ops/surrogate.h"
-#include "passes/lower.h"
 
 namespace regraft {
 namespace {

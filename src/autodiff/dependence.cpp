@@ -117,10 +117,4 @@ void spread_backwards(const ir::Nodes& nodes, TensorSet& needed, Edges edges) {
   }
 }
 
-ir::Nodes ancestors_of(const Tensors& values) {
-  ir::Nodes roots;
-  for (const Tensor value : values) roots.push_back(&value->producer());
-  return ir::ancestors_by_position(roots);
-}
-
 }  // namespace regraft

@@ -34,9 +34,6 @@ void spread_forwards(const ir::Nodes& nodes, TensorSet& affected);
 /// Adds to `needed` whatever it depends on.
 void spread_backwards(const ir::Nodes& nodes, TensorSet& needed, Edges edges);
 
-/// The nodes that the values, which lie in one region, are computed by. Each comes after its inputs.
-ir::Nodes ancestors_of(const Tensors& values);
-
 Mask mask_of(const Tensors& tensors, const TensorSet& flagged);
 bool any(const Mask& mask);
 /// The positions in [first, end) that both masks flag.

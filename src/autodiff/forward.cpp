@@ -8,10 +8,11 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/order.h"
 #include "ops/control_flow.h"
 #include "ops/list.h"
+#include "ops/lowering.h"
 #include "ops/shape.h"
-#include "passes/lower.h"
 
 namespace regraft {
 namespace {
@@ -21,7 +22,7 @@ using namespace ops;
 /// Whether the elements of any of `results` depend on those of any of `sources`.
 bool follow_from(const Tensors& results, const Tensors& sources) {
   TensorSet needed(results.begin(), results.end());
-  spread_backwards(ancestors_of(results), needed, Edges::elements);
+  spread_backwards(ir::ancestors_of(results), needed, Edges::elements);
   return any(mask_of(sources, needed));
 }
 

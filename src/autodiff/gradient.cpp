@@ -213,7 +213,8 @@ Tensors scatter(const Tensors& values, const Mask& places) {
 
 }  // namespace
 
-constinit const OpDef gradient_op{.name = "gradient", .kind = OpKind::structural, .expand = expand_gradient};
+constinit const OpDef gradient_op{
+    .name = "gradient", .kind = OpKind::structural, .expand = expand_gradient, .is_target = is_gradient_target};
 
 Types gradient_types(const ir::Node& node, const Tensors& inputs) {
   const auto& params = node.params.as<Gradient>();

@@ -3,10 +3,11 @@
 #include "autodiff/jacobian.h"
 
 #include "autodiff/forward.h"
+#include "ir/order.h"
 #include "ops/control_flow.h"
 #include "ops/list.h"
+#include "ops/lowering.h"
 #include "ops/shape.h"
-#include "passes/lower.h"
 
 namespace regraft {
 namespace {
@@ -23,7 +24,7 @@ Tensor responses_to_units(Tensor seed, Tensor response) {
   ir::TensorMap outside;
   TensorSet seeded{seed};
   ir::Nodes repeated;
-  for (ir::Node* node : ancestors_of({response})) {
+  for (ir::Node* node : ir::ancestors_of({response})) {
     const bool is_repeated = any(mask_of(node->inputs(), seeded));
     if (is_repeated) repeated.push_back(node);
     for (const Tensor output : node->outputs()) {

@@ -12,9 +12,9 @@
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/list.h"
+#include "ops/lowering.h"
 #include "ops/matmul.h"
 #include "ops/shape.h"
-#include "passes/lower.h"
 
 namespace regraft {
 namespace {

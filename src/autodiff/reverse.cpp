@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autodiff/non_finite.h"
+#include "ir/order.h"
 #include "ops/control_flow.h"
 #include "ops/list.h"
 #include "ops/shape.h"
@@ -102,7 +103,7 @@ void apply_rule(const ir::Node& node, const Mask& active, Cotangents& cotangents
 
 Path find_path(const Tensors& ys, const Tensors& xs) {
   while (true) {
-    Path path{ancestors_of(ys), {xs.begin(), xs.end()}};
+    Path path{ir::ancestors_of(ys), {xs.begin(), xs.end()}};
     spread_forwards(path.nodes, path.active);
     bool changed = false;
     for (ir::Node* node : path.nodes) {

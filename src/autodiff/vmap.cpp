@@ -5,7 +5,7 @@
 #include "ir/order.h"
 #include "ops/all.h"
 #include "ops/fft.h"
-#include "passes/lower.h"
+#include "ops/lowering.h"
 
 namespace regraft::ops {
 namespace {

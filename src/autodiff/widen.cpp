@@ -48,7 +48,7 @@ class Widening final : public Lowerer {
   }
 
   Tensor run(Tensor y, ir::TensorMap twins) {
-    for (const ir::Node* node : ancestors_of({y})) {
+    for (const ir::Node* node : ir::ancestors_of({y})) {
       const Tensors outputs = node->outputs();
       const auto has_twin = [&](Tensor x) { return twins.contains(x); };
       if (node->inputs().empty() || std::ranges::any_of(outputs, has_twin) ||

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "autodiff/dependence.h"
+#include "ir/order.h"
 #include "ops/state.h"
 #include "ops/training.h"
 
@@ -16,7 +17,7 @@ std::vector<std::shared_ptr<Cell>> return_carried_state(ir::Graph& lowered) {
   std::vector<std::shared_ptr<Cell>> carried;
   // The new value of one variable may depend on another.
   for (bool has_grown = !assignments.empty(); has_grown;) {
-    const ir::Nodes nodes = ancestors_of(lowered.results());
+    const ir::Nodes nodes = ir::ancestors_of(lowered.results());
     TensorSet needed(lowered.results().begin(), lowered.results().end());
     spread_backwards(nodes, needed, Edges::elements);
     std::unordered_set<const Cell*> read;

@@ -152,6 +152,8 @@ struct OpDef {
   std::optional<Dims> (*elements)(const InferArgs&) = nullptr;
   /// How lowering copies the node, if emitting the same op again will not do.
   Tensors (*expand)(const ir::Node&, const Tensors& inputs, Lowerer&) = nullptr;
+  /// Whether the node differentiates against this input, which lowering must then keep apart from equal tensors.
+  bool (*is_target)(const ir::Node&, size_t input) = nullptr;
   /// The operands that a gradient can flow to, provided that they are floats.
   Operands differentiable = Operands::all();
   /// The operands whose values, and not only shapes, decide the output's shape or set up the kernel.

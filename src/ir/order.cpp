@@ -53,6 +53,12 @@ Nodes ancestors_by_position(const Nodes& roots) {
   return ancestors(nodes);
 }
 
+Nodes ancestors_of(const Tensors& values) {
+  Nodes roots;
+  for (const Tensor value : values) roots.push_back(&value->producer());
+  return ancestors_by_position(roots);
+}
+
 Nodes live_nodes(const Graph& graph) {
   // Every pass of a compilation starts here.
   check_interrupt();

@@ -14,6 +14,9 @@ Nodes ancestors(const Nodes& roots, const std::unordered_set<Tensor>& cut = {});
 /// As `ancestors`, but by position wherever the edges allow.
 Nodes ancestors_by_position(const Nodes& roots);
 
+/// The same for the nodes that compute these values.
+Nodes ancestors_of(const Tensors& values);
+
 /// What the results and effects of a region need, each node after its inputs and otherwise by position.
 Nodes live_nodes(const Graph& graph);
 

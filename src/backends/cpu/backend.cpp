@@ -116,7 +116,7 @@ class Cpu final : public Backend {
         {"hoist-invariants", hoist_invariants},
         {"sink-variables", read_variables_in_regions},
         {"assign-layouts", [](ir::Graph& graph) { assign_layouts(graph, place_convolution); }},
-        rewriting("legalize", legalize),
+        rewriting("canonicalize", legalize),
         rewriting("fuse-epilogues", fuse_epilogues),
         {"hoist-invariants", hoist_invariants},
         {"prune", prune},
