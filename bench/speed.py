@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from from_tensorflow import tensorflow
 from gradients import gradients
-from overheads import recompile, start, iterations
+from overheads import iterations, recompile, start
 from threads import small_ops, threads
 from workloads import WORKLOADS
 

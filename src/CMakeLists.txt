@@ -9,7 +9,8 @@ target_link_options(regraft PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOUR
 
 # A layer includes only those above it.
 find_package(fmt REQUIRED)
-regraft_layer(base fmt::fmt)
+find_package(ICU REQUIRED COMPONENTS uc)
+regraft_layer(base fmt::fmt ICU::uc)
 regraft_layer(array)
 regraft_layer(ir)
 regraft_layer(ops)
@@ -55,7 +56,6 @@ set_source_files_properties(api/engine.cpp PROPERTIES COMPILE_DEFINITIONS REGRAF
 regraft_layer(verify)
 
 find_package(ZLIB REQUIRED)
-find_package(ICU REQUIRED COMPONENTS uc)
 # These have no CMake packages.
 find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
 find_library(STB_LIBRARY stb REQUIRED)

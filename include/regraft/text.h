@@ -7,6 +7,8 @@
 #include "regraft/message.h"
 
 // The text that tools read and print. regraft.h leaves this out, as its names are so common.
+#pragma GCC visibility push(default)
+
 namespace regraft {
 
 /// Nothing, unless all of it is the number.
@@ -40,3 +42,5 @@ inline void print_note(std::string_view message) {
 }
 
 }  // namespace regraft
+
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include "ir/copy.h"
 #include "ir/emit.h"
 #include "ir/lookup.h"
+#include "ir/order.h"
 #include "passes/lower.h"
 #include "regraft/inspect.h"
 #include "regraft/message.h"
@@ -40,7 +41,7 @@ void refuse_reductions_over(const Dim& batch, const Graph& graph) {
   for (const auto& [name, output] : graph.outputs()) {
     const std::shared_ptr<ir::Graph> lowered = lowered_output(graph, output);
     if (!lowered || !lowered->results()[0]) continue;
-    const ir::Nodes nodes = ancestors_of(lowered->results());
+    const ir::Nodes nodes = ir::ancestors_of(lowered->results());
     TensorSet needed{lowered->results()[0]};
     spread_backwards(nodes, needed, Edges::elements);
     for (const ir::Node* node : nodes) {

@@ -102,9 +102,8 @@ def for_checkpoint(folder):
 
 
 def for_keras(folder):
-    import tf_keras
-
     import keras
+    import tf_keras
 
     for library in (keras, tf_keras):
         layers = library.layers

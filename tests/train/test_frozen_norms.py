@@ -1,5 +1,6 @@
 """A batch normalisation follows the batch and moves its statistics just when its weights are trained."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,7 +9,6 @@ import torch
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from torch import nn
 
-import keras
 import regraft as rg
 import regraft.torch
 from support import assert_close

@@ -1,12 +1,12 @@
 """A cross-entropy applies a model's own softmax or sigmoid once, and finds the axis of the classes."""
 
+import keras
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from torch.nn import functional as F
 
-import keras
 import regraft as rg
 from support import assert_close
 

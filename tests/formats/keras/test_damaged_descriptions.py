@@ -4,11 +4,11 @@ import contextlib
 import json
 
 import h5py
+import keras
 import numpy as np
 import pytest
 import tf_keras
 
-import keras
 import regraft as rg
 
 AWKWARD = [None, True, 0, -1, 3, 2**31, 2**63 - 1, -(2**63), 2**70, 1e300, "", "same", [], [0], [[]], [2**62] * 2, {}]
