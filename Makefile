@@ -39,7 +39,7 @@ venv: deps
 	@tools/make-venv tests/requirements.txt $(VENV)
 
 demo: deps
-	cmake -S . -B build/demo -G Ninja -DCMAKE_UNITY_BUILD=ON
+	cmake -S . -B build/demo -G Ninja -DREGRAFT_UNITY=ON
 	cmake --build build/demo --target regraft_demo
 	build/demo/bin/regraft_demo examples/shapes.onnx build/demo.png
 
@@ -49,7 +49,7 @@ test: build
 
 # A unity build, as the demo's is. Python is not instrumented, so it must load ASan first, and its leaks are not ours.
 test-sanitized: venv
-	cmake -S . -B build/asan -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_SANITIZE=ON -DCMAKE_UNITY_BUILD=ON \
+	cmake -S . -B build/asan -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_SANITIZE=ON -DREGRAFT_UNITY=ON \
 	      -DCMAKE_BUILD_TYPE=None -DPython_EXECUTABLE=$(PYTHON)
 	cmake --build build/asan --target _core
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

@@ -105,7 +105,7 @@ class Loop(nn.Module):
         model = onnx.parser.parse_model(f"""
             <ir_version: 8, opset_import: ["": 17]>
             loop ({state} x) => ({state} y) <int64 count = {{1000}}, bool start = {{1}}, float c = {{0.001}}> {{
-                y = Loop(count, start, x) <body = iteration (int64 i, bool going, {state} h) => (bool on, {state} next) {{
+                y = Loop(count, start, x) <body = once (int64 i, bool going, {state} h) => (bool on, {state} next) {{
                     on = Identity(going)
                     product = MatMul(h, weight)
                     slope = Tanh(product)
