@@ -11,6 +11,20 @@
 
 namespace regraft {
 
+class Dim;
+
+/// Whether the two are certain to be equal. False means "different or undecided".
+bool operator==(const Dim& a, const Dim& b);
+
+Dim operator+(const Dim& a, const Dim& b);
+Dim operator-(const Dim& a, const Dim& b);
+Dim operator*(const Dim& a, const Dim& b);
+/// Rounds down.
+Dim operator/(const Dim& a, const Dim& b);
+Dim min(const Dim& a, const Dim& b);
+Dim max(const Dim& a, const Dim& b);
+std::string to_string(const Dim& dim);
+
 /// The size of one axis: a constant, an expression over named sizes such as `2*batch`, or unknown.
 class Dim {
  public:
@@ -33,19 +47,15 @@ class Dim {
   /// Whether this is certain to be at least zero, given that every symbol is.
   bool is_nonnegative() const;
 
-  /// Whether the two are certain to be equal. False means "different or undecided".
-  friend bool operator==(const Dim& a, const Dim& b);
-
-  friend Dim operator+(const Dim& a, const Dim& b);
-  friend Dim operator-(const Dim& a, const Dim& b);
-  friend Dim operator*(const Dim& a, const Dim& b);
-  /// Rounds down.
-  friend Dim operator/(const Dim& a, const Dim& b);
-  friend Dim min(const Dim& a, const Dim& b);
-  friend Dim max(const Dim& a, const Dim& b);
-  friend std::string to_string(const Dim& dim);
-
  private:
+  friend bool operator==(const Dim&, const Dim&);
+  friend Dim operator+(const Dim&, const Dim&);
+  friend Dim operator-(const Dim&, const Dim&);
+  friend Dim operator*(const Dim&, const Dim&);
+  friend Dim operator/(const Dim&, const Dim&);
+  friend Dim min(const Dim&, const Dim&);
+  friend Dim max(const Dim&, const Dim&);
+  friend std::string to_string(const Dim&);
   friend struct Atoms;
   struct Polynomial;
   explicit Dim(Polynomial polynomial);

@@ -10,10 +10,10 @@ template <class T>
 class SaveAndRestore {
  public:
   SaveAndRestore(T& variable, std::type_identity_t<T> value)
-      : variable_(variable), saved_(std::exchange(variable, value)) {}
+      : variable_(variable), saved_(std::exchange(variable, std::move(value))) {}
   SaveAndRestore(const SaveAndRestore&) = delete;
   SaveAndRestore& operator=(const SaveAndRestore&) = delete;
-  ~SaveAndRestore() { variable_ = saved_; }
+  ~SaveAndRestore() { variable_ = std::move(saved_); }
 
  private:
   T& variable_;

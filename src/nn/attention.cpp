@@ -69,7 +69,7 @@ Tensor visible_keys(Tensor queries, Tensor keys, const KeyRange& range) {
   return range.ahead ? both_masks(visible, lead <= *range.ahead) : visible;
 }
 
-Tensor masked_scores(Tensor scores, const Mask& mask) {
+Tensor masked_scores(Tensor scores, const AttentionMask& mask) {
   if (!mask.visible) return scores;
   const bool is_boolean = mask.visible.dtype() == DType::boolean;
   if (!mask.adds) return where(is_boolean ? mask.visible : mask.visible > 0.5, scores, mask.low_score);
@@ -77,7 +77,7 @@ Tensor masked_scores(Tensor scores, const Mask& mask) {
   return scores + (is_boolean ? where(mask.visible, 0, low) : (1 - as(mask.visible, scores.dtype())) * low);
 }
 
-Tensor masked_softmax(Tensor scores, const Mask& mask, const Axes& axes) {
+Tensor masked_softmax(Tensor scores, const AttentionMask& mask, const Axes& axes) {
   scores = masked_scores(scores, mask);
   const Tensor weights = axes.size() == 1 ? softmax(scores, axes[0]) : exp(scores - logsumexp(scores, axes, keep_dims));
   return mask.zeroes ? masked_scores(weights, {mask.visible, 0}) : weights;

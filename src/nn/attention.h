@@ -44,7 +44,7 @@ Tensor visible_keys(Tensor queries, Tensor keys, const KeyRange& range);
 inline Tensor both_masks(Tensor a, Tensor b) { return a && b ? a & b : a ? a : b; }
 
 /// The ways of hiding a key differ for a query that sees none.
-struct Mask {
+struct AttentionMask {
   /// Null if nothing is hidden. With `adds`, numbers weigh the keys.
   Tensor visible = {};
   double low_score = -std::numeric_limits<double>::infinity();
@@ -54,8 +54,8 @@ struct Mask {
   bool zeroes = false;
 };
 
-Tensor masked_scores(Tensor scores, const Mask& mask);
-Tensor masked_softmax(Tensor scores, const Mask& mask, const Axes& axes = {-1});
+Tensor masked_scores(Tensor scores, const AttentionMask& mask);
+Tensor masked_softmax(Tensor scores, const AttentionMask& mask, const Axes& axes = {-1});
 
 /// A boolean or additive `mask` and the `visible` keys, either of which may be null, as one term to add to the scores.
 Tensor attention_bias(Tensor mask, Tensor visible, DType dtype);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/limits.h"
+#include "base/save_and_restore.h"
 #include "ir/order.h"
 #include "ops/builder.h"
 #include "ops/training.h"
@@ -12,15 +13,6 @@ namespace {
 
 /// Opening a region costs about as much as lowering this many nodes.
 constexpr ptrdiff_t kLeastRegionSize = 64;
-
-/// Gives a variable another value for as long as it lives.
-template <class T>
-struct ScopedValue {
-  ScopedValue(T& variable, T inner) : current(variable), outer(std::exchange(variable, std::move(inner))) {}
-  ~ScopedValue() { current = std::move(outer); }
-  T& current;
-  T outer;
-};
 
 std::unordered_set<Tensor> gradient_targets_in(const ir::Nodes& nodes) {
   std::unordered_set<Tensor> xs;
@@ -53,7 +45,7 @@ Tensors Lowering::inline_region(const ir::Graph& region, const Tensors& argument
   const ir::Nodes nodes = ir::live_nodes(region);
   // A loop's body is built more than once to find its types, so the work can double with each level of nesting.
   if (depth() > 0) check_node_count(inlined_ += std::max(std::ssize(nodes), kLeastRegionSize));
-  const ScopedValue nested(region_, {depth() + 1, gradient_targets_in(nodes)});
+  const SaveAndRestore nested(region_, {depth() + 1, gradient_targets_in(nodes)});
   ir::TensorMap mapping;
   for (size_t i = 0; i < arguments.size(); ++i) bind(region.parameters()[i], arguments[i], mapping);
   lower_nodes(nodes, mapping);
@@ -81,7 +73,7 @@ void Lowering::lower_node(const ir::Node& node, ir::TensorMap& mapping) {
   cursor.origin = is_source ? std::make_shared<const std::string>(node.describe()) : node.origin;
   const CursorScope scope(target_, cursor);
   const bool has_own_mode = training() && node.dialect && !node.regions.empty() && node.dialect->has_own_mode(node);
-  const ScopedValue entered(scope_, {&mapping, scope_.has_own_mode || has_own_mode});
+  const SaveAndRestore entered(scope_, {&mapping, scope_.has_own_mode || has_own_mode});
   const ir::Node& exit = (cursor.region ? *cursor.region : target_).exit();
   const size_t known_effects = exit.control_inputs().size();
   try {

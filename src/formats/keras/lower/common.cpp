@@ -27,11 +27,11 @@ Weights with_bias(const Config& config, Weights weights) {
   return weights;
 }
 
-Mask finite_mask(Tensor visible, Tensor scores, bool adds, bool zeroes) {
+AttentionMask finite_mask(Tensor visible, Tensor scores, bool adds, bool zeroes) {
   return {visible, scores.dtype() == DType::float16 ? -3e4 : -1e9, adds, zeroes};
 }
 
-Mask softmax_mask(const Config& config, Tensor visible, Tensor scores, std::string_view robust_option) {
+AttentionMask softmax_mask(const Config& config, Tensor visible, Tensor scores, std::string_view robust_option) {
   return finite_mask(visible, scores, config.version() < Version{3, 13} && !config.flag(robust_option),
                      config.version() >= Version{3, 10});
 }

@@ -30,9 +30,9 @@ inline Weights kernel_and_bias(const Config& config) { return with_bias(config, 
 inline bool hands_on_masks_of_sequences(const Config& config) { return config.version() < Version{3, 16}; }
 
 /// Keras's low score is finite, so a row that is all masked gets equal shares, unless it `zeroes` them.
-ops::Mask finite_mask(Tensor visible, Tensor scores, bool adds = false, bool zeroes = false);
+ops::AttentionMask finite_mask(Tensor visible, Tensor scores, bool adds = false, bool zeroes = false);
 /// That of the Softmax layer. `robust_option` is how Keras 2 is asked not to add.
-ops::Mask softmax_mask(const Config& config, Tensor visible, Tensor scores, std::string_view robust_option);
+ops::AttentionMask softmax_mask(const Config& config, Tensor visible, Tensor scores, std::string_view robust_option);
 
 /// In training, zeroes a share of the elements and scales up the others. `shape` is that of the noise.
 Tensor drop_out(const Call& n, Tensor x, double rate, Tensor shape = {});

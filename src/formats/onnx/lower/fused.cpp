@@ -192,7 +192,7 @@ Tensors group_query_attention(const OnnxNode& n) {
     scores = scores + pad(bias, Shape(4), {0, 0, 0, dim_of(scores, 3) - dim_of(bias, 3)});
   KeyRange range{.ahead = 0, .offset = offsets, .key_count = lengths};
   if (const int64_t window = n.attr("local_window_size", -1); window >= 0) range.behind = window - 1;
-  const Mask mask{.visible = visible_keys(steps, dim_of(keys, 2), range), .zeroes = true};
+  const AttentionMask mask{.visible = visible_keys(steps, dim_of(keys, 2), range), .zeroes = true};
   return {merge_heads(attend(masked_softmax(scores, mask), values)), keys, values};
 }
 
