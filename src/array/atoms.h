@@ -5,7 +5,7 @@
 namespace regraft {
 
 /// The symbolic sizes that only the library makes.
-struct Atoms {
+struct [[gnu::visibility("hidden")]] Atoms {
   /// A symbol that no other size uses.
   static Dim fresh();
   /// An opaque `function(a, b)`, which equals only the same function of equal arguments.

@@ -43,7 +43,8 @@ TEST(Verifier, AcceptsWhatLoweringMakes) {
 TEST(Verifier, FindsBrokenEdges) {
   expect_complaint("cycle", [](ir::Node& exp, ir::Node& loop) { exp.set_input(0, loop.output(1)); });
   expect_complaint("removed", [](ir::Node& exp, ir::Node&) { exp.graph().remove(exp); });
-  expect_complaint("outside", [](ir::Node& exp, ir::Node& loop) { loop.region().exit().set_input(1, exp.output()); });
+  expect_complaint("uses", [](ir::Node& exp, ir::Node& loop) { loop.region().exit().set_input(1, exp.output()); });
+  expect_complaint("outside", [](ir::Node& exp, ir::Node& loop) { exp.set_input(0, loop.region().results()[1]); });
 }
 
 TEST(Verifier, FindsWrongTypes) {
