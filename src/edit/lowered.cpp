@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "array/arrangement.h"
 #include "ir/copy.h"
 #include "ir/order.h"
 #include "ir/variables.h"
@@ -23,12 +24,14 @@ Graph graph_from_lowered(const std::shared_ptr<ir::Graph>& lowered, const ir::Gr
   }
   ir::Nodes nodes = ir::live_nodes(*lowered);
   std::erase_if(nodes, [](const ir::Node* node) { return node->role == ir::Role::input; });
-  std::unordered_map<const Cell*, std::string> names;
-  for (const auto& [name, variable] : variables_of(source)) names.emplace(variable->producer().cell.get(), name);
+  std::unordered_map<const Cell*, std::pair<std::string, Tensor>> variables;
+  for (const auto& variable : variables_of(source)) variables.emplace(variable.second->producer().cell.get(), variable);
 
   for (ir::Node* copy : ir::copy_nodes(nodes, *result.operator->(), mapping)) {
-    const auto name = names.find(copy->cell.get());
-    result->name_after(*copy, name == names.end() ? copy->op : name->second);
+    const auto& [name, original] = variables[copy->cell.get()];
+    result->name_after(*copy, original ? name : copy->op);
+    if (original && original->producer().attrs.contains(kArrangementAttribute))
+      copy->attrs[kArrangementAttribute] = original->producer().attrs.at(kArrangementAttribute);
     if (copy->cell) copy->cell = std::make_shared<Cell>(copy->cell->read());
     // Its regions point to the graph that they were built in.
     if (!copy->regions.empty()) copy->extra = lowered;

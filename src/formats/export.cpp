@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "array/arrangement.h"
 #include "autodiff/custom_gradient.h"
 #include "autodiff/gradient.h"
 #include "autodiff/user_kernel.h"
@@ -68,6 +69,15 @@ void settle_ranks(const ir::Graph& graph, const ExportTarget& target) {
   }
 }
 
+/// The attributes of a weight that is to be stored as `view` reads it.
+Attributes with_arrangement(Attributes attrs, const ir::Node& view, const Shape& from, const Shape& to) {
+  Arrangement arrangement = Arrangement::of(attrs);
+  arrangement.append(from, view.is(ops::transpose_op) ? view.params.as<ops::OnAxes>().axes : Shape(), to);
+  attrs.erase(kArrangementAttribute);
+  if (const std::string steps = arrangement.str(); !steps.empty()) attrs[kArrangementAttribute] = steps;
+  return attrs;
+}
+
 /// Computes ahead what follows from constants alone, and stores a weight in the one arrangement that is read.
 void fold_stored_values(ir::Graph& lowered, const std::unordered_set<const Cell*>& shared) {
   for (const ir::Node* node : ir::live_nodes(lowered)) {
@@ -97,7 +107,8 @@ void fold_stored_values(ir::Graph& lowered, const std::unordered_set<const Cell*
     const Tensor leaf =
         emit_stored(lowered, std::make_shared<Cell>(values[0]), rearranges ? first.role : ir::Role::constant);
     if (rearranges) leaf->label = first.output()->label;
-    if (rearranges) leaf->producer().attrs = first.attrs;
+    if (rearranges)
+      leaf->producer().attrs = with_arrangement(first.attrs, *node, facts[0].known.shape(), values[0].shape());
     ir::replace_uses(node->output(), leaf);
   }
   ir::remove_dead_nodes(lowered);

@@ -11,6 +11,9 @@ namespace regraft::data {
 
 using Metadata = std::map<std::string, std::string>;
 
+/// Before an array's name, the key of its `Arrangement`, if that is not the original one.
+inline constexpr const char* kArrangementKeyPrefix = "regraft_arrangement/";
+
 /// From the first bytes of a file.
 bool is_safetensors(std::string_view head);
 
@@ -22,6 +25,10 @@ class SafetensorsReader {
 
   const Metadata& metadata() const { return metadata_; }
   bool holds(const std::string& name) const { return entries_.contains(name); }
+  std::string arrangement_of(const std::string& name) const {
+    const auto found = metadata_.find(kArrangementKeyPrefix + name);
+    return found == metadata_.end() ? "" : found->second;
+  }
   /// In the order of their bytes.
   NamedArrays read() const;
 

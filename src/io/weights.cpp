@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "array/arrangement.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "io/numpy.h"
@@ -58,7 +59,16 @@ bool can_replace(const Array& array, const Array& old) {
   return array.cast(old.dtype()).cast(array.dtype()) == array;
 }
 
+Arrangement arrangement_of(Tensor stored) { return Arrangement::of(stored.node().attrs()); }
+
+/// Each in its original arrangement, whatever a conversion has made of that.
 NamedArrays read_weights(const Graph& graph, const std::string& path) {
+  if (data::is_safetensors(head_of(path))) {
+    const data::SafetensorsReader reader(path);
+    NamedArrays arrays = reader.read();
+    for (auto& [name, array] : arrays) array = Arrangement(reader.arrangement_of(name)).undo(array);
+    return arrays;
+  }
   if (data::holds_arrays(path)) return data::read_arrays(path);
   if (std::optional<NamedArrays> arrays = read_framework_weights(graph, path)) return std::move(*arrays);
   if (!path_exists(path)) fail(Error::Kind::missing_file, "cannot read {}: there is no such file or checkpoint", path);
@@ -106,7 +116,8 @@ void Graph::save_weights(const std::string& path) const {
          quote(path));
   }
   NamedArrays arrays;
-  for (const auto& [name, variable] : variables) arrays.emplace_back(name, variable.value());
+  for (const auto& [name, variable] : variables)
+    arrays.emplace_back(name, arrangement_of(variable).undo(variable.value()));
   data::write_arrays(path, arrays);
 }
 
@@ -124,10 +135,12 @@ void Graph::load_weights(const std::string& path, bool strict) {
     // What was trained in the graph that wrote the file may be a constant in this one.
     const Tensor stored = variables.contains(name) ? variables[name] : contains(name) ? (*this)[name] : Tensor();
     if (stored && is_stored(stored)) {
-      const Array old = stored.value();
+      const Arrangement arrangement = arrangement_of(stored);
+      const Array value = stored.value();
+      const Array old = arrangement.undo(value);
       const bool fits = can_replace(array, old);
       if (!fits) misfits += text("; {} is {} in the file, but {} in the graph", quote(name), array, old);
-      values[stored] = fits ? array.cast(old.dtype()) : Array();
+      values[stored] = fits ? arrangement.apply(array.cast(old.dtype()), value.shape()) : Array();
       continue;
     }
     // A checkpoint also holds its optimizer's state, and PyTorch counts the batches that a norm has seen.

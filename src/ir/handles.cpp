@@ -1,6 +1,7 @@
 // The public Tensor and Node, as views of the IR.
 #include <algorithm>
 
+#include "array/arrangement.h"
 #include "ir/emit.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
@@ -64,7 +65,10 @@ const std::string& Node::op() const { return (*this)->op; }
 std::string Node::dialect() const { return std::string((*this)->dialect ? (*this)->dialect->name() : "core"); }
 Tensors Node::inputs() const { return (*this)->inputs(); }
 Tensors Node::outputs() const { return (*this)->outputs(); }
-Attributes Node::attrs() const { return (*this)->dialect ? (*this)->attrs : (*this)->params.describe(); }
+Attributes Node::attrs() const {
+  const bool has_own = (*this)->dialect || (*this)->attrs.contains(kArrangementAttribute);
+  return has_own ? (*this)->attrs : (*this)->params.describe();
+}
 
 std::vector<Node> Node::control_inputs() const {
   return {(*this)->control_inputs().begin(), (*this)->control_inputs().end()};

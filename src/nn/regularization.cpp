@@ -4,6 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "array/arrangement.h"
 #include "ir/order.h"
 #include "ops/elementwise.h"
 #include "ops/operands.h"
@@ -164,7 +165,7 @@ std::unordered_map<Tensor, std::function<Tensor(Tensor)>> constraints_in(const i
 std::unordered_map<const Cell*, Attributes> attributes_for_conversion(const ir::Graph& graph) {
   std::unordered_map<const Cell*, Attributes> all;
   for (const ir::Node* node : graph.nodes()) {
-    for (const char* name : {kMomentumAttribute, kLostTermsAttribute}) {
+    for (const char* name : {kMomentumAttribute, kLostTermsAttribute, kArrangementAttribute}) {
       if (node->cell && node->attrs.contains(name)) all[node->cell.get()].emplace(name, node->attrs.at(name));
     }
     const TrainingRules* rules = rules_of(*node);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "api/training.h"
+#include "array/arrangement.h"
 #include "io/checksum.h"
 #include "io/safetensors.h"
 #include "regraft/text.h"
@@ -76,6 +77,12 @@ class CheckpointReader : public data::SafetensorsReader {
         fail(Error::Kind::not_found, "the checkpoint {} has no {}; was it made with another model or optimizer?", name_,
              quote(name));
       }
+      if (arrangement_of(name) != Arrangement::of(tensor->producer().attrs).str()) {
+        fail(
+            "the checkpoint {} is of another conversion of the model, which arranges {} otherwise; load_weights can "
+            "read its weights",
+            name_, quote(name));
+      }
       const Array& value = values.emplace_back(saved.at(name));
       if (const Array old = tensor->producer().cell->read();
           value.dtype() != old.dtype() || value.shape() != old.shape())
@@ -110,9 +117,12 @@ std::optional<std::string> stand_in_for(const std::string& name,
 
 void write_checkpoint(const Graph& graph, const std::string& path, const std::optional<LoopState>& state) {
   NamedArrays variables;
-  for (const auto& [name, tensor] : variables_of(*graph.operator->()))
-    variables.emplace_back(name, tensor->producer().cell->read());
   data::Metadata metadata;
+  for (const auto& [name, tensor] : variables_of(*graph.operator->())) {
+    variables.emplace_back(name, tensor->producer().cell->read());
+    if (std::string steps = Arrangement::of(tensor->producer().attrs).str(); !steps.empty())
+      metadata[data::kArrangementKeyPrefix + name] = std::move(steps);
+  }
   const auto note = [&](const char* key, uint64_t number) { metadata[key] = std::to_string(number); };
   note(kVersionKey, kVersion);
   note("crc32", checksum_of(data::in_file_order(variables)));

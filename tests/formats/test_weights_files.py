@@ -1,5 +1,7 @@
 """The weights files of Keras and TensorFlow, against the frameworks themselves."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ def network(library, units=2):
     shared = layers.Dense(4)
     inner = library.Sequential([library.Input((4,)), layers.BatchNormalization(), shared, layers.Dropout(0.5)])
     x = library.Input((3, 2), name="x")
-    hidden = layers.Bidirectional(layers.GRU(2))(layers.Conv1D(3, 2)(x))
+    hidden = layers.Bidirectional(layers.GRU(2))(layers.Conv1D(3, 2)(layers.MultiHeadAttention(2, 2)(x, x)))
     model = library.Model(x, layers.Dense(units, name="y")(inner(layers.Dense(4)(hidden))))
     model.set_weights([np.random.default_rng().uniform(0.2, 1, each.shape) for each in model.get_weights()])
     return model
@@ -134,3 +136,117 @@ def test_partitioned_variables():
     np.testing.assert_array_equal(graph.run("y"), tf.train.load_variable("second", "table"))
     graph.save_weights("third")
     np.testing.assert_array_equal(tf.train.load_variable("third", "table"), graph.run("y"))
+
+
+PICTURE = np.random.default_rng(0).normal(size=(1, 3, 5, 5)).astype("f4")
+
+
+def convolution(seed, shape=(3, 3, 3, 3)):
+    """A graph, whose filter TensorFlow wants transposed, and its result."""
+    kernel = np.random.default_rng(seed).normal(size=shape).astype("f4")
+    graph = rg.Graph()
+    graph.outputs["y"] = rg.ops.conv(graph.input("x", PICTURE.shape), graph.variable("w", kernel))
+    windows = np.lib.stride_tricks.sliding_window_view(PICTURE, shape[2:], (2, 3))
+    return graph, np.einsum("nchwij,ocij->nohw", windows, kernel)
+
+
+def converted(graph, *paths):
+    for path in paths:
+        graph.save(path)
+        graph = rg.load(path)
+    return graph
+
+
+def assert_gives(graph, expected):
+    np.testing.assert_allclose(graph.run(graph.outputs["y"], {"x": PICTURE}), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3, 3), (4, 3, 2, 1)])
+@pytest.mark.parametrize(
+    ("paths", "name"),
+    [
+        (["saved"], "w.npz"),
+        (["saved"], "w.ckpt"),
+        (["saved", "again"], "w.safetensors"),
+        (["m.pb"], "w.npz"),
+        (["m.pb"], "w.ckpt"),
+        (["m.meta"], "w.npz"),
+        (["saved", "m.onnx"], "w.weights.h5"),
+        (["saved", "m.onnx", "m.meta"], "w.npz"),
+    ],
+)
+def test_weights_pass_between_a_model_and_its_conversion(paths, name, shape):
+    (first, of_first), (second, of_second) = convolution(1, shape), convolution(2, shape)
+    conversion = converted(first, *paths)
+    second.save_weights(name)
+    conversion.save_weights("back." + name)
+    conversion.load_weights(name)
+    assert_gives(conversion, of_second)
+    second.load_weights("back." + name)
+    assert_gives(second, of_first)
+
+
+def test_a_keras_model_and_its_onnx():
+    model = keras.Sequential([keras.Input((5, 5, 3), name="x"), keras.layers.Conv2D(3, 3, name="y")])
+    model.save("m.keras")
+    conversion = converted(rg.load("m.keras"), "m.onnx", "again.onnx")
+    model.set_weights([each + 1 for each in model.get_weights()])
+    model.save("m.keras")
+    rg.load("m.keras").save_weights("w.npz")
+    conversion.load_weights("w.npz")
+    x = PICTURE.transpose(0, 2, 3, 1)
+    np.testing.assert_allclose(conversion.run(conversion.outputs["y"], {"x": x}), model(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["saved", "m.meta", "lowered.npz", "run.safetensors"])
+def test_other_files_of_a_conversion(source):
+    (first, expected), (second, _) = convolution(1), convolution(2)
+    first.save("m.meta")
+    conversion = converted(first, "saved")
+    conversion.lower().save_weights("lowered.npz")
+    rg.train.save_checkpoint(conversion, "run.safetensors")
+    with pytest.raises(rg.Error, match="another conversion"):
+        rg.train.load_checkpoint(second, "run.safetensors")
+    for graph in (converted(second, "other"), second):
+        graph.load_weights(source.removesuffix(".meta"))
+        assert_gives(graph, expected)
+
+
+def test_checkpoints_between_a_conversion_and_tensorflow():
+    (first, of_first), (second, of_second) = convolution(1, (4, 3, 2, 1)), convolution(2, (4, 3, 2, 1))
+    conversion = converted(first, "saved")
+    theirs = tf.saved_model.load("saved")
+    tf.train.Checkpoint(theirs).write("theirs")
+    converted(second, "other").save_weights("ours")
+    tf.train.Checkpoint(theirs).read("ours").assert_consumed()
+    np.testing.assert_allclose(theirs.signatures["serving_default"](x=PICTURE)["y"], of_second, atol=1e-4)
+    conversion.load_weights("ours")
+    conversion.load_weights("theirs")
+    assert_gives(conversion, of_first)
+
+    square = converted(convolution(1)[0], "square")
+    tf.train.Checkpoint(tf.saved_model.load("square")).write("unclear")
+    with pytest.raises(rg.Error, match="transposed 'w'"):
+        square.load_weights("unclear")
+
+
+@pytest.mark.parametrize("name", ["m.h5", "folder/model.weights.h5", "saved/variables/variables", "m"])
+def test_a_model_is_not_replaced(name):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model.save("m.h5")
+    model.save("folder", zipped=False)
+    graph = rg.load("m.h5")
+    graph.save("saved")
+    graph.save("m.meta")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    with pytest.raises(rg.Error, match="choose another path"):
+        graph.save_weights(name)
+    assert {path: path.read_bytes() for path in before} == before
+    for _ in range(2):
+        graph.save_weights(name.replace("m", "w").replace("variables/variables", "variables/w"))
+
+
+def test_no_keras_file_for_a_saved_model():
+    tf.saved_model.save(Affine(1.0, 0.0), "saved")
+    with pytest.raises(rg.Error, match="Keras could not read"):
+        rg.load("saved").save_weights("w.weights.h5")

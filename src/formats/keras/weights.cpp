@@ -35,12 +35,14 @@ void visit_groups(const Layer& parent, const std::string& prefix, Version versio
   }
 }
 
-/// Those of the layer's own weights.
-std::vector<std::string> paths_in(const std::string& group, const Layer& layer) {
+/// Those of the layer's own weights. Keras 2 keeps the projections of an attention in private attributes.
+std::vector<std::string> paths_in(const std::string& group, const Layer& layer, bool hides_projections = false) {
   std::vector<std::string> paths;
   std::map<std::string, int> counts;
-  for (const Weight& weight : layer.weights)
-    paths.push_back(text("{}{}vars/{}", group, weight.group, counts[weight.group]++));
+  for (const Weight& weight : layer.weights) {
+    const char* prefix = hides_projections && weight.group.ends_with("_dense/") ? "_" : "";
+    paths.push_back(text("{}{}{}vars/{}", group, prefix, weight.group, counts[weight.group]++));
+  }
   return paths;
 }
 
@@ -161,7 +163,8 @@ std::unordered_map<const Weight*, Attributes> places_of(const Model& model) {
   std::unordered_map<const Weight*, Attributes> places;
   std::set<const Layer*> seen;
   visit_groups(*model.root, "", model.version, seen, [&](const Member& member, const std::string& group) {
-    for (auto weight = member.layer->weights.begin(); const std::string& path : paths_in(group, *member.layer))
+    for (auto weight = member.layer->weights.begin();
+         const std::string& path : paths_in(group, *member.layer, model.version.major == 2))
       places[&*weight++] = {{kPathAttribute, path}};
   });
   int64_t layers = 0;

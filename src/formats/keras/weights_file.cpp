@@ -1,8 +1,11 @@
 #include "formats/keras/weights_file.h"
 
+#include <algorithm>
+#include <filesystem>
 #include <map>
 #include <set>
 
+#include "array/arrangement.h"
 #include "formats/keras/read.h"
 #include "formats/keras/weights.h"
 #include "ir/queries.h"
@@ -44,10 +47,12 @@ struct Places {
 };
 
 NamedArrays read_by_path(const Hdf5File& file, const Places& places) {
+  auto by_path = places.by_path;
+  for (const auto& [path, variable] : places.by_path) by_path.emplace(plain_path(path), variable);
   NamedArrays arrays;
   for (const std::string& path : file.datasets()) {
-    const auto found = places.by_path.find(places.by_path.contains(path) ? path : plain_path(path));
-    const bool is_known = found != places.by_path.end();
+    const auto found = by_path.find(by_path.contains(path) ? path : plain_path(path));
+    const bool is_known = found != by_path.end();
     if (!is_known && (path.starts_with("metrics/") || path.find("generator/") != path.npos)) continue;
     arrays.emplace_back(is_known ? found->second->first : path, file.read(path));
   }
@@ -78,6 +83,15 @@ NamedArrays read_in_order(const Hdf5File& file, const std::string& root, const P
   return arrays;
 }
 
+/// Whether the file is a whole model, or the weights of one that was saved as a folder.
+bool belongs_to_model(const std::filesystem::path& path) try {
+  if (!is_file(path)) return false;
+  if (path.filename() == "model.weights.h5" && sniff({std::filesystem::absolute(path).parent_path()})) return true;
+  return sniff({path}) && !open_weights({path}).strings("", "model_config").empty();
+} catch (const Error& error) {
+  throw error.within(text("cannot tell whether {} holds a model, so it is not replaced", path.string()));
+}
+
 }  // namespace
 
 NamedArrays read_weights_file(const std::string& path, const NamedTensors& variables) {
@@ -90,10 +104,25 @@ NamedArrays read_weights_file(const std::string& path, const NamedTensors& varia
 }
 
 void write_weights_file(const std::string& path, const NamedTensors& variables) {
+  if (belongs_to_model(path)) {
+    fail(Error::Kind::file,
+         "cannot write {}: it holds a Keras model, or part of one; choose another path, or remove it first", path);
+  }
   const Places places(variables);
+  const auto is_tensorflows = [](Places::Variable variable) {
+    const ir::Node& leaf = variable->second->producer();
+    return leaf.dialect && leaf.dialect->name() == "tf";
+  };
+  if (places.layers.empty() && std::ranges::any_of(places.loose, is_tensorflows)) {
+    unsupported(
+        "cannot write {}: Keras could not read it, as a TensorFlow file does not say where Keras keeps each weight; "
+        "write a .ckpt, or load the model from its .keras or .h5 file",
+        path);
+  }
   Hdf5Content content;
   const auto add = [&](const std::string& dataset, Places::Variable variable) {
-    content.datasets.emplace_back(dataset, variable->second->producer().cell->read());
+    const ir::Node& leaf = variable->second->producer();
+    content.datasets.emplace_back(dataset, Arrangement::of(leaf.attrs).undo(leaf.cell->read()));
   };
   const auto add_to_list = [&](const std::string& group, Places::Variable variable) {
     add(group + "/" + content.lists[{group, "weight_names"}].emplace_back(as_path(variable->first)), variable);

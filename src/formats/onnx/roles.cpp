@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "array/arrangement.h"
 #include "formats/fixed_values.h"
 #include "formats/onnx/dialect.h"
 #include "formats/onnx/dtypes.h"
@@ -18,6 +19,7 @@ namespace {
 constexpr std::string_view kRoleKey = "regraft.role";
 constexpr std::string_view kFixedKey = "regraft.fixed_statistics";
 constexpr std::string_view kLostTermsKey = "regraft.lost_terms";
+constexpr std::string_view kArrangementKey = "regraft.arrangement";
 
 /// How a stored tensor, or what is computed from stored tensors alone, meets the data. Later ones outrank earlier ones.
 enum class Use : uint8_t {
@@ -230,6 +232,8 @@ void assign_roles(const ir::Graph& graph) {
     if (!tensor) continue;
     if (!property(tensor->metadata_props(), kFixedKey).empty()) node->attrs[ops::kMomentumAttribute] = 1.0;
     if (!property(tensor->metadata_props(), kLostTermsKey).empty()) node->attrs[ops::kLostTermsAttribute] = true;
+    if (const std::string_view steps = property(tensor->metadata_props(), kArrangementKey); !steps.empty())
+      node->attrs[kArrangementAttribute] = std::string(steps);
   }
 }
 
@@ -239,6 +243,8 @@ void record_role(const ir::Node& leaf, proto::TensorProto& tensor) {
   // Any other momentum is an attribute of its node.
   if (ops::recorded_momentum(leaf) == 1) add_property(properties, kFixedKey, "1");
   if (leaf.attrs.contains(ops::kLostTermsAttribute)) add_property(properties, kLostTermsKey, "1");
+  if (const auto* steps = find_attribute<std::string>(leaf, kArrangementAttribute))
+    add_property(properties, kArrangementKey, *steps);
 }
 
 }  // namespace regraft::onnx

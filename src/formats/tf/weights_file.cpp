@@ -4,6 +4,7 @@
 #include <deque>
 #include <filesystem>
 
+#include "array/arrangement.h"
 #include "formats/tf/checkpoint/table.h"
 #include "formats/tf/checkpoint/writer.h"
 #include "formats/tf/model_file.h"
@@ -46,17 +47,48 @@ const ModelFile* keyed_by(const NamedTensors& variables) {
 using ObjectGraph = proto::TrackableObjectGraph;
 using KeyMap = std::map<std::string, std::string>;
 
-/// Empty for a checkpoint of TensorFlow 1.
-ObjectGraph objects_among(const std::vector<RawEntry>& entries) {
-  ObjectGraph objects;
-  const auto entry = std::ranges::find(entries, kObjectGraphKey, &RawEntry::key);
-  if (entry == entries.end()) return objects;
+/// Empty if there is no such entry.
+std::string string_among(const std::vector<RawEntry>& entries, const std::string& key) {
+  const auto entry = std::ranges::find(entries, key, &RawEntry::key);
+  if (entry == entries.end()) return {};
   // Its length and a checksum come first.
   CodedInputStream in = stream_over(entry->bytes);
   uint64_t length = 0;
-  if (!in.ReadVarint64(&length) || !in.Skip(4) || !parse_quietly(objects, entry->bytes.substr(in.CurrentPosition())))
+  if (!in.ReadVarint64(&length) || !in.Skip(4)) fail(Error::Kind::file, "its entry {} is damaged", quote(key));
+  return entry->bytes.substr(in.CurrentPosition());
+}
+
+/// Empty for a checkpoint of TensorFlow 1.
+ObjectGraph objects_among(const std::vector<RawEntry>& entries) {
+  ObjectGraph objects;
+  if (!parse_quietly(objects, string_among(entries, kObjectGraphKey)))
     fail(Error::Kind::file, "its graph of objects is damaged");
   return objects;
+}
+
+/// A value under a variable's own key, in no stated arrangement, may be of the converted model or of its original.
+Array as_original(const Array& value, const std::string& name, const ir::Node& leaf) {
+  if (value.shape() != leaf.cell->read().shape()) return value;
+  Array original = Arrangement::of(leaf.attrs).undo(value);
+  if (original.shape() == value.shape() && original != value) {
+    fail(
+        "a conversion transposed {}, and this checkpoint does not say whether it is from before or after; load it with "
+        "the model that wrote it, and pass its weights on in a .safetensors file",
+        quote(name));
+  }
+  return original;
+}
+
+/// Throws if the checkpoint at the prefix belongs to a model, which needs all of its entries.
+void check_stands_alone(const std::string& prefix) {
+  const std::filesystem::path model = std::filesystem::absolute(prefix).parent_path() / "..";
+  const bool is_of_saved_model = is_same_file(prefix + ".index", model / "variables/variables.index") &&
+                                 (is_file(model / "saved_model.pb") || is_file(model / "saved_model.pbtxt"));
+  if (is_of_saved_model || (is_file(prefix + ".meta") && open_checkpoint(prefix))) {
+    fail(Error::Kind::file,
+         "cannot write {}: it is part of a {}; choose another path, or replace the whole model with save", prefix,
+         is_of_saved_model ? "SavedModel" : "MetaGraphDef");
+  }
 }
 
 /// From the keys of a model to those of a checkpoint. A key is only one of the paths to its variable, so this walks
@@ -111,8 +143,10 @@ bool sniff_checkpoint(const std::string& path) {
 NamedArrays read_checkpoint(const std::string& path, const NamedTensors& variables) {
   const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(prefix_at(path));
   std::set<std::string> keys = checkpoint->keys();
-  keys.erase(kObjectGraphKey);
-  const ObjectGraph objects = objects_among(checkpoint->entries_except(keys));
+  std::erase_if(keys,
+                [](const std::string& key) { return key == kObjectGraphKey || key.ends_with(kArrangementKeySuffix); });
+  const std::vector<RawEntry> strings = checkpoint->entries_except(keys);
+  const ObjectGraph objects = objects_among(strings);
   std::erase_if(keys, [&](const std::string& key) { return !is_storable(checkpoint->dtype(key)); });
   std::multimap<std::string, std::string> named;
   for (const auto& object : objects.nodes()) {
@@ -130,7 +164,10 @@ NamedArrays read_checkpoint(const std::string& path, const NamedTensors& variabl
     if (place && keys.contains(place->key)) key = place->key;
     if (place && matched.contains(place->key)) key = matched[place->key];
     if (!keys.contains(key)) continue;
-    const Array whole = checkpoint->read(key);
+    const std::string steps = string_among(strings, key + kArrangementKeySuffix);
+    Array whole = Arrangement(steps).undo(checkpoint->read(key));
+    if (steps.empty() && place && (key == place->key || matched.contains(place->key)))
+      whole = as_original(whole, name, variable->producer());
     const bool is_part = place && whole.shape() == place->shape && place->block.size != place->shape;
     arrays.emplace_back(name, is_part ? cut_out(whole, place->block) : whole);
     unread.erase(key);
@@ -142,14 +179,19 @@ NamedArrays read_checkpoint(const std::string& path, const NamedTensors& variabl
 }
 
 void write_checkpoint(const std::string& prefix, const NamedTensors& variables) {
+  check_stands_alone(prefix);
   const ModelFile* file = keyed_by(variables);
   CheckpointWriter checkpoint;
   // Among them is the graph of objects, which TensorFlow 2 restores by.
   for (size_t i = 0; file && i < file->other_entries.size(); ++i) checkpoint.add(file->other_entries[i]);
   std::vector<std::pair<Place, Array>> parts;
   for (const auto& [name, variable] : variables) {
-    const Array value = variable->producer().cell->read();
     const Place* place = file ? place_of(variable) : nullptr;
+    const Arrangement arrangement = Arrangement::of(variable->producer().attrs);
+    Array value = variable->producer().cell->read();
+    if (!place) value = arrangement.undo(value);
+    if (place && !arrangement.str().empty())
+      checkpoint.add_string(place->key + kArrangementKeySuffix, arrangement.str());
     parts.emplace_back(place ? *place : Place{name, value.shape(), {Shape(value.shape().size()), value.shape()}},
                        value);
   }

@@ -1,5 +1,6 @@
 #include "formats/tf/write/graph_writer.h"
 
+#include "array/arrangement.h"
 #include "formats/fixed_values.h"
 #include "formats/tf/dialect.h"
 #include "formats/tf/model_file.h"
@@ -19,7 +20,7 @@ Attributes variable_attributes(const std::string& name, const Type& type) {
 }
 
 Attributes with_training_attributes(Attributes attrs, const ir::Node& leaf) {
-  for (const char* name : {ops::kMomentumAttribute, ops::kLostTermsAttribute}) {
+  for (const char* name : {ops::kMomentumAttribute, ops::kLostTermsAttribute, kArrangementAttribute}) {
     if (leaf.attrs.contains(name)) attrs[name] = leaf.attrs.at(name);
   }
   return attrs;

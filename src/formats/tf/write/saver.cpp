@@ -1,4 +1,6 @@
 // What TensorFlow 1 expects around each variable, and the nodes of a `tf.train.Saver`.
+#include "array/arrangement.h"
+#include "formats/tf/weights_file.h"
 #include "formats/tf/write/meta_graph.h"
 #include "regraft/message.h"
 
@@ -76,6 +78,8 @@ void MetaGraphBuilder::add_saver(const std::vector<Variable>& variables) {
     keys.push_back(variable.key);
     dtypes.push_back(variable.leaf->cell->read().dtype());
     model.checkpoint.add(variable.key, variable.leaf->cell->read());
+    if (const std::string steps = Arrangement::of(variable.leaf->attrs).str(); !steps.empty())
+      model.checkpoint.add_string(variable.key + kArrangementKeySuffix, steps);
   }
   for (const Variable& variable : variables) values.push_back(VariableNodes(list, variable).add_read("save/read"));
 
