@@ -127,6 +127,11 @@ void Graph::load_weights(const std::string& path, bool strict) {
   const std::unordered_set<std::string> names(keys.begin(), keys.end());
   std::unordered_map<std::string, Tensor> variables;
   for (const auto& variable : variables_of(*this)) variables.insert(variable);
+  // In ONNX, a running mean from TensorFlow has the name of its tensor, which ends in ":0".
+  for (const auto& [name, variable] : variables_of(*this)) {
+    const std::string other = name.ends_with(":0") ? name.substr(0, name.size() - 2) : name + ":0";
+    if (!names.contains(name) && !contains(other)) variables.emplace(other, variable);
+  }
 
   std::unordered_map<Tensor, Array> values;
   std::vector<std::string> unexpected;

@@ -186,10 +186,12 @@ def test_weights_pass_between_a_model_and_its_conversion(paths, name, shape):
     assert_gives(second, of_first)
 
 
-def test_a_keras_model_and_its_onnx():
-    model = keras.Sequential([keras.Input((5, 5, 3), name="x"), keras.layers.Conv2D(3, 3, name="y")])
+@pytest.mark.parametrize("first", ["m.onnx", "saved"])
+def test_a_keras_model_and_its_onnx(first):
+    norm = keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((5, 5, 3), name="x"), norm, keras.layers.Conv2D(3, 3, name="y")])
     model.save("m.keras")
-    conversion = converted(rg.load("m.keras"), "m.onnx", "again.onnx")
+    conversion = converted(rg.load("m.keras"), first, "again.onnx")
     model.set_weights([each + 1 for each in model.get_weights()])
     model.save("m.keras")
     rg.load("m.keras").save_weights("w.npz")
