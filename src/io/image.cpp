@@ -292,7 +292,8 @@ Array read_image(const std::string& path, Tensor like, const ImageOptions& optio
   if (!like) like = graph.input("image", Dims(3, Dim::unknown()));
   return decode_file(path, [&](std::string_view bytes) {
     if (!is_image(bytes)) fail(Error::Kind::file, "expected a PNG or JPEG image");
-    return image_for(like, std::nullopt, bytes, chosen);
+    const Array image = image_for(like, std::nullopt, bytes, chosen);
+    return is_float(like.dtype()) ? image.cast(like.dtype()) : image;
   });
 }
 

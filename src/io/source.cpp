@@ -119,6 +119,8 @@ Wanted still_wanted(Wanted wanted, const Examples& examples) {
 
 Tensor only_input(const Wanted& wanted) {
   if (wanted.inputs.size() == 1) return wanted.inputs[0].second;
+  if (wanted.inputs.empty())
+    throw UsageError("a file has no input left to feed; if it holds the labels, give it as --labels");
   throw UsageError(text("say which input a file is for, with --data NAME=FILE; those without data are: {}",
                         quote_names(wanted.inputs)));
 }
@@ -262,6 +264,13 @@ Source load(const std::vector<InputFile>& files, const LoadOptions& options) {
   const auto is_table = [](const auto& file) { return std::holds_alternative<Table>(file.second); };
   if (options.drop && std::ranges::none_of(source.files, is_table))
     throw UsageError("--drop names columns, but --data gives no table to share out");
+  const auto is_images = [](const auto& file) { return std::holds_alternative<ImageFolder>(file.second); };
+  const ImageOptions& images = options.images;
+  if ((images.scale || images.mean != ImageOptions().mean || images.std != ImageOptions().std || images.bgr) &&
+      std::ranges::none_of(source.files, is_images))
+    throw UsageError(text(
+        "--scale, --mean, --std and --bgr apply to pictures, but {} has none; scale the arrays, or the graph's input",
+        files[0].path));
   // A column that is not there should not wait for the training to begin.
   if (const auto* table = std::get_if<Table>(&source.files[0].second);
       table && files.size() == 1 && !source.labels && options.labels)

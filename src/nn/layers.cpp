@@ -99,6 +99,14 @@ void check_mask(Tensor mask, Tensor scores) {
   if (!fits) fail("the mask {} does not broadcast to the scores {}", mask->type().dims(), scores->type().dims());
 }
 
+/// Queries with one head serve all those of the keys, also where only the run tells their number.
+Tensor broadcast_one_head(Tensor q, Tensor k) {
+  if (q.rank() < 4 || k.rank() < 4 || !compatible(q->type().dim(-3), 1) || q->type().dim(-3) == k->type().dim(-3))
+    return q;
+  const Tensor heads = where(equal(dim_of(q, -3), 1), dim_of(k, -3), dim_of(q, -3));
+  return broadcast_to(q, {dims_between(q, 0, q.rank() - 3), heads, dims_of(q, {-2, -1})});
+}
+
 }  // namespace
 
 Tensor layer_norm(Tensor input, const Shape& normalized_shape, const OptionalOperand& weight,
@@ -166,8 +174,7 @@ Tensor attention(const Operand& q, const Operand& k, const Operand& v, const Opt
            in[2]->type());
     merge_dims(in[0]->type().dim(-1), in[1]->type().dim(-1), "the numbers of features of q and of k");
     merge_dims(in[1]->type().dim(-2), in[2]->type().dim(-2), "the numbers of steps of k and of v");
-    const bool has_one_head = in[0].rank() > 3 && in[0]->type().dim(-3) == 1;
-    const Tensor scores = attention_scores(widened(has_one_head ? repeat_heads(in[0], in[1]) : in[0]), in[1], scale);
+    const Tensor scores = attention_scores(widened(broadcast_one_head(in[0], in[1])), in[1], scale);
     const Tensor visible = causal ? visible_keys(dim_of(scores, -2), dim_of(scores, -1), {.ahead = 0}) : Tensor();
     if (!in[3]) return attend(masked_softmax(scores, {visible}), in[2]);
     check_mask(in[3], scores);

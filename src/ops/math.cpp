@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cfloat>
 #include <limits>
 #include <numbers>
 
@@ -7,6 +8,7 @@
 #include "ops/elementwise.h"
 #include "ops/reduction.h"
 #include "ops/shape.h"
+#include "ops/surrogate.h"
 
 namespace regraft::ops {
 namespace {
@@ -83,6 +85,15 @@ Tensor stable_logarithm(Tensor x) {
   return shift + apply(log_op, exp(first->input(0) - shift) + exp(second->input(0) - shift));
 }
 
+/// The quotient can miss a whole number by its rounding, and then a floor of it is off by one.
+Tensor log_in_base(Tensor x, double log_of_base) {
+  const Tensor quotient = log(x) / log_of_base;
+  if (!is_float(quotient.dtype())) return quotient;
+  const Tensor whole = round(quotient);
+  const double rounding = quotient.dtype() == DType::float64 ? DBL_EPSILON : FLT_EPSILON;
+  return differentiate_as(where(abs(quotient - whole) <= 2 * rounding * abs(whole), whole, quotient), quotient);
+}
+
 }  // namespace
 
 constinit const OpDef sqrt_op = with_inverse_slope("sqrt", [](T x, T y) {
@@ -135,8 +146,8 @@ Tensor log(Tensor x) {
 Tensor sqrt(Tensor x) { return apply(sqrt_op, x); }
 Tensor exp(Tensor x) { return apply(exp_op, x); }
 Tensor expm1(Tensor x) { return apply(expm1_op, x); }
-Tensor log2(Tensor x) { return log(x) / std::numbers::ln2; }
-Tensor log10(Tensor x) { return log(x) / std::numbers::ln10; }
+Tensor log2(Tensor x) { return log_in_base(x, std::numbers::ln2); }
+Tensor log10(Tensor x) { return log_in_base(x, std::numbers::ln10); }
 Tensor log1p(Tensor x) { return apply(log1p_op, x); }
 Tensor sigmoid(Tensor x) { return apply(sigmoid_op, x); }
 Tensor erf(Tensor x) { return apply(erf_op, x); }

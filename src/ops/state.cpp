@@ -1,4 +1,5 @@
 #include "ops/state.h"
+#include "ops/surrogate.h"
 
 #include <cmath>
 #include <numbers>
@@ -81,7 +82,10 @@ Tensor random_normal(ir::Graph& graph, const Sizes& shape, DType dtype, std::opt
 Tensor random_uniform(const Graph& graph, const Sizes& shape, const Operand& low, const Operand& high, DType dtype) {
   const Tensor unit = random_uniform(*graph.operator->(), shape, dtype);
   const Tensor from = to_tensor(graph_of(unit), low, dtype);
-  return from + (to_tensor(graph_of(unit), high, dtype) - from) * unit;
+  const Tensor to = to_tensor(graph_of(unit), high, dtype);
+  const Tensor drawn = from + (to - from) * unit;
+  // Rounding can reach the open end.
+  return differentiate_as(where(equal(drawn, to), from, drawn), drawn);
 }
 
 Tensor random_normal(const Graph& graph, const Sizes& shape, const Operand& mean, const Operand& stddev, DType dtype) {

@@ -101,6 +101,10 @@ class Inputs {
   std::vector<OpenInput> needed(const Graph& a, const Feeds& feeds, bool fed) const {
     Tensors tensors = upstream(a, values_of(a.outputs()), feeds);
     std::unordered_set<Tensor> unlisted(tensors.begin(), tensors.end());
+    // A SavedModel's call takes all its inputs, even those that it does not read.
+    for (const auto& [ours, theirs] : pairs_) {
+      if (is_input(theirs.second) && !theirs.second.consumers().empty()) unlisted.insert(ours.second);
+    }
     std::vector<OpenInput> inputs;
     for (const auto& [name, input] : a.inputs()) {
       if (is_input(input) && is_fed(input, feeds) == fed && unlisted.erase(input) > 0)
@@ -187,9 +191,12 @@ Diff conclude(const Graph& a, std::vector<Comparison> pairs, size_t output_count
     pairs[i].value = values[i];
     pairs[i] = compare(pairs[i], options, /*any_layout=*/i >= output_count);
   }
-  if (std::ranges::any_of(pairs, &Comparison::differs)) {
+  // A few random bits may come out alike several times.
+  const auto may_be_random = [](const Comparison& pair) { return pair.differs() && pair.value.size() <= 64; };
+  bool tries = std::ranges::any_of(pairs, &Comparison::differs);
+  for (int left = 32; tries && left > 0; --left, tries = std::ranges::any_of(pairs, may_be_random)) {
     const std::vector<Array> again = dry_run(a, tensors, feeds, {calls});
-    for (size_t i = 0; i < pairs.size(); ++i) pairs[i].is_random = again[i] != values[i];
+    for (size_t i = 0; i < pairs.size(); ++i) pairs[i].is_random |= again[i] != values[i];
   }
 
   Diff result = {.feeds = feeds, .call = calls, .graph = a};

@@ -169,3 +169,9 @@ def test_complex_arrays(rng):
     rg.data.write_arrays("b.npz", rg.data.read_arrays("a.npz"))
     assert_array_equal(np.load("b.npz")["narrow"], z.astype("c8"), strict=True)
     assert_array_equal(np.load("b.npz")["wide"], z, strict=True)
+
+
+def test_options_for_pictures_are_refused_for_arrays(tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.ones((2, 3, 4, 4)))
+    with pytest.raises(rg.Error, match="apply to pictures"):
+        rg.data.load(tmp_path / "data.npz", mean=0.5)

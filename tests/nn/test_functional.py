@@ -268,3 +268,17 @@ MISUSES = [
 def test_misuse_is_named(layer, message, dynamic):
     with pytest.raises(rg.Error, match=message):
         evaluate(layer, normal(2, 4, 3, 5), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("heads", [(1, 3), (6, 3), (2, 2)])
+def test_saved_attention_takes_any_numbers_of_heads(heads, rng):
+    import onnxruntime
+
+    graph = rg.Graph()
+    q, k = graph.input("q", ("batch", "heads", 5, 4)), graph.input("k", ("batch", "groups", 3, 4))
+    graph.outputs["y"] = rg.ops.attention(q, k, k)
+    feeds = {"q": rng.random((2, heads[0], 5, 4), "float32"), "k": rng.random((2, heads[1], 3, 4), "float32")}
+    queries, keys = (torch.tensor(x).repeat_interleave(max(heads) // x.shape[1], 1) for x in feeds.values())
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, keys).numpy()
+    assert_close(graph.run("y", feeds), expected)
+    assert_close(onnxruntime.InferenceSession(graph.to_bytes("onnx")).run(None, feeds)[0], expected)

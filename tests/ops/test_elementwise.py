@@ -222,3 +222,12 @@ def test_operators_take_numbers(rng):
 
     for result, expected in zip(evaluate(expressions, x), expressions(x)):
         assert_close(result, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name, base, count", [("log2", 2.0, 120), ("log10", 10.0, 11)])
+def test_the_logarithm_of_a_power_of_its_base_is_whole(name, base, count, dtype):
+    x = (base ** np.arange(count)).astype(dtype)
+    value, slope = evaluate(lambda t: [y := getattr(rg.ops, name)(t), *t.graph.gradients(y, t)], x)
+    np.testing.assert_array_equal(value, np.arange(count))
+    np.testing.assert_allclose(slope, 1 / (x * np.log(base)), rtol=1e-5)

@@ -142,3 +142,9 @@ def test_a_bad_assignment_is_an_error_and_changes_nothing():
         with pytest.raises(rg.Error, match=message):
             graph.run(build(), {x: [1, 2, 3]})
     assert w.value.tolist() == [1, 2]
+
+
+def test_rounding_does_not_reach_the_open_end_of_a_uniform_range():
+    graph = rg.Graph()
+    drawn = graph.run(rg.ops.random_uniform(1000, 2**22, 2**22 + 1, graph=graph))
+    assert set(drawn) == {2**22, 2**22 + 0.5}

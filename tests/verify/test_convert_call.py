@@ -72,3 +72,17 @@ def test_complex_inputs_and_outputs_are_pairs_in_onnx():
     other = rg.Graph()
     other.outputs["y"] = rg.ops.conj(other.input("z", ("n", 3), "complex64") ** 2)
     assert rg.diff(other, rg.load("square.onnx"))
+
+
+def test_an_input_that_nothing_reads_does_not_hinder_the_check(tmp_path):
+    graph = rg.Graph()
+    graph.input("label", ("batch",), "int64")
+    graph.outputs["y"] = graph.input("x", ("batch", 8)) * 2
+    assert [output.error for output in rg.convert(graph, tmp_path / "saved").outputs] == [0]
+
+
+def test_a_few_random_bits_are_not_taken_for_a_fault(tmp_path):
+    rg.set_seed(0)
+    graph = rg.Graph()
+    graph.outputs["y"] = rg.ops.dropout(graph.input("x", (2,)), 0.5, training=True)
+    assert any([rg.convert(graph, tmp_path / "m.onnx").outputs[0].is_random for _ in range(20)])  # noqa: C419

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 import regraft as rg
 import regraft.backend
 from support import assert_close
-from support.onnx_models import load, parse, refusal, run
+from support.onnx_models import load, parse, run
 
 X = np.float32([1, -2, 3])
 
@@ -241,10 +241,12 @@ MALFORMED = {
 
 
 @pytest.mark.parametrize("words", MALFORMED)
-def test_malformed_models_are_refused(words):
-    message = refusal(MALFORMED[words])
-    assert "model.onnx: " in message
-    assert words in message
+def test_malformed_models_are_refused(words, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(MALFORMED[words].SerializeToString())
+    with pytest.raises(rg.Error, match=r"\A[^\n]*model.onnx: [^\n]*\Z") as caught:
+        graph = rg.load(tmp_path / "model.onnx")
+        graph.run(list(graph.outputs))
+    assert words in str(caught.value)
 
 
 def small_model():

@@ -77,7 +77,9 @@ HWY_INLINE void microkernel(const Strip& strip, const float* b, const Destinatio
     for (int i = 0; i < Vectors; ++i) terms[i] = hn::LoadU(kTag, b + i / 2 * panel_stride + i % 2 * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) {
-      const auto factor = hn::Set(kTag, (row < 3 ? upper : lower)[row % 3 * row_stride]);
+      // Named, since under UBSan g++ 12 miscompiles a subscript of a conditional.
+      const float* const rows = row < 3 ? upper : lower;
+      const auto factor = hn::Set(kTag, rows[row % 3 * row_stride]);
 #pragma GCC unroll 4
       for (int i = 0; i < Vectors; ++i) sums[row][i] = hn::MulAdd(factor, terms[i], sums[row][i]);
     }
