@@ -130,11 +130,15 @@ NamedTensors inputs_for_data(const Graph& graph, const Plan& plan, std::optional
   return wanted;
 }
 
+bool has_folder(const std::vector<data::InputFile>& files) {
+  return std::ranges::any_of(files, [](const auto& file) { return exists(file.path) && fs::is_directory(file.path); });
+}
+
 /// The model's own loss, or a new one, and the data for it.
 train::Objective objective_for(const Plan& plan, const NamedTensors& inputs, const std::vector<data::InputFile>& files,
                                const Feeds& feeds, const TrainArguments& arguments) {
   data::LoadOptions loading = arguments.loading;
-  loading.images = arguments.feeds.images;
+  if (has_folder(files) || feeds.empty()) loading.images = arguments.feeds.images;
   loading.tables = arguments.feeds.tables;
   loading.names = keys_of(inputs);
   loading.names.push_back(plan.output.first);
@@ -196,8 +200,7 @@ void train_model(const TrainArguments& arguments) {
   const std::vector<data::InputFile> files = parse_files(graph, arguments.sources);
   FeedArguments fixed = arguments.feeds;
   fixed.tables.columns.reset();
-  if (std::ranges::any_of(files, [](const auto& file) { return exists(file.path) && fs::is_directory(file.path); }))
-    fixed.images = {};
+  if (has_folder(files)) fixed.images = {};
   auto [feeds, paths] = load_feeds(graph, fixed);
   paths.push_back(arguments.model.path);
   for (const data::InputFile& file : files) paths.push_back(file.path);
