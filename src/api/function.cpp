@@ -68,8 +68,8 @@ KeySource keys_from(std::optional<uint64_t> seed) {
 
 }  // namespace
 
-Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
-                     const RunOptions& options)
+CompiledFunction::CompiledFunction(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
+                                   const RunOptions& options)
     : options_(options), pool_(options.memory_budget ? nullptr : std::make_shared<Pool>()) {
   if (options.memory_budget && *options.memory_budget < 0) fail("a memory budget cannot be {}", *options.memory_budget);
   for (const Tensor kept : options.keep) ir::check_member(graph, kept);
@@ -97,8 +97,8 @@ Function::Impl::Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, 
   check_all_fed(graph, *snapshot_);
 }
 
-bool Function::Impl::Specialization::fits(const std::vector<Datum>& given, const std::vector<Input>& inputs,
-                                          int given_threads) const {
+bool CompiledFunction::Specialization::fits(const std::vector<Datum>& given, const std::vector<Input>& inputs,
+                                            int given_threads) const {
   for (size_t i = 0; i < given.size(); ++i) {
     const auto& [dtype, shape, baked, list] = arguments[i];
     const Array& array = given[i].array;
@@ -109,12 +109,12 @@ bool Function::Impl::Specialization::fits(const std::vector<Datum>& given, const
   return threads == given_threads;
 }
 
-bool Function::Impl::Specialization::is_stale() const {
+bool CompiledFunction::Specialization::is_stale() const {
   return std::ranges::any_of(constants,
                              [](const auto& constant) { return constant.first->version() != constant.second; });
 }
 
-Function::Impl::Specialization Function::Impl::specialize(const std::vector<Datum>& arguments, int threads) const {
+CompiledFunction::Specialization CompiledFunction::specialize(const std::vector<Datum>& arguments, int threads) const {
   Specialization result{{}, threads};
   std::vector<Facts> feeds;
   for (const auto& [argument, list] : arguments) {
@@ -136,7 +136,7 @@ Function::Impl::Specialization Function::Impl::specialize(const std::vector<Datu
   return result;
 }
 
-std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Datum>& arguments, int threads) {
+std::shared_ptr<Executable> CompiledFunction::executable_for(const std::vector<Datum>& arguments, int threads) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(
       specializations_, [&](const Specialization& each) { return each.fits(arguments, inputs_, threads); });
@@ -161,7 +161,7 @@ std::shared_ptr<Executable> Function::Impl::executable_for(const std::vector<Dat
   }
 }
 
-std::vector<Datum> Function::Impl::conform_all(const std::vector<ArrayOrSequence>& arguments) const {
+std::vector<Datum> CompiledFunction::conform_all(const std::vector<ArrayOrSequence>& arguments) const {
   if (arguments.size() != inputs_.size())
     fail("the function takes {} arguments, but got {}", inputs_.size(), arguments.size());
   std::vector<Datum> converted;
@@ -172,8 +172,8 @@ std::vector<Datum> Function::Impl::conform_all(const std::vector<ArrayOrSequence
   return converted;
 }
 
-std::vector<ArrayOrSequence> Function::Impl::call(const std::vector<ArrayOrSequence>& arguments,
-                                                  const KeySource& draw_key) {
+std::vector<ArrayOrSequence> CompiledFunction::call(const std::vector<ArrayOrSequence>& arguments,
+                                                    const KeySource& draw_key) {
   const std::vector<Datum> converted = conform_all(arguments);
   const int threads = get_threads();
   const cpu::ThreadScope scope(threads);
@@ -189,7 +189,7 @@ std::vector<ArrayOrSequence> Function::Impl::call(const std::vector<ArrayOrSeque
   return results;
 }
 
-std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, const KeySource& draw_key) {
+std::vector<Array> CompiledFunction::call(const std::vector<Array>& arguments, const KeySource& draw_key) {
   std::vector<Array> arrays;
   for (ArrayOrSequence& result : call(generalize(arguments), draw_key)) {
     Array* array = std::get_if<Array>(&result);
@@ -199,13 +199,13 @@ std::vector<Array> Function::Impl::call(const std::vector<Array>& arguments, con
   return arrays;
 }
 
-MemoryPlan Function::Impl::plan(const std::vector<Array>& arguments) {
+MemoryPlan CompiledFunction::plan(const std::vector<Array>& arguments) {
   const cpu::ThreadScope scope(get_threads());
   const std::vector<Datum> converted = conform_all(generalize(arguments));
   return executable_for(converted, cpu::thread_count())->plan(converted);
 }
 
-std::vector<OpProfile> Function::Impl::profile(const std::vector<Array>& arguments) {
+std::vector<OpProfile> CompiledFunction::profile(const std::vector<Array>& arguments) {
   const std::vector<Datum> converted = conform_all(generalize(arguments));
   const cpu::ThreadScope scope(get_threads());
   const std::shared_ptr<Executable> executable = executable_for(converted, cpu::thread_count());

@@ -15,9 +15,10 @@
 namespace regraft {
 
 /// A snapshot of the user's graph, and the programs compiled from it for the shapes that it has been called with.
-class [[gnu::visibility("hidden")]] Function::Impl {
+class CompiledFunction {
  public:
-  Impl(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs, const RunOptions& options);
+  CompiledFunction(const ir::Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,
+                   const RunOptions& options);
 
   std::vector<Array> call(const std::vector<Array>& arguments, const KeySource& draw_key);
   std::vector<ArrayOrSequence> call(const std::vector<ArrayOrSequence>& arguments, const KeySource& draw_key);
@@ -70,6 +71,12 @@ class [[gnu::visibility("hidden")]] Function::Impl {
   Baking baking_ = Baking::nothing;
   /// The most recently used comes first.
   std::list<Specialization> specializations_;
+};
+
+/// Only a name, since the members of a public class's own class would be exported.
+class Function::Impl : public CompiledFunction {
+ public:
+  using CompiledFunction::CompiledFunction;
 };
 
 }  // namespace regraft

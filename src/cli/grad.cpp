@@ -88,8 +88,8 @@ Tensor objective(const Graph& graph, const std::optional<std::string>& index, co
 
 void save_backward_pass(const Graph& graph, NamedTensors gradients, const GradArguments& arguments,
                         const std::string& path, const Feeds& feeds) {
-  for (auto& [name, gradient] : gradients)
-    name = "grad_" + name.substr(0, name.size() - (name.ends_with(":0") ? 2 : 0));
+  for (auto& named : gradients)
+    named.first = "grad_" + named.first.substr(0, named.first.size() - (named.first.ends_with(":0") ? 2 : 0));
   ConvertOptions options = arguments.saving;
   options.outputs = gradients;
   // The file takes the model's own inputs, whatever else was fed.
