@@ -44,7 +44,7 @@ def internal_includes():
 
 
 def test_every_folder_is_a_layer():
-    assert {path.name for path in (ROOT / "src").iterdir() if path.is_dir()} == set(LAYERS)
+    assert {path.split("/")[0] for path, _ in includes("src")} == set(LAYERS)
 
 
 def test_a_layer_includes_only_those_below_it():
