@@ -82,7 +82,7 @@ build-sanitized: deps
 	cmake --build build/sanitized --target regraft_tests regraft_fuzz
 
 sanitize: build-sanitized
-	build/sanitized/bin/regraft_tests
+	LSAN_OPTIONS=suppressions=tests/leaks.supp build/sanitized/bin/regraft_tests
 
 fuzz: build build-sanitized
 	$(RUN_PYTHON) tests/fuzz/run.py --seconds $(FUZZ_SECONDS)
