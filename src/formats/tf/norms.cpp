@@ -7,6 +7,7 @@
 #include "formats/tf/nodes.h"
 #include "formats/tf/record.h"
 #include "nn/all.h"
+#include "nn/normalization.h"
 
 namespace regraft::tf {
 namespace {
@@ -100,8 +101,7 @@ class NormLowering {
   }
 
   Tensor scaled_and_shifted(Tensor y) const {
-    if (norm_.scale) y = y * norm_.scale;
-    return to_tensor(lowerer_.graph(), norm_.offset ? y + norm_.offset : y, norm_.x.dtype());
+    return to_tensor(lowerer_.graph(), scale_and_shift(y, norm_.scale, norm_.offset), norm_.x.dtype());
   }
 
   Tensors by_statistics() const {
