@@ -21,6 +21,23 @@ Shape permuted(const Shape& items, const Shape& order) {
   return result;
 }
 
+/// Takes the numbers before `end` off the text. What is no number becomes negative.
+Shape take_numbers(std::string_view& rest, char end) {
+  const std::string_view list = rest.substr(0, rest.find(end));
+  rest.remove_prefix(std::min(list.size() + 1, rest.size()));
+  Shape numbers;
+  for (const std::string& item : split_list(list)) numbers.push_back(parse_integer(item).value_or(-1));
+  return numbers;
+}
+
+std::string with_commas(const Shape& numbers) {
+  std::string list;
+  for (const int64_t number : numbers) list += text("{}{}", list.empty() ? "" : ",", number);
+  return list;
+}
+
+}  // namespace
+
 Array transposed(const Array& array, const Shape& order) {
   if (std::ranges::is_sorted(order)) return array;
   const auto width = static_cast<int64_t>(size_of(array.dtype()));
@@ -41,23 +58,6 @@ Array transposed(const Array& array, const Shape& order) {
   }
   return result;
 }
-
-/// Takes the numbers before `end` off the text. What is no number becomes negative.
-Shape take_numbers(std::string_view& rest, char end) {
-  const std::string_view list = rest.substr(0, rest.find(end));
-  rest.remove_prefix(std::min(list.size() + 1, rest.size()));
-  Shape numbers;
-  for (const std::string& item : split_list(list)) numbers.push_back(parse_integer(item).value_or(-1));
-  return numbers;
-}
-
-std::string with_commas(const Shape& numbers) {
-  std::string list;
-  for (const int64_t number : numbers) list += text("{}{}", list.empty() ? "" : ",", number);
-  return list;
-}
-
-}  // namespace
 
 Arrangement::Arrangement(std::string_view steps) {
   for (std::string_view rest = steps; !rest.empty();) {

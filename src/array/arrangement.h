@@ -39,4 +39,7 @@ class Arrangement {
   std::vector<Step> steps_;
 };
 
+/// With its axes in this order.
+Array transposed(const Array& array, const Shape& order);
+
 }  // namespace regraft

@@ -12,6 +12,7 @@
 #include "formats/complex_pairs.h"
 #include "formats/selection.h"
 #include "ir/order.h"
+#include "ir/queries.h"
 #include "nn/regularization.h"
 #include "ops/shape.h"
 #include "passes/loops.h"
@@ -155,9 +156,7 @@ class Conversion {
 
  private:
   void sort_nodes() {
-    ir::Nodes roots;
-    for (const auto& [name, output] : graph_.outputs) roots.push_back(&output->producer());
-    const ir::Nodes needed = ir::ancestors(roots);
+    const ir::Nodes needed = ir::nodes_behind(graph_.outputs);
     const auto is_foreign = [&](const ir::Node* node) {
       return !is_leaf(*node) && !(node->dialect && target_.keeps(*node));
     };

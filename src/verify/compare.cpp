@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <unordered_map>
-#include "regraft/ops.h"
+#include "array/arrangement.h"
 
 namespace regraft::verify {
 namespace {
@@ -75,13 +75,6 @@ Tolerance tolerance_for(DType dtype) {
     case DType::bfloat16: return {5e-2, 1e-2};
     default: return {0, 0};
   }
-}
-
-Array transposed(const Array& array, const Shape& axes) {
-  if (std::ranges::is_sorted(axes)) return array;
-  Graph graph;
-  const Tensor input = graph.input("array", Dims(array.shape().begin(), array.shape().end()), array.dtype());
-  return graph.run(ops::transpose(input, axes), {{input, array}});
 }
 
 /// From the axis order that the name `from` states to that of `to`.

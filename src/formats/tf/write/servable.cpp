@@ -6,6 +6,7 @@
 #include "formats/tf/nodes.h"
 #include "formats/tf/write/meta_graph.h"
 #include "ir/order.h"
+#include "ir/queries.h"
 #include "regraft/message.h"
 
 namespace regraft::tf {
@@ -69,9 +70,7 @@ class Servable {
     for (const auto& [key, input] : signature.inputs) writer.bind(input, argument++->name());
     for (const Variable& variable : variables_) writer.bind_handle(variable.leaf->output(), argument++->name());
 
-    ir::Nodes roots;
-    for (const auto& [key, output] : signature.outputs) roots.push_back(&output->producer());
-    const ir::Nodes needed = ir::ancestors(roots);
+    const ir::Nodes needed = ir::nodes_behind(signature.outputs);
     for (const ir::Node* node : needed) {
       const auto is_it = [&](const auto& input) { return &input.second->producer() == node; };
       if (node->role == ir::Role::input && std::ranges::none_of(signature.inputs, is_it))
