@@ -200,6 +200,57 @@ enum class GradientOverride {
 /// It is called once, and may use any tensor that is not computed from the node.
 using GradientRule = std::function<Tensors(const Tensors& inputs, const Tensors& outputs, const Tensors& grads)>;
 
+/// One subgraph of a loop or a branch. Edits take its nodes and tensors like any others, and ops on those join it.
+struct Body {
+  /// The attribute that holds it, such as "body" or "then_branch".
+  std::string name;
+  std::vector<Node> nodes;
+  /// What it captures comes last.
+  Tensors inputs;
+  Tensors outputs;
+};
+
+/// What is left out stays as the tensor has it. A dtype that is not known is float32.
+struct InputOptions {
+  PartialShape shape = {};
+  std::optional<DType> dtype = {};
+  std::string name = {};
+};
+
+/// A function of a fixed number of tensors, such as `[](Tensor x, Tensor w) { return ops::matmul(x, w); }`.
+struct TensorFunction {
+  TensorFunction(size_t count, std::function<Tensor(const Tensors&)> function)
+      : arity(count), call(std::move(function)) {}
+
+  template <class F>
+  requires requires(F function) { std::function(function); }
+  TensorFunction(F function) : TensorFunction(of(std::function(std::move(function)))) {}
+
+  size_t arity;
+  std::function<Tensor(const Tensors&)> call;
+
+ private:
+  template <class... Arguments>
+  static TensorFunction of(std::function<Tensor(Arguments...)> function) {
+    return spread(std::move(function), std::index_sequence_for<Arguments...>());
+  }
+
+  template <class F, size_t... I>
+  static TensorFunction spread(F function, std::index_sequence<I...> /*positions*/) {
+    return {sizeof...(I), [function = std::move(function)](const Tensors& all) { return function(all[I]...); }};
+  }
+};
+
+struct SimplifyOptions {
+  /// Compares the outputs before and after, as `convert` does. If they differ, or cannot be compared, that is an Error.
+  bool verify = true;
+  /// The inputs that are left out get generated values.
+  Feeds feeds = {};
+  /// As in DiffOptions.
+  std::optional<double> rtol = {};
+  std::optional<double> atol = {};
+};
+
 /// In regraft/linear.h.
 struct Linear;
 
@@ -219,12 +270,16 @@ class Graph {
   bool operator==(const Graph&) const = default;
 
   /// By signature key, ONNX value name, `op:0`, bare `op` or variable name. A miss suggests near names.
+  /// Look-ups, walks and edits open the calls that they must see into. That changes neither results nor saved files.
   Tensor operator[](const std::string& name) const;
   bool contains(const std::string& name) const;
   Node node(const std::string& name) const;
+  /// Those outside loops, branches and the calls that have not been opened.
   std::vector<Node> nodes() const;
-  /// In the graph's order.
+  /// In the graph's order, with the nodes of a body after their loop or branch.
   std::vector<Node> select(const SelectOptions& options) const;
+  /// The subgraphs of a loop or a branch. Any other node has none.
+  std::vector<Body> bodies(Node node) const;
   /// False for one that has been removed, or that lies inside a loop or a branch.
   bool contains(Node node) const;
   /// A picture in Graphviz's language. Weights and constants are left out unless they are highlighted.
@@ -293,9 +348,18 @@ class Graph {
   void bypass(Node node, int64_t input = 0);
   /// Removes every node, inputs included, that neither the outputs nor `keep` need. Returns how many.
   int64_t prune(const std::vector<Fetch>& keep = {});
-  /// Replaces calls of a file's functions by their bodies, scoped by the call's name, so that these can be edited.
-  /// Calls that change variables or wait for control edges stay. Returns how many were replaced.
+  /// Replaces calls of a file's functions by their bodies for good, scoped by the call's name. Returns how many.
   int64_t inline_calls();
+  /// Replaces each branch whose condition is a constant by the side that it takes. Returns how many there were.
+  int64_t fold_branches();
+  /// Puts a new input in the place of any tensor, and removes what served only to compute that, inputs included.
+  Tensor make_input(Tensor tensor, const InputOptions& options = {});
+
+  /// Puts `replacement` wherever the graph computes `pattern`, however its format spells that, and returns how often.
+  /// The replacement gets the tensors that the pattern's arguments stand for, and may decline with a null Tensor.
+  int64_t rewrite(const TensorFunction& pattern, const TensorFunction& replacement);
+  /// Makes the graph smaller for inference, with the same inputs and outputs. Returns how many nodes fewer it has.
+  int64_t simplify(const SimplifyOptions& options = {});
 
   /// Sets the first size of `inputs`: by default, of those that start with the same size as the first.
   void set_batch_size(const Dim& size, const Tensors& inputs = {});
@@ -366,8 +430,10 @@ struct LoadOptions {
   /// The signature and the tag set to take from a SavedModel or a MetaGraphDef.
   std::optional<std::string> signature = {};
   std::optional<std::vector<std::string>> tags = {};
-  /// Shapes that replace those which the file declares for its inputs.
+  /// Shapes that replace those which the file declares for its inputs. Any other tensor here becomes an input.
   std::map<std::string, Dims> input_shapes = {};
+  /// For those other tensors, where the file does not tell. By default float32.
+  std::map<std::string, DType> input_dtypes = {};
 };
 
 /// Reads a model, and tells its format from its content.
@@ -397,6 +463,8 @@ struct WalkOptions {
   bool inclusive = true;
   /// Whether control edges are followed too.
   bool control_edges = false;
+  /// Whether the walk goes into the loops and branches that it meets.
+  bool bodies = true;
 };
 
 /// The nodes downstream of the seeds, in the graph's order. A tensor stands for its consumers.
