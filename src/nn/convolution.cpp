@@ -10,36 +10,6 @@
 namespace regraft::ops {
 namespace {
 
-Shape checked_block(const Shape& block, Tensor x) {
-  if (std::ssize(block) >= x.rank() || std::ranges::any_of(block, [](int64_t size) { return size < 1; }))
-    fail("the block {} does not fit {}", block, x->type());
-  element_count(block);  // Refuses a count that overflows.
-  return block;
-}
-
-/// Splits each of the axes from `first` on in two: which block, and where in the block.
-Tensor split_into_blocks(Tensor x, int64_t first, const Shape& block) {
-  std::vector<Operand> sizes{dims_between(x, 0, first)};
-  for (const int64_t size : checked_block(block, x))
-    sizes.insert(sizes.end(), {truncate_divide(dim_of(x, first++), size), size});
-  sizes.emplace_back(dims_between(x, first, x.rank()));
-  return reshape(x, Sizes(sizes));
-}
-
-/// Undoes `split_into_blocks` for `count` axes.
-Tensor merge_blocks(Tensor x, int64_t first, int64_t count) {
-  for (int64_t axis = first; axis < first + count; ++axis) x = merge_axes(x, axis, axis + 2);
-  return x;
-}
-
-/// Of an image that is split into blocks after its batch: the places in the block, the batch, the blocks, the rest.
-Axes batch_order(int64_t count, int split_rank) {
-  Axes places;
-  for (int64_t i = 0; i < count; ++i) places.push_back(2 + 2 * i);
-  std::ranges::copy(all_but(places, split_rank), std::back_inserter(places));
-  return places;
-}
-
 /// From an image that is split into blocks to a deep one, before its channels are merged.
 Axes depth_order(DepthOrder order) {
   if (order == DepthOrder::channels_last) return {0, 1, 3, 2, 4, 5};
@@ -148,6 +118,26 @@ Tensor col2im(Tensor columns, Tensor image_size, Tensor kernel, const Window& wi
   return pad_spatial(reshape(sums, {leading, padded}), -at.before, -at.after);
 }
 
+const Shape& checked_block(const Shape& block, Tensor x) {
+  if (std::ssize(block) >= x.rank() || std::ranges::any_of(block, [](int64_t size) { return size < 1; }))
+    fail("the block {} does not fit {}", block, x->type());
+  element_count(block);  // Refuses a count that overflows.
+  return block;
+}
+
+Tensor split_into_blocks(Tensor x, int64_t first, const Shape& block) {
+  std::vector<Operand> sizes{dims_between(x, 0, first)};
+  for (const int64_t size : checked_block(block, x))
+    sizes.insert(sizes.end(), {truncate_divide(dim_of(x, first++), size), size});
+  sizes.emplace_back(dims_between(x, first, x.rank()));
+  return reshape(x, Sizes(sizes));
+}
+
+Tensor merge_blocks(Tensor x, int64_t first, int64_t count) {
+  for (int64_t axis = first; axis < first + count; ++axis) x = merge_axes(x, axis, axis + 2);
+  return x;
+}
+
 Tensor space_to_depth(Tensor x, int64_t size, DepthOrder order) {
   const bool is_last = order == DepthOrder::channels_last;
   const Tensor blocks = split_into_blocks(with_rank(x, 4), is_last ? 1 : 2, {size, size});
@@ -161,18 +151,6 @@ Tensor depth_to_space(Tensor x, int64_t size, DepthOrder order) {
   const Tensor split =
       reshape(x, {dims_between(x, 0, axis), to_vector(graph_of(x), depth), dims_between(x, axis + 1, 4)});
   return merge_blocks(transpose(split, inverse_permutation(depth_order(order))), axis == 3 ? 1 : 2, 2);
-}
-
-Tensor space_to_batch(Tensor x, const Shape& block) {
-  const Tensor blocks = split_into_blocks(x, 1, block);
-  return merge_axes(transpose(blocks, batch_order(std::ssize(block), blocks.rank())), 0, std::ssize(block) + 1);
-}
-
-Tensor batch_to_space(Tensor x, const Shape& block) {
-  const Tensor batch = truncate_divide(dim_of(x, 0), element_count(checked_block(block, x)));
-  const Tensor split = reshape(x, {Array(block), batch, dims_between(x, 1, x.rank())});
-  const Axes order = inverse_permutation(batch_order(std::ssize(block), split.rank()));
-  return merge_blocks(transpose(split, order), 1, std::ssize(block));
 }
 
 }  // namespace regraft::ops

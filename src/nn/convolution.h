@@ -33,7 +33,14 @@ Tensor extract_patches(Tensor x, const Shape& kernel, const Window& window, cons
 /// Adds each column of [batch, channels * kernel cells, positions] to its window of an image.
 Tensor col2im(Tensor columns, Tensor image_size, Tensor kernel, const Window& window);
 
-// Moving blocks of pixels into the channels or the batch, and back.
+// Moving blocks of pixels into the channels, and back.
+
+/// Gives `block`, if it can split axes of `x`.
+const Shape& checked_block(const Shape& block, Tensor x);
+/// Splits each of the axes from `first` on in two: which block, and where in the block.
+Tensor split_into_blocks(Tensor x, int64_t first, const Shape& block);
+/// Undoes that for `count` axes.
+Tensor merge_blocks(Tensor x, int64_t first, int64_t count);
 
 /// How a deep image is laid out. `pixel_shuffle` is as PyTorch's: the place in the block varies faster than the
 /// channel.
@@ -41,8 +48,5 @@ enum class DepthOrder : uint8_t { channels_last, channels_first, pixel_shuffle }
 
 Tensor space_to_depth(Tensor x, int64_t size, DepthOrder order);
 Tensor depth_to_space(Tensor x, int64_t size, DepthOrder order);
-/// The block spans the axes that follow the batch.
-Tensor space_to_batch(Tensor x, const Shape& block);
-Tensor batch_to_space(Tensor x, const Shape& block);
 
 }  // namespace regraft::ops

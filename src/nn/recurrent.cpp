@@ -219,10 +219,8 @@ RecurrentOutputs recurrent(RecurrentInputs inputs, Recurrent how) {
 }
 
 Tensor reorder_gates(Tensor rows, const Axes& order) {
-  const Tensors gates = split(rows, std::ssize(order));
-  std::vector<Operand> reordered;
-  for (const int64_t gate : order) reordered.emplace_back(gates[gate]);
-  return concatenate(reordered);
+  const Tensor places = reshape(iota(dim_of(rows, 0)), {std::ssize(order), -1});
+  return take(rows, reshape(take(places, Array(order)), {-1}));
 }
 
 RecurrentInputs with_keras_weights(RecurrentCell cell, Tensor x, Tensor kernel, Tensor recurrent_kernel, Tensor bias) {

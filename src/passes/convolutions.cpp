@@ -6,6 +6,7 @@
 #include "array/grid.h"
 #include "ops/all.h"
 #include "ops/chain_rule.h"
+#include "ops/operands.h"
 #include "passes/patterns.h"
 #include "passes/precision.h"
 
@@ -29,26 +30,28 @@ struct Transposed {
 
 bool has_one_reader(Tensor x) { return x->users().size() == 1; }
 
-/// `convolution` with `sign` times the margins of `padding` added to its own. Axis i of its images is `axes[i]` there.
+/// `convolution` with `sign` times the margins of `padding` added to its own. Axis i of its images is `axes[i]` there,
+/// or one past the last if it was added since.
 std::optional<Convolution> with_padding(const ir::Node& convolution, Tensor images, Tensor weights,
                                         const ir::Node& padding, const Axes& axes, int sign) {
   if (!padding.input(1)->known() || !padding.input(2)->known() || number_in(padding.input(3)) != 0) return {};
-  if (!images->type().is_static() || !weights->type().is_static()) return {};
   const auto spatial = [](Tensor x) {
     const Shape shape = x->type().static_shape();
     return Shape(shape.begin() + 2, shape.end());
   };
   Convolution how = convolution.params.as<Convolution>();
-  how.window = how.window.resolved(spatial(images), spatial(weights));
+  if (!weights->type().is_static() || (!images->type().is_static() && how.window.padding != Padding::given)) return {};
+  if (images->type().is_static()) how.window = how.window.resolved(spatial(images), spatial(weights));
   for (const int side : {1, 2}) {
-    const Shape margins = padding.input(side)->known().to_integers();
+    Shape margins = padding.input(side)->known().to_integers();
+    margins.push_back(0);
     if (margins[axes[0]] != 0 || margins[axes[1]] != 0) return {};
     Shape& own = side == 1 ? how.window.before : how.window.after;
     for (size_t axis = 0; axis < own.size(); ++axis) {
       const int64_t margin = sign * margins[axes[axis + 2]];
       own[axis] += margin;
       // Tuned kernels expect every window to meet the image.
-      if (margin < 0 || own[axis] >= spatial(weights)[axis]) return {};
+      if (margin < 0 || own[axis] > (spatial(weights)[axis] - 1) * how.window.dilations[axis]) return {};
     }
   }
   return how;
@@ -56,13 +59,19 @@ std::optional<Convolution> with_padding(const ir::Node& convolution, Tensor imag
 
 Tensors fold_padding(const ir::Node& node) {
   const Transposed images(node.input(0));
-  const ir::Node* padding = images.source->produced_by(pad_op);
+  // TensorFlow convolves a sequence as an image of one row.
+  const ir::Node* expansion = images.source->produced_by(expand_dims_op);
+  const ir::Node* padding = (expansion ? expansion->input(0) : images.source)->produced_by(pad_op);
   if (!padding) return {};
+  const Axes added = expansion ? expansion->params.as<OnAxes>().axes : Axes{};
+  const Axes padded = all_but(added, images.source.rank());
+  Axes axes;
+  for (const int64_t axis : images.order) axes.push_back(std::ranges::find(padded, axis) - padded.begin());
   const Tensor weights = node.is(conv_op) ? node.input(1) : node.output();
-  const std::optional<Convolution> how = with_padding(node, node.input(0), weights, *padding, images.order, 1);
+  const std::optional<Convolution> how = with_padding(node, node.input(0), weights, *padding, axes, 1);
   if (!how) return {};
   Tensors inputs = node.inputs();
-  inputs[0] = transpose(padding->input(0), images.order);
+  inputs[0] = transpose(expansion ? expand_dims(padding->input(0), added) : padding->input(0), images.order);
   return {copy_precision(node, emit(*node.def, inputs, *how))};
 }
 
@@ -70,6 +79,7 @@ Tensors fold_cropping(const ir::Node& cropping) {
   const Transposed whole(cropping.input(0));
   const ir::Node* node = whole.source->produced_by(conv_input_grad_op);
   if (!node || !has_one_reader(whole.source) || !has_one_reader(cropping.input(0))) return {};
+  if (!whole.source->type().is_static()) return {};
   const Axes axes = inverse_permutation(whole.order);
   const std::optional<Convolution> how = with_padding(*node, whole.source, node->input(1), cropping, axes, -1);
   if (!how) return {};
@@ -195,6 +205,8 @@ Tensors overlap_add(const ir::Node& node) {
 }
 
 }  // namespace
+
+Tensors absorb_padding(const ir::Node& node) { return node.is(conv_op) ? fold_padding(node) : Tensors{}; }
 
 Tensors absorb_into_convolution(const ir::Node& node) {
   if (node.is(conv_op) || node.is(conv_weights_grad_op)) return fold_padding(node);

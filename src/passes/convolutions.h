@@ -8,5 +8,7 @@ namespace regraft {
 /// stored scale for each channel, such as an unfolded batch norm has. It looks through transposes.
 /// A transposed convolution of a few frames becomes a matmul.
 Tensors absorb_into_convolution(const ir::Node& node);
+/// Only the padding before a convolution, which leaves the weights as they are.
+Tensors absorb_padding(const ir::Node& node);
 
 }  // namespace regraft

@@ -248,6 +248,29 @@ Tensor read_length_upstream(const ir::Node& node) {
   return producer.is(list_set_op) || producer.is(list_splice_op) ? list_size(producer.input(0)) : Tensor();
 }
 
+Tensor cancel_unstacking(const ir::Node& node) {
+  const ir::Node* unstacking = node.input(0)->produced_by(list_unstack_op);
+  return unstacking ? unstacking->input(0) : Tensor();
+}
+
+/// As when a TensorArray is filled from a tensor.
+Tensor drop_overwritten_list(const ir::Node& node) {
+  const Tensor source = node.input(2);
+  const std::optional<Dims> count = node.input(4)->facts().symbolic_elements();
+  if (!count || number_in(node.input(1)) != 0 || number_in(node.input(3)) != 0 ||
+      node.params.as<ListWrite>().accumulate)
+    return {};
+  return node.input(0)->type().length == count->front() && source->type().length == count->front() ? source : Tensor();
+}
+
+/// The one element along an axis that was just added.
+Tensor cancel_expansion(const ir::Node& node) {
+  const ir::Node* expansion = node.input(0)->produced_by(expand_dims_op);
+  const std::optional<double> index = node.input(1).rank() == 0 ? number_in(node.input(1)) : std::nullopt;
+  if (!expansion || (index != 0 && index != -1)) return {};
+  return expansion->params.as<OnAxes>().axes == Axes{node.params.as<OnAxis>().axis} ? expansion->input(0) : Tensor();
+}
+
 struct Rule {
   /// Null for every op.
   const OpDef* op;
@@ -265,6 +288,7 @@ constexpr Rule kRules[] = {
     {&imag_op, cancel_complex},
     {&transpose_op, merge_transposes},
     {&transpose_op, transpose_inside_matmul},
+    {&reshape_op, drop_if_same_shape},
     {&broadcast_to_op, drop_if_same_shape},
     {&sum_to_op, drop_if_same_shape},
     {&sum_to_op, resolve_sum_to},
@@ -282,11 +306,14 @@ constexpr Rule kRules[] = {
     {&slice_op, drop_whole_slice},
     {&slice_add_op, join_added_slices},
     {&slice_add_op, reverse_instead_of_adding},
+    {&take_op, cancel_expansion},
     {&take_along_axis_op, index_whole_rows},
     {&put_along_axis_op, index_whole_rows},
     {&pad_op, drop_empty_padding},
     {&concatenate_op, drop_lone_concatenation},
     {&shape_of_op, read_shape_upstream},
+    {&list_splice_op, drop_overwritten_list},
+    {&list_stack_op, cancel_unstacking},
     {&list_size_op, read_length_upstream},
 };
 

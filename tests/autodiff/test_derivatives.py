@@ -403,6 +403,7 @@ def test_the_cases_differentiate_every_core_op_twice(rng):
     reached = {"cast"}  # Between floats it passes through float32, too coarse for differences; see the next test.
     reached.add("dequantize")  # So does this, which test_matmuls.py differentiates twice.
     reached |= QDQ_OPS
+    reached.add("space_to_batch")  # Only files have it, and its derivative is that of its decomposition.
     reached |= {"attention", "attention_grad"}  # Only a run makes these; see passes/test_attention.py.
     for draw in CASES.values():
         function, arrays, order = draw(rng)

@@ -79,6 +79,7 @@ def test_no_core_op_is_left_out(capfd, monkeypatch):
         "assign",
         "step",
         "argwhere",
+        "space_to_batch",
         "list_get",
         "list_set",
         "list_grow",

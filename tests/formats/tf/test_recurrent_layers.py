@@ -46,7 +46,7 @@ def test_keras_layers(is_masked, rng, tmp_path):
 
     graph = rg.load(tmp_path / "saved")
     ops, (converted,) = convert(graph, tmp_path / "model.onnx", x.numpy())
-    assert [ops.count(op) for op in ("LSTM", "GRU", "Loop")] == ([0, 0, 1] if is_masked else [2, 2, 0])
+    assert [ops.count(op) for op in ("LSTM", "GRU", "Loop")] == ([1, 0, 0] if is_masked else [2, 2, 0])
     assert_close(converted, y.numpy())
     gradients = graph.gradients((graph["y"] ** 2).sum(), ["x", *(weight.name[:-2] for weight in module.stored)])
     for got, expected in zip(graph.run(gradients, {"x": x.numpy()}), tape.gradient(loss, [x, *module.stored])):

@@ -6,9 +6,11 @@
 #include "ir/order.h"
 #include "ops/pooling.h"
 #include "ops/state.h"
+#include "passes/convolutions.h"
 #include "passes/layout_movement.h"
 #include "passes/pipeline.h"
 #include "passes/recognize.h"
+#include "passes/recurrences.h"
 #include "passes/simplify.h"
 
 namespace regraft::onnx {
@@ -68,6 +70,8 @@ void raise_layers(ir::Graph& graph, Target& target) {
   const Pipeline passes{
       {"drop-checks", drop_checks},
       rewriting("recognize", recognize),
+      rewriting("recognize-recurrences", recognize_recurrence),
+      rewriting("absorb-padding", absorb_padding),
       {"layout", [](ir::Graph& lowered) { assign_layouts(lowered, lay_out); }},
       rewriting("simplify"),
       rewriting("raise-layers", layers_or(layers, [&](const ir::Node& node) { return fuser.fuse(node); })),

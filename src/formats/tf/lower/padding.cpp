@@ -2,6 +2,7 @@
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
 #include "nn/indexing.h"
+#include "nn/space_to_batch.h"
 
 namespace regraft::tf {
 namespace {
@@ -39,13 +40,13 @@ Shape block_of(const TfNode& n) {
 Tensor pad_to_batch(const TfNode& n) {
   const Shape block = block_of(n);
   const auto [before, after] = margins_of(n.input(-1));
-  return space_to_batch(pad_axes(n.input(0), axis_range(1, std::ssize(block) + 1), before, after), block);
+  return space_to_batch(n.input(0), block, before, after);
 }
 
 Tensor crop_from_batch(const TfNode& n) {
   const Shape block = block_of(n);
   const auto [before, after] = margins_of(n.input(-1));
-  return pad_axes(batch_to_space(n.input(0), block), axis_range(1, std::ssize(block) + 1), -before, -after);
+  return batch_to_space(n.input(0), block, before, after);
 }
 
 template <Tensor (*Move)(Tensor, int64_t, DepthOrder)>

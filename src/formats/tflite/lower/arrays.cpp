@@ -2,6 +2,7 @@
 #include "formats/tflite/lower/table.h"
 #include "nn/all.h"
 #include "nn/indexing.h"
+#include "nn/space_to_batch.h"
 
 namespace regraft::tflite {
 namespace {
@@ -104,13 +105,13 @@ Tensor mirror_pad(const TfliteNode& n) {
 Tensor pad_to_batch(const TfliteNode& n) {
   const Shape block = constant_integers(n.input(1), "the block shape");
   const auto [before, after] = margins_of(n.input(2));
-  return space_to_batch(pad_axes(n.input(0), axis_range(1, std::ssize(block) + 1), before, after), block);
+  return space_to_batch(n.input(0), block, before, after);
 }
 
 Tensor crop_from_batch(const TfliteNode& n) {
   const Shape block = constant_integers(n.input(1), "the block shape");
   const auto [before, after] = margins_of(n.input(2));
-  return pad_axes(batch_to_space(n.input(0), block), axis_range(1, std::ssize(block) + 1), -before, -after);
+  return batch_to_space(n.input(0), block, before, after);
 }
 
 template <Tensor (*Move)(Tensor, int64_t, DepthOrder)>

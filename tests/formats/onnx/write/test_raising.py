@@ -147,5 +147,6 @@ def test_no_core_op_is_left_out():
     # No file holds the first four. The others only occur inside the regions of the two graphs above.
     seen |= {"complex", "real", "imag"}  # The case "fourier" has them, until its numbers are split into their parts.
     seen |= {"attention", "attention_grad"}  # Only a run makes these.
+    seen.add("space_to_batch")  # See nn/test_space_to_batch.py.
     assert declared - seen <= {"assign", "step", "identity", "stop_gradient", "fail", "mix", "run_key", "suspend"}
     assert len(declared) > 90
