@@ -28,7 +28,8 @@ void read_tensorflow(const ModelSource& source, const LoadOptions& options, cons
     for (ir::Node* node : nodes) targets.emplace_back(Node(node));
     model.compile(targets, {})({});
   };
-  tf::read(source, options, {run, keras::read_metadata}, *model.operator->());
+  const auto fetch = [&](const Tensors& tensors) { return model.compile({tensors.begin(), tensors.end()}, {})({}); };
+  tf::read(source, options, {run, fetch, keras::read_metadata}, *model.operator->());
 }
 
 }  // namespace

@@ -206,6 +206,25 @@ Tensor dequantize_matrix(const Quantized& x, const QuantizedLayout& layout, DTyp
   return as(emit_dequantize({x.levels, as(x.scale, DType::float32), zero_point}, layout), dtype);
 }
 
+Tensor round_to_levels(Tensor x, Tensor low, Tensor high, const SymmetricLevels& levels) {
+  const Tensor bits = as(to_scalar(levels.bits), DType::int64);
+  require(bits, (bits > 0) & (bits < (levels.is_signed ? 62 : 63)), "the number of bits is out of range");
+  Shape powers(63);
+  for (size_t i = 0; i < powers.size(); ++i) powers[i] = int64_t{1} << i;
+  const Tensor count = take(constant(graph_of(x), Array(powers)), bits - int{levels.is_signed});
+  const Tensor first = cast(levels.is_signed ? int{levels.is_narrow} - count : 0 * count, x.dtype());
+  const Tensor last = cast(count - 1, x.dtype());
+  const auto scale_for = [&](Tensor level, Tensor bound) {
+    return where(level * bound > 0, level / bound, highest_value(x.dtype()));
+  };
+  // The side that needs the coarser levels keeps its bound, and the other moves outwards.
+  const Tensor by_low = scale_for(first, low) < scale_for(last, high);
+  const Tensor scale = minimum(scale_for(first, low), scale_for(last, high));
+  const Tensor step = where(by_low, low / first, high / last);
+  const Tensor scaled = clip(x, where(by_low, low, first * step), where(by_low, last * step, high)) * scale;
+  return stop_gradient((levels.rounds_halves_up ? floor(scaled + 0.5) : round(scaled)) * step);
+}
+
 Tensor integer_matmul(const Quantized& a, const Quantized& b) {
   const Tensor left = centred_levels(a.levels, by_row(a.zero_point));
   const Tensor right = centred_levels(b.levels, b.zero_point);

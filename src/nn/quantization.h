@@ -64,6 +64,18 @@ Tensor dequantize_matrix(const Quantized& x, const QuantizedLayout& layout, DTyp
 /// `x`.
 Tensor fake_quantize(Tensor x, Tensor low, Tensor high, int first, int last);
 
+/// The levels of TensorFlow's QuantizeAndDequantize, which keep zero at zero.
+struct SymmetricLevels {
+  /// A scalar.
+  Tensor bits;
+  bool is_signed = true;
+  bool is_narrow = false;
+  bool rounds_halves_up = false;
+};
+
+/// Rounds `x` to the finest such levels that reach from `low` to `high`, which broadcast against it. Has no gradient.
+Tensor round_to_levels(Tensor x, Tensor low, Tensor high, const SymmetricLevels& levels);
+
 // Exact int32 sums of 8-bit operands, whose scales are not read. `a` may have a zero point for each row.
 Tensor integer_matmul(const Quantized& a, const Quantized& b);
 Tensor integer_conv(const Quantized& x, const Quantized& weights, const Convolution& how);

@@ -301,10 +301,16 @@ def half_invalid():
 
 # Only quantisers and fake quantisation make these. tests/quantize differentiates them, and saves them in each format.
 QDQ_OPS = {"quantize_dequantize", "fake_quantize", "dequantize_channels", "dequantize_blocks"}
+# Only a file makes these. The tests of its ops run them, and save them in each format.
+FILE_OPS = {"bitcast"}
 
 
 def core_ops():
     headers = "".join(
         path.read_text() for name in ("ops", "nn") for path in (Path(__file__).parents[2] / "src" / name).glob("*.h")
     )
-    return set(re.findall(r"(\w+)_op\b", " ".join(re.findall(r"extern const OpDef ([^;]+);", headers)))) - QDQ_OPS
+    return (
+        set(re.findall(r"(\w+)_op\b", " ".join(re.findall(r"extern const OpDef ([^;]+);", headers))))
+        - QDQ_OPS
+        - FILE_OPS
+    )

@@ -3,7 +3,7 @@
 import numpy as np
 
 import regraft as rg
-from support import onnx_export, tf_models
+from support import onnx_export, stablehlo, tf_models, tflite
 from support.compare import assert_close, declare
 
 
@@ -29,3 +29,22 @@ def assert_saves_everywhere(function, arrays, folder, tolerance=1e-4, opset=None
     for actual, wanted in zip([*in_tensorflow, *loaded], expected * 2, strict=True):
         assert_close(np.asarray(actual), wanted, tolerance)
     return model
+
+
+def assert_converts(graph, feeds, expected, folder, formats=("onnx", "saved_model", "tflite", "stablehlo")):
+    """Each format's own runtime gives `expected`, which is by the keys of the outputs."""
+    outputs = {key: graph.outputs[key] for key in expected}
+
+    def run(kind):
+        if kind == "onnx":
+            return onnx_export.run(onnx_export.saved(graph, outputs=outputs), feeds)
+        if kind == "saved_model":
+            graph.save(folder / "converted", outputs=outputs)
+            return tf_models.run_in_tensorflow(folder / "converted", list(outputs), **feeds)
+        content = graph.to_bytes(kind, outputs=outputs)
+        results = tflite.interpret(content, feeds) if kind == "tflite" else stablehlo.run(content.decode(), feeds)
+        return [results[key] for key in outputs]
+
+    for kind in formats:
+        for actual, wanted in zip(run(kind), expected.values(), strict=True):
+            assert_close(np.asarray(actual), np.asarray(wanted), 1e-4)

@@ -35,7 +35,11 @@ constexpr OutputDtype kOutputDtypes[] = {
     {"HistogramFixedWidth", DType::int32, "dtype"},
     {"ArgMax ArgMin", DType::int64, "output_type"},
     {"Multinomial StatelessMultinomial", DType::int64, "output_dtype"},
-    {"Where", DType::int64},
+    {"Where LookupTableSize LookupTableSizeV2", DType::int64},
+    {"RngReadAndSkip", DType::int64},
+    {"LookupTableExport LookupTableExportV2", DType::unknown, "Tkeys"},
+    {"AudioSpectrogram Mfcc CTCLossV2", DType::float32},
+    {"CTCLoss", DType::float32, "T"},
     {"PopulationCount", DType::uint8},
     {"ResizeBilinear ResizeBicubic ResizeArea CropAndResize ScaleAndTranslate TensorArrayWriteV2 TensorArrayWriteV3 "
      "TensorArrayScatterV2 TensorArrayScatterV3 TensorArraySplitV2 TensorArraySplitV3",

@@ -13,8 +13,8 @@ ir::Node* find_init_op(const proto::MetaGraphDef& meta_graph, const ir::Graph& g
 /// Runs nodes of the graph that is being read, for their effects.
 using Runner = std::function<void(const ir::Nodes&)>;
 
-/// Does what a SavedModel's init op does to its variables, which have just been restored. What it does to tables is
-/// left out, as those are not computed. A variable that it alone would have given a value, and cannot, has none.
+/// Does what a SavedModel's init op does to its variables, which have just been restored. Tables are
+/// filled apart. A variable that it alone would have given a value, and cannot, has none.
 void run_init_op(ModelFile& file, ir::Graph& graph, const Runner& run);
 
 }  // namespace regraft::tf

@@ -45,6 +45,9 @@ struct ModelFile {
   /// Whether the init op changes variables that the checkpoint holds, so that it must not run again on their values.
   bool init_op_overwrites = false;
 
+  /// Why a table could not be filled.
+  std::map<const proto::NodeDef*, std::string> table_faults = {};
+
   /// What a SavedModel of TensorFlow 2 says about training. Null for any other file.
   std::shared_ptr<TrainingRecord> training = {};
 };

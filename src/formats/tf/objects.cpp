@@ -4,6 +4,7 @@
 #include <set>
 
 #include "formats/tf/nodes.h"
+#include "formats/tf/tables.h"
 #include "regraft/message.h"
 
 namespace regraft::tf {
@@ -58,7 +59,9 @@ Objects::Objects(const ModelFile& file, const ir::Graph& graph) : saved_(file.me
         is_call(*call) ? bound_inputs(attribute_or(*call, "f", call->op)) : std::vector<int>();
     for (size_t back = 1; bound.size() <= call->inputs().size() && back <= bound.size(); ++back) {
       const int id = bound[bound.size() - back];
-      if ((*this)[id].has_variable()) nodes_.emplace(id, call->input(call->inputs().size() - back)->producer().name());
+      const Tensor captured = call->input(call->inputs().size() - back);
+      const ir::Node* table = table_behind(captured);
+      if ((*this)[id].has_variable() || (table && table->cell)) nodes_.emplace(id, captured->producer().name());
     }
   }
   // A variable that no signature uses is found by its key, which is the shortest path to it.

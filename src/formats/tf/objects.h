@@ -46,13 +46,13 @@ class Objects {
   /// The object and all that it holds, the nearest first.
   std::vector<int> descendants(int id) const;
 
-  /// The node of a variable or a constant. Empty for any other object.
+  /// The node of a variable, a constant or a table of numbers. Empty for any other object.
   std::string node_of(int id) const;
   /// The node that the checkpoint restores a variable into. That is another for a variable of Keras 3.
   std::string restored_node_of(int id) const { return restored_.contains(id) ? restored_.at(id) : ""; }
   /// The objects that the function's last arguments stand for.
   std::vector<int> bound_inputs(const std::string& function) const;
-  /// Nothing if it uses an object that has no node, such as a table.
+  /// Nothing if it uses an object that has no node, such as a table of strings.
   std::optional<SavedFunction> bind(const std::string& function) const;
   std::vector<Concrete> traces_of(int function) const;
 

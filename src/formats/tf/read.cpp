@@ -8,6 +8,7 @@
 #include "formats/tf/init_op.h"
 #include "formats/tf/interface.h"
 #include "formats/tf/model_file.h"
+#include "formats/tf/tables.h"
 #include "formats/tf/traces.h"
 #include "formats/tf/trainable.h"
 #include "formats/tf/variables.h"
@@ -58,6 +59,7 @@ void read(const ModelSource& source, const LoadOptions& options, const Services&
   const auto dialect = std::make_shared<TfDialect>(source.path, file);
   import_graph(file->meta_graph, dialect, graph);
   restore_variables(*file, options.checkpoint, graph);
+  initialize_tables(*file, graph, services.fetch);
   const Objects objects(*file, graph);
   restore_through_copies(*file, objects, graph);
   run_init_op(*file, graph, services.run);

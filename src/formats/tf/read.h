@@ -21,6 +21,8 @@ bool sniff(const ModelSource& source);
 struct Services {
   /// Runs nodes of the graph for their effects.
   std::function<void(const ir::Nodes&)> run;
+  /// Computes tensors of the graph.
+  std::function<std::vector<Array>(const Tensors&)> fetch;
   /// Adds what Keras 2's description of a layer says to the record.
   std::function<void(const SavedLayer&, LayerSettings&)> read_layer;
 };

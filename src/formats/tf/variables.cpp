@@ -9,6 +9,7 @@
 #include "formats/tf/checkpoint/blocks.h"
 #include "formats/tf/checkpoint/checkpoint.h"
 #include "formats/tf/nodes.h"
+#include "formats/tf/tables.h"
 #include "formats/tf/trainable.h"
 #include "formats/tf/values.h"
 #include "ir/copy.h"
@@ -39,6 +40,13 @@ class RestoreTrace {
     return entry == requests_.end() ? nullptr : &entry->second;
   }
 
+  struct SavedTable {
+    ir::Node* table;
+    Request keys;
+    Request values;
+  };
+  const std::vector<SavedTable>& tables() const { return tables_; }
+
  private:
   /// `arguments` maps the parameters of the function being followed to the tensors that they stand for.
   void follow(const ir::Nodes& nodes, const ir::TensorMap& arguments) {
@@ -47,6 +55,11 @@ class RestoreTrace {
         if (std::optional<Request> request = restored_from(origin(node->input(1), arguments), arguments)) {
           requests_.emplace(origin(node->input(0), arguments), std::move(*request));
         }
+      } else if (is_op(*node, {"LookupTableImport", "LookupTableImportV2"}) && node->inputs().size() == 3) {
+        ir::Node* table = table_behind(origin(node->input(0), arguments));
+        const std::optional<Request> keys = restored_from(origin(node->input(1), arguments), arguments);
+        const std::optional<Request> values = restored_from(origin(node->input(2), arguments), arguments);
+        if (table && keys && values) tables_.push_back({table, *keys, *values});
       } else if (is_call(*node) && followed_.insert(&node->region()).second) {
         const Tensors& parameters = node->region().parameters();
         ir::TensorMap inner;
@@ -79,6 +92,7 @@ class RestoreTrace {
   }
 
   std::unordered_map<Tensor, Request> requests_;
+  std::vector<SavedTable> tables_;
   std::unordered_set<const ir::Graph*> followed_;
 };
 
@@ -158,6 +172,13 @@ class Restorer {
     if (!open()) return {};
     if (!is_storable(checkpoint_->dtype(variable.name()))) return constant_initial_value(variable);
     return restore(variable, {variable.name()});
+  }
+
+  void restore_tables() {
+    for (const auto& [table, keys, values] : trace_.tables()) {
+      if (open() && is_storable(checkpoint_->dtype(keys.key)) && is_storable(checkpoint_->dtype(values.key)))
+        fill_table(*table, checkpoint_->read(keys.key), checkpoint_->read(values.key));
+    }
   }
 
   void keep_other_entries() {
@@ -247,6 +268,7 @@ void restore_variables(ModelFile& file, const std::optional<std::string>& checkp
     shared.emplace(attribute_or(*node, "shared_name", std::string()), node->cell);
   }
 
+  restorer.restore_tables();
   if (file.kind != FileKind::graph) restorer.keep_other_entries();
 
   // A second handle with the same shared name is the same variable.

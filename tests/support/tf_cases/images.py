@@ -207,3 +207,18 @@ def retired(r):
         ),
     ]:
         yield case.but(oracle=oracle, producer=6)
+
+
+@family
+def projective_transforms(r):
+    """TensorFlow's derivative warps the gradient back, which is not the slope."""
+    images = r.floats([2, 5, 4, 2])
+    spread = np.float32([0.5, 0.5, 6, 0.5, 0.5, 6, 0.03, 0.03])
+    transforms = np.float32([1, 0, 0, 0, 1, 0, 0, 0]) + spread * r.floats([r.pick(1, 2), 8], -1, 1)
+    for method in ("NEAREST", "BILINEAR"):
+        for mode in ("CONSTANT", "REFLECT", "WRAP", "NEAREST"):
+            size, settings = r.sizes(2, 3, 7), {"interpolation": method, "fill_mode": mode}
+            case = op("ImageProjectiveTransformV3", images, transforms, size, r.floats([]), **settings)
+            yield case.but(differences=True, wrt=(0, 2))
+    halves = np.float32([[1, 0, -0.5, 0, 1, 0.5, -0.5, 0]])
+    yield op("ImageProjectiveTransformV2", r.ints([1, 4, 4, 1]), halves, [4, 4], interpolation="NEAREST").values_only()

@@ -251,6 +251,55 @@ def fake_quantization(r):
 
 
 @family
+def symmetric_quantization(r):
+    x, low, high = r.floats([5, 3], -3, 3), r.floats([3], -2, 0.3), r.floats([3], 0.5, 2)
+    for given in (False, True):
+        settings = {"signed_input": r.flag(), "range_given": given}
+        for axis, bounds in [(-1, (low[0, ...], high[0, ...])), (1, (low, high))]:
+            settings |= {"axis": axis, "narrow_range": r.flag()}
+            yield op("QuantizeAndDequantizeV3", x, *bounds, r.pick(3, 8), **settings)
+            more = {"num_bits": r.pick(2, 4, 8), "round_mode": r.pick("HALF_UP", "HALF_TO_EVEN")}
+            yield op("QuantizeAndDequantizeV2", x, *bounds, **settings, **more)
+            case = op("QuantizeAndDequantizeV4", x, *bounds, **settings, **more)
+            yield case, case.backward().values_only()
+    halves = np.arange(-4.5, 4, dtype="float32")
+    for mode in ("HALF_UP", "HALF_TO_EVEN"):
+        yield op("QuantizeAndDequantizeV2", halves, -4.0, 3.0, num_bits=3, range_given=True, round_mode=mode)
+    yield op("QuantizeAndDequantizeV2", 0 * x, 0.0, 0.0)
+
+
+@family
+def first_symmetric_quantization(r):
+    for given in (False, True):
+        settings = {"signed_input": r.flag(), "range_given": given, "num_bits": r.pick(2, 8)}
+        case = op("QuantizeAndDequantize", r.floats([5, 3]), input_min=-1.5, input_max=1, **settings)
+        yield case.but(producer=21, oracle=lambda x, s=settings: raw("QuantizeAndDequantizeV2", x, -1.5, 1.0, **s))
+
+
+@family
+def bit_casts(r):
+    floats = np.append(r.floats([6], -1e4, 1e4), np.float32([0, -0.0, 1, np.inf, -np.inf, 1e-3])).reshape(3, 4)
+    for source, target in [("float32", "int32"), ("float64", "int64"), ("float16", "int16"), ("float32", "uint8")]:
+        bits = floats.astype(source).view(target).reshape(3, 4, -1)
+        yield op("Bitcast", floats.astype(source), type=target).values_only()
+        yield op("Bitcast", bits if target == "uint8" else bits[..., 0], type=source)
+    for source, target, shape in [("int64", "int16", [3]), ("int32", "int64", [3, 2]), ("int8", "uint8", [])]:
+        limits = np.iinfo(source)
+        yield op("Bitcast", r.ints(shape, limits.min, limits.max - 1, source), type=target)
+
+
+@family
+def audio(r):
+    settings = {"window_size": r.pick(6, 8, 13), "stride": r.integer(1, 5)}
+    for squared in (False, True):
+        yield op("AudioSpectrogram", r.floats([30, 2]), magnitude_squared=squared, **settings)
+    yield op("AudioSpectrogram", r.floats([5, 1]), **settings).values_only()
+    yield op("Mfcc", r.floats([1, 2, 257], 0.5, 9), np.array(16000, "int32")).but(tolerance=2e-4)
+    limits = {"lower_frequency_limit": r.pick(0, 125, 300), "upper_frequency_limit": r.pick(3000, 4000)}
+    yield op("Mfcc", r.floats([2, 2, 17], 0.5, 9), 8000, filterbank_channel_count=20, **limits)
+
+
+@family
 def stateless_random(r):
     shape, seed = r.shape(1, 3), r.ints([2], -(2**31), 2**31 - 1, r.pick("int32", "int64"))
 

@@ -97,6 +97,28 @@ def ragged_and_sparse(r):
     yield op("CTCGreedyDecoder", r.floats([8, 3, 3]), r.ints([3], 0, 8), **settings)
 
 
+@family
+def ctc_losses(r):
+    coordinates = np.int64([[0, 0], [0, 1], [0, 2], [1, 0], [2, 0], [2, 1]])
+    logits, labels = r.floats([7, 3, 4]), r.ints([6], 0, 1)
+    for collapses, merges in [(False, True), (True, r.flag()), (False, False)]:
+        settings = {"preprocess_collapse_repeated": collapses, "ctc_merge_repeated": merges}
+        case = op("CTCLoss", logits, coordinates, labels, r.ints([3], 5, 7), **settings)
+        yield case.outputs(0), case.values_only()
+    # Too few steps for the repeats, none at all, and fewer than labels.
+    steps, same = np.int32([4, 0, 1]), np.ones(6, "int32")
+    yield op("CTCLoss", logits, coordinates, same, steps, ignore_longer_outputs_than_inputs=True).outputs(0)
+
+    def with_blank_last(x, coordinates, labels, steps):
+        return raw("CTCLoss", tf.roll(x, -1, 2), coordinates, labels - 1, steps)[0]
+
+    yield op("CTCLossV2", logits, coordinates, labels + 1, r.ints([3], 5, 7)).outputs(0).but(oracle=with_blank_last)
+    for name in ("InplaceUpdate", "InplaceAdd", "InplaceSub"):
+        yield call(
+            name, lambda x, *rest, name=name: raw(name, x + 1, *rest), r.floats([4, 2]), [3, 0], r.floats([2, 2])
+        )
+
+
 def cudnn_by_hand(mode, directions):
     """cuDNN's equations and its layout of parameters, for which TensorFlow has no CPU kernel."""
     gates = {"lstm": 4, "gru": 3}.get(mode, 1)

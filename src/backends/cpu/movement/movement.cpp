@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/movement/strided.h"
+#include "nn/bitcast.h"
 #include "ops/shape.h"
 #include "ops/slicing.h"
 
@@ -113,6 +114,8 @@ Kernel make_pad(const KernelRequest& request) {
   return moving(std::move(moves));
 }
 
+Kernel make_bitcast(const KernelRequest& request) { return reading(request, Placement::dense(request.shape())); }
+
 Kernel make_shape_of(const KernelRequest& request) {
   return {[shape = request.shape()](const Buffers& buffers) { std::ranges::copy(shape, buffers.out<int64_t>()); }};
 }
@@ -130,6 +133,7 @@ constexpr KernelEntry kKernels[] = {
     {.op = &ops::slice_add_op, .make = make_slice_add, .in_place = true},
     {.op = &ops::concatenate_op, .make = make_concatenate, .only_moves = true},
     {.op = &ops::pad_op, .make = make_pad, .only_moves = true},
+    {.op = &ops::bitcast_op, .make = make_bitcast, .only_moves = true},
     {.op = &ops::shape_of_op, .make = make_shape_of, .only_moves = true},
     {.op = &ops::iota_op, .make = make_iota},
 };

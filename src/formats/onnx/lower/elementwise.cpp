@@ -4,6 +4,7 @@
 #include "array/narrow_dtypes.h"
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
+#include "nn/bitcast.h"
 #include "passes/patterns.h"
 
 namespace regraft::onnx {
@@ -86,8 +87,7 @@ Tensor bit_cast(const OnnxNode& n) {
   const auto is_whole = [](DType type) {
     return is_integer(type) || is_storage_integer(type) || type == DType::boolean;
   };
-  if (!is_whole(x.dtype()) || !is_whole(dtype)) unsupported("the bits of a float cannot be read or written");
-  return cast(x, dtype);
+  return is_whole(x.dtype()) && is_whole(dtype) ? cast(x, dtype) : bitcast(x, dtype);
 }
 
 Tensor is_inf(const OnnxNode& n) {

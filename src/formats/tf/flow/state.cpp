@@ -175,7 +175,7 @@ class Threading {
 
   State add_outputs_for_updates(ir::Node& node) {
     State changes;
-    const bool has_output = node.output_count() > 0;
+    const bool gives_reference = node.output_count() > 0 && !find_lowering(node.op)->outputs;
     for (size_t i = 0; i < updated_inputs(node); ++i) {
       const std::optional<Resource> resource = resource_of(node.input(i));
       if (!resource) {
@@ -185,7 +185,7 @@ class Threading {
       const Tensor contents = changes[*resource].value = node.add_output();
       contents->declared = resources_.maker(*resource).output()->declared;
       // An op on a reference gives the reference back.
-      if (i == 0 && has_output && assigns_variable(node)) handles_[node.output()] = {*resource, versions_ + 1};
+      if (i == 0 && gives_reference && assigns_variable(node)) handles_[node.output()] = {*resource, versions_ + 1};
     }
     read_latest(node, changes);
     return changes;

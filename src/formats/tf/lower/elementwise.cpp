@@ -3,6 +3,7 @@
 
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
+#include "nn/bitcast.h"
 #include "ops/chain_rule.h"
 
 namespace regraft::tf {
@@ -193,6 +194,7 @@ constexpr Lowering kElementwiseOps[] = {
     {"Select", select_v1, kAllInputs, {}, ",*,*"},
     {"SelectV2", select},
     {"Cast", convert},
+    {"Bitcast", [](const TfNode& n) { return bitcast(n.input(0), n.dtype("type")); }, kNoInputs},
     {"ToBool", unary<to_bool>},
 
     {"Identity Snapshot DeepCopy GuaranteeConst DebugGradientIdentity", unary<identity>},

@@ -3,6 +3,7 @@
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
 #include "nn/images.h"
+#include "nn/projective.h"
 
 namespace regraft::tf {
 namespace {
@@ -59,6 +60,18 @@ Tensor crop_grad_boxes(const TfNode& n) {
   return pull_back(n.input(2), n.input(0), [&](Tensor boxes) {
     return crop(n, n.input(1), boxes, n.input(3), dims_of(n.input(0), {1, 2}));
   });
+}
+
+Tensor projective_transform(const TfNode& n) {
+  using enum Surroundings;
+  n.attr<std::string>("interpolation");  // It has no default.
+  return project_images(
+      n.input(0), n.input(1), n.input(2),
+      {n.choice<Interpolation>("interpolation",
+                               {{"NEAREST", Interpolation::nearest}, {"BILINEAR", Interpolation::linear}}),
+       n.choice<Surroundings>("fill_mode",
+                              {{"CONSTANT", constant}, {"REFLECT", reflect}, {"WRAP", wrap}, {"NEAREST", nearest}}),
+       n.inputs().size() > 3 ? Operand(to_scalar(n.input(3))) : 0});
 }
 
 // Colour spaces and adjustments. A hue runs from 0 to 1.
@@ -137,6 +150,7 @@ constexpr Lowering kImageOps[] = {
      ",n_,n"},
     {"CropAndResizeGradImage", crop_grad_image},
     {"CropAndResizeGradBoxes", crop_grad_boxes},
+    {"ImageProjectiveTransformV2 ImageProjectiveTransformV3", projective_transform},
 
     {"RGBToHSV", unary<rgb_to_hsv>},
     {"HSVToRGB", unary<hsv_to_rgb>},

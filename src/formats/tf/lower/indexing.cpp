@@ -79,6 +79,13 @@ Tensor sparse_to_dense(const TfNode& n) {
   return scatter_nd(base, coordinates, broadcast_to(n.input(2), {dim_of(coordinates, 0)}), Combine::replace);
 }
 
+/// Whatever their names say, these give a new tensor.
+template <Combine How, int Sign = 1>
+Tensor change_rows(const TfNode& n) {
+  const Tensor rows = to_indices(n.graph(), n.input(1)) % dim_of(n.input(0), 0);
+  return put(n.input(0), rows, Sign > 0 ? n.input(2) : -n.input(2), 0, How);
+}
+
 constexpr Lowering kIndexingOps[] = {
     {"Gather ResourceGather", gather},
     {"GatherV2", gather_v2},
@@ -93,6 +100,9 @@ constexpr Lowering kIndexingOps[] = {
     {"DynamicPartition", dynamic_partition, kAllInputs, "outputs*num_partitions"},
     {"DynamicStitch ParallelDynamicStitch", dynamic_stitch},
     {"SparseToDense", sparse_to_dense},
+    {"InplaceUpdate", change_rows<Combine::replace>},
+    {"InplaceAdd", change_rows<Combine::add>},
+    {"InplaceSub", change_rows<Combine::add, -1>},
 };
 
 }  // namespace

@@ -40,6 +40,49 @@ Tensors with_vars_gradient(const TfNode& n) {
           pull_back(high, grad, [&](Tensor varied) { return quantize_between(n, x, low, varied); })};
 }
 
+/// A scalar, or a vector along the attribute `axis`, to broadcast against `x`.
+Tensor bound_for(const TfNode& n, Tensor x, Tensor bound) {
+  const int64_t axis = n.attr("axis", -1);
+  return axis == -1 ? to_scalar(bound) : along_axes(bound, {wrap_axis(axis, x.rank())}, x);
+}
+
+/// The part of `kept` where `x` lies between the bounds that follow it among the inputs.
+Tensor where_in_range(const TfNode& n, int input, Tensor kept) {
+  const Tensor x = n.input(input);
+  return where((x >= bound_for(n, x, n.input(input + 1))) & (x <= bound_for(n, x, n.input(input + 2))), kept, 0);
+}
+
+Tensor quantize_and_dequantize(const TfNode& n) {
+  const Tensor x = n.input(0);
+  const bool is_third = n.op().ends_with("V3");
+  Tensor low;
+  Tensor high;
+  if (!n.attr("range_given", is_third)) {
+    const int64_t axis = n.attr("axis", -1);
+    const Over others = axis == -1 ? Over() : all_but({wrap_axis(axis, x.rank())}, x.rank());
+    low = min(x, others, keep_dims);
+    high = max(x, others, keep_dims);
+  } else {
+    const auto bound = [&](int input, const char* name) {
+      return n.inputs().size() > 1 ? bound_for(n, x, n.input(input))
+                                   : to_tensor(n.graph(), n.attr(name, 0.0), x.dtype());
+    };
+    low = bound(1, "input_min");
+    high = bound(2, "input_max");
+    require(x, all(low <= high), "the range ends before it starts");
+  }
+  const Tensor rounded = round_to_levels(
+      x, low, high,
+      {is_third ? n.input(3) : to_indices(n.graph(), n.attr("num_bits", 8)), n.attr("signed_input", true),
+       n.attr("narrow_range", false), n.choice<bool>("round_mode", {{"HALF_TO_EVEN", false}, {"HALF_UP", true}})});
+  // Only the last version stops the gradient outside the bounds, and it does so even if it measures its own.
+  return straight_through(rounded, n.op().ends_with("V4") ? where_in_range(n, 0, x) : x);
+}
+
+Tensors quantize_and_dequantize_grad(const TfNode& n) {
+  return {where_in_range(n, 1, n.input(0)), zeros_like(n.input(2)), zeros_like(n.input(3))};
+}
+
 constexpr std::string_view kGradients = "backprops_wrt_input backprop_wrt_min backprop_wrt_max";
 
 constexpr Lowering kQuantization[] = {
@@ -48,6 +91,12 @@ constexpr Lowering kQuantization[] = {
     {"FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", with_vars, kAllInputs, {}, "~c,c,c"},
     {"FakeQuantWithMinMaxVarsGradient", with_vars_gradient, kAllInputs, kGradients},
     {"FakeQuantWithMinMaxVarsPerChannelGradient", with_vars_gradient, kAllInputs, kGradients},
+    {"QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3", quantize_and_dequantize, {0}},
+    {"QuantizeAndDequantizeV4", quantize_and_dequantize, {0}},
+    {"QuantizeAndDequantizeV4Grad",
+     quantize_and_dequantize_grad,
+     {0},
+     "input_backprop input_min_backprop input_max_backprop"},
 };
 
 }  // namespace

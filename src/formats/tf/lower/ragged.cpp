@@ -1,6 +1,9 @@
 // Ragged and sparse tensors, which a graph holds as a few dense ones.
 #include "formats/tf/lower/ragged.h"
 
+#include "formats/tf/lower/derivatives.h"
+#include "nn/ctc.h"
+
 namespace regraft::tf {
 namespace {
 
@@ -138,6 +141,37 @@ Tensors ctc_greedy_decoder(const TfNode& n) {
   return outputs;
 }
 
+/// (logits, the coordinates and the values of sparse labels, the steps of each example). Gives the gradient too.
+Tensors ctc_loss_and_gradient(const TfNode& n) {
+  const Tensor logits = with_rank(n.input(0), 3, "the logits");
+  const Tensor classes = dim_of(logits, 2);
+  const bool is_blank_last = n.op() == "CTCLoss";
+  Tensor examples = take(n.input(1), 0, 1);
+  Tensor labels = checked_indices(n.input(2));
+  require(labels, all(shift_in(examples, 0, false, 0) <= examples), "the labels are not in the order of the examples");
+  // What is no class pads an example's labels.
+  Tensor kept = labels < classes - int{is_blank_last};
+  const Tensor continues = equal(examples, shift_in(examples, 0, false, -1));
+  require(labels, ~any(kept & continues & ~shift_in(kept, 0, false, true)), "a label is not one of the classes");
+  if (n.attr("preprocess_collapse_repeated", false))
+    kept = kept & ~(continues & equal(labels, shift_in(labels, 0, false, -1)));
+  examples = compress(examples, kept);
+  const Rows rows = Rows::from_ids(examples, dim_of(logits, 1));
+  labels = scatter_nd(full(n.graph(), {dim_of(logits, 1), rows.longest()}, 0, DType::int64),
+                      stack({examples, iota(dim_of(examples, 0)) - take(rows.splits(), examples)}, 1),
+                      compress(labels, kept), Combine::replace);
+
+  const Tensor steps = to_indices(n.graph(), n.input(3));
+  const Tensor counts = (steps > 0) & (rows.lengths() <= steps);
+  if (!n.attr("ignore_longer_outputs_than_inputs", false))
+    require(steps, all(counts | equal(steps, 0)), "an example has more labels than steps");
+  const CtcTargets targets{labels, rows.lengths(), steps, is_blank_last ? classes - 1 : zeros_like(classes),
+                           n.attr("ctc_merge_repeated", true)};
+  const auto loss = [&](Tensor x) { return where(counts, ctc_loss(x, targets), 0); };
+  const Tensor losses = loss(logits);
+  return {losses, pull_back(logits, ones_like(losses), loss)};
+}
+
 constexpr Lowering kRagged[] = {
     {"RaggedRange", ragged_range, kNoInputs, "rt_nested_splits rt_dense_values"},
     {"RaggedGather", ragged_gather, kAllInputs, "output_nested_splits*OUTPUT_RAGGED_RANK output_dense_values"},
@@ -149,6 +183,7 @@ constexpr Lowering kRagged[] = {
     {"SparseFillEmptyRowsGrad", fill_empty_rows_grad, kAllInputs, "d_values d_default_value"},
     {"CTCGreedyDecoder", ctc_greedy_decoder, kAllInputs,
      "decoded_indices decoded_values decoded_shape log_probability"},
+    {"CTCLoss CTCLossV2", ctc_loss_and_gradient, {0}, "loss gradient", "_b_,n_,n,b"},
 };
 
 }  // namespace

@@ -210,6 +210,35 @@ Tensor stateless_shuffle(const TfNode& n) {
   return take(x, order[0]);
 }
 
+// The state of a tf.random.Generator is a variable: the two halves of Philox's counter, and then its key.
+
+Generator stored_generator(const TfNode& n, Tensor algorithm) {
+  require(algorithm, equal(algorithm, kPhilox), "only the Philox generator is supported");
+  const Tensor state = cast(with_rank(n.input(0), 1, "the generator's state"), DType::uint64);
+  return {take(state, 2), take(state, 0), take(state, 1)};
+}
+
+/// Each number has 256 blocks to itself, however few it takes.
+Tensor state_after(const TfNode& n, const Generator& generator, Tensor count) {
+  const Tensor low = generator.counter_low + cast(to_scalar(count), DType::uint64) * 256;
+  const Tensor counter = stack({low, generator.counter_high + (low < generator.counter_low)});
+  return concatenate({cast(counter, n.input(0).dtype()), slice(n.input(0), {2}, {kPastEnd}, {0})});
+}
+
+Tensors skip_numbers(const TfNode& n) { return {state_after(n, stored_generator(n, n.input(1)), n.input(2))}; }
+Tensors read_and_skip(const TfNode& n) { return {identity(slice(n.input(0), {0}, {3}, {0})), skip_numbers(n)[0]}; }
+
+/// The old ops that draw from the variable themselves are their stateless siblings, on the state that they skip.
+template <Tensor (*Stateless)(const TfNode&)>
+Tensors draw_and_skip(const TfNode& n) {
+  const Generator generator = stored_generator(n, n.input(1));
+  Tensors operands{n.input(2), stack({generator.key}), stack({generator.counter_low, generator.counter_high}),
+                   n.input(1)};
+  for (const Tensor bound : n.inputs_from(3)) operands.push_back(bound);
+  return {Stateless(TfNode(n.source(), operands, n.lowerer())),
+          state_after(n, generator, prod(to_vector(n.graph(), n.input(2))))};
+}
+
 constexpr Lowering kRandom[] = {
     {"RandomUniform", floats<uniform_from>},
     {"RandomStandardNormal", floats<normal_from>},
@@ -234,6 +263,14 @@ constexpr Lowering kRandom[] = {
     {"StatelessRandomUniformIntV2", stateless_integers<counted>},
     {"StatelessRandomUniformFullIntV2", any_integers<counted>},
     {"StatelessShuffle", stateless_shuffle},
+
+    {"RngSkip", skip_numbers, kNoInputs, "", {}, 1},
+    {"RngReadAndSkip", read_and_skip, kNoInputs, "value", {}, 1},
+    {"StatefulUniform", draw_and_skip<stateless_floats<counted, to_uniform>>, kNoInputs, "output", {}, 1},
+    {"StatefulStandardNormalV2", draw_and_skip<stateless_floats<counted, to_normal>>, kNoInputs, "output", {}, 1},
+    {"StatefulTruncatedNormal", draw_and_skip<truncated_normal<counted>>, kNoInputs, "output", {}, 1},
+    {"StatefulUniformInt", draw_and_skip<stateless_integers<counted>>, kNoInputs, "output", {}, 1},
+    {"StatefulUniformFullInt", draw_and_skip<any_integers<counted>>, kNoInputs, "output", {}, 1},
 };
 
 }  // namespace

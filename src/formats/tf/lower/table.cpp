@@ -61,7 +61,8 @@ const Lowering* find_lowering(std::string_view op) {
       random_lowerings(),     recurrent_lowerings(),   reduction_lowerings(),    image_lowerings(),
       segment_lowerings(),    shape_lowerings(),       slicing_lowerings(),      sorting_lowerings(),
       special_lowerings(),    variant_lowerings(),     array_lowerings(),        control_flow_lowerings(),
-      leaf_lowerings(),       list_lowerings(),        optimizer_lowerings(),    variable_lowerings()};
+      leaf_lowerings(),       list_lowerings(),        optimizer_lowerings(),    table_lowerings(),
+      variable_lowerings()};
   return index.find(op);
 }
 

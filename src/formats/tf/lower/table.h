@@ -67,6 +67,7 @@ Lowerings control_flow_lowerings();
 Lowerings leaf_lowerings();
 Lowerings list_lowerings();
 Lowerings optimizer_lowerings();
+Lowerings table_lowerings();
 Lowerings variable_lowerings();
 
 }  // namespace regraft::tf

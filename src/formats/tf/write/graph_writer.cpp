@@ -7,6 +7,7 @@
 #include "formats/tf/nodes.h"
 #include "formats/tf/raise/derivatives.h"
 #include "formats/tf/raise/standard.h"
+#include "formats/tf/tables.h"
 #include "formats/tf/trainable.h"
 
 namespace regraft::tf {
@@ -85,7 +86,7 @@ const std::string* GraphWriter::name_of(const ir::Node& node) const {
 std::string GraphWriter::op_of(const ir::Node& node) const {
   if (node.role == ir::Role::input) return is_tf(node) ? node.op : "Placeholder";
   if (is_variable_leaf(node)) return is_reference(node) ? node.op : "VarHandleOp";
-  if (node.cell) return "Const";
+  if (node.cell && !is_table(node)) return "Const";
   if (node.is(ops::while_op)) return "While";
   if (node.is(ops::if_op)) return "If";
   if (node.is(traced_gradient_op)) return "IdentityN";
@@ -121,7 +122,7 @@ proto::NodeDef& GraphWriter::add(const ir::Node& node, const Names& inputs, cons
 }
 
 void GraphWriter::write_node(const ir::Node& node) {
-  if (node.role != ir::Role::computed) return write_leaf(node);
+  if (node.role != ir::Role::computed && !is_table(node)) return write_leaf(node);
   if (is_tf(node)) return write_kept(node);
   if (node.is(ops::while_op)) return write_while(node);
   if (node.is(ops::if_op)) return write_if(node);

@@ -7,6 +7,7 @@
 #include "formats/tf/flow/passes.h"
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
+#include "formats/tf/tables.h"
 #include "formats/tf/values.h"
 #include "formats/tf/write/node_list.h"
 #include "ir/order.h"
@@ -18,7 +19,7 @@ namespace {
 /// Whether what a tensor is a copy of is no variable or other resource in the file that is being written.
 bool is_plain_value(Tensor tensor, Storage storage) {
   const ir::Node& origin = definition_of(tensor)->producer();
-  if (!origin.cell) return !is_tf(origin);
+  if (!origin.cell || is_table(origin)) return !is_tf(origin);
   return storage == Storage::constants || origin.role == ir::Role::constant;
 }
 
@@ -89,7 +90,7 @@ bool has_original_attributes(const ir::Node& node, const proto::NodeDef& definit
 bool takes_handle(const ir::Node& node, size_t input) {
   const proto::NodeDef* definition = node_def_of(node);
   if (!definition) return false;
-  if (node.op.starts_with("Resource") || node.op.ends_with("VariableOp") ||
+  if (node.op.starts_with("Resource") || node.op.ends_with("VariableOp") || node.op.starts_with("Rng") ||
       is_op(node, {"VarIsInitializedOp", "VariableShape", "DisableCopyOnRead", "DestroyResourceOp"})) {
     return input < std::max<size_t>(updated_inputs(node), 1);
   }
@@ -121,7 +122,7 @@ proto::NodeDef kept_definition(const ir::Node& node, Storage storage) {
   // Colocation names other nodes, which may be gone, and only matters for placing a graph on several devices.
   definition.mutable_attr()->erase("_class");
   const bool is_reshaped = std::ranges::any_of(node.outputs(), [](Tensor output) { return !output->declared.shape; });
-  if (is_reshaped || node.role == ir::Role::input) {
+  if (is_reshaped || node.role == ir::Role::input || is_table(node)) {
     definition.mutable_attr()->erase("_output_shapes");
   } else if (definition.attr().contains("_output_shapes") && !is_variable(node)) {
     // `input_shapes` may have made them unknown.

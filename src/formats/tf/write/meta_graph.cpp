@@ -14,6 +14,7 @@
 #include "formats/tf/raise/derivatives.h"
 #include "formats/tf/raise/raise.h"
 #include "formats/tf/raise/standard.h"
+#include "formats/tf/tables.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "regraft/message.h"
@@ -174,7 +175,10 @@ MetaGraphBuilder::MetaGraphBuilder(ir::Graph& source, const SaveOptions& options
     : scope_prefix(ir::prefix_of(options.scope.value_or(""))),
       library(*model.meta_graph.mutable_graph_def(), has_objects),
       writer(list, library, storage) {
-  const ExportTarget target{.keeps = keeps,
+  // A table needs its initializer, and a loader that runs it. Unless others need both too, it is written as a search.
+  const bool keeps_tables = !has_objects && !options.inputs && !options.outputs && has_foreign_tables(source);
+  const auto is_kept = [&](const ir::Node& node) { return keeps(node) && (keeps_tables || !uses_filled_table(node)); };
+  const ExportTarget target{.keeps = is_kept,
                             .keep_derivative = has_objects ? raise_gradient_rule : raise_stop_gradient,
                             .optimize = put_channels_last,
                             .raise = raise_all,

@@ -6,8 +6,10 @@ import tensorflow as tf
 
 import regraft as rg
 from support import assert_close
+from support.exports import assert_converts
 from support.tf_cases import build_graph
 from support.tf_cases.case import call, op, raw
+from support.tf_models import building, load_graph_def
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -127,3 +129,36 @@ def test_batch_sizes_that_the_op_does_not_broadcast(function, shapes, tmp_path):
     graph, feeds, outputs = load(case, tmp_path)
     with pytest.raises(rg.InvalidError, match="does not broadcast"):
         graph.run(outputs, feeds)
+
+
+def test_a_bit_cast_keeps_every_bit_and_converts(rng, tmp_path):
+    bits = np.append(rng.integers(-(2**31), 2**31, 2000), [0x7FC00123, -1, 1, -(2**31)]).astype("int32")
+    with building() as session:
+        floats = tf.bitcast(tf.compat.v1.placeholder("int32", [None], "bits"), "float32", "floats")
+        tf.bitcast(floats[::-1], "int32", "back")
+        graph = load_graph_def(session.graph.as_graph_def(), tmp_path)
+    assert_close(graph.run("back", {"bits": bits}), bits[::-1])
+    graph.outputs["floats"] = graph["floats"]
+    normal = bits[np.abs(bits.view("float32")) > 1e-37]
+    graph.set_batch_size(len(normal))
+    assert_converts(graph, {"bits": normal}, {"floats": normal.view("float32"), "back": normal[::-1]}, tmp_path)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_the_ctc_loss_of_tensorflow_2(is_sparse, rng, tmp_path):
+    labels, lengths, steps = np.int32([[1, 1, 2], [3, 0, 0]]), np.int32([3, 1]), np.int32([9, 5])
+
+    def loss(x):
+        given = tf.sparse.from_dense(labels) if is_sparse else labels
+        return {"y": tf.nn.ctc_loss(given, x, lengths, steps, logits_time_major=False, blank_index=0)}
+
+    module = tf.Module()
+    module.loss = tf.function(loss, input_signature=[tf.TensorSpec([2, None, 4], name="x")])
+    tf.saved_model.save(module, tmp_path, module.loss)
+    graph, x = rg.load(tmp_path), tf.constant(rng.normal(size=(2, 9, 4)), "float32")
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = loss(x)["y"]
+    value, gradient = graph.run(["y", *graph.gradients("y", "x")], {"x": x.numpy()})
+    assert_close(value, y.numpy())
+    assert_close(gradient, tape.gradient(y, x).numpy())

@@ -20,9 +20,11 @@ TESTED_APART = {
         "ResourceGatherNd",
         "VariableShape",
     ),
+    *("RngSkip", "RngReadAndSkip", "StatefulUniform", "StatefulUniformInt", "StatefulUniformFullInt"),
+    *("StatefulStandardNormalV2", "StatefulTruncatedNormal"),
 }
-# test_structural_ops.py has these.
-STRUCTURAL_FAMILIES = {"arrays", "control_flow", "leaves", "lists", "optimizers", "variables"}
+# test_structural_ops.py and test_tables.py have these.
+STRUCTURAL_FAMILIES = {"arrays", "control_flow", "leaves", "lists", "optimizers", "tables", "variables"}
 
 
 def check(case, graph, inputs, outputs):

@@ -1,11 +1,13 @@
-"""The ops that draw new numbers in each run have TensorFlow's distributions."""
+"""The ops that draw new numbers in each run have TensorFlow's distributions, and a generator has its numbers."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import regraft as rg
+from support.compare import assert_close
 from support.tf_cases.case import raw
+from support.tf_models import run_in_tensorflow
 
 COUNT = 4000
 BOXES = [[[0.1, 0.2, 0.5, 0.6], [0.6, 0.5, 0.9, 1.0]]]
@@ -88,3 +90,31 @@ def test_dropout_has_one_mask_for_both_passes(tmp_path):
     np.testing.assert_array_equal(y, gradient)
     np.testing.assert_allclose(np.unique(y), [0, 4 / 3])
     assert abs((y == 0).mean() - 0.25) < 0.03
+
+
+def test_a_generator_goes_on_from_its_saved_state(tmp_path):
+    module = tf.Module()
+    # The low half of the counter is about to carry.
+    module.generator = generator = tf.random.Generator.from_state([-700, 5, 1234], "philox")
+
+    def draw(x):
+        handle, shape = generator.state.handle, tf.shape(x)
+        first = tf.raw_ops.RngReadAndSkip(resource=handle, alg=1, delta=tf.constant(2, tf.uint64))
+        numbers = [generator.normal(shape), generator.uniform(shape, 0, 9, tf.int32), generator.truncated_normal([5])]
+        numbers += [generator.make_seeds(2), generator.uniform_full_int([2])]
+        tf.raw_ops.RngSkip(resource=handle, algorithm=1, delta=3)
+        for name in ("Uniform", "StandardNormalV2", "TruncatedNormal", "UniformFullInt"):
+            numbers.append(raw(f"Stateful{name}", handle, 1, shape))
+        numbers.append(raw("StatefulUniformInt", handle, 1, shape, -3, 4))
+        _, total = tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y + generator.uniform(shape)), (0, x))
+        return {f"y{i}": y for i, y in enumerate([*numbers, total, first + numbers[3][0, 0]])}
+
+    module.draw = tf.function(draw, input_signature=[tf.TensorSpec([None], name="x")], autograph=False)
+    tf.saved_model.save(module, tmp_path / "model", module.draw)
+    graph, x = rg.load(tmp_path / "model"), np.ones(3, "float32")
+    for _ in range(2):
+        expected = module.draw(x)
+        for actual, wanted in zip(graph.run(list(expected), {"x": x}), expected.values()):
+            assert_close(actual, wanted.numpy())
+    graph.save(tmp_path / "again", outputs={"y0": graph["y0"]})
+    assert_close(run_in_tensorflow(tmp_path / "again", ["y0"], x=x)[0], module.draw(x)["y0"].numpy())
