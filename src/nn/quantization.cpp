@@ -221,7 +221,8 @@ Tensor round_to_levels(Tensor x, Tensor low, Tensor high, const SymmetricLevels&
   const Tensor by_low = scale_for(first, low) < scale_for(last, high);
   const Tensor scale = minimum(scale_for(first, low), scale_for(last, high));
   const Tensor step = where(by_low, low / first, high / last);
-  const Tensor scaled = clip(x, where(by_low, low, first * step), where(by_low, last * step, high)) * scale;
+  if (levels.saturates) x = clip(x, where(by_low, low, first * step), where(by_low, last * step, high));
+  const Tensor scaled = x * scale;
   return stop_gradient((levels.rounds_halves_up ? floor(scaled + 0.5) : round(scaled)) * step);
 }
 

@@ -71,6 +71,7 @@ struct SymmetricLevels {
   bool is_signed = true;
   bool is_narrow = false;
   bool rounds_halves_up = false;
+  bool saturates = true;
 };
 
 /// Rounds `x` to the finest such levels that reach from `low` to `high`, which broadcast against it. Has no gradient.

@@ -42,7 +42,7 @@ def assert_converts(graph, feeds, expected, folder, formats=("onnx", "saved_mode
             graph.save(folder / "converted", outputs=outputs)
             return tf_models.run_in_tensorflow(folder / "converted", list(outputs), **feeds)
         content = graph.to_bytes(kind, outputs=outputs)
-        results = tflite.interpret(content, feeds) if kind == "tflite" else stablehlo.run(content.decode(), feeds)
+        results = tflite.interpret(content, feeds) if kind == "tflite" else stablehlo.run(content, feeds)
         return [results[key] for key in outputs]
 
     for kind in formats:

@@ -6,6 +6,7 @@
 #include "formats/tf/lower/keras_layers.h"
 #include "formats/tf/lower/table.h"
 #include "formats/tf/nodes.h"
+#include "formats/tf/tables.h"
 #include "formats/tf/training.h"
 #include "formats/tf/training_function.h"
 #include "ir/registry.h"
@@ -69,6 +70,7 @@ std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {
   if (node.role != ir::Role::computed || is_call(node) || find_registered(node)) return std::nullopt;
   if (is_variable(node)) return "this variable has no value; load the model with the option 'checkpoint'";
   if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace or register it";
+  if (is_table(node)) return why_unfilled(node);
   return missing_function(node);
 }
 

@@ -202,6 +202,15 @@ bool has_foreign_tables(const ir::Graph& graph) {
   });
 }
 
+std::string why_unfilled(const ir::Node& table) {
+  const auto& faults = model_of(table).table_faults;
+  const auto fault = faults.find(node_def_of(table));
+  const std::string reason = fault != faults.end()        ? fault->second
+                             : is_table_of_numbers(table) ? "nothing in the file fills this table"
+                                                          : "only a table from integers to numbers is supported";
+  return reason + "; feed or replace what is looked up in it";
+}
+
 ir::Node* table_behind(Tensor handle) {
   handle = definition_of(handle);
   ir::Node& source = handle->producer();

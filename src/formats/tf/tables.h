@@ -16,6 +16,9 @@ bool uses_filled_table(const ir::Node& node);
 /// Whether a table has strings or changes, which only TensorFlow can do.
 bool has_foreign_tables(const ir::Graph& graph);
 
+/// For a table without contents.
+std::string why_unfilled(const ir::Node& table);
+
 /// The table that a handle stands for, even if a function makes it. Null for any other tensor.
 ir::Node* table_behind(Tensor handle);
 

@@ -130,7 +130,7 @@ def test_a_table_that_cannot_be_read_says_why(tmp_path):
     table = TABLES["lines"](tmp_path)
     saved(tmp_path / "model", table.lookup, table=table)
     (tmp_path / "model/assets/words.txt").write_text("10\nthirty\n")
-    with pytest.raises(rg.Error, match=r"LookupTableFindV2.*words\.txt: line 2 has 'thirty' in place of a number"):
+    with pytest.raises(rg.Error, match=r"HashTableV2.*words\.txt: line 2 has 'thirty' in place of a number"):
         rg.load(tmp_path / "model").run("y", {"ids": IDS})
 
     changing = mutable(0.0)

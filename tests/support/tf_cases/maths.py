@@ -258,6 +258,8 @@ def symmetric_quantization(r):
         for axis, bounds in [(-1, (low[0, ...], high[0, ...])), (1, (low, high))]:
             settings |= {"axis": axis, "narrow_range": r.flag()}
             yield op("QuantizeAndDequantizeV3", x, *bounds, r.pick(3, 8), **settings)
+            if given and axis == 1:
+                continue  # TensorFlow's other kernels refuse it.
             more = {"num_bits": r.pick(2, 4, 8), "round_mode": r.pick("HALF_UP", "HALF_TO_EVEN")}
             yield op("QuantizeAndDequantizeV2", x, *bounds, **settings, **more)
             case = op("QuantizeAndDequantizeV4", x, *bounds, **settings, **more)

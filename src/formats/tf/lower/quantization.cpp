@@ -57,7 +57,8 @@ Tensor quantize_and_dequantize(const TfNode& n) {
   const bool is_third = n.op().ends_with("V3");
   Tensor low;
   Tensor high;
-  if (!n.attr("range_given", is_third)) {
+  const bool is_given = n.attr("range_given", is_third);
+  if (!is_given) {
     const int64_t axis = n.attr("axis", -1);
     const Over others = axis == -1 ? Over() : all_but({wrap_axis(axis, x.rank())}, x.rank());
     low = min(x, others, keep_dims);
@@ -71,10 +72,11 @@ Tensor quantize_and_dequantize(const TfNode& n) {
     high = bound(2, "input_max");
     require(x, all(low <= high), "the range ends before it starts");
   }
-  const Tensor rounded = round_to_levels(
-      x, low, high,
-      {is_third ? n.input(3) : to_indices(n.graph(), n.attr("num_bits", 8)), n.attr("signed_input", true),
-       n.attr("narrow_range", false), n.choice<bool>("round_mode", {{"HALF_TO_EVEN", false}, {"HALF_UP", true}})});
+  const Tensor rounded =
+      round_to_levels(x, low, high,
+                      {is_third ? n.input(3) : to_indices(n.graph(), n.attr("num_bits", 8)),
+                       n.attr("signed_input", true), n.attr("narrow_range", false),
+                       n.choice<bool>("round_mode", {{"HALF_TO_EVEN", false}, {"HALF_UP", true}}), is_given});
   // Only the last version stops the gradient outside the bounds, and it does so even if it measures its own.
   return straight_through(rounded, n.op().ends_with("V4") ? where_in_range(n, 0, x) : x);
 }

@@ -2,7 +2,6 @@
 #include "formats/tf/tables.h"
 
 #include "formats/tf/lower/common.h"
-#include "formats/tf/lower/lists.h"
 #include "nn/lookup.h"
 
 namespace regraft::tf {
@@ -10,24 +9,13 @@ namespace {
 
 using namespace ops;
 
-/// The op that reads it says what to do.
-Tensor unfilled_table(const TfNode& n) {
-  const auto& faults = model_of(n.source()).table_faults;
-  const auto fault = faults.find(node_def_of(n.source()));
-  std::string reason = fault == faults.end() ? "nothing in the file fills this table" : fault->second;
-  if (n.attr("key_dtype", DType::unknown) == DType::string || n.attr("value_dtype", DType::unknown) == DType::string)
-    reason = "a table of strings is not supported";
-  return unusable(n.graph(), Type::of(DType::int64, {}), reason);
-}
+Tensor unfilled_table(const TfNode& n) { unsupported("{}", why_unfilled(n.source())); }
 
 Array contents_of_table(const TfNode& n) {
-  Tensor handle = n.input(0);
-  if (const Array& known = handle->known(); known.dtype() == DType::int64 && known.rank() == 2 && known.shape()[1] > 1)
-    return known;
-  while (handle->produced_by(identity_op)) handle = handle->producer().input(0);
-  const ir::Node* failure = handle->produced_by(fail_op);
-  unsupported("its table cannot be read, so feed or replace its output ({})",
-              failure ? failure->params.as<Failure>().message : "the handle is fed or computed");
+  const Array& known = n.input(0)->known();
+  if (known.dtype() != DType::int64 || known.rank() != 2 || known.shape()[1] < 2)
+    unsupported("its table is fed or computed, and cannot be read; feed or replace its outputs");
+  return known;
 }
 
 Tensor find_in_table(const TfNode& n) {
