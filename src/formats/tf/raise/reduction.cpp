@@ -1,5 +1,6 @@
 // Reductions, scans, rankings and matrix products.
 #include "formats/formulas.h"
+#include "formats/rankings.h"
 #include "formats/tf/raise/table.h"
 
 namespace regraft::tf {
@@ -18,22 +19,12 @@ Tensor reduce(const CoreNode& n, const char* op, const char* of_booleans = nullp
 }
 
 Tensor raise_arg_extreme(const CoreNode& n) {
-  const auto [axis, largest, last] = n.params<Ranking>();
-  const Tensor x = last ? flip(n.input(0), {axis}) : n.input(0);
-  const Tensor first = standard(largest ? "ArgMax" : "ArgMin", {x, narrow(n.graph(), axis)}, n.type());
-  return last ? dim_of(n.input(0), axis) - 1 - first : first;
+  return by_first_extreme(n, [&](Tensor x, int axis, bool largest) {
+    return standard(largest ? "ArgMax" : "ArgMin", {x, narrow(n.graph(), axis)}, n.type());
+  });
 }
 
-Tensor raise_arg_top(const CoreNode& n) {
-  const Ranking& ranking = n.params<Ranking>();
-  Tensor x = moveaxis(n.input(0), ranking.axis, -1);
-  if (!ranking.largest) x = is_float(x.dtype()) ? -x : ~x;
-  Dims dims = x->type().dims();
-  dims.back() = n.type().dim(ranking.axis);
-  const Tensors top = standard_node(n.graph(), "TopKV2", {x, narrow(reshape(n.input(1), Shape{}))}, {{"T", x.dtype()}},
-                                    {{x.dtype(), dims}, {DType::int32, dims}});
-  return moveaxis(cast(top[1], DType::int64), -1, ranking.axis);
-}
+Tensor raise_arg_top(const CoreNode& n) { return by_top_k(n, "TopKV2", {{"T", n.dtype()}}); }
 
 Tensor raise_cumsum(const CoreNode& n) {
   const auto [axis, reverse] = n.params<Running>();

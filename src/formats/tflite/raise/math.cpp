@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "formats/formulas.h"
+#include "formats/rankings.h"
 #include "formats/tflite/raise/table.h"
 #include "ops/fft.h"
 #include "passes/patterns.h"
@@ -196,25 +197,14 @@ Tensor raise_sum_to(const CoreNode& n) {
 }
 
 Tensor raise_arg_extreme(const CoreNode& n) {
-  const auto [axis, largest, last] = n.params<Ranking>();
-  const Tensor x = last ? flip(n.input(0), {axis}) : n.input(0);
-  // The op does not take int64, and ranking does.
-  const Tensor first = n.dtype() == DType::int64 ? squeeze(arg_top(x, 1, axis, largest), {axis})
-                                                 : n.as(largest ? "ARG_MAX" : "ARG_MIN", {x, narrow(x, axis)},
-                                                        {{"output_type", DType::int64}});
-  return last ? dim_of(x, axis) - 1 - first : first;
+  return by_first_extreme(n, [&](Tensor x, int axis, bool largest) {
+    // The op does not take int64, and ranking does.
+    if (n.dtype() == DType::int64) return squeeze(arg_top(x, 1, axis, largest), {axis});
+    return n.as(largest ? "ARG_MAX" : "ARG_MIN", {x, narrow(x, axis)}, {{"output_type", DType::int64}});
+  });
 }
 
-Tensor raise_arg_top(const CoreNode& n) {
-  const Ranking& ranking = n.params<Ranking>();
-  Tensor x = moveaxis(n.input(0), ranking.axis, -1);
-  if (!ranking.largest) x = is_float(x.dtype()) ? -x : ~x;
-  Dims dims = x->type().dims();
-  dims.back() = n.type().dim(ranking.axis);
-  const Tensors top = standard_node(n.graph(), "TOPK_V2", {x, narrow(to_scalar(n.input(1)))}, {},
-                                    {{x.dtype(), dims}, {DType::int32, dims}});
-  return moveaxis(cast(top[1], DType::int64), -1, ranking.axis);
-}
+Tensor raise_arg_top(const CoreNode& n) { return by_top_k(n, "TOPK_V2"); }
 
 Tensor raise_cumsum(const CoreNode& n) {
   const auto [axis, reverse] = n.params<Running>();
