@@ -8,8 +8,10 @@
 #include "autodiff/custom_gradient.h"
 #include "autodiff/forward.h"
 #include "nn/blend.h"
+#include "nn/qdq.h"
 #include "nn/sampling.h"
 #include "ops/all.h"
+#include "ops/families.h"
 #include "ops/fft.h"
 #include "ops/lowering.h"
 #include "ops/surrogate.h"
@@ -36,10 +38,6 @@ Tensors pick(const AllVersions& values, Version version) {
   Tensors picked;
   for (const Versions& value : values) picked.push_back(value.*version ? value.*version : value.actual);
   return picked;
-}
-
-bool is_among(const ir::Node& node, std::initializer_list<const OpDef*> ops) {
-  return std::ranges::count(ops, node.def) > 0;
 }
 
 /// In all its floats together.
@@ -95,8 +93,10 @@ Tensor credit_winners(const Versions& y, const Versions& x, const std::function<
 
 bool moves(const Versions& value) { return static_cast<bool>(value.reference); }
 
-/// Differences are those of the values, whatever derivative has been put in their place.
+/// Differences are those of the values, whatever derivative has been put in their place. But a quantiser keeps only its
+/// range, since the chords of a staircase are noise.
 Tensors values_passed_on(const ir::Node& node) {
+  if (const Tensor exact = without_rounding(node)) return {exact};
   if (node.is(custom_gradient_op)) return values_of_override(node);
   if (node.is(identity_op) || node.is(stop_gradient_op)) return node.inputs();
   return has_surrogate(node) ? Tensors{node.input(0)} : Tensors{};
@@ -202,6 +202,7 @@ class Linearization {
   AllVersions linearize(ir::Node& node, const AllVersions& in) const {
     if (const Tensors passed = values_passed_on(node); !passed.empty()) return at(passed);
     if (std::ranges::none_of(in, moves) || is_among(node, {&shape_of_op, &list_size_op})) return copy(node, in);
+    if (node.is(quantize_dequantize_op) && !moves(in[1])) return {linearize_range(in)};
     if (node.is(while_op)) return linearize_while(node, in);
     if (node.is(if_op)) return linearize_if(node, in);
     if (node.output_count() != 1 || (node.def->expand && node.def->kind != OpKind::elementwise)) refuse(node, node.op);
@@ -215,6 +216,14 @@ class Linearization {
     AllVersions copies;
     for (const Tensor output : node.outputs()) copies.push_back({mapping.at(output)});
     return copies;
+  }
+
+  static Versions linearize_range(const AllVersions& in) {
+    const Tensor low = -cast(in[2].actual, DType::float32) * in[1].actual;
+    const Tensor high = low + UINT8_MAX * in[1].actual;
+    Versions y{clip(in[0].actual, low, high), clip(in[0].reference, low, high)};
+    y.linear = rescale(y, in[0]);
+    return y;
   }
 
   static AllVersions linearize_while(const ir::Node& node, const AllVersions& in) {

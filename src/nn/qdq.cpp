@@ -1,7 +1,10 @@
 #include "nn/qdq.h"
 
+#include <algorithm>
+
 #include "nn/quantization.h"
 #include "ops/batching.h"
+#include "ops/elementwise.h"
 #include "ops/surrogate.h"
 
 namespace regraft::ops {
@@ -72,6 +75,14 @@ constinit const OpDef quantize_dequantize_op{
     .expand = expand_whole,
 };
 
+constinit const OpDef quantizable_op{
+    .name = "quantizable",
+    .infer = same_float_type,
+    .batch = batch_on_shared_grid,
+    .decompose = [](const OpArgs& op) -> Tensors { return {op.input(0)}; },
+    .expand = expand_whole,
+};
+
 constinit const OpDef fake_quantize_op{
     .name = "fake_quantize",
     .infer = same_float_type,
@@ -102,6 +113,10 @@ constinit const OpDef dequantize_blocks_op{
 
 Tensor quantize_dequantize(Tensor x, Tensor scale, Tensor zero_point) {
   return emit_whole(quantize_dequantize_op, {x, scale, zero_point});
+}
+
+Tensor quantizable(Tensor x, Tensor scale, Tensor zero_point) {
+  return emit_whole(quantizable_op, {x, scale, zero_point});
 }
 
 Tensor dequantize_channels(Tensor levels, Tensor scale, int axis) {
@@ -135,6 +150,39 @@ Tensor fake_as_quantize_dequantize(const ir::Node& node) {
   constexpr float kLeastScale = 1e-30f;
   return quantize_dequantize(x, where(is_empty, kLeastScale, range.step),
                              cast(where(is_empty, 0, range.zero_level), DType::uint8));
+}
+
+bool is_dequantization(const ir::Node& node) {
+  // A cast and an integer product let the gradient through too, but have other operands than the quantiser.
+  return node.dialect && !node.inputs().empty() && node.dialect->passes_straight_through(node, 0) &&
+         node.inputs().size() == node.input(0)->producer().inputs().size() && is_float(node.output().dtype());
+}
+
+Tensor dequantized(Tensor x) {
+  const auto reader = std::ranges::find_if(x->users(), [](const ir::Node* user) { return is_dequantization(*user); });
+  return reader != x->users().end() && (*reader)->input(0) == x ? (*reader)->output() : x;
+}
+
+Tensor without_rounding(const ir::Node& node) {
+  if (node.is(quantizable_op)) return node.input(0);
+  if (!has_surrogate(node) || !is_float(node.output().dtype())) return {};
+  const ir::Node& value = node.input(0)->producer();
+  const bool is_from_levels = value.is(cast_op) && !is_float(value.input(0).dtype());
+  return value.is(round_op) || value.is(fake_quantize_op) || is_from_levels ? node.input(1) : Tensor();
+}
+
+Tensor rectified_by(const ir::Node& node) {
+  if (!node.is(clip_op) || !node.input(1)->known()) return {};
+  Tensor rounded = node.input(0);
+  std::vector<double> zero_points{0};
+  if (const ir::Node* shift = rounded->produced_by(add_op); shift && shift->input(1)->known()) {
+    rounded = shift->input(0);
+    zero_points = shift->input(1)->known().to_doubles();
+  }
+  const std::vector<double> lowest = node.input(1)->known().to_doubles();
+  if (lowest.size() != 1 || std::ranges::count(zero_points, lowest[0]) != std::ssize(zero_points)) return {};
+  const ir::Node& rounding = rounded->producer();
+  return has_surrogate(rounding) && rounding.input(0)->produced_by(round_op) ? rounding.input(1) : Tensor();
 }
 
 }  // namespace regraft::ops

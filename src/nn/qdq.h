@@ -9,6 +9,8 @@ namespace regraft::ops {
 /// (x, scale, zero point): x, rounded to the nearest level. The scale is float32 and the zero point uint8. Both are
 /// scalars, or vectors over the last axis.
 extern const OpDef quantize_dequantize_op;
+/// The same operands, and x as it is. A runtime whose integer kernels cannot give floats may round it so.
+extern const OpDef quantizable_op;
 /// (x, low, high) with LevelRange: the same as TensorFlow simulates it in training. It has no derivative of its own.
 extern const OpDef fake_quantize_op;
 /// (levels, scale) with OnAxis: int8 or int32 levels, times a float32 scale for each index along the axis.
@@ -27,10 +29,21 @@ struct LevelRange {
 };
 
 Tensor quantize_dequantize(Tensor x, Tensor scale, Tensor zero_point);
+Tensor quantizable(Tensor x, Tensor scale, Tensor zero_point);
 Tensor dequantize_channels(Tensor levels, Tensor scale, int axis);
 Tensor dequantize_blocks(Tensor levels, Tensor scale, Tensor zero_point);
 
 /// A `fake_quantize_op` as a `quantize_dequantize_op`, which differs only at ties. Null if it has over 256 levels.
 Tensor fake_as_quantize_dequantize(const ir::Node& node);
+
+/// Whether a file's node makes floats again of the levels that another has just rounded.
+bool is_dequantization(const ir::Node& node);
+/// What such a node makes of `x`, or else `x`.
+Tensor dequantized(Tensor x);
+
+/// If the node is the step of a quantiser that rounds, or that passes through integers: the value without that step.
+Tensor without_rounding(const ir::Node& node);
+/// If the node holds a quantiser's levels within their range, and the lowest stands for zero: what it rounded.
+Tensor rectified_by(const ir::Node& node);
 
 }  // namespace regraft::ops

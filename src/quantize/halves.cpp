@@ -5,6 +5,7 @@
 
 #include "ir/order.h"
 #include "ops/all.h"
+#include "ops/families.h"
 #include "quantize/schemes.h"
 
 namespace regraft::quantization {
@@ -17,10 +18,6 @@ constexpr double kLargestSafeHalf = 16376;
 constexpr double kLeastNormalHalf = 6.1e-5;
 /// A smaller operand of a float32 op is not worth rounding.
 constexpr int64_t kLeastHalvedSize = 1024;
-
-bool is_among(const ir::Node& node, std::initializer_list<const OpDef*> ops) {
-  return std::ranges::count(ops, node.def) > 0;
-}
 
 bool moves_floats(const ir::Node& node) {
   return node.def->kind == OpKind::view ||
