@@ -7,8 +7,12 @@
 #include "edit/kinds.h"
 #include "edit/linear_layers.h"
 #include "edit/transaction.h"
+#include "ir/copy.h"
 #include "ir/order.h"
 #include "ir/variables.h"
+#include "nn/qdq.h"
+#include "ops/all.h"
+#include "passes/lower.h"
 #include "regraft/message.h"
 #include "regraft/ops.h"
 #include "regraft/text.h"
@@ -60,6 +64,7 @@ class HeadReplacer {
     }
     const std::vector<Reshape> reshapes = later_reshapes();
     for (const Reshape& reshape : reshapes) restate(*reshape.node);
+    drop_later_roundings();
     keeps_node ? refill() : rebuild();
     edit_.check(context + ", as what follows it cannot take that size");
     // A size of -1 would take up the difference, and mix the examples.
@@ -87,6 +92,42 @@ class HeadReplacer {
         reshapes.push_back({node, static_count(node->input(0)), static_count(node->output())});
     }
     return reshapes;
+  }
+
+  /// Their ranges were measured on the old head. An integer output stays one only if it holds probabilities.
+  void drop_later_roundings() {
+    for (const Node later : forward_walk({head_.product.output})) {
+      ir::Node& node = *later.operator->();
+      if (node.is(ops::quantize_dequantize_op) || node.is(ops::quantizable_op)) skip(node, node.input(0));
+      if (!ops::is_dequantization(node)) continue;
+      const Tensor levels = node.input(0);
+      if (ir::is_declared_output(levels) && is_squashed(levels)) continue;
+      const Tensor exact = levels->producer().input(0);
+      skip(node, exact);
+      edit_.reroute(levels, exact, [](const ir::Node&, size_t) { return false; });
+      leave_with_parameters(levels->producer());
+    }
+  }
+
+  void skip(ir::Node& node, Tensor replacement) {
+    edit_.reroute(node.output(), replacement);
+    leave_with_parameters(node);
+  }
+
+  void leave_with_parameters(ir::Node& node) {
+    leftovers_.push_back(&node);
+    for (const Tensor parameter : node.inputs()) {
+      if (parameter && parameter->producer().cell) leftovers_.push_back(&parameter->producer());
+    }
+  }
+
+  /// Whether a softmax or a sigmoid lies between the head and this.
+  bool is_squashed(Tensor x) const {
+    const Tensor scores = head_.product.output;
+    const auto snapshot = ir::snapshot(*graph_.operator->(), {scores}, {x}, {});
+    const std::shared_ptr<ir::Graph> lowered = lower(*snapshot, {scores->facts()}).graph;
+    return std::ranges::any_of(
+        lowered->nodes(), [](const ir::Node* node) { return node->is(ops::softmax_op) || node->is(ops::sigmoid_op); });
   }
 
   /// Exporters flatten the result of a convolution to a shape that spells out the number of classes.

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "nn/cross_entropy.h"
+#include "nn/qdq.h"
 #include "nn/regularization.h"
 #include "ops/control_flow.h"
 #include "ops/shape.h"
@@ -59,6 +60,7 @@ struct Pairs {
 };
 
 Pairs pair_up(const Operand& labels, Tensor predictions) {
+  predictions = dequantized(predictions);
   const Tensor mask = mask_of(predictions);
   predictions = to_tensor(graph_of(predictions), predictions, loss_dtype(predictions));
   // [n] against [n, 1] would broadcast to [n, n] and train to the mean.
@@ -179,7 +181,8 @@ Tensor accuracy(Tensor classes, Tensor scores, int64_t axis, std::optional<int64
 
 Tensor binary_accuracy(Tensor labels, Tensor predictions) {
   const Pairs pairs = pair_up(labels, predictions);
-  const Tensor logits = logits_of(pairs.predictions, final_activation_of(predictions), Activation::sigmoid);
+  const Tensor logits =
+      logits_of(pairs.predictions, final_activation_of(dequantized(predictions)), Activation::sigmoid);
   return reduce(cast(equal(logits > 0, pairs.labels > 0.5), DType::float32), pairs.counted, Reduction::mean);
 }
 
@@ -203,13 +206,14 @@ Tensor huber(const Operand& labels, Tensor predictions, double delta, Reduction 
 
 Tensor sigmoid_cross_entropy(const Operand& labels, Tensor logits, Reduction reduction) {
   const Pairs pairs = pair_up(labels, logits);
-  logits = logits_of(pairs.predictions, final_activation_of(logits), Activation::sigmoid);
+  logits = logits_of(pairs.predictions, final_activation_of(dequantized(logits)), Activation::sigmoid);
   return reduce(softplus(logits) - probabilities(pairs.labels) * logits, pairs.counted, reduction);
 }
 
 Tensor softmax_cross_entropy(const Operand& labels, Tensor logits, const CrossEntropyOptions& options) {
   if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1))
     fail("label_smoothing must be from 0 to 1, got {}", options.label_smoothing);
+  logits = dequantized(logits);
   ir::Graph& graph = graph_of(logits);
   const DType dtype = loss_dtype(logits);
   const bool are_floats = is_float(labels.literal() ? labels.literal().dtype() : labels.tensor().dtype());
