@@ -24,8 +24,6 @@ std::vector<Feeds> load_calibration(const Graph& graph, const ConvertArguments& 
 
 /// Saves the smaller model, which is checked on the first batch if there is one.
 void convert_smaller(Graph graph, const std::string& precision, const ConvertArguments& arguments, Feeds feeds) {
-  if (destination_of(arguments.output, arguments.saving.format).format == "tflite")
-    print_note("a .tflite file gets the rounded weights as floats, and so is no smaller");
   const NamedTensors outputs = choose_outputs(graph, arguments.fetches);
   for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
   for (const auto& [name, output] : outputs) graph.set_output(name, output);

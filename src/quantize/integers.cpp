@@ -85,9 +85,25 @@ struct Placement {
   /// For all their readers. Any other input of a product is rounded for that product alone.
   std::unordered_map<Tensor, Point> results;
   ir::Nodes products;
+  /// The results of the last dense layers, which only some runtimes have to round.
+  std::unordered_set<Tensor> heads;
 
   Tensor measured(Tensor x) const { return results.contains(x) ? results.at(x).measured : x; }
 };
+
+std::unordered_set<Tensor> find_heads(const ir::Nodes& products) {
+  ir::Nodes sources;
+  for (const ir::Node* product : products) sources.push_back(&product->input(0)->producer());
+  sources = ir::ancestors(sources);
+  const std::unordered_set<const ir::Node*> inner(sources.begin(), sources.end());
+  std::unordered_set<Tensor> heads;
+  for (const ir::Node* product : products) {
+    if (!product->is(matmul_op) || product->output().rank() != 2 || inner.contains(product)) continue;
+    const ir::Node* sum = bias_after(*product);
+    heads.insert(after_clamping((sum ? sum : product)->output()));
+  }
+  return heads;
+}
 
 /// A convolution has an integer kernel only if its result is rounded, and a matrix product needs no such thing. The ops
 /// between one and the next product stay on integers too, where they can.
@@ -120,10 +136,16 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
     const ir::Node& owner = *results.at(result).owner;
     if (owner.is(conv_op) || needed.contains(result)) {
       needed.insert(owner.inputs().begin(), owner.inputs().end());
+      // Parts that are rounded to the grid of the whole are only copied.
+      for (const Tensor part : owner.is(concatenate_op) ? owner.inputs() : Tensors()) {
+        if (only_reader(part) == &owner && placement.measured(part) == part)
+          results.at(part).measured = placement.measured(result);
+      }
     } else {
       results.erase(result);
     }
   }
+  placement.heads = find_heads(placement.products);
   return placement;
 }
 
@@ -135,6 +157,8 @@ int input_axis(const ir::Node& product) {
 
 struct Calibration {
   std::unordered_map<Tensor, Grid> grids;
+  /// Of the heads. These cut nothing off, since the largest scores matter most.
+  std::unordered_map<Tensor, Grid> ranges;
   /// Of the input of each product.
   std::unordered_map<const ir::Node*, ChannelMeans> means;
 };
@@ -163,6 +187,7 @@ class IntegerCopy {
     }
     const auto point = node.output_count() == 1 ? placement_.results.find(node.output()) : placement_.results.end();
     if (point != placement_.results.end()) copy_.set(node.output(), rounded(*point->second.owner, node.output()));
+    if (node.output_count() == 1 && placement_.heads.contains(node.output())) mark_range(node.output());
   }
 
  private:
@@ -192,6 +217,14 @@ class IntegerCopy {
     const Tensor scale = constant(copy_.graph(), Array::scalar(grid.scale));
     const Tensor zero_point = constant(copy_.graph(), Array::scalar(grid.zero_point));
     return result = copy_.gated(owner, copy_[x], quantize_dequantize(copy_[x], scale, zero_point));
+  }
+
+  /// A layer that is last only because later ones are kept has no range.
+  void mark_range(Tensor x) {
+    const auto range = calibration_.ranges.find(x);
+    if (range == calibration_.ranges.end()) return;
+    copy_.set(x, quantizable(copy_[x], constant(copy_.graph(), Array::scalar(range->second.scale)),
+                             constant(copy_.graph(), Array::scalar(range->second.zero_point))));
   }
 
   /// Only the rows that are picked become floats.
@@ -308,7 +341,8 @@ class Integers final : public Scheme {
   void calibrate(const std::vector<Batch>& batches) {
     const Placement placement = place_roundings(nodes_, [](const ir::Node&) { return false; });
     std::unordered_map<Tensor, Distribution> distributions;
-    for (const auto& [result, point] : placement.results) distributions[point.measured];
+    for (const auto& [result, point] : placement.results) distributions[result];
+    for (const Tensor head : placement.heads) distributions[head];
     for (const ir::Node* product : placement.products) distributions[product->input(0)];
     Tensors tensors;
     for (const ir::Node* node : nodes_) {
@@ -323,6 +357,7 @@ class Integers final : public Scheme {
     observe(network_, tensors, batches,
             [&](Tensor x, const Array& values) { distributions[x].add_to_histogram(values); });
     for (const auto& [tensor, distribution] : distributions) calibration_.grids[tensor] = distribution.best_grid();
+    for (const Tensor head : placement.heads) calibration_.ranges[head] = distributions[head].whole_grid();
 
     observe(network_, tensors, batches, [&](Tensor x, const Array& values) {
       for (const ir::Node* reader : std::set(x->users().begin(), x->users().end())) {

@@ -45,6 +45,11 @@ Grid best_block_grid(std::span<const float> block) {
   return best;
 }
 
+Grid grid_between(double low, double high) {
+  const float scale = std::max(static_cast<float>((high - low) / kSteps), kLeastScale);
+  return {scale, static_cast<uint8_t>(std::rint(-low / scale))};
+}
+
 void set_nibble(std::vector<uint8_t>& bytes, int64_t position, unsigned value) {
   bytes[position / 2] |= value << (position % 2 * 4);
 }
@@ -142,9 +147,10 @@ Grid Distribution::best_grid() const {
     improve(high, high_);
     improve(low, low_);
   }
-  const float scale = std::max(static_cast<float>((high - low) / kSteps), kLeastScale);
-  return {scale, static_cast<uint8_t>(std::rint(-low / scale))};
+  return grid_between(low, high);
 }
+
+Grid Distribution::whole_grid() const { return high_ == low_ ? Grid{1, 0} : grid_between(low_, high_); }
 
 void ChannelMeans::add(const Array& values, int axis, Grid grid) {
   if (values.size() == 0) return;

@@ -33,6 +33,8 @@ class Distribution {
 
   /// The grid with the least squared error, which gives up rare values at either end for finer steps.
   Grid best_grid() const;
+  /// The one that spans all values.
+  Grid whole_grid() const;
 
  private:
   double squared_error(double low, double high) const;

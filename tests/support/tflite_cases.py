@@ -264,7 +264,7 @@ def zeros(*shape, dtype="float32"):
     return np.zeros(shape, dtype)
 
 
-def lstm(coupled=False, peepholes=False, projects=False, **options):
+def lstm_weights(coupled=False, peepholes=False, projects=False, prefix=""):
     units, size = 4, 3 if projects else 4
     runs = {
         "w": [(units, 2)] * 4,
@@ -273,18 +273,53 @@ def lstm(coupled=False, peepholes=False, projects=False, **options):
         "b": [(units,)] * 4,
     }
     weights = {
-        f"{kind}{i}": None if shape is None or (coupled and i == 0) else r.floats(shape)
+        f"{prefix}{kind}{i}": None if shape is None or (coupled and i == 0) else r.floats(shape)
         for kind, shapes in runs.items()
         for i, shape in enumerate(shapes)
     }
     weights |= {
-        "projection": r.floats([size, units]) if projects else None,
-        "shift": r.floats([size]) if projects else None,
+        f"{prefix}projection": r.floats([size, units]) if projects else None,
+        f"{prefix}shift": r.floats([size]) if projects else None,
     }
-    state = {"hidden": zeros(5, size), "memory": zeros(5, units)}
-    options = table("UnidirectionalSequenceLSTMOptions", **{"fusedActivationFunction": 4} | options)
-    inputs = {"x": r.floats([5, 5, 2])} | weights | state
-    return "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, {"y": zeros(5, 5, size)}, options, weights, state
+    return weights, {f"{prefix}hidden": zeros(5, size), f"{prefix}memory": zeros(5, units)}
+
+
+def lstm(coupled=False, peepholes=False, projects=False, steps=(5,), **options):
+    weights, state = lstm_weights(coupled, peepholes, projects)
+    op, kind = ("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM") if steps else ("LSTM", "LSTM")
+    options = table(f"{kind}Options", **{"fusedActivationFunction": 4} | options)
+    inputs = {"x": r.floats([5, *steps, 2])} | weights | state
+    return op, inputs, {"y": zeros(5, *steps, 3 if projects else 4)}, options, weights, state
+
+
+def rnn_weights(prefix=""):
+    weights = {f"{prefix}{key}": r.floats(shape, -1, 1) for key, shape in {"w": [4, 2], "r": [4, 4], "b": [4]}.items()}
+    return weights, {f"{prefix}hidden": zeros(5, 4)}
+
+
+def rnn(steps=(), **options):
+    weights, state = rnn_weights()
+    op, kind = ("UNIDIRECTIONAL_SEQUENCE_RNN", "SequenceRNNOptions") if steps else ("RNN", "RNNOptions")
+    inputs = {"x": r.floats([5, *steps, 2])} | weights | state
+    return op, inputs, {"y": zeros(5, *steps, 4)}, table(kind, **options), weights, state
+
+
+def bidirectional(cell, second=False, links=False, **options):
+    """The second sequence goes to both directions if there are links, and else to the backward one."""
+    make = rnn_weights if cell == "RNN" else functools.partial(lstm_weights, peepholes=True)
+    (ahead, ahead_state), (back, back_state) = make(prefix="ahead_"), make(prefix="back_")
+    operands = ahead | ahead_state | back | back_state if cell == "RNN" else ahead | back | ahead_state | back_state
+    more = {f"link{i}": r.floats([4, 2]) if links else None for i in range(2 if cell == "RNN" else 8)}
+    inputs = {"x": r.floats([5, 5, 2])} | operands | {"second": r.floats([5, 5, 2]) if second else None} | more
+    outputs = {"y": zeros(5, 5, 8)} if options.get("mergeOutputs") else {"y": zeros(5, 5, 4), "z": zeros(5, 5, 4)}
+    options = table(f"BidirectionalSequence{cell}Options", fusedActivationFunction=4, **options)
+    return f"BIDIRECTIONAL_SEQUENCE_{cell}", inputs, outputs, options, ahead | back | more, ahead_state | back_state
+
+
+def svdf(rank, has_bias, **options):
+    weights = {"features": r.floats([6, 3]), "time": r.floats([6, 4]), "b": r.floats([6 // rank]) if has_bias else None}
+    inputs = {"x": r.floats([2, 3])} | weights | {"memory": zeros(2, 24)}
+    return "SVDF", inputs, {"y": zeros(2, 6 // rank)}, table("SVDFOptions", rank=rank, **options), weights, ["memory"]
 
 
 def detector(**options):
@@ -317,6 +352,18 @@ BY_HAND = {
     "lstm": lstm(cellClip=0.5),
     "time-major lstm": lstm(timeMajor=True, peepholes=True, fusedActivationFunction=3),
     "coupled lstm": lstm(coupled=True, peepholes=True, projects=True, projClip=0.8),
+    "lstm step": lstm(steps=(), peepholes=True),
+    "rnn step": rnn(fusedActivationFunction=1),
+    "rnn": rnn([3], fusedActivationFunction=4),
+    "time-major rnn": rnn([5], timeMajor=True),
+    "bidirectional rnn": bidirectional("RNN", mergeOutputs=True),
+    "stacked bidirectional rnn": bidirectional("RNN", second=True, timeMajor=True),
+    "linked bidirectional rnn": bidirectional("RNN", second=True, links=True),
+    "bidirectional lstm": bidirectional("LSTM", mergeOutputs=True, cellClip=0.7),
+    "stacked bidirectional lstm": bidirectional("LSTM", second=True, timeMajor=False),
+    "linked bidirectional lstm": bidirectional("LSTM", second=True, links=True),
+    "svdf": svdf(1, True, fusedActivationFunction=1),
+    "svdf of rank 2": svdf(2, False),
     "fast detection": detector(),
     "detection of several classes": detector(max_classes_per_detection=2),
     "regular detection": detector(use_regular_nms=True),

@@ -21,6 +21,7 @@ using Builder = flatbuffers::FlatBufferBuilder;
 using FieldKind = OptionField::Kind;
 
 constexpr uint32_t kSchemaVersion = 3;
+constexpr uint8_t kBlockDetails = 2;
 constexpr size_t kBufferAlignment = 16;
 /// Offsets have 31 bits. This leaves room for the tables.
 constexpr size_t kLargestFlatBuffer = (size_t{1} << 31) - (size_t{1} << 26);
@@ -146,6 +147,11 @@ class Decoder {
     Subgraph subgraph{word(source.name()), each(source.tensors(), [&](const fb::Tensor& x) { return decode(x); }),
                       integers(source.inputs()), integers(source.outputs()),
                       each(source.operators(), [&](const fb::Operator& op) { return decode(op); })};
+    for (size_t i = 0; i < subgraph.tensors.size(); ++i) {
+      const fb::Quantization* levels = source.tensors()->Get(i)->quantization();
+      if (levels && levels->details_kind() == kBlockDetails && levels->details())
+        decode_blocks(table_of(levels->details()), subgraph, subgraph.tensors[i]);
+    }
     const auto check_all = [&](const Shape& indices, bool may_omit = false) {
       for (const int64_t index : indices) {
         if (!may_omit || index != kNoTensor) checked(index, subgraph.tensors.size(), "tensor");
@@ -192,7 +198,7 @@ class Decoder {
   }
 
   void decode(const fb::Quantization& source, TensorInfo& tensor) {
-    if (source.details_kind() != 0) tensor.obstacle = "block-wise and custom quantisation are not supported";
+    if (source.details_kind() != 0) tensor.obstacle = "this kind of quantisation is not supported";
     Quantization found{elements_at<float, float>(place_of(source.scales())), integers(source.zero_points()),
                        source.axis()};
     // Old converters leave scales on floats, and zeros on plain integers.
@@ -210,6 +216,31 @@ class Decoder {
     tensor.places.zero_points = has_each ? place_of(source.zero_points()->Data()) : 0;
     found.zero_points.resize(count, found.zero_points.empty() ? 0 : int64_t{found.zero_points[0]});
     tensor.quantization = std::move(found);
+  }
+
+  /// The slots are the tensor of scales, that of zero points, and the size of a block along the last axis. Only
+  /// symmetric weights with float16 scales lose their obstacle.
+  void decode_blocks(const Table& details, const Subgraph& subgraph, TensorInfo& tensor) {
+    const auto field = [&](size_t slot) {
+      const size_t place = place_of(details.GetAddressOf(slot_offset(slot)));
+      return place == 0 ? 0 : scalar_at<int32_t>(place);
+    };
+    const TensorInfo& scales = subgraph.tensors[checked(field(0), subgraph.tensors.size(), "tensor")];
+    const int64_t block = field(2);
+    const bool has_levels = tensor.dtype == DType::int4 || tensor.dtype == DType::int8 || tensor.dtype == DType::int2;
+    if (field(1) > 0 || !has_levels || scales.dtype != DType::float16 || model_.buffers[tensor.buffer].empty()) return;
+    const std::string_view bytes = model_.buffers[scales.buffer];
+    const int64_t count = element_count(scales.shape);
+    if (block < 1 || tensor.shape.empty() || tensor.shape.back() % block != 0 || count > std::ssize(bytes) / 2 ||
+        element_count(tensor.shape) / block != count)
+      damaged("the scales of the tensor {} do not fit it", quote(tensor.name));
+    spend(count * (sizeof(float) + sizeof(int64_t)));
+    Array halves = Array::empty(DType::float16, {count});
+    std::copy_n(bytes.data(), halves.bytes(), static_cast<char*>(halves.mutable_data()));
+    const Array floats = halves.cast(DType::float32);
+    tensor.quantization = {{floats.values<float>().begin(), floats.values<float>().end()}, Shape(count, 0), 0, block};
+    tensor.places.scales = place_of(bytes.data());
+    tensor.obstacle.clear();
   }
 
   Operator decode(const fb::Operator& source) {
@@ -245,7 +276,7 @@ class Decoder {
     const auto target = [&] { return place == 0 ? 0 : place + scalar_at<uint32_t>(place); };
     const auto value = [&]<class T>(T fallback) { return place == 0 ? fallback : scalar_at<T>(place); };
     switch (field.kind) {
-      case FieldKind::flag: return value(uint8_t{0}) != 0;
+      case FieldKind::flag: return value(static_cast<uint8_t>(field.fallback)) != 0;
       case FieldKind::byte: return int64_t{value(int8_t{0})};
       case FieldKind::integer: return int64_t{value(int32_t{field.fallback})};
       case FieldKind::wide_integer: return value(int64_t{0});
@@ -359,8 +390,15 @@ class Encoder {
     std::ranges::replace(sizes, -1, 1);
     const auto shape = integers(sizes);
     const auto signature = sizes == tensor.shape ? 0 : integers(tensor.shape);
+    const auto quantization = tensor.quantization ? encode(tensor.quantization) : 0;
     return fb::CreateTensor(builder_, shape, code_of(tensor.dtype), tensor.buffer, builder_.CreateString(tensor.name),
-                            0, false, 0, signature, true);
+                            quantization, false, 0, signature, true);
+  }
+
+  Offset<fb::Quantization> encode(const Quantization& levels) {
+    const auto scales = builder_.CreateVector(levels.scales);
+    const auto zero_points = builder_.CreateVector(levels.zero_points);
+    return fb::CreateQuantization(builder_, 0, 0, scales, zero_points, 0, 0, static_cast<int32_t>(levels.axis));
   }
 
   Offset<fb::Operator> encode(const Operator& op) {

@@ -15,6 +15,8 @@ struct Quantization {
   std::vector<float> scales = {};
   Shape zero_points = {};
   int64_t axis = 0;
+  /// If it is above 0, each run of so many elements has its own instead, and the scales are float16 in the file.
+  int64_t block = 0;
 
   explicit operator bool() const { return !scales.empty(); }
   bool operator==(const Quantization&) const = default;
@@ -105,7 +107,7 @@ bool has_identifier(std::string_view head);
 
 /// Checks every offset and index, but for those of subgraphs in options.
 Model decode_model(std::string_view file);
-/// Of built-in ops and plain tensors, with no quantisation or sparsity.
+/// Of built-in ops and plain tensors, with no blocks or sparsity.
 std::string encode_model(const Model& model);
 
 /// The same file with more buffers. A new root goes before the old tables, so fields that regraft does not know stay.

@@ -346,13 +346,14 @@ class SubgraphReader {
     }
     // The op changes these in place. The node gives their new values after its own results.
     Shape states;
-    for (size_t slot = 0; is("UNIDIRECTIONAL_SEQUENCE_LSTM") && op.outputs.size() == 1 && slot < op.inputs.size();
-         ++slot) {
-      if ((slot != kLstmHidden && slot != kLstmMemory) || op.inputs[slot] == kNoTensor) continue;
+    for (const size_t slot : op.is_custom ? std::vector<size_t>() : state_inputs(op.op)) {
+      if (slot >= op.inputs.size() || op.inputs[slot] == kNoTensor) break;
+      // The converter gives a state to every fused sequence, though most layers are meant to start from zeros.
+      operation.attrs[kStateful] = !op.options.contains("time_major");
       const TensorInfo& state = source_.tensors[states.emplace_back(op.inputs[slot])];
       results.emplace_back(state.name + "/next", Type{value_dtype(state)});
       if (!state.quantization) continue;
-      const std::string prefix = slot == kLstmHidden ? "hidden_" : "memory_";
+      const std::string prefix = state_prefix(slot);
       operation.attrs[prefix + "dtype"] = state.dtype;
       for (const auto& [name, value] : attributes_of(state.quantization)) operation.attrs[prefix + name] = value;
     }

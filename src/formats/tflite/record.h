@@ -21,9 +21,20 @@ inline constexpr std::string_view kDequantizedSuffix = "/dequantized";
 
 inline constexpr const char* kFusedActivation = "fused_activation_function";
 
-// The inputs of an LSTM that hold its state.
-inline constexpr size_t kLstmHidden = 18;
-inline constexpr size_t kLstmMemory = 19;
+/// An attribute of an op with a state: whether a run stores its new value.
+inline constexpr const char* kStateful = "stateful";
+
+/// The inputs that an op changes in place.
+inline std::vector<size_t> state_inputs(std::string_view op) {
+  if (op == "LSTM" || op == "UNIDIRECTIONAL_SEQUENCE_LSTM") return {18, 19};
+  if (op == "RNN" || op == "UNIDIRECTIONAL_SEQUENCE_RNN" || op == "SVDF") return {4};
+  if (op == "BIDIRECTIONAL_SEQUENCE_RNN") return {4, 8};
+  if (op == "BIDIRECTIONAL_SEQUENCE_LSTM") return {35, 36, 37, 38};
+  return {};
+}
+
+/// Starts the attributes that give the quantisation of such an input.
+inline std::string state_prefix(size_t input) { return "state_" + std::to_string(input) + "_"; }
 
 struct Record;
 

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "array/narrow_dtypes.h"
 #include "array/packed_integers.h"
 #include "base/limits.h"
 #include "ops/builder.h"
@@ -66,8 +65,9 @@ template <class Visit>
 void for_each_level(const TensorInfo& tensor, Visit visit) {
   const auto channels = std::ssize(tensor.quantization.scales);
   const int64_t count = element_count(tensor.shape);
-  const int64_t run =
-      channels == 1 ? count : element_count({tensor.shape.begin() + tensor.quantization.axis + 1, tensor.shape.end()});
+  int64_t run = channels == 1 ? count : tensor.quantization.block;
+  if (run == 0 && count > 0)
+    run = element_count({tensor.shape.begin() + tensor.quantization.axis + 1, tensor.shape.end()});
   for (int64_t first = 0; first < count; first += run) {
     const int64_t channel = first / run % channels;
     for (int64_t i = first; i < first + run; ++i) visit(i, channel);
@@ -86,10 +86,11 @@ Array elements_in(std::string_view bytes, DType dtype, const Shape& shape) {
   return is_storage_integer(dtype) ? from_bit_stream(raw, dtype, shape) : raw.cast(dtype).reshaped(shape);
 }
 
-/// A symmetric tensor leaves out the lowest level, as the kernels need.
+/// Symmetric bytes leave out the lowest level, as some kernels need.
 FiniteRange levels_of(const TensorInfo& tensor) {
   FiniteRange range = limits_of(tensor.dtype);
-  if (range.lowest < 0 && std::ranges::all_of(tensor.quantization.zero_points, [](int64_t zero) { return zero == 0; }))
+  if (range.lowest < 0 && tensor.quantization.block == 0 &&
+      std::ranges::all_of(tensor.quantization.zero_points, [](int64_t zero) { return zero == 0; }))
     range.lowest = -range.highest;
   return range;
 }
@@ -130,36 +131,42 @@ Array sparsity_mask(const TensorInfo& tensor) {
   return mask;
 }
 
-Quantization fitted_quantization(const TensorInfo& tensor, const Array& value) {
-  Quantization fitted = tensor.quantization;
-  std::vector<FiniteRange> spans(fitted.scales.size(), {0, 0});
+std::vector<FiniteRange> spans_of_channels(const TensorInfo& tensor, const Array& value) {
+  std::vector<FiniteRange> spans(tensor.quantization.scales.size(), {0, 0});
   const std::span<const float> numbers = value.values<float>();
   for_each_level(tensor, [&](int64_t i, int64_t channel) {
     spans[channel] = {std::min<double>(spans[channel].lowest, numbers[i]),
                       std::max<double>(spans[channel].highest, numbers[i])};
   });
+  return spans;
+}
+
+Quantization fitted_quantization(const TensorInfo& tensor, const Array& value) {
+  Quantization fitted = tensor.quantization;
+  const std::vector<FiniteRange> spans = spans_of_channels(tensor, value);
   const auto [lowest, highest] = levels_of(tensor);
   for (size_t channel = 0; channel < spans.size(); ++channel) {
     const auto [low, high] = spans[channel];
     float& scale = fitted.scales[channel];
     int64_t& zero = fitted.zero_points[channel];
     if (low >= (lowest - 0.5 - zero) * scale && high <= (highest + 0.5 - zero) * scale) continue;
-    const bool is_symmetric = lowest == -highest;
+    const bool is_symmetric = lowest == -highest || fitted.block > 0;
     scale = static_cast<float>(is_symmetric ? std::max(-low, high) / highest : (high - low) / (highest - lowest));
     if (!is_symmetric) zero = std::llround(lowest - low / scale);
+    if (fitted.block > 0) scale = Array::scalar(scale).cast(DType::float16).cast(DType::float32).values<float>()[0];
   }
   return fitted;
 }
 
-std::string encode_value(const TensorInfo& tensor, const Array& value) {
+std::string encode_value(const TensorInfo& tensor, const Array& value, Range range) {
   Array stored = value;
   if (const Quantization& levels = tensor.quantization) {
     stored = value.cast(DType::float64);
     const std::span<double> numbers = stored.mutable_values<double>();
-    const FiniteRange range = levels_of(tensor);
+    const FiniteRange limits = range == Range::whole ? limits_of(tensor.dtype) : levels_of(tensor);
     for_each_level(tensor, [&](int64_t i, int64_t channel) {
       const double level = levels.scales[channel] == 0 ? 0 : std::round(numbers[i] / levels.scales[channel]);
-      numbers[i] = std::clamp(level + levels.zero_points[channel], range.lowest, range.highest);
+      numbers[i] = std::clamp(level + levels.zero_points[channel], limits.lowest, limits.highest);
     });
   }
   stored = stored.cast(tensor.dtype);

@@ -55,10 +55,17 @@ std::optional<ir::Nodes> leaves_if_unedited(const ir::Graph& graph, const Tflite
 
 /// The inputs of an op that are a filter, and the bias whose scale the runtime takes to follow that filter's.
 std::vector<std::pair<size_t, size_t>> filters_with_biases(const Operator& op) {
-  if (op.op == "UNIDIRECTIONAL_SEQUENCE_LSTM") return {{1, 12}, {2, 13}, {3, 14}, {4, 15}, {16, 17}};
+  if (op.op == "UNIDIRECTIONAL_SEQUENCE_LSTM" || op.op == "LSTM") return {{1, 12}, {2, 13}, {3, 14}, {4, 15}, {16, 17}};
+  if (op.op == "SVDF") return {{2, 3}};
   if (op.op == "TRANSPOSE_CONV") return {{1, 3}};
   if (op.op == "CONV_2D" || op.op == "DEPTHWISE_CONV_2D" || op.op == "FULLY_CONNECTED") return {{1, 2}};
   return {};
+}
+
+void check_range(const ir::Node& leaf, const TensorInfo& tensor, const Array& value) {
+  const Array stored = tensor.quantization ? value : value.cast(tensor.dtype).cast(DType::float32);
+  if (!std::ranges::all_of(stored.values<float>(), [](float number) { return std::isfinite(number); }))
+    fail("{} has values that {} cannot hold", quote(leaf.output()->name()), tensor.dtype);
 }
 
 class Updater {
@@ -127,12 +134,6 @@ class Updater {
     }
   }
 
-  static void check_range(const ir::Node& leaf, const TensorInfo& tensor, const Array& value) {
-    const Array stored = tensor.quantization ? value : value.cast(tensor.dtype).cast(DType::float32);
-    if (!std::ranges::all_of(stored.values<float>(), [](float number) { return std::isfinite(number); }))
-      fail("{} has values that {} cannot hold", quote(leaf.output()->name()), tensor.dtype);
-  }
-
   void follow_scales(const TensorInfo& filter, const TensorInfo& bias) {
     const auto found = changes_.find(representative(filter));
     const std::vector<float>& before = filter.quantization.scales;
@@ -162,10 +163,11 @@ class Updater {
         std::erase_if(copies, [&](const TensorInfo* other) { return !hold_the_same(*other, tensor); }) > 0;
     std::string encoded = encode_value(change.tensor, change.value);
     const Quantization& levels = change.tensor.quantization;
+    const Array scales = Array(levels.scales).cast(levels.block > 0 ? DType::float16 : DType::float32);
     const auto buffer = static_cast<uint32_t>(model_.buffers.size() + added_.size());
     for (const TensorInfo* copy : copies) {
       if (moves) overwrite(copy->places.buffer, std::span(&buffer, 1));
-      if (levels) overwrite<float>(copy->places.scales, levels.scales);
+      if (levels) overwrite<char>(copy->places.scales, {static_cast<const char*>(scales.data()), scales.bytes()});
       if (levels.zero_points == tensor.quantization.zero_points) continue;
       if (copy->places.zero_points == 0)
         unsupported("the file has no room for new zero points of {}", quote(copy->name));
@@ -192,6 +194,23 @@ class Updater {
 };
 
 }  // namespace
+
+bool round_as_stored(ir::Graph& graph) {
+  bool has_any = false;
+  for (ir::Node* leaf : graph.nodes()) {
+    if (!leaf->cell || leaf->role == ir::Role::state || !record_of(*leaf) || !record_of(*leaf)->tensor) continue;
+    TensorInfo tensor = *record_of(*leaf)->tensor;
+    const Array value = leaf->cell->read();
+    if (value.dtype() != DType::float32 || size_of(tensor.dtype) >= 4 || value.shape() != tensor.shape) continue;
+    check_range(*leaf, tensor, value);
+    tensor.sparsity.reset();
+    if (tensor.quantization) tensor.quantization = fitted_quantization(tensor, value);
+    leaf->cell = std::make_shared<Cell>(decode_value(tensor, encode_value(tensor, value)));
+    has_any = true;
+  }
+  graph.invalidate_facts();
+  return has_any;
+}
 
 std::optional<std::string> updated_file(const ir::Graph& graph) {
   if (graph.outputs.empty() || !record_of(graph.outputs[0].second->producer())) return std::nullopt;

@@ -1,20 +1,21 @@
 #include "formats/tflite/write.h"
 
 #include <algorithm>
-#include <deque>
 #include <unordered_map>
 
 #include "formats/export.h"
-#include "formats/names.h"
 #include "formats/raise.h"
 #include "formats/selection.h"
 #include "formats/tflite/codes.h"
+#include "formats/tflite/integer_kernels.h"
 #include "formats/tflite/raise/raise.h"
 #include "formats/tflite/raise/raised.h"
 #include "formats/tflite/update.h"
 #include "ir/copy.h"
 #include "ir/order.h"
 #include "ir/queries.h"
+#include "nn/qdq.h"
+#include "nn/quantization.h"
 #include "ops/control_flow.h"
 #include "passes/lower.h"
 #include "regraft/named.h"
@@ -25,33 +26,12 @@ namespace {
 /// Writes a raised graph, or one of its regions, as a subgraph.
 class SubgraphWriter {
  public:
-  /// What the subgraphs share.
-  struct File {
-    Model model = {.buffers = {{}}};
-    /// The buffers view these.
-    std::deque<Array> arrays = {};
-    std::unordered_map<std::string_view, size_t> buffers = {};
-    NameSet names = {};
-  };
-
-  SubgraphWriter(File& file, const std::string& name) : file_(file), index_(std::ssize(file.model.subgraphs)) {
+  SubgraphWriter(ModelBuilder& file, const std::string& name) : file_(file), index_(std::ssize(file.model.subgraphs)) {
     file.model.subgraphs.push_back({.name = name});
   }
 
-  Signature write_main(const ir::Graph& graph, const NamedTensors& inputs, const NamedTensors& outputs) {
-    for (const NamedTensors* interface : {&inputs, &outputs}) {
-      for (const auto& [name, tensor] : *interface) file_.names.claim(name);
-    }
-    Signature signature{"serving_default"};
-    const Shape arguments = add_inputs(graph.parameters());
-    const Shape results = write_nodes(graph, arguments);
-    for (size_t i = 0; i < inputs.size(); ++i) signature.inputs.emplace_back(inputs[i].first, arguments[i]);
-    for (size_t i = 0; i < outputs.size(); ++i)
-      signature.outputs.emplace_back(outputs[i].first, add_output(results[i]));
-    for (const NamedIndices* interface : {&signature.inputs, &signature.outputs}) {
-      for (const auto& [name, index] : *interface) subgraph().tensors[index].name = name;
-    }
-    return signature;
+  void write(const ir::Graph& graph) {
+    for (const int64_t result : write_nodes(graph, add_inputs(graph.parameters()))) add_output(result);
   }
 
  private:
@@ -70,27 +50,19 @@ class SubgraphWriter {
     return add_tensor({name, type.dtype, shape});
   }
 
-  int64_t add_tensor(TensorInfo tensor) {
-    tensor.name = file_.names.claim_like(tensor.name);
-    subgraph().tensors.push_back(std::move(tensor));
-    return std::ssize(subgraph().tensors) - 1;
-  }
+  int64_t add_tensor(TensorInfo tensor) { return file_.add_tensor(subgraph(), std::move(tensor)); }
 
   int64_t add_constant(const Array& value, const std::string& name = "constant") {
     if (is_storage(value.dtype())) unsupported("weights of {} cannot be written for TFLite", value.dtype());
     const int64_t index = add_tensor(Type::of(value), name);
-    if (value.size() == 0) return index;
-    const std::string_view bytes(static_cast<const char*>(file_.arrays.emplace_back(value).data()), value.bytes());
-    const auto [entry, is_new] = file_.buffers.emplace(bytes, file_.model.buffers.size());
-    if (is_new) file_.model.buffers.push_back(bytes);
-    subgraph().tensors[index].buffer = entry->second;
+    subgraph().tensors[index].buffer = file_.add_buffer(value);
     return index;
   }
 
   /// A new tensor of the same type.
   int64_t add_like(int64_t index, const std::string& name) {
     const TensorInfo& tensor = subgraph().tensors[index];
-    return add_tensor({name, tensor.dtype, tensor.shape});
+    return add_tensor({name, tensor.dtype, tensor.shape, 0, tensor.quantization});
   }
 
   void add_operator(Operator op) const { subgraph().operators.push_back(std::move(op)); }
@@ -162,6 +134,11 @@ class SubgraphWriter {
       options.erase(kVersion);
       add_operator({node.op, indices_of(node.inputs()), add_results(node), options,
                     static_cast<int>(ir::attribute_or(node, kVersion, int64_t{1}))});
+      if (node.attrs.contains(kScale)) {
+        const int64_t levels = indices_.at(node.op == "QUANTIZE" ? node.output() : node.input(0));
+        subgraph().tensors[levels].quantization = {{static_cast<float>(ir::attribute_or(node, kScale, 1.0))},
+                                                   {ir::attribute_or(node, kZeroPoint, int64_t{0})}};
+      }
     } else {
       unsupported("the op {} cannot be written for TFLite", node.op);
     }
@@ -169,8 +146,7 @@ class SubgraphWriter {
 
   int64_t write_branch(const ir::Graph& region, const std::string& name) const {
     SubgraphWriter branch(file_, name);
-    for (const int64_t result : branch.write_nodes(region, branch.add_inputs(region.parameters())))
-      branch.add_output(result);
+    branch.write(region);
     return branch.index_;
   }
 
@@ -205,7 +181,7 @@ class SubgraphWriter {
         {"WHILE", inputs, outputs, {{"cond_subgraph_index", head.index_}, {"body_subgraph_index", body.index_}}});
   }
 
-  File& file_;
+  ModelBuilder& file_;
   int64_t index_;
   std::unordered_map<Tensor, int64_t> indices_;
 };
@@ -234,18 +210,47 @@ void keep_metadata(const ir::Graph& selected, Model& model) {
   model.archive = source.model().archive;
 }
 
+Signature name_interface(Subgraph& main, const ir::Graph& prepared) {
+  const auto named = [&](const NamedTensors& interface, const Shape& indices) {
+    NamedIndices entries;
+    for (size_t i = 0; i < indices.size(); ++i)
+      entries.emplace_back(main.tensors[indices[i]].name = interface[i].first, indices[i]);
+    return entries;
+  };
+  return {"serving_default", 0, named(prepared.inputs, main.inputs), named(prepared.outputs, main.outputs)};
+}
+
+bool has_few_bits(const ir::Node& node) {
+  const auto is_narrow = [](Tensor x) { return ops::is_level(x.dtype()) || x.dtype() == DType::float16; };
+  return node.is(ops::fake_quantize_op) || std::ranges::any_of(node.outputs(), is_narrow);
+}
+
 std::string file_of(const SaveRequest& request) {
   const std::shared_ptr<ir::Graph> selected = select_for_saving(request.graph, request.options);
   if (std::optional<std::string> updated = updated_file(*selected)) return *std::move(updated);
 
   const ExportTarget target{.keeps = [](const ir::Node&) { return false; }, .needs_ranks = true, .has_complex = false};
-  const std::shared_ptr<ir::Graph> prepared = prepare_export(request.graph, request.options, target);
+  SaveOptions options = request.options;
+  const bool had_few_bits = round_as_stored(*selected);
+  if (had_few_bits) {
+    options.scope.reset();
+    options.inputs.reset();
+    options.outputs = selected->outputs;
+  }
+  const std::shared_ptr<ir::Graph> prepared = prepare_export(had_few_bits ? *selected : request.graph, options, target);
+  ModelBuilder file;
   std::vector<Facts> facts;
+  std::vector<Quantization> grids;
   for (const NamedTensors* interface : {&prepared->inputs, &prepared->outputs}) {
     for (const auto& [name, tensor] : *interface) {
       if (tensor->type().is_list() || tensor.dtype() == DType::string)
         unsupported("{} is a {}, which cannot be written for TFLite; save as ONNX", quote(name), tensor->type());
-      if (interface == &prepared->inputs) facts.push_back(tensor->facts());
+      file.reserve_name(name);
+      if (interface != &prepared->inputs) continue;
+      facts.push_back(tensor->facts());
+      const Record* record = record_of(tensor->producer());
+      const bool has_grid = record && record->tensor && record->tensor->quantization.scales.size() == 1;
+      grids.push_back(has_grid ? record->tensor->quantization : Quantization());
     }
   }
   // Now that the state has become inputs, all that is stored is constant. Lowering it again folds what follows from
@@ -256,11 +261,14 @@ std::string file_of(const SaveRequest& request) {
   const std::shared_ptr<ir::Graph> snapshot =
       ir::snapshot(*prepared, values_of(prepared->inputs), values_of(prepared->outputs), {});
   const std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, {.label_for = &Tensor::name}).graph;
-  raise_to_builtins(*lowered);
+  const bool is_compact = had_few_bits || std::ranges::any_of(lowered->nodes(), [](const ir::Node* node) {
+                            return ir::holds_within(*node, has_few_bits);
+                          });
+  raise_to_builtins(*lowered, grids);
 
-  SubgraphWriter::File file;
-  const Signature signature = SubgraphWriter(file, "main").write_main(*lowered, prepared->inputs, prepared->outputs);
-  file.model.signatures = {signature};
+  SubgraphWriter(file, "main").write(*lowered);
+  if (is_compact) use_integer_kernels(file);
+  file.model.signatures = {name_interface(file.model.subgraphs[0], *prepared)};
   keep_metadata(*selected, file.model);
   return encode_model(file.model);
 }

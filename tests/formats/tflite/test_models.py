@@ -236,10 +236,32 @@ def test_a_fused_lstm_starts_each_run_from_its_state():
     assert "UNIDIRECTIONAL_SEQUENCE_LSTM" in tflite.ops_of(content)
     graph, runner, x = rg.load(content), tflite.interpreter(content).get_signature_runner(), r.floats([2, 5, 3])
     first, second = runner(x=x)["y"], runner(x=x)["y"]
-    carry = [rg.ops.assign(state, graph[f"{name}/next"]) for name, state in graph.state.items()]
     assert_close(graph.run("y", {"x": x}), first)
-    assert_close(graph.run(["y", *carry], {"x": x})[0], first)
+    graph.set_attr(*graph.select("UNIDIRECTIONAL_SEQUENCE_LSTM"), "stateful", True)
+    assert_close(graph.run("y", {"x": x}), first)
     assert_close(graph.run("y", {"x": x}), second)
+
+
+def test_weights_in_blocks_run_and_are_saved_in_place():
+    levels, scales, x = r.ints([8, 64], -8, 7), r.floats([8, 2], 0.1, 1).astype("float16"), r.floats([3, 64])
+    operands = {"x": x, "w": np.zeros((8, 64), "int8"), "scales": scales}
+    source = unpack(one_op("FULLY_CONNECTED", operands, {"y": x[:, :8]}, None, ["w", "scales"]))
+    source.subgraphs[0].operators[0].inputs = [0, 1, -1]
+    weights = source.subgraphs[0].tensors[1]
+    source.buffers[weights.buffer].data = ((levels[:, ::2] & 15) | (levels[:, 1::2] & 15) << 4).astype("uint8").ravel()
+    details = table("BlockwiseQuantization", scales=2, zeroPoints=-1, blockSize=32)
+    weights.type = schema.TensorType.INT4
+    weights.quantization = table("QuantizationParameters", detailsType=2, details=details)
+    graph = rg.load(content := pack(source))
+    assert_close(graph.run("y", {"x": x}), x @ (levels * np.float32(scales).repeat(32, 1)).astype("float32").T)
+    assert_near(interpret(content, {"x": x})["y"], graph.run("y", {"x": x}), 0.02)
+    graph.assign("w", graph["w"].value * 3)
+    saved = graph.to_bytes("tflite")
+    assert len(saved) == len(content)
+    assert_near(interpret(saved, {"x": x})["y"], graph.run("y", {"x": x}), 0.2)
+    details.blockSize = 16
+    with pytest.raises(rg.Error, match="scales of the tensor 'w' do not fit"):
+        rg.load(pack(source))
 
 
 def composite(index):

@@ -56,6 +56,22 @@ def test_what_the_converter_does_not_write_by_itself(name):
         assert_close(result[used], expected[key][used])
 
 
+@pytest.mark.parametrize("name", [name for name, case in BY_HAND.items() if len(case) == 6])
+def test_a_state_is_carried_from_call_to_call(name):
+    content = one_op(*BY_HAND[name])
+    graph, runtime = rg.load(content), tflite.interpreter(content)
+    runtime.allocate_tensors()
+    if "SEQUENCE" in BY_HAND[name][0]:
+        graph.set_attr(graph.node("y"), "stateful", True)
+    for _ in range(5):
+        feeds = {key: r.floats(tensor.shape) for key, tensor in graph.inputs.items()}
+        for each in runtime.get_input_details():
+            runtime.set_tensor(each["index"], feeds[each["name"]])
+        runtime.invoke()
+        for each, result in zip(runtime.get_output_details(), graph.run(list(graph.outputs), feeds), strict=True):
+            assert_close(result, runtime.get_tensor(each["index"]), 2e-4)
+
+
 def test_random_numbers_have_their_distributions():
     def draw(logits, size):
         samples = tf.random.categorical(logits, size[0])

@@ -1,4 +1,4 @@
-// Products, windows, norms, the LSTM and detection. Images have their channels last.
+// Products, windows, norms and detection. Images have their channels last.
 #include <cmath>
 #include <limits>
 
@@ -6,17 +6,11 @@
 #include "nn/all.h"
 #include "nn/detection.h"
 #include "nn/images.h"
-#include "nn/quantization.h"
 
 namespace regraft::tflite {
 namespace {
 
 using namespace ops;
-
-/// The weights are [outputs, inputs], and the bias may be null.
-Tensor affine(Tensor x, Tensor weights, Tensor bias) {
-  return add_bias(matrix_product(x, with_rank(weights, 2, "the weights"), {.transpose_b = true}), bias);
-}
 
 void expect_floats(const TfliteNode& n) {
   if (!is_float(n.input(0).dtype())) unsupported("its input is {}, but has no scale", n.input(0)->type());
@@ -119,65 +113,6 @@ Tensor response_normalization(const TfliteNode& n) {
   return local_response_norm(n.input(0), -1, size, n.number("bias"), n.number("alpha") * size, n.number("beta"));
 }
 
-/// A quantised LSTM keeps its state as levels between the steps.
-Tensor as_state(const TfliteNode& n, const std::string& prefix, Tensor x) {
-  if (!n.has(prefix + "scale")) return x;
-  const auto first = [&](const Array& values) { return take(constant(n.graph(), values.cast(DType::float32)), 0); };
-  const Tensor scale = first(Array(n.attr<std::vector<double>>(prefix + "scale")));
-  const Tensor zero_point = first(Array(n.attr<Shape>(prefix + "zero_point")));
-  return (cast_with_surrogate(quantize(x / scale, zero_point, n.attr<DType>(prefix + "dtype")), DType::float32) -
-          zero_point) *
-         scale;
-}
-
-/// Gives the sequence, and then the last hidden state and memory.
-Tensors sequence_lstm(const TfliteNode& n) {
-  // Each of these starts a run of inputs, for the input, forget, candidate and output gates. The candidate has no
-  // peephole.
-  constexpr size_t kInputWeights = 1;
-  constexpr size_t kRecurrentWeights = 5;
-  constexpr size_t kPeepholes = 9;
-  constexpr size_t kBiases = 12;
-  constexpr size_t kProjection = 16;
-  constexpr size_t kLayerNorms = 20;
-  if (n.optional_input(kLayerNorms + 1)) unsupported("an LSTM with layer normalisation is not supported");
-  if (n.flag("diagonal_recurrent_tensors")) unsupported("diagonal recurrent weights are not supported");
-
-  // Without an input gate, one minus the forget gate stands for it.
-  const bool is_coupled = !n.optional_input(kInputWeights);
-  const auto gate = [&](size_t first, size_t which) {
-    return which == 0 && is_coupled ? -n.input(first + 1) : n.input(first + which);
-  };
-  const auto joined = [&](size_t first) {
-    return concatenate({gate(first, 0), gate(first, 3), gate(first, 1), gate(first, 2)});
-  };
-  CellStep cell{.candidate = fused_activation(n, true), .memory_clip = n.number("cell_clip")};
-  if (n.optional_input(kPeepholes + 1))
-    cell.peepholes = {gate(kPeepholes, 0), gate(kPeepholes, 2), gate(kPeepholes, 1)};
-
-  const auto in_order = [&](Tensor x) { return n.flag("time_major") ? x : swapaxes(x, 0, 1); };
-  const Tensor x = in_order(with_rank(n.input(0), 3, "the sequence"));
-  const Tensor recurrent_weights = joined(kRecurrentWeights);
-  const auto step = [&](const Tensors& state, const Tensors& rows) -> Scanned {
-    const CellStep::Lstm next = cell.lstm(split(affine(state[0], recurrent_weights, rows[0]), 4, 1), state[1]);
-    Tensor hidden = next.hidden;
-    if (n.optional_input(kProjection)) {
-      hidden = affine(hidden, n.input(kProjection), n.optional_input(kProjection + 1));
-      if (const double bound = n.number("proj_clip"); bound > 0) hidden = clip(hidden, -bound, bound);
-    }
-    hidden = as_state(n, "hidden_", hidden);
-    return {{hidden, as_state(n, "memory_", next.memory)}, {hidden}};
-  };
-  const auto initial = [&](size_t input, Tensor size) {
-    return broadcast_to(reshape(n.input(input), {-1, size}), {dim_of(x, 1), size});
-  };
-  const Scanned result = scan(step,
-                              {initial(kLstmHidden, dim_of(recurrent_weights, 1)),
-                               initial(kLstmMemory, dim_of(n.input(kRecurrentWeights + 1), 0))},
-                              {affine(x, joined(kInputWeights), joined(kBiases))});
-  return {in_order(result.outputs[0]), result.state[0], result.state[1]};
-}
-
 constexpr double kNoScore = -std::numeric_limits<double>::infinity();
 
 /// The results are padded with zeros to the limit. Version 5 takes a softness, and gives the scores too.
@@ -263,17 +198,15 @@ constexpr Lowering kLayers[] = {
     {"RESIZE_NEAREST_NEIGHBOR", resize_image<Interpolation::nearest>},
     {"L2_NORMALIZATION", unary<l2_normalization>},
     {"LOCAL_RESPONSE_NORMALIZATION", response_normalization},
-    {"UNIDIRECTIONAL_SEQUENCE_LSTM",
-     sequence_lstm,
-     kAllInputs,
-     {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17},
-     {},
-     true},
     {"NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", suppress_boxes, kAllInputs, kNoInputs, "n_,n"},
     {"TFLite_Detection_PostProcess", detection_postprocess, kAllInputs, kNoInputs, "_n_,_n_,n_"},
 };
 
 }  // namespace
+
+Tensor affine(Tensor x, Tensor weights, Tensor bias) {
+  return add_bias(matrix_product(x, with_rank(weights, 2, "the weights"), {.transpose_b = true}), bias);
+}
 
 Lowerings layer_lowerings() { return kLayers; }
 

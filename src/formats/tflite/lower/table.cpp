@@ -87,7 +87,8 @@ DType TfliteNode::dtype() const {
 }
 
 const Lowering* find_lowering(const ir::Node& node) {
-  static const LoweringIndex<Lowering> index{array_lowerings(), layer_lowerings(), math_lowerings(), kFlow};
+  static const LoweringIndex<Lowering> index{array_lowerings(), layer_lowerings(), math_lowerings(),
+                                             recurrent_lowerings(), kFlow};
   // A custom op may have any name.
   const bool is_disguised = record_of(node)->is_custom && (find_builtin(node.op) || node.op == kOutputOp);
   return is_disguised ? nullptr : index.find(node.op);

@@ -60,6 +60,9 @@ const Lowering* find_lowering(const ir::Node& node);
 /// The runtime honours a tanh only in a recurrent op.
 std::function<Tensor(Tensor)> fused_activation(const TfliteNode& n, bool is_recurrent);
 
+/// The weights are [outputs, inputs], and the bias may be null.
+Tensor affine(Tensor x, Tensor weights, Tensor bias);
+
 /// Whether an input of a WHILE is the same in every iteration.
 bool is_loop_invariant(const ir::Node& loop, size_t input);
 
@@ -68,5 +71,6 @@ bool is_loop_invariant(const ir::Node& loop, size_t input);
 Lowerings array_lowerings();
 Lowerings layer_lowerings();
 Lowerings math_lowerings();
+Lowerings recurrent_lowerings();
 
 }  // namespace regraft::tflite

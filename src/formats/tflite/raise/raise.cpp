@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/tflite/raise/precision.h"
 #include "formats/tflite/raise/table.h"
 #include "passes/layout.h"
 #include "passes/lists.h"
@@ -74,13 +75,13 @@ bool lay_out_gelu(const ir::Node& node, Layouts& layouts) {
 
 }  // namespace
 
-void raise_to_builtins(ir::Graph& lowered) {
+void raise_to_builtins(ir::Graph& lowered, const std::vector<Quantization>& inputs) {
   const auto emit_op = [](const CoreNode& n, std::string_view op, const Tensors& inputs, Attributes options) {
     return (n.node().def->kind == OpKind::elementwise ? broadcasting(op, inputs, n.type(), std::move(options))
                                                       : builtin(op, inputs, n.type(), std::move(options)));
   };
   Target target{"TFLite", kNumbers, emit_op};
-  const Raiser early(target, {layer_raisings()});
+  const Raiser early(target, {layer_raisings(), precision_raisings()});
   const Raiser fuser(target, {fusions()});
   const Raiser late(target, {array_raisings(), math_raisings()});
   const auto raise_rest = [&](const ir::Node& node) -> Tensors {
@@ -95,9 +96,11 @@ void raise_to_builtins(ir::Graph& lowered) {
       folding("expand-recurrences",
               [](const ir::Node& node) { return node.is(recurrent_op) ? decompose(node) : Tensors{}; }),
       {"stack-lists", stack_lists},
+      folding("widen-halves", widening_halves()),
       folding("raise-layers", [&](const ir::Node& node) { return late.covers(node) ? Tensors{} : early(node); }),
       {"layout", [](ir::Graph& graph) { assign_layouts(graph, lay_out_gelu); }},
       folding("simplify"),
+      {"recognize-quantizers", [&](ir::Graph& graph) { recognize_quantizers(graph, inputs); }},
       folding("fuse", [&](const ir::Node& node) { return fuser.fuse(node); }),
       folding("raise", raise_rest),
   };

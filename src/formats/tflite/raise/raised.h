@@ -11,6 +11,9 @@ namespace regraft::tflite {
 inline constexpr std::string_view kAliasOp = "alias";
 /// An attribute that is the version of the op, if that is above 1.
 inline constexpr const char* kVersion = "version";
+/// The attributes of QUANTIZE and DEQUANTIZE, which a file keeps with their levels.
+inline constexpr const char* kScale = "scale";
+inline constexpr const char* kZeroPoint = "zero_point";
 
 /// A list is written as a matrix. A row starts with the shape of its element, in this many columns, and goes on with
 /// the element and with zeros. That of a hole is all zeros.

@@ -36,6 +36,8 @@ Tensor along_one_axis(Tensor x, int64_t axis, const std::function<Tensor(Tensor)
 
 /// These wrap the op in transposes, so they come before the layout pass, which cancels those.
 Raisings layer_raisings();
+/// With those, for what nn/qdq.h has.
+Raisings precision_raisings();
 /// Straight after it, while the arithmetic can still be read.
 Raisings fusions();
 
