@@ -8,6 +8,7 @@
 #include "ir/order.h"
 #include "ir/variables.h"
 #include "ops/all.h"
+#include "ops/surrogate.h"
 #include "passes/layout_movement.h"
 #include "passes/lower.h"
 #include "passes/pipeline.h"
@@ -86,6 +87,11 @@ void fold_channel_affines(ir::Graph& graph) {
   ir::remove_dead_nodes(graph);
 }
 
+/// A ReLU6 differs from a clip only in its slope at the bounds, but that would hide it from the layer before it.
+Tensors plain_clip(const ir::Node& node) {
+  return has_surrogate(node) && node.input(0)->produced_by(clip_op) ? Tensors{node.input(0)} : Tensors{};
+}
+
 bool with_channels_first(const ir::Node& node, Layouts& layouts) {
   return node.is(max_pool_op) || node.is(avg_pool_op) || through_movement(node, layouts);
 }
@@ -129,7 +135,7 @@ Network::Network(const Graph& model, const Batch& example)
   for (const ir::Node* node : lowered_->nodes()) {
     if (node->is(variable_op)) node->output()->label = names[node->cell.get()];
   }
-  run_passes(*lowered_, {rewriting("simplify"),
+  run_passes(*lowered_, {rewriting("simplify", plain_clip),
                          rewriting("recognize", recognize_composite),
                          {"layout", [](ir::Graph& all) { assign_layouts(all, with_channels_first); }},
                          rewriting("simplify"),

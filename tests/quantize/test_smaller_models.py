@@ -116,6 +116,8 @@ def test_other_targets(resnet, dtype, tmp_path):
     rg.convert(smaller, tmp_path / "small.tflite", rtol=BOUNDS[dtype])
     (result,) = tflite.interpret((tmp_path / "small.tflite").read_bytes(), {"image": images}).values()
     assert distance(result, expected) < BOUNDS[dtype]
+    from_keras = shrink(rg.load(paths["m.keras"]), dtype, {"image": images}).to_bytes("tflite")
+    assert "RELU6" not in tflite.ops_of(from_keras)
     smaller.set_batch_size(2)
     assert b"stablehlo.convolution" in smaller.to_bytes("stablehlo")
 

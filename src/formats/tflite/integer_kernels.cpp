@@ -201,12 +201,22 @@ class IntegerRewriter {
     if (tensor(result).dtype == dtype_ && !is_taken) std::ranges::replace(subgraph_.outputs, result, levels);
   }
 
+  /// A change of grid is far quicker than the runtime's activations on integers.
+  bool is_done_by_range(const Operator& op, const Quantization& target) const {
+    if (!target || target.zero_points[0] != lowest_level()) return false;
+    return op.op == "RELU" || (op.op == "RELU6" && target.scales[0] * 254.5 < 6);
+  }
+
   /// Returns whether the op has such a kernel, and operands for it.
   bool add_on_levels(Operator op) {
     const IntegerKernel* kernel = integer_kernel_of(op);
     if (!kernel || (dtype_ == DType::uint8 && !kernel->takes_uint8) || tensor(op.outputs[0]).dtype != DType::float32)
       return false;
     const int64_t result = op.outputs[0];
+    if (levels_.contains(op.inputs[0]) && is_done_by_range(op, targets_[result])) {
+      give_floats(on_grid(levels_.at(op.inputs[0]), targets_[result]), result);
+      return true;
+    }
     const Quantization grid = switch_operands(op, kernel->scaling, targets_[result]);
     if (!grid) return false;
     op.outputs = {add_levels(result, grid, dtype_)};

@@ -191,6 +191,17 @@ def test_a_product_whose_result_has_no_range_still_multiplies_integers():
     assert_runs_as(content, feeds, np.tanh(feeds["x"] @ w), 0.015)
 
 
+def test_a_relu_between_two_ranges_is_a_change_of_range():
+    source = """g (float[n, 8] x) => (float[n, 8] y) {
+        a = QuantizeLinear(x, wide, middle)  b = DequantizeLinear(a, wide, middle)  c = Relu(b)
+        d = QuantizeLinear(c, fine, low)  e = DequantizeLinear(d, fine, low)  y = MatMul(e, w) }"""
+    grids = {"wide": np.float32(0.02), "fine": np.float32(0.01), "middle": np.uint8(128), "low": np.uint8(0)}
+    w, feeds = r.floats([8, 8]), {"x": r.floats([16, 8])}
+    content = load_onnx(source, w=w, **grids).to_bytes("tflite")
+    assert tflite.ops_of(content) == ["QUANTIZE", "QUANTIZE", "DEQUANTIZE", "FULLY_CONNECTED"]
+    assert_runs_as(content, feeds, np.maximum(np.rint(feeds["x"] * 50) / 50, 0) @ w, 1e-5)
+
+
 def test_dead_channels_keep_their_biases():
     w, b, feeds = r.floats([8, 4]), np.float32([5, -3, 1, 0]), {"x": r.floats([16, 8])}
     w[:, 0], w[:, 1] = 0, 1e-12
