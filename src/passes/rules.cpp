@@ -37,6 +37,13 @@ Tensor merge_views(const ir::Node& node) {
   return is_canonical ? Tensor() : reshape_like(source, node.output());
 }
 
+/// With symbolic sizes, two views are only known to cancel where the second gives the shape that the first took.
+Tensor cancel_views(const ir::Node& node) {
+  if (node.def->kind != OpKind::view || node.input(0)->producer().def->kind != OpKind::view) return {};
+  const Tensor source = node.input(0)->producer().input(0);
+  return same_shape(source, node.output()) ? source : Tensor();
+}
+
 Tensor merge_transposes(const ir::Node& node) {
   const Axes& order = node.params.as<OnAxes>().axes;
   const Tensor x = node.input(0);
@@ -109,6 +116,16 @@ Tensor drop_identity_operand(const ir::Node& node) {
   for (int side = Commutes ? 0 : 1; side < 2; ++side) {
     const Tensor other = node.input(1 - side);
     if (filling_of(node.input(side)) == Identity && same_shape(other, node.output())) return other;
+  }
+  return {};
+}
+
+/// What is left is a broadcast, which mostly vanishes in its turn.
+Tensor drop_true_operand(const ir::Node& node) {
+  for (int side = 0; side < 2 && node.output().dtype() == DType::boolean; ++side) {
+    const Tensor mask = node.input(side);
+    if (filling_of(mask) == 1 && same_shape(mask, node.output()))
+      return broadcast_to(node.input(1 - side), shape_of(mask));
   }
   return {};
 }
@@ -234,6 +251,7 @@ Tensor read_shape_upstream(const ir::Node& node) {
   for (int steps = 0; steps < 64 && source->producer().def->kind != OpKind::structural; ++steps) {
     const ir::Node& producer = source->producer();
     if (producer.is(broadcast_to_op) || producer.is(sum_to_op)) return producer.input(1);
+    if (producer.is(conv_input_grad_op)) return producer.input(2);
     if (producer.is(transpose_op)) return dims_of(producer.input(0), producer.params.as<OnAxes>().axes);
     const auto upstream = std::ranges::find_if(producer.inputs(), has_same_shape);
     if (upstream == producer.inputs().end()) break;
@@ -280,6 +298,7 @@ struct Rule {
 
 constexpr Rule kRules[] = {
     {nullptr, merge_views},
+    {nullptr, cancel_views},
     {nullptr, sink_broadcasts},
     {nullptr, drop_needless_broadcasts},
     {&cast_op, drop_same_dtype_cast},
@@ -297,6 +316,7 @@ constexpr Rule kRules[] = {
     {&subtract_op, drop_identity_operand<0, false>},
     {&multiply_op, drop_identity_operand<1, true>},
     {&divide_op, drop_identity_operand<1, false>},
+    {&and_op, drop_true_operand},
     {&scale_gradient_op, drop_zero_guard<multiply>},
     {&divide_gradient_op, drop_zero_guard<divide>},
     {&strong_multiply_op, drop_zero_guard<multiply>},

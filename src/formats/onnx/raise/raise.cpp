@@ -7,6 +7,7 @@
 #include "ops/pooling.h"
 #include "ops/state.h"
 #include "passes/convolutions.h"
+#include "passes/idioms.h"
 #include "passes/layout_movement.h"
 #include "passes/pipeline.h"
 #include "passes/recognize.h"
@@ -72,6 +73,7 @@ void raise_layers(ir::Graph& graph, Target& target) {
       rewriting("recognize", recognize),
       rewriting("recognize-recurrences", recognize_recurrence),
       rewriting("absorb-padding", absorb_padding),
+      rewriting("shorten-idioms", shorten_idioms),
       {"layout", [](ir::Graph& lowered) { assign_layouts(lowered, lay_out); }},
       rewriting("simplify"),
       rewriting("raise-layers", layers_or(layers, [&](const ir::Node& node) { return fuser.fuse(node); })),

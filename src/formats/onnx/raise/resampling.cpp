@@ -35,13 +35,16 @@ bool picks_the_same_pixels(const CoreNode& n, const Resize& how) {
          });
 }
 
-/// onnxruntime interpolates across the last two axes of an image, or linearly across the last three of a volume.
+/// onnxruntime interpolates across the last two axes of an image, or linearly across its middle two or the
+/// last three of a volume.
 bool has_interpolation_kernel(const CoreNode& n, const Resize& how) {
   const int rank = n.type().rank();
   const auto is_spatial = [&](int64_t axis) {
     return axis >= 2 || n.type().dim(axis) == n.input(kImage)->type().dim(axis);
   };
-  return (rank == 4 || (rank == 5 && how.method == Interpolation::linear)) && std::ranges::all_of(how.axes, is_spatial);
+  const bool is_linear = how.method == Interpolation::linear;
+  if (rank == 4 && is_linear && how.axes == Axes{1, 2}) return true;
+  return (rank == 4 || (rank == 5 && is_linear)) && std::ranges::all_of(how.axes, is_spatial);
 }
 
 /// An entry for each axis: from `given` on those that are resized, and from `others` elsewhere.
@@ -50,6 +53,18 @@ Tensor for_all_axes(const Axes& axes, Tensor given, Tensor others) {
   Shape sources = axis_range(0, rank);
   for (int64_t slot = 0; slot < std::ssize(axes); ++slot) sources[axes[slot]] = rank + slot;
   return take(concatenate({others, given}), Array(sources));
+}
+
+/// Null unless each size is multiplied by a whole number. onnxruntime has its quickest kernels only for such scales.
+Array whole_factors(const CoreNode& n) {
+  Shape factors;
+  for (int axis = 0; axis < n.type().rank(); ++axis) {
+    const Dim size = n.input(kImage)->type().dim(axis);
+    const Dim factor = size == 0 ? Dim::unknown() : n.type().dim(axis) / size;
+    if (!factor.is_static() || factor == 0 || factor * size != n.type().dim(axis)) return {};
+    factors.push_back(factor.size());
+  }
+  return Array(factors).cast(DType::float32);
 }
 
 Tensor raise_resize(const CoreNode& n) {
@@ -76,6 +91,8 @@ Tensor raise_resize(const CoreNode& n) {
       if (whole != scale || x->type().dim(how.axes[slot]) * whole != n.type().dim(how.axes[slot])) return {};
     }
     scales = for_all_axes(how.axes, given, full(n.graph(), {x.rank()}, 1, DType::float32));
+  } else if (const Array factors = whole_factors(n)) {
+    scales = constant(n.graph(), factors);
   } else {
     sizes = for_all_axes(how.axes, n.input(kSizes), shape_of(x));
   }

@@ -16,8 +16,9 @@ bool is_scalar(Tensor x, double number) { return x.rank() == 0 && number_in(x) =
 
 /// Whether `x` varies only along the last axis of `y`, and fills it.
 bool is_bias_of(Tensor x, Tensor y) {
-  const bool follows_product = std::ranges::any_of(std::array{"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul"},
-                                                   [&](const char* op) { return raised_as(y, op) != nullptr; });
+  const bool follows_product =
+      std::ranges::any_of(std::array{"Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative", "MatMul"},
+                          [&](const char* op) { return raised_as(y, op) != nullptr; });
   return follows_product && x.rank() >= 1 && x.rank() <= y.rank() && x->type().is_static() &&
          x->type().dim(-1) == y->type().dim(-1) && x->type().element_count() == x->type().dim(-1);
 }
@@ -58,6 +59,22 @@ Tensor raise_power(const CoreNode& n) {
 Tensor raise_clip(const CoreNode& n) {
   if (is_scalar(n.input(1), 0) && is_scalar(n.input(2), 6)) return n.as("Relu6", {n.input(0)});
   return minimum(maximum(n.input(0), n.input(1)), n.input(2));
+}
+
+/// TensorFlow fuses a leaky ReLU that is spelt as a maximum. At 0 the first operand gets the gradient, so that must be
+/// the one that the condition does not pick.
+Tensor raise_where(const CoreNode& n) {
+  const ir::Node* test = raised_as(n.input(0), "Less");
+  for (int side = 0; test && side < 2; ++side) {
+    const Tensor x = n.input(1 + side);
+    const ir::Node* scaled = raised_as(n.input(2 - side), "Mul");
+    if (!scaled || !is_scalar(test->input(side), 0) || test->input(1 - side) != x) continue;
+    const Tensor slope = scaled->input(scaled->input(0) == x ? 1 : 0);
+    if (std::ranges::count(scaled->inputs(), x) == 1 && slope.rank() == 0 && number_in(slope) > 0 &&
+        number_in(slope) < 1)
+      return n.as("Maximum", {n.input(2), n.input(1)});
+  }
+  return n.as("SelectV2", n.inputs());
 }
 
 Tensor raise_abs(const CoreNode& n) { return is_unsigned(n.type().dtype) ? n.input(0) : n.as("Abs", n.inputs()); }
@@ -131,7 +148,7 @@ constexpr Raising kElementwiseRaisings[] = {
     {&equal_op, "Equal"},
     {&less_op, "Less", kNumbers},
     {&less_equal_op, "LessEqual", kNumbers},
-    {&where_op, "SelectV2"},
+    {&where_op, raise_where},
     {&cast_op, raise_cast},
     {&and_op, [](const CoreNode& n) { return on_bits(n, "LogicalAnd", "BitwiseAnd"); }},
     {&or_op, [](const CoreNode& n) { return on_bits(n, "LogicalOr", "BitwiseOr"); }},
