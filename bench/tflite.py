@@ -1,7 +1,7 @@
 """Times the TFLite files that regraft writes, beside those that TensorFlow's converter writes of the same networks.
 
-regraft starts from PyTorch's ONNX export of a network that has the same weights, or else from the Keras model's
-SavedModel. Both files run in TensorFlow's interpreter, on one thread.
+For the networks of `twins.py`, regraft starts from PyTorch's ONNX export and the converter from Keras's SavedModel.
+For the others both start from the same SavedModel. The files run in TensorFlow's interpreter, on one thread.
 """
 
 import argparse
@@ -11,20 +11,15 @@ import tempfile
 import numpy as np
 import tensorflow as tf
 import tf_keras
-import torch
-from exports import SHAPES, resnet_pair, transformer_pair
+import twins
 from timing import time_in_turns
 
 import regraft as rg
 
 
-def from_onnx(make_pair, shape: tuple, folder: str) -> tuple[rg.Graph, tf.lite.TFLiteConverter]:
-    net, forward = make_pair()
-    torch.onnx.export(net, (torch.randn(shape),), f"{folder}/model.onnx", input_names=["x"], dynamo=False)
-    function = tf.function(forward).get_concrete_function(tf.TensorSpec(shape, name="x"))
-    root = tf.Module()
-    root.weights = list(function.variables)
-    return rg.load(f"{folder}/model.onnx"), tf.lite.TFLiteConverter.from_concrete_functions([function], root)
+def from_twins(name: str, _shape: tuple, _folder: str) -> tuple[rg.Graph, tf.lite.TFLiteConverter]:
+    exported, saved_model = twins.files_of(name)
+    return rg.load(exported), tf.lite.TFLiteConverter.from_saved_model(str(saved_model))
 
 
 def from_keras(application, shape: tuple, folder: str) -> tuple[rg.Graph, tf.lite.TFLiteConverter]:
@@ -44,11 +39,12 @@ def write_both(graph: rg.Graph, converter: tf.lite.TFLiteConverter, x: np.ndarra
     return graph.to_bytes("tflite"), converter.convert()
 
 
+# The converter needs Flex ops for a recurrent layer with an open batch.
+RECURRENT = ("LSTM", "bidirectional GRU", "convolutions and RNN")
 NETWORKS = {
-    "ResNet-18": (from_onnx, resnet_pair, SHAPES["resnet"]),
-    "encoder": (from_onnx, transformer_pair, SHAPES["transformer"]),
-    "MobileNetV2": (from_keras, tf_keras.applications.MobileNetV2, SHAPES["resnet"]),
-    "MobileNetV3": (from_keras, tf_keras.applications.MobileNetV3Small, SHAPES["resnet"]),
+    **{name: (from_twins, name, shape) for name, (_, shape) in twins.NETWORKS.items() if name not in RECURRENT},
+    "MobileNetV2": (from_keras, tf_keras.applications.MobileNetV2, twins.PICTURE),
+    "MobileNetV3": (from_keras, tf_keras.applications.MobileNetV3Small, twins.PICTURE),
 }
 
 
@@ -56,24 +52,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5, help="for each row")
     parser.add_argument("--int8", action="store_true", help="each tool quantises the network first")
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     options = parser.parse_args()
-    rows = []
-    for name, (load, network, shape) in NETWORKS.items():
+    print("| Network | regraft's file | The converter's | Ratio | Ratio of sizes |\n|---|---|---|---|---|")
+    for name in options.networks:
+        load, network, shape = NETWORKS[name]
         x = np.random.default_rng(0).standard_normal(shape, np.float32)
         with tempfile.TemporaryDirectory() as folder:
-            files = write_both(*load(network, shape, folder), x, options.int8)
+            graph, converter = load(network, shape, folder)
+            files = write_both(graph, converter, x, options.int8)
         runners = [tf.lite.Interpreter(model_content=each, num_threads=1).get_signature_runner() for each in files]
         if not options.int8:
-            np.testing.assert_allclose(*(next(iter(run(x=x).values())) for run in runners), rtol=1e-3, atol=1e-3)
+            (output,) = graph.outputs
+            np.testing.assert_allclose(runners[0](x=x)[output], graph.run(output, {"x": x}), rtol=1e-3, atol=1e-3)
         rivals = {str(i): functools.partial(runner, x=x) for i, runner in enumerate(runners)}
         ours, theirs = time_in_turns(rivals, options.seconds).values()
         times = f"{ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f}"
-        rows.append(f"| {name} {list(shape)} | {times} | {len(files[0]) / len(files[1]):.2f} |")
-    print(
-        "| Network | regraft's file | The converter's | Ratio | Ratio of sizes |\n|---|---|---|---|---|",
-        *rows,
-        sep="\n",
-    )
+        print(f"| {name} {list(shape)} | {times} | {len(files[0]) / len(files[1]):.2f} |", flush=True)
 
 
 if __name__ == "__main__":
