@@ -1,5 +1,6 @@
 #include "nn/attention.h"
 
+#include "nn/indexing.h"
 #include "ops/all.h"
 #include "ops/operands.h"
 
@@ -59,6 +60,15 @@ Tensor write_to_cache(Tensor cache, Tensor x, Tensor offsets, Tensor length) {
                         Combine::replace);
 }
 
+Tensor evicted_steps(Tensor steps, Tensor capacity, int64_t window) {
+  const Tensor at_once = maximum(capacity - window + 1, 1);
+  return at_once * truncate_divide(maximum(steps - capacity, 0) + at_once - 1, at_once);
+}
+
+Tensor steps_of_cache(Tensor cache, Tensor firsts, Tensor count) {
+  return gather_batches(cache, expand_dims(firsts, {1}) + iota(count), 2, 1);
+}
+
 Tensor attention_scores(Tensor queries, Tensor keys, std::optional<double> scale) {
   keys = as(repeat_heads(keys, queries), queries.dtype());
   return matrix_product(scaled_queries(queries, scale), keys, {.transpose_b = true});
@@ -99,6 +109,11 @@ Tensor safe_softmax(Tensor scores, Tensor bias) {
   // The inner choice keeps the NaNs of such a row out of the gradient too.
   const Tensor is_hidden = equal(max(bias, {-1}, keep_dims), kHiddenScore);
   return where(is_hidden, 0, softmax(where(is_hidden, 0, scores)));
+}
+
+Tensor softmax_with_sinks(Tensor scores, Tensor sinks) {
+  const Tensor column = broadcast_to(align_with_axis(sinks, 1, 4), {dims_between(scores, 0, 3), 1});
+  return slice(softmax(concatenate({scores, column}, 3)), {0}, {-1}, {3});
 }
 
 Tensor attend(Tensor weights, Tensor values) { return matmul(weights, repeat_heads(values, weights)); }

@@ -23,6 +23,11 @@ Tensor append_to_cache(Tensor cache, Tensor x);
 /// Writes each sample's steps behind the first `offsets` of the cache, which grows to `length`. Zeros follow them.
 Tensor write_to_cache(Tensor cache, Tensor x, Tensor offsets, Tensor length);
 
+/// How many of so many steps a cache has lost that, whenever it is full, keeps only what the next step's window needs.
+Tensor evicted_steps(Tensor steps, Tensor capacity, int64_t window);
+/// Of each sample, `count` steps from its entry of `firsts` on.
+Tensor steps_of_cache(Tensor cache, Tensor firsts, Tensor count);
+
 /// [..., queries, keys]. The scale is by default one over the root of the features.
 Tensor attention_scores(Tensor queries, Tensor keys, std::optional<double> scale = {});
 /// Squashes scores into (-cap, cap), unless that is 0.
@@ -61,6 +66,9 @@ Tensor masked_softmax(Tensor scores, const AttentionMask& mask, const Axes& axes
 Tensor attention_bias(Tensor mask, Tensor visible, DType dtype);
 /// For scores that include the `bias`, if there is one. A query that it leaves no key gets zeros, and no gradient.
 Tensor safe_softmax(Tensor scores, Tensor bias);
+
+/// As if each head had one more key, with this score and no value.
+Tensor softmax_with_sinks(Tensor scores, Tensor sinks);
 
 Tensor attend(Tensor weights, Tensor values);
 

@@ -32,9 +32,10 @@ using namespace ops;
 const KernelEntry* entry_for(const OpDef& op) {
   static const auto entries = [] {
     std::unordered_map<const OpDef*, KernelEntry> all;
-    for (const KernelTable table : {movement_kernels(), indexing_kernels(), reduction_kernels(), cumulative_kernels(),
-                                    matmul_kernels(), convolution_kernels(), pooling_kernels(), resampling_kernels(),
-                                    attention_kernels(), cross_entropy_kernels(), complex_kernels(), user_kernels()}) {
+    for (const KernelTable table :
+         {movement_kernels(), indexing_kernels(), tree_kernels(), reduction_kernels(), cumulative_kernels(),
+          matmul_kernels(), convolution_kernels(), pooling_kernels(), resampling_kernels(), attention_kernels(),
+          cross_entropy_kernels(), complex_kernels(), user_kernels()}) {
       for (const KernelEntry& entry : table) all.emplace(entry.op, entry);
     }
     for (const OpDef* takes_any_dtype : {&cast_op, &where_op, &fused_op})

@@ -22,6 +22,7 @@ using KernelTable = std::span<const KernelEntry>;
 
 KernelTable movement_kernels();
 KernelTable indexing_kernels();
+KernelTable tree_kernels();
 KernelTable reduction_kernels();
 KernelTable cumulative_kernels();
 KernelTable matmul_kernels();

@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "formats/onnx/body.h"
+#include "formats/onnx/coefficients.h"
 #include "formats/onnx/decode.h"
 #include "formats/onnx/dialect.h"
 #include "formats/onnx/dtypes.h"
@@ -410,6 +411,7 @@ void read(const ModelSource& source, const LoadOptions& /*options*/, const Graph
   assign_roles(graph);
   read_training_info(message, graph, [&](const proto::GraphProto& algorithm) { reader.read_part(algorithm); });
   drop_stored_data(graph);
+  lift_coefficients(graph);
   resolve_gradients(graph);
 }
 

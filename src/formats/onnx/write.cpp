@@ -4,6 +4,7 @@
 
 #include "autodiff/gradient.h"
 #include "formats/export.h"
+#include "formats/onnx/coefficients.h"
 #include "formats/onnx/merged.h"
 #include "formats/onnx/raise/raise.h"
 #include "formats/onnx/write/graph.h"
@@ -48,13 +49,14 @@ void check_optional_outputs(const ir::Graph& selected, const proto::GraphProto& 
 ExportedModel build_at(ir::Graph& graph, const SaveOptions& options, const Sources& sources, raising::Target& target,
                        bool has_step) {
   const ExportTarget steps{
-      .keeps = [&](const ir::Node& node) { return sources.keeps(node, target); },
+      .keeps = [&](const ir::Node& node) { return can_stay_classical(node, has_step) && sources.keeps(node, target); },
       .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, target); },
       .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, target); },
       .needs_ranks = true,
       .has_complex = false,
   };
   const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, steps);
+  embed_coefficients(*prepared);
   store_as_exported(*prepared, has_step);
   ExportedModel exported = sources.start_model(*prepared, target.opset);
   write_graph(*prepared, !options.inputs, target, exported);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "formats/onnx/lower/common.h"
+#include "nn/experts.h"
 
 namespace regraft::onnx {
 namespace {
@@ -67,18 +68,22 @@ Tensor lower_rotary_embedding(const OnnxNode& n) {
 }
 
 Tensors lower_linear_attention(const OnnxNode& n) {
-  const auto [is_gated, is_delta] = n.choice<std::pair<bool, bool>>(
-      "update_rule",
-      {{"gated_delta", {true, true}}, {"gated", {true, false}}, {"delta", {false, true}}, {"linear", {false, false}}});
+  const auto [is_gated, is_delta] = update_rule_of(n);
+  n.expect_default("state_window");
   n.ignore("chunk_size");  // A hint for kernels.
   const auto key_heads = n.attr<int64_t>("kv_num_heads");
   const int64_t heads = std::max(n.attr("v_num_heads", 0), key_heads);
   const auto with_heads = [&](size_t input, int64_t count) { return split_heads(widened(n.input(input)), count); };
   const Tensor queries = with_heads(0, n.attr<int64_t>("q_num_heads"));
   const Tensor values = with_heads(2, heads);
+  // onnxruntime's op counts only the heads of the values.
+  const Tensor keys = n.record().domain.empty()
+                          ? with_heads(1, key_heads)
+                          : with_heads(1, constant_integer(truncate_divide(dim_of(n.input(1), 2), dim_of(queries, 3)),
+                                                           "the number of heads"));
   const Tensor past = n.optional_input(3);
   const auto [y, state, states] =
-      linear_attention(heads > key_heads ? repeat_heads(queries, values) : queries, with_heads(1, key_heads), values,
+      linear_attention(heads > n.attr<int64_t>("q_num_heads") ? repeat_heads(queries, values) : queries, keys, values,
                        past ? widened(past) : past, is_gated ? with_heads(4, heads) : Tensor(),
                        is_delta ? widened(n.input(5)) : Tensor(), attention_scale(n));
   const DType state_dtype = (past ? past : n.input(0)).dtype();
@@ -90,6 +95,11 @@ Tensors causal_conv_with_state(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor weights = n.input(1);
   const int64_t dilation = n.attr("dilation", 1);
+  n.expect_default("ndim", 1);
+  n.expect_default("state_channels_last", -1);
+  for (const char* extension : {"channels_last", "input_channel_offset", "input_channels", "state_length",
+                                "state_update_capacity", "state_window"})
+    n.expect_default(extension);
   const Tensor history = (dim_of(weights, 2) - 1) * dilation;
   const Tensor past =
       n.optional_input(3) ? n.input(3) : full(n.graph(), {dims_between(x, 0, 2), history}, 0, x.dtype());
@@ -103,21 +113,13 @@ Tensors causal_conv_with_state(const OnnxNode& n) {
   return {y, slice(all, {dim_of(x, 2)}, {kPastEnd}, {2})};
 }
 
-/// Goes group by group, so that no matrix is copied for each row that uses it.
 Tensor grouped_matmul(const OnnxNode& n) {
   const Tensor weights = n.input(1);
   const Tensor choices = as(n.input(2), DType::int64);
   const Matmul how{.transpose_b = n.attr("transB", 0) != 0};
-  const Tensor groups = require(merge_axes(choices, 0, 2), all((choices >= 0) & (choices < dim_of(weights, 0))),
-                                "a group index is out of range");
-  const Tensor width = dim_of(weights, how.transpose_b ? 1 : 2);
-  const Tensor zeros = full(n.graph(), {dim_of(groups, 0), width}, 0, weights.dtype());
-  const Tensor rows = repeat(dim_of(weights, 0), {zeros}, [&](Tensor group, const Tensors& done) -> Tensors {
-    const Tensor members = squeeze(argwhere(equal(groups, group)), {1});
-    const Tensor inputs = take(n.input(0), truncate_divide(members, maximum(dim_of(choices, 1), 1)));
-    return {put(done[0], members, matrix_product(inputs, take(weights, group), how), 0, Combine::add)};
-  })[0];
-  const Tensor y = reshape(rows, {shape_of(choices), width});
+  const Tensor y =
+      dispatch_to_experts(n.input(0), choices, dim_of(weights, 0), dim_of(weights, how.transpose_b ? 1 : 2),
+                          [&](Tensor group, Tensor rows) { return matrix_product(rows, take(weights, group), how); });
   return n.optional_input(3) ? y + take(n.input(3), choices) : y;
 }
 
@@ -127,6 +129,8 @@ constexpr Lowering kAttention[] = {
     {"RotaryEmbedding", 23, lower_rotary_embedding, kAllInputs, kNoInputs, "b_s_|bs_,bsr|mr,bsr|mr,bs"},
     {"LinearAttention", 27, lower_linear_attention, kAllInputs, kNoInputs, "bs_,bs_,bs_,b~,bs_,bs_"},
     {"CausalConvWithState", 27, causal_conv_with_state, kAllInputs, {1, 2}, "bc_,c__,c,bc_"},
+    {"com.microsoft.LinearAttention", 1, lower_linear_attention, kAllInputs, kNoInputs, "bs_,bs_,bs_,b~,bs_,bs_"},
+    {"com.microsoft.CausalConvWithState", 1, causal_conv_with_state, kAllInputs, {1, 2}, "bc_,c__,c,bc_"},
     {"GroupedMatMul", 29, grouped_matmul, kAllInputs, {1, 3}},
 };
 

@@ -58,4 +58,22 @@ std::optional<double> attention_scale(const OnnxNode& n) {
   return scale != 0 ? std::optional(scale) : std::nullopt;
 }
 
+Pooling pooling_of(const OnnxNode& n) {
+  Pooling how{n.attr<Shape>("kernel_shape"), window_of(n, n.input(0).rank() - 2)};
+  how.window.ceil_mode = n.flag("ceil_mode");
+  return how;
+}
+
+Tensor average_pool_of(const OnnxNode& n, Tensor x) {
+  Pooling how = pooling_of(n);
+  how.count_padding = n.flag("count_include_pad");
+  return pool_average(x, how);
+}
+
+std::pair<bool, bool> update_rule_of(const OnnxNode& n) {
+  return n.choice<std::pair<bool, bool>>(
+      "update_rule",
+      {{"gated_delta", {true, true}}, {"gated", {true, false}}, {"delta", {false, true}}, {"linear", {false, false}}});
+}
+
 }  // namespace regraft::onnx

@@ -33,18 +33,6 @@ Tensor lower_deform_conv(const OnnxNode& n) {
   return add_bias(y, per_channel(n.optional_input(3), y));
 }
 
-Pooling pooling_of(const OnnxNode& n) {
-  Pooling how{n.attr<Shape>("kernel_shape"), window_of(n, n.input(0).rank() - 2)};
-  how.window.ceil_mode = n.flag("ceil_mode");
-  return how;
-}
-
-Tensor average_pool(const OnnxNode& n) {
-  Pooling how = pooling_of(n);
-  how.count_padding = n.flag("count_include_pad");
-  return pool_average(n.input(0), how);
-}
-
 Tensors lower_max_pool(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Pooling how = pooling_of(n);
@@ -103,7 +91,7 @@ constexpr Lowering kConvolutionOps[] = {
     {"ConvTranspose", 1, lower_conv_transpose, kAllInputs, {1, 2}},
     {"DeformConv", 19, lower_deform_conv, kAllInputs, {1, 3}, "n~,m~,n_*,m,n_*"},
     {"Col2Im", 18, lower_col2im, {0}},
-    {"AveragePool", 1, average_pool},
+    {"AveragePool", 1, [](const OnnxNode& n) { return average_pool_of(n, n.input(0)); }},
     {"MaxPool", 1, lower_max_pool},
     {"MaxUnpool", 9, max_unpool, {0}},
     {"LpPool", 1, lp_pool},

@@ -8,12 +8,6 @@ namespace {
 
 using namespace ops;
 
-/// An attribute that regraft supports only at its default.
-void expect_default(const OnnxNode& n, std::string_view name, int fallback = 0) {
-  const int64_t value = n.attr(name, fallback);
-  if (value != fallback) unsupported("the value {} of the attribute {} is not supported", value, quote(name));
-}
-
 Tensor fast_gelu(const OnnxNode& n) { return gelu(add_bias(n.input(0), n.optional_input(1)), true); }
 
 // Products and convolutions.
@@ -120,9 +114,9 @@ Tensor attend_with_penalty(const OnnxNode& n, Tensor queries, Tensor keys, Tenso
 
 /// Queries, keys and values lie side by side in `projected`, and the keys of `past` on top of its values.
 Tensors attend_to_packed(const OnnxNode& n, Tensor projected, Tensor mask, Tensor past, Tensor bias) {
-  expect_default(n, "do_rotary");
-  expect_default(n, "rotary_embedding_dim");
-  expect_default(n, "past_present_share_buffer");
+  n.expect_default("do_rotary");
+  n.ignore("rotary_embedding_dim");  // Only for `do_rotary`.
+  n.expect_default("past_present_share_buffer");
   Tensors parts =
       n.has("qkv_hidden_sizes") ? split_sizes(projected, n.integers("qkv_hidden_sizes"), 2) : split(projected, 3, 2);
   if (parts.size() != 3) fail("the attribute 'qkv_hidden_sizes' must have 3 entries");
@@ -161,9 +155,9 @@ Tensors multi_head_attention(const OnnxNode& n) {
 
 /// Each sample has its own length, and its new keys and values go into a cache behind that many old ones.
 Tensors group_query_attention(const OnnxNode& n) {
-  if (n.attr("smooth_softmax", 0) > 0) unsupported("a smooth softmax is not supported");
-  expect_default(n, "qk_output");
-  expect_default(n, "causal", 1);
+  for (const char* name : {"k_quant_type", "v_quant_type"}) n.choice<bool>(name, {{"NONE", true}});
+  n.ignore("kv_cache_bit_width");  // Of a cache that is quantised.
+  n.expect_default("qk_output");
   const auto heads = n.attr<int64_t>("num_heads");
   const auto key_heads = n.attr<int64_t>("kv_num_heads");
   Tensors parts = n.optional_input(1)
@@ -179,25 +173,59 @@ Tensors group_query_attention(const OnnxNode& n) {
   // Of a first prompt's positions, only the very first is read.
   if (const Tensor given = n.optional_input(9))
     positions = where(equal(steps, longest), take(reshape(given, {-1}), 0) + positions, given);
+  for (int i = 0; i < 2; ++i) {
+    const double epsilon =
+        n.attr(i == 0 ? "q_norm_epsilon" : "k_norm_epsilon", static_cast<float>(n.attr("qk_norm_epsilon", 1e-6f)));
+    if (const Tensor scale = n.optional_input(14 + i)) parts[i] = rms_norm(parts[i], {{-1}, epsilon, scale});
+  }
   const bool interleaved = n.flag("rotary_interleaved");
   const Tensor cosines = n.optional_input(7);
   const Tensor sines = n.optional_input(8);
   for (int i = 0; n.flag("do_rotary") && i < 2; ++i)
     parts[i] = rotary_embedding(parts[i], cosines, sines, positions, interleaved);
-  const Tensor keys = write_to_cache(n.optional_input(3), parts[1], offsets, longest);
-  const Tensor values = write_to_cache(n.optional_input(4), parts[2], offsets, longest);
+
+  // A sliding cache has lost its first steps, and loses more once the new ones have been attended to.
+  const int64_t window = n.attr("local_window_size", -1);
+  const Tensor capacity = n.flag("sliding_window_cache") ? dim_of(n.input(3), 2) : Tensor();
+  if (capacity) require(capacity, (capacity >= window) & (window > 0), "a sliding cache must hold its window");
+  const Tensor lost = capacity ? evicted_steps(offsets, capacity, window) : Tensor();
+  const auto in_cache = [&](Tensor step) { return lost ? step - lost : step; };
+  const Tensor room = capacity ? capacity + steps : longest;
+  const Tensor keys = write_to_cache(n.optional_input(3), parts[1], in_cache(offsets), room);
+  const Tensor values = write_to_cache(n.optional_input(4), parts[2], in_cache(offsets), room);
+  const auto present = [&](Tensor cache) {
+    return capacity ? steps_of_cache(cache, in_cache(evicted_steps(lengths, capacity, window)), capacity) : cache;
+  };
 
   Tensor scores = soft_cap(attention_scores(parts[0], keys, attention_scale(n)), n.attr("softcap", 0.0f));
-  if (const Tensor bias = n.optional_input(10))
+  if (const Tensor bias = capacity ? Tensor() : n.optional_input(10))
     scores = scores + pad(bias, Shape(4), {0, 0, 0, dim_of(scores, 3) - dim_of(bias, 3)});
-  KeyRange range{.ahead = 0, .offset = offsets, .key_count = lengths};
-  if (const int64_t window = n.attr("local_window_size", -1); window >= 0) range.behind = window - 1;
+  KeyRange range{.offset = in_cache(offsets), .key_count = in_cache(lengths)};
+  if (n.flag("causal", true)) range.ahead = 0;
+  if (window >= 0) range.behind = window - 1;
   const AttentionMask mask{.visible = visible_keys(steps, dim_of(keys, 2), range), .zeroes = true};
-  return {merge_heads(attend(masked_softmax(scores, mask), values)), keys, values};
+  Tensor sinks = n.optional_input(11);
+  if (n.attr("smooth_softmax", 0) > 0 && !sinks) sinks = full(n.graph(), {heads}, 0, scores.dtype());
+  const Tensor weights = sinks ? softmax_with_sinks(masked_scores(scores, mask), sinks) : masked_softmax(scores, mask);
+  return {merge_heads(attend(weights, values)), present(keys), present(values)};
+}
+
+/// Of time, height and width, the position that turns each pair of features.
+Array sections_of(const OnnxNode& n, const Dim& pairs) {
+  const Shape sizes = n.integers("mrope_section");
+  const bool take_turns = n.flag("mrope_layout");
+  const auto fits = [&](int64_t size) { return size >= 0 && size <= pairs.size(); };
+  if (sizes.size() != 3 || !pairs.is_static() || !std::ranges::all_of(sizes, fits) ||
+      pairs != sizes[0] + sizes[1] + sizes[2])
+    fail("the sections {} do not divide {} pairs of features in three", sizes, pairs);
+  Shape sections(pairs.size());
+  for (int64_t i = 0; i < pairs.size(); ++i)
+    sections[i] = take_turns ? (i < 3 * sizes[i % 3] ? i % 3 : 0) : int{i >= sizes[0]} + int{i >= sizes[0] + sizes[1]};
+  return Array(sections);
 }
 
 Tensor rotate_at_positions(const OnnxNode& n) {
-  expect_default(n, "is_packed_batching");
+  n.expect_default("is_packed_batching");
   if (n.attr("scale", 1.0f) != 1) unsupported("only the default of the attribute 'scale' is supported");
   const Tensor input = n.input(0);
   const Dim pairs = n.input(2)->type().dim(1);
@@ -209,8 +237,13 @@ Tensor rotate_at_positions(const OnnxNode& n) {
   const Tensor x = split_heads(input, heads);
   // A lone position is that of the first step.
   const Tensor given = n.input(1);
-  const Tensor positions = given.rank() == 2 ? given : expand_dims(to_scalar(given) + iota(dim_of(x, 2)), {0});
-  const Tensor y = rotary_embedding(x, n.input(2), n.input(3), positions, n.flag("interleaved"));
+  const auto angles = [&](Tensor table) {
+    if (n.op() == "RotaryEmbedding")
+      return take(table, given.rank() == 2 ? given : expand_dims(to_scalar(given) + iota(dim_of(x, 2)), {0}));
+    const Tensor steps = take(moveaxis(with_rank(given, 3, "the positions"), 0, 2), sections_of(n, pairs), 2);
+    return take(flatten(table), steps * dim_of(table, 1) + iota(dim_of(table, 1)));
+  };
+  const Tensor y = rotary_embedding(x, angles(n.input(2)), angles(n.input(3)), {}, n.flag("interleaved"));
   return input.rank() == 3 ? merge_heads(y) : y;
 }
 
@@ -229,9 +262,14 @@ constexpr Lowering kFused[] = {
     {"com.microsoft.Attention", 1, packed_attention, kAllInputs, {1, 2}, "b~,,,b_|b__,_b~,b?~"},
     {"com.microsoft.QAttention", 1, quantized_attention, kAllInputs, {2}, "b~,,,,,b_|b__,,,_b~"},
     {"com.microsoft.MultiHeadAttention", 1, multi_head_attention, kAllInputs, {3}, "b~,b~,b~,,b_|b__,b?~,b~,b~"},
-    {"com.microsoft.GroupQueryAttention", 1, group_query_attention, kAllInputs, kNoInputs,
+    {"com.microsoft.GroupQueryAttention",
+     1,
+     group_query_attention,
+     kAllInputs,
+     {11, 14, 15},
      "bs_,bs_,bs_,b~,b~,b|b_,,,,b_,b?~"},
     {"com.microsoft.RotaryEmbedding", 1, rotate_at_positions, kAllInputs, kNoInputs, "b~,b_,mr,mr"},
+    {"com.microsoft.MRotaryEmbedding", 1, rotate_at_positions, kAllInputs, kNoInputs, "b~,_b_,mr,mr"},
 };
 
 }  // namespace

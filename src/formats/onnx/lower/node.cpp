@@ -49,6 +49,11 @@ DType OnnxNode::dtype(std::string_view name, DType fallback) const {
   return dtype;
 }
 
+void OnnxNode::expect_default(std::string_view name, int fallback) const {
+  const int64_t value = attr(name, fallback);
+  if (value != fallback) unsupported("the value {} of the attribute {} is not supported", value, quote(name));
+}
+
 void OnnxNode::check_all_was_read() const {
   for (size_t i = 0; i < inputs_read_.size(); ++i) {
     if (inputs_[i] && !inputs_read_[i]) unsupported("input {} is not supported", i);

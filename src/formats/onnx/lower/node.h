@@ -39,6 +39,8 @@ class OnnxNode : public NodeView {
 
   /// For an attribute that cannot change the result.
   void ignore(std::string_view name) const { attributes_read_.push_back(name); }
+  /// For one that regraft supports only at its default.
+  void expect_default(std::string_view name, int fallback = 0) const;
   void check_all_was_read() const;
 
   /// A list of integers that early opsets have as an attribute, and later ones as an input. Null if it is omitted.

@@ -92,6 +92,24 @@ Tensor qlinear_global_average_pool(const OnnxNode& n) {
   return quantized_at(n, 3, mean(dequantized_at(n, 0), axis_range(2 - shift, n.input(0).rank() - shift), keep_dims));
 }
 
+Tensor qlinear_average_pool(const OnnxNode& n) {
+  const int64_t channels = n.flag("channels_last") ? -1 : 1;
+  return quantized_at(n, 3, moveaxis(average_pool_of(n, moveaxis(dequantized_at(n, 0), channels, 1)), 1, channels));
+}
+
+/// It has the opset of the Softmax that it was.
+Tensor qlinear_softmax(const OnnxNode& n) {
+  const Tensor x = dequantized_at(n, 0);
+  const bool flattens = n.attr<int64_t>("opset") < 13;
+  const int64_t axis = n.attr("axis", -1);
+  return quantized_at(n, 3, flattens ? reshape(softmax(flatten_2d(x, axis)), shape_of(x)) : softmax(x, axis));
+}
+
+Tensor qlinear_where(const OnnxNode& n) {
+  n.input(8);  // Here the zero point is required.
+  return quantized_at(n, 7, where(n.input(0), dequantized_at(n, 1), dequantized_at(n, 4)));
+}
+
 Tensor qlinear_concat(const OnnxNode& n) {
   std::vector<Operand> parts;
   for (size_t first = 2; n.optional_input(first); first += 3) parts.emplace_back(dequantized_at(n, first));
@@ -128,6 +146,7 @@ Tensor middle_level(const OnnxNode& n, int64_t bits) {
 /// The weights are [N, blocks, bytes], with a scale and a zero point for each block of a row.
 Tensor n_bits_weights(const OnnxNode& n, DType dtype) {
   const int64_t bits = n.attr("bits", 4);
+  n.expect_default("weight_prepacked");
   // The least accuracy that will do for the input.
   constexpr int64_t kInt8Accuracy = 4;
   const bool allows_fixed_point =
@@ -285,6 +304,9 @@ constexpr Lowering kQuantization[] = {
      [](const OnnxNode& n) { return quantized_at(n, 3, sigmoid(dequantized_at(n, 0))); }, kNoInputs},
     {"com.microsoft.QLinearLeakyRelu", 1, qlinear_leaky_relu, kNoInputs},
     {"com.microsoft.QLinearGlobalAveragePool", 1, qlinear_global_average_pool, kNoInputs},
+    {"com.microsoft.QLinearAveragePool", 1, qlinear_average_pool, kNoInputs},
+    {"com.microsoft.QLinearSoftmax", 1, qlinear_softmax, kNoInputs},
+    {"com.microsoft.QLinearWhere", 1, qlinear_where, kNoInputs},
     {"com.microsoft.QLinearConcat", 1, qlinear_concat, kNoInputs},
     {"com.microsoft.QGemm", 1, qgemm},
     {"com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float, kAllInputs, {6}},

@@ -4,6 +4,7 @@
 #include "formats/onnx/activations.h"
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
+#include "nn/quantization.h"
 
 namespace regraft::onnx {
 namespace {
@@ -59,13 +60,13 @@ std::vector<Recurrent> directions_of(const OnnxNode& n, RecurrentCell cell) {
   return directions;
 }
 
-template <RecurrentCell Cell>
-Tensors layer(const OnnxNode& n) {
+Tensors recurrent_layer(const OnnxNode& n, RecurrentCell cell, Tensor x, Tensor input_weights,
+                        Tensor recurrent_weights) {
   n.ignore("output_sequence");  // Only says whether the first output may be omitted.
   const bool batch_first = n.flag("layout");
   const auto time_first = [&](Tensor x) { return batch_first ? swapaxes(x, 0, 1) : x; };
-  const std::vector<Recurrent> directions = directions_of(n, Cell);
-  const Type& weights = n.input(kR)->type();
+  const std::vector<Recurrent> directions = directions_of(n, cell);
+  const Type& weights = recurrent_weights->type();
   merge_dims(weights.dim(0), directions.size(), "the numbers of directions and of weight matrices");
   if (n.has("hidden_size")) merge_dims(weights.dim(-1), n.attr<int64_t>("hidden_size"), "hidden_size and the weights");
 
@@ -77,9 +78,9 @@ Tensors layer(const OnnxNode& n) {
       return n.optional_input(input) ? take(n.input(input), direction, axis) : Tensor();
     };
     const Tensors biases = n.optional_input(kBias) ? split(part(kBias), 2) : Tensors(2);
-    const RecurrentOutputs outputs = recurrent({.x = time_first(n.input(kX)),
-                                                .input_weights = take(n.input(kW), direction),
-                                                .recurrent_weights = part(kR),
+    const RecurrentOutputs outputs = recurrent({.x = time_first(x),
+                                                .input_weights = take(input_weights, direction),
+                                                .recurrent_weights = take(recurrent_weights, direction),
                                                 .input_bias = biases[0],
                                                 .recurrent_bias = biases[1],
                                                 .hidden = part(kHidden, batch_first),
@@ -95,12 +96,29 @@ Tensors layer(const OnnxNode& n) {
           memories.empty() ? Tensor() : stack(memories, batch_first)};
 }
 
+template <RecurrentCell Cell>
+Tensors layer(const OnnxNode& n) {
+  return recurrent_layer(n, Cell, n.input(kX), n.input(kW), n.input(kR));
+}
+
+/// The gates are the weights' columns, whose scales and zero points come last. onnxruntime rounds the state too, over
+/// whichever rows a thread has.
+Tensors quantized_lstm(const OnnxNode& n) {
+  const auto weights_at = [&](size_t input, size_t scale) {
+    const auto spread = [&](size_t part) { return extend_to_rank(n.input(part), 3); };
+    return (as(swapaxes(n.input(input), 1, 2), DType::float32) - spread(scale + 1)) * spread(scale);
+  };
+  return recurrent_layer(n, RecurrentCell::lstm, dequantize(quantize_dynamically(n.input(kX))),
+                         weights_at(kW, kPeepholes + 1), weights_at(kR, kPeepholes + 3));
+}
+
 constexpr Operands kWeights = {kW, kR, kBias, kPeepholes};
 
 constexpr Lowering kRecurrentOps[] = {
     {"RNN", 1, layer<RecurrentCell::simple>, kAllInputs, kWeights, ",d__,d__,d_"},
     {"GRU", 1, layer<RecurrentCell::gru>, kAllInputs, kWeights, ",d__,d__,d_"},
     {"LSTM", 1, layer<RecurrentCell::lstm>, kAllInputs, kWeights, ",d__,d__,d_,,*,*,d_"},
+    {"com.microsoft.DynamicQuantizeLSTM", 1, quantized_lstm, kAllInputs, {kBias, kPeepholes}, ",d__,d__,d_,,*,*,d_"},
 };
 
 }  // namespace

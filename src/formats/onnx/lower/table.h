@@ -38,11 +38,14 @@ const Lowering* find_lowering(const ir::Node& node);
 
 Lowerings activation_lowerings();
 Lowerings attention_lowerings();
+Lowerings classical_lowerings();
 Lowerings control_flow_lowerings();
 Lowerings convolution_lowerings();
 Lowerings detection_lowerings();
 Lowerings elementwise_lowerings();
+Lowerings feature_lowerings();
 Lowerings fused_lowerings();
+Lowerings generative_lowerings();
 Lowerings generator_lowerings();
 Lowerings indexing_lowerings();
 Lowerings linear_algebra_lowerings();
@@ -56,5 +59,6 @@ Lowerings resampling_lowerings();
 Lowerings sequence_lowerings();
 Lowerings shape_lowerings();
 Lowerings signal_lowerings();
+Lowerings tree_lowerings();
 
 }  // namespace regraft::onnx

@@ -5,6 +5,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "formats/onnx/coefficients.h"
 #include "formats/onnx/columns.h"
 #include "formats/onnx/decode.h"
 #include "formats/onnx/raise/node.h"
@@ -81,6 +82,7 @@ bool Declarations::holds(const proto::ValueInfoProto& info, Tensor tensor) const
   const Type declared = decode_type(info.type());
   const Type& inferred = tensor->type();
   const bool is_untouched = untouched_.contains(&tensor->producer());
+  if (is_classical(tensor->producer(), "ZipMap")) return true;
   if (is_untouched || tensor->producer().role == ir::Role::input) return is_untouched;
   const auto follows = [](const Dim& claim, const Dim& fact) { return claim.is_unknown() || claim == fact; };
   return compatible(declared, inferred) &&

@@ -40,8 +40,6 @@ Tensors pack_rows_sparsely(Tensor x, Tensor kept);
 
 /// A new random key for each run, from the attributes `seed` and `seed2`.
 Tensor key_of_run(const TfNode& n);
-/// The inverse of the standard normal distribution function.
-Tensor normal_quantile(Tensor p);
 
 // Images.
 

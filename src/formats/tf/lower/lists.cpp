@@ -140,12 +140,6 @@ constexpr Lowering kLists[] = {
 
 }  // namespace
 
-Tensor unusable(ir::Graph& graph, const Type& type, const std::string& reason) {
-  const std::string context = graph.cursor.origin ? *graph.cursor.origin + ": " : "";
-  const Failure failure{Error::Kind::unsupported, context + reason};
-  return emit_typed(graph, {.def = &fail_op, .params = failure}, {}, {facts_for(type)}).output();
-}
-
 Tensor new_list(Tensor length, DType dtype, const PartialShape& element_shape) {
   return list_new(length, dtype, Type{dtype, element_shape}.is_static() ? element_shape : PartialShape());
 }

@@ -1,12 +1,10 @@
 #pragma once
 
 #include "formats/tf/lower/table.h"
+#include "formats/unusable.h"
 
 // What TensorLists, TensorArrays and stacks have in common: all are the one core list.
 namespace regraft::tf {
-
-/// A value of a kind that regraft lacks. It may be passed around, and fails the run only if that needs it.
-Tensor unusable(ir::Graph& graph, const Type& type, const std::string& reason);
 
 /// `length` holes. A shape that is only partly known would hide the sizes of what is written, so it is left out.
 Tensor new_list(Tensor length, DType dtype, const PartialShape& element_shape);

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "formats/tf/lower/common.h"
+#include "nn/special.h"
 
 namespace regraft::tf {
 namespace {

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "formats/tf/lower/common.h"
+#include "nn/special.h"
 
 namespace regraft::tf {
 
@@ -53,25 +54,6 @@ Tensor digamma(Tensor x) {
   return where(equal(angle, 0), std::nan(""), where(reflected, value - pi / tan(angle), value));
 }
 
-/// The inverse of erf at `x`. `tail` is 1 - |x|, which the caller may know more precisely than `x` itself.
-Tensor inverse_erf(Tensor x, Tensor tail) {
-  const Tensor direction = where(x < 0, -1, ones_like(x));
-  const Tensor size = direction * x;
-  // Winitzki's approximation is good to three digits, and each of Newton's steps doubles that.
-  constexpr double kShape = 0.147;
-  const Tensor logarithm = log(tail * (1 + size));
-  const Tensor middle = 2 / (pi * kShape) + 0.5 * logarithm;
-  Tensor z = stop_gradient(sqrt(relu(sqrt(square(middle) - logarithm / kShape) - middle)));
-  for (int step = 0; step < 4; ++step) {
-    // In the tail it is the logarithm of erfc that is nearly straight.
-    const Tensor excess = where(size < 0.5, erf(z) - size, erfc(z) * log(tail / erfc(z)));
-    z = z - excess * exp(square(z)) / (2 * std::numbers::inv_sqrtpi);
-  }
-  return direction * where(equal(tail, 0), kInfinity, z);
-}
-
-Tensor erfinv(Tensor x) { return inverse_erf(x, 1 - abs(x)); }
-
 template <Tensor (*Function)(Tensor)>
 Tensor in_float64(const TfNode& n) {
   expect_float(n.input(0)->type());
@@ -86,8 +68,6 @@ constexpr Lowering kSpecial[] = {
 };
 
 }  // namespace
-
-Tensor normal_quantile(Tensor p) { return std::numbers::sqrt2 * inverse_erf(2 * p - 1, 2 * minimum(p, 1 - p)); }
 
 Lowerings special_lowerings() { return kSpecial; }
 
