@@ -221,7 +221,8 @@ Tensors descend_together(const OpArgs& op) {
   const auto step = [&](Tensor, const Tensors& places) -> Tensors {
     const Tensor split = maximum(places[0], 0);
     const Tensor is_low = take(entries, row_starts + take(features, split)) <= take(thresholds, split);
-    return {where(places[0] < 0, places[0], take(children, 2 * split + cast(~is_low, DType::int64)))};
+    // TensorFlow would turn a negation into the opposite test, which NaN fails too.
+    return {where(places[0] < 0, places[0], take(children, 2 * split + 1 - cast(is_low, DType::int64)))};
   };
   return {-1 - repeat(to_indices(graph_of(x), op.params<TreeDepth>().depth), {roots}, step)[0]};
 }
