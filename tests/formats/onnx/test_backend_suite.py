@@ -58,7 +58,7 @@ def outcome_of(case, gap=None, device="CPU"):
 
 def test_every_case_passes_but_the_known_gaps(cases):
     gaps = read_gaps()
-    assert len(gaps) <= 97, "the list may only shrink"
+    assert len(gaps) <= 87, "the list may only shrink"
     surprises = []
     for case in cases:
         gap = gaps.pop(case.name, None)
@@ -108,6 +108,8 @@ def check_case(case, rng):
     """Returns whether the case has a gradient to check."""
     inputs, _ = case.data_sets[0]
     node = case.model.graph.node[0]
+    if node.op_type == "BitCast":
+        return False
     graph = load(in_float64(case.model))
     feeds = {tensor: np.asarray(array).astype(tensor.dtype) for tensor, array in zip(graph.inputs.values(), inputs)}
     held = {node.input[i] for i in SETTINGS.get(node.op_type, ()) if i < len(node.input)}
