@@ -6,6 +6,7 @@
 
 #include "array/arrangement.h"
 #include "ir/order.h"
+#include "nn/added_losses.h"
 #include "ops/elementwise.h"
 #include "ops/operands.h"
 #include "ops/shape.h"
@@ -92,20 +93,13 @@ TrainingTerms collect(const ir::Nodes& nodes) {
   return all;
 }
 
-/// In the graph's order. A model behind the user's `stop_gradient`, such as a teacher, is not being trained.
-ir::Nodes nodes_before(Tensor loss) {
-  ir::Nodes nodes = {&loss->producer()};
-  std::unordered_set<const ir::Node*> seen = {nodes[0]};
-  for (size_t next = 0; next < nodes.size(); ++next) {
-    const ir::Node& node = *nodes[next];
-    for (size_t i = 0; i < node.inputs().size(); ++i) {
-      const Tensor input = node.input(i);
-      const bool leads_on = input && (node.dialect || (node.def->differentiable.contains(i) &&
-                                                       (is_float(input.dtype()) || input.dtype() == DType::unknown)));
-      if (leads_on && seen.insert(&input->producer()).second) nodes.push_back(&input->producer());
-    }
-  }
-  std::ranges::sort(nodes, {}, &ir::Node::id);
+/// Those before the loss, and before those that its model adds.
+ir::Nodes nodes_with_terms(Tensor loss) {
+  const ir::Nodes added = added_losses(loss);
+  ir::Nodes ends = added;
+  ends.push_back(&loss->producer());
+  ir::Nodes nodes = nodes_before(ends);
+  std::erase_if(nodes, [&](const ir::Node* node) { return adds_loss(*node) && std::ranges::count(added, node) == 0; });
   return nodes;
 }
 
@@ -141,7 +135,7 @@ Tensor constrain(Tensor weight, const Formula& constraint) {
 }
 
 Tensor penalty_of(Tensor loss, const Tensors& weights) {
-  const TrainingTerms terms = collect(nodes_before(loss));
+  const TrainingTerms terms = collect(nodes_with_terms(loss));
   Tensor total;
   const auto add = [&](Tensor term) { total = total ? total + widened(term) : widened(term); };
   std::unordered_set<Tensor> uncounted(weights.begin(), weights.end());
@@ -175,7 +169,11 @@ std::unordered_map<const Cell*, Attributes> attributes_for_conversion(const ir::
     }
     const TrainingTerms terms = rules->terms_of(*node);
     if (terms.weight_penalties.empty() && terms.activity_penalties.empty() && terms.constraints.empty()) continue;
-    for (const Tensor stored : node->cell ? node->outputs() : node->inputs()) {
+    Tensors affected = node->cell ? node->outputs() : node->inputs();
+    for (const ir::Node* earlier : adds_loss(*node) ? nodes_before({&node->input(0)->producer()}) : ir::Nodes()) {
+      if (earlier->cell) affected.push_back(earlier->output());
+    }
+    for (const Tensor stored : affected) {
       if (stored && stored->producer().role == ir::Role::weight)
         all[stored->producer().cell.get()][kLostTermsAttribute] = true;
     }

@@ -8,6 +8,7 @@
 #include "autodiff/widen.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
+#include "nn/added_losses.h"
 #include "nn/regularization.h"
 #include "ops/complex.h"
 #include "ops/state.h"
@@ -60,7 +61,9 @@ Tensor check_for_overflow(const Tensors& gradients) {
 Tensors weights_behind(Tensor loss, const Choice& choice) {
   Graph graph = loss.graph();
   const Tensors chosen = values_of(choice.weights);
-  const Tensors gradients = graph.gradients({loss}, chosen);
+  Tensors terms{loss};
+  for (const ir::Node* added : ops::added_losses(loss)) terms.push_back(added->input(0));
+  const Tensors gradients = graph.gradients(terms, chosen);
   Tensors weights;
   ir::Node* trial = nullptr;
   for (size_t i = 0; i < chosen.size(); ++i) {

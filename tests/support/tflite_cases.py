@@ -128,6 +128,7 @@ CASES = {
     "logic": lambda a, b: [(a > 0) & (b > 0), (a > 0) | (b > 0), tf.reduce_any(a > 1, 0), ~tf.reduce_all(a > -1, 1)],
     "selections": lambda a, b, ids: [tf.where(a > 0, a, b[0]), tf.compat.v1.where(ids > 0, a, b), tf.where(a > 0)],
     "casts": lambda a, i: [tf.cast(a, "int32"), tf.cast(i, "float32"), tf.cast(i, "bool"), tf.bitcast(i, "uint32")],
+    "bits": lambda a: [tf.bitcast(tf.stop_gradient(a), "int32"), tf.bitcast(tf.stop_gradient(a), "uint8")],
     "buckets": lambda a: tf.raw_ops.Bucketize(input=a, boundaries=[-1, 0, 0.5]),
     "reductions": lambda batch: [
         tf.reduce_sum(batch, [0, -1]),

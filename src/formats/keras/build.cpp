@@ -411,6 +411,8 @@ class Builder {
         {.op = layer.op, .dialect = dialect_, .attrs = attrs, .extra = std::make_shared<Signature>(signature)}, inputs,
         signature.result_count + signature.inner_results.size());
     graph_.name_after(node, site.name);
+    if (layer.op == "StringLookup" || layer.op == "TextVectorization")
+      node.output()->declared = type_of_tokens(config, x->tensor);
     Values outputs;
     for (size_t i = 0; i < signature.result_count; ++i)
       outputs.push_back(value_of(node.output(i), i < flow.passed_to ? x->mask : Tensor()));
@@ -422,6 +424,20 @@ class Builder {
     }
     if (flow.is_taken) take_masks(site, dtype_of_policy(config.word("dtype", "float32")));
     return outputs;
+  }
+
+  /// Such a layer cannot run, but what follows it can once its result is fed.
+  static Type type_of_tokens(const Config& config, Tensor words) {
+    if (config.flag("invert")) return {DType::string};
+    const std::string mode = config.word("output_mode", "int");
+    const bool is_text = config.op() == "TextVectorization";
+    if (mode == "int" && !is_text) return {DType::int64, words ? words->declared.shape : PartialShape()};
+    const char* width = mode == "int"                      ? "output_sequence_length"
+                        : config.flag("pad_to_max_tokens") ? "max_tokens"
+                                                           : "vocabulary_size";
+    const Dims dims{Dim::unknown(), config.integer(width, 0) > 0 ? Dim(config.integer(width)) : Dim::unknown()};
+    const DType dtype = mode == "tf_idf" || (mode != "int" && config.is_keras2()) ? DType::float32 : DType::int64;
+    return {dtype, mode == "one_hot" ? PartialShape() : dims};
   }
 
   static Attributes attrs_at(const Layer& layer, const Site& site) {

@@ -98,6 +98,12 @@ void Config::refuse(std::string_view name, std::string_view expected) const {
   fail("the option {} must be {}", quote(prefix_ + std::string(name)), expected);
 }
 
+std::string factor_name(std::string_view weight, char which) { return text("lora_{}_{}", weight, which); }
+
+double adapter_scale(const Config& layer) {
+  return layer.number("lora_alpha", layer.number("lora_rank")) / layer.number("lora_rank");
+}
+
 std::string to_snake_case(std::string_view name) {
   const auto is_small = [&](size_t i) { return i < name.size() && name[i] >= 'a' && name[i] <= 'z'; };
   std::string snake;

@@ -65,6 +65,10 @@ class Config {
   std::string prefix_;
 };
 
+/// For a layer with `lora_rank`: "lora_kernel_a" for "kernel" and 'a'.
+std::string factor_name(std::string_view weight, char which);
+double adapter_scale(const Config& layer);
+
 /// "Conv2DTranspose" as "conv2d_transpose", as Keras names things after their class.
 std::string to_snake_case(std::string_view name);
 /// The group of a .keras archive for a layer that follows `earlier` others of its class: "dense", "dense_1", ...

@@ -49,6 +49,7 @@ Tensors KerasDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer
 
 std::optional<std::string> KerasDialect::obstacle(const ir::Node& node) const {
   if (node.role != ir::Role::computed) return std::nullopt;
+  if (is_layer(node, {"StringLookup", "TextVectorization"})) return std::string(kNoStrings);
   for (const auto& [name, value] : node.attrs) {
     if (std::optional<std::string> reason = check_option(node, name, value)) return reason;
   }
@@ -62,7 +63,10 @@ bool KerasDialect::differentiable(const ir::Node& node, size_t input) const {
 void KerasDialect::restate_shapes(ir::Node& node) const {
   const char* option = width_option(node);
   const std::shared_ptr<Cell> kernel = option ? input_named(node, "kernel")->producer().cell : nullptr;
-  if (kernel && kernel->read().rank() > 0) node.attrs[option] = kernel->read().shape().back();
+  if (!kernel || kernel->read().rank() == 0) return;
+  // The adapter was one for the old kernel.
+  if (node.attrs[option] != Attribute(kernel->read().shape().back())) node.attrs.erase("lora_rank");
+  node.attrs[option] = kernel->read().shape().back();
 }
 
 std::vector<std::pair<Tensor, double>> KerasDialect::momenta_of(const ir::Node& node) const {

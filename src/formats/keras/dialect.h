@@ -6,6 +6,7 @@
 #include "formats/keras/config.h"
 #include "formats/keras/signature.h"
 #include "ir/node.h"
+#include "nn/added_losses.h"
 #include "nn/linear.h"
 #include "nn/regularization.h"
 
@@ -13,7 +14,10 @@ namespace regraft::keras {
 
 struct Model;
 
-class KerasDialect final : public Dialect, public ops::TrainingRules, public ops::LayerRules {
+class KerasDialect final : public Dialect,
+                           public ops::TrainingRules,
+                           public ops::AddedLossRules,
+                           public ops::LayerRules {
  public:
   KerasDialect(std::string file, Version version, std::shared_ptr<const Model> model)
       : file_(std::move(file)), version_(version), model_(std::move(model)) {}
@@ -32,6 +36,7 @@ class KerasDialect final : public Dialect, public ops::TrainingRules, public ops
   std::vector<ops::Product> products_of(const ir::Node& node) const override;
   void restate_shapes(ir::Node& node) const override;
   ops::TrainingTerms terms_of(const ir::Node& node) const override;
+  bool adds_loss(const ir::Node& node) const override;
   Tensor mask_of(Tensor output) const override;
   std::vector<std::pair<Tensor, double>> momenta_of(const ir::Node& node) const override;
 

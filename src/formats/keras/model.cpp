@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/limits.h"
+#include "formats/keras/adapters.h"
 #include "formats/keras/json.h"
 #include "regraft/message.h"
 
@@ -102,10 +103,22 @@ Invocation parse_call(const Json& data, const Layer& layer, Version version) {
   for (size_t i = 0; i < positional.size(); ++i)
     bind_argument(std::string(i == 0 || is_variadic ? "x" : options[i - 1]), positional[i], layer, call);
   for (const auto& item : named.items()) bind_argument(item.key(), item.value(), layer, call);
+  // Keras 2 writes an argument only if it can tell its name.
+  const std::string function = version.major == 2 ? Config(layer.op, layer.attrs, version).word("function", "") : "";
+  const bool is_comparison = function == "__operators__.eq" || function == "__operators__.ne";
+  if (function.ends_with("einsum") || (is_comparison && !named.contains("other"))) {
+    unsupported(
+        "Keras 2 has left the operands of {} out of the file, and cannot load it either; use {}, or write a SavedModel "
+        "with model.export()",
+        is_comparison ? "== or !=" : "tf.einsum",
+        is_comparison ? "tf.equal or tf.not_equal" : "tf.matmul or EinsumDense");
+  }
   if (version >= Version{3, 16} && named.contains("training") && named["training"].is_null())
     call.attrs["training"] = false;
   // These releases write the default into every call, and then let the mode of the run override it.
-  if (version.major == 3 && version < Version{3, 16} && !Config(layer.op, call.attrs, version).flag("training"))
+  const bool by_default = layer.op == "Pipeline" || (layer.lowering && is_augmentation(*layer.lowering));
+  if (version.major == 3 && version < Version{3, 16} &&
+      Config(layer.op, call.attrs, version).flag("training") == by_default)
     call.attrs.erase("training");
   return call;
 }
@@ -116,7 +129,7 @@ class Parser {
 
   std::shared_ptr<Layer> parse_root(const Json& object) {
     std::shared_ptr<Layer> root = parse_layer(object);
-    if (root->kind != Layer::Kind::model) {
+    if (root->kind != Layer::Kind::model || root->op == "Pipeline") {
       unsupported(
           "the model is of the class {}, whose code is not in the file; rebuild it as a Functional model, or write a "
           "SavedModel with model.export()",
@@ -137,7 +150,7 @@ class Parser {
     layer->trainable = field(config, "trainable") != false;
     if (is_custom(object)) {
       note_missing(object, layer->op);
-    } else if (layer->op == "Sequential") {
+    } else if (layer->op == "Sequential" || layer->op == "Pipeline") {
       parse_sequential(config, *layer);
     } else if ((layer->op == "Functional" || layer->op == "Model") && config.contains("input_layers")) {
       parse_functional(config, *layer);
@@ -160,8 +173,9 @@ class Parser {
   void parse_leaf(const Json& object, Layer& layer) {
     const Json& config = field(object, "config");
     const bool is_tensorflow = layer.op == "TFOpLambda" || layer.op == "SlicingOpLambda";
-    // keras.ops has classes of the same names as some layers. All but one kind of layer say whether they are trainable.
-    const bool is_layer = config.contains("trainable") || layer.op.starts_with("SpatialDropout");
+    // keras.ops has classes of the same names as some layers. All but a few layers say whether they are trainable.
+    const bool is_layer = config.contains("trainable") || layer.op.starts_with("SpatialDropout") ||
+                          layer.op == "Discretization" || layer.op == "HashedCrossing";
     const bool is_function = is_tensorflow || (version_.major == 3 && !is_layer);
     const std::string function = string_in(config, "function");
     layer.kind = is_function ? Layer::Kind::function : Layer::Kind::plain;
@@ -172,7 +186,9 @@ class Parser {
     add_options(config, "", layer.attrs);
     if (is_tensorflow) layer.attrs.erase("dtype");
     if (layer.op == "Bidirectional") name_directions(layer.attrs);
-    if (layer.lowering->weights) layer.weights = layer.lowering->weights(Config(layer.op, layer.attrs, version_));
+    const Config options(layer.op, layer.attrs, version_);
+    if (layer.lowering->weights && missing_.empty())
+      layer.weights = with_adapter(options, layer.lowering->weights(options));
   }
 
   void add_options(const Json& config, const std::string& prefix, Attributes& attrs) {

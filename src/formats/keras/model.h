@@ -82,6 +82,8 @@ struct Model {
   std::string release = {};
   /// By their paths in an archive.
   std::map<std::string, Shape> weight_shapes = {};
+  /// The members of the archive that hold vocabularies.
+  std::map<std::string, std::string> assets = {};
 };
 
 /// From config.json, without the values of the weights. The error for layers that regraft lacks lists them all.

@@ -45,6 +45,7 @@ std::vector<ops::Product> KerasDialect::products_of(const ir::Node& node) const 
 std::optional<LinearLayer> KerasDialect::as_linear(const ir::Node& node) const {
   if (!is_layer(node, {"Dense", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv1D", "DepthwiseConv2D"})) return {};
   const Config config = config_of(node);
+  if (config.flag("lora_rank")) return {};
   const int last = node.input(1).rank() - 1;
   return LinearLayer{last, last - 1, config.word("data_format", "") == "channels_first" ? -last : -1,
                      config.flag("use_bias", true), config.word("activation", "linear") != "linear"};

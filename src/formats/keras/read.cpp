@@ -92,6 +92,9 @@ Model parse_described(const std::string& description, const std::string& release
 Model read_archive(const Archive& archive) {
   Model model = parse_described(archive.text_of(kConfig), release_in(archive.text_of(kMetadata)));
   read_weights_by_path(model, archive.open_weights());
+  read_vocabularies(model, [&](const std::string& member) {
+    return archive.has(member.c_str()) ? std::optional(archive.text_of(member.c_str())) : std::nullopt;
+  });
   return model;
 }
 

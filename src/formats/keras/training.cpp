@@ -38,6 +38,7 @@ Term term_for(Tensor subject, const std::string& option, std::function<Tensor(Te
 std::string stem_of(const ir::Node& node, const std::string& weight) {
   const size_t start = weight.rfind('/') + 1;
   std::string name = weight.substr(start);
+  if (name.starts_with("lora_")) name = name.substr(5, name.size() - 7);
   if (node.op.starts_with("DepthwiseConv") && name == "kernel") return "depthwise";
   if (name.ends_with("_kernel")) name.resize(name.rfind('_'));
   return start > 0 && node.attrs.contains(weight.substr(0, start - 1)) ? weight.substr(0, start) + name : name;
@@ -51,11 +52,6 @@ void add_weight_terms(const ir::Node& node, ops::TrainingTerms& terms) {
     if (const std::optional<Formula> formula = formula_in(node, stem + "_regularizer")) {
       terms.weight_penalties.push_back(
           term_for(node.input(i), stem + "_regularizer", [formula](Tensor x) { return ops::penalty(x, *formula); }));
-    }
-    if (node.attrs.contains("lora_rank") && (stem == "kernel" || stem == "embeddings")) {
-      terms.constraints.push_back(term_for(node.input(i), "lora_rank", [](Tensor) -> Tensor {
-        unsupported("Keras would train LoRA adapters, and not the weight that the file has merged them into");
-      }));
     }
     if (const std::optional<Formula> formula = formula_in(node, stem + "_constraint")) {
       terms.constraints.push_back(
@@ -105,9 +101,14 @@ void add_activity_terms(const ir::Node& node, ops::TrainingTerms& terms) {
 
 }  // namespace
 
+bool KerasDialect::adds_loss(const ir::Node& node) const {
+  return node.op == "AddLoss" && !node.inputs().empty() && node.input(0);
+}
+
 ops::TrainingTerms KerasDialect::terms_of(const ir::Node& node) const {
   ops::TrainingTerms terms;
   if (node.role != ir::Role::computed || signature_of(node).is_function) return terms;
+  if (adds_loss(node)) terms.activity_penalties.push_back({node.input(0), [](Tensor x) { return ops::sum(x); }});
   add_weight_terms(node, terms);
   add_activity_terms(node, terms);
   return terms;

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <set>
+#include <sstream>
 #include <utility>
 
+#include "formats/keras/adapters.h"
 #include "regraft/message.h"
 
 namespace regraft::keras {
@@ -36,13 +39,26 @@ void visit_groups(const Layer& parent, const std::string& prefix, Version versio
   }
 }
 
-/// Those of the layer's own weights. Keras 2 keeps the projections of an attention in private attributes.
-std::vector<std::string> paths_in(const std::string& group, const Layer& layer, bool hides_projections = false) {
-  std::vector<std::string> paths;
+/// Where an archive has a weight.
+struct Path {
+  Weight* weight;
+  std::string path;
+  /// Whether the weight has an earlier one.
+  bool is_copy = false;
+};
+
+/// Of the layer's own weights. Keras 2 keeps the projections of an attention in private attributes.
+std::vector<Path> paths_in(const std::string& group, Layer& layer, bool hides_projections = false) {
+  std::vector<Path> paths;
   std::map<std::string, int> counts;
-  for (const Weight& weight : layer.weights) {
+  for (Weight& weight : layer.weights) {
+    if (weight.storage == Weight::Storage::merged) continue;
     const char* prefix = hides_projections && weight.group.ends_with("_dense/") ? "_" : "";
-    paths.push_back(text("{}{}{}vars/{}", group, prefix, weight.group, counts[weight.group]++));
+    const std::string key =
+        weight.storage == Weight::Storage::by_name ? weight.name : text("{}", counts[weight.group]++);
+    paths.push_back({&weight, text("{}{}{}vars/{}", group, prefix, weight.group, key)});
+    if (weight.storage == Weight::Storage::twice)
+      paths.push_back({&weight, text("{}vars/{}", group, counts[""]++), true});
   }
   return paths;
 }
@@ -61,11 +77,13 @@ class PathReader {
     std::vector<Weight>& weights = member.layer->weights;
     if (found == 0 && !weights.empty() && find_twin(member)) return;
     stored_.emplace(member.name, member.layer.get());
-    if (found != weights.size()) refuse_count(member, found, weights.size());
-    for (auto weight = weights.begin(); const std::string& path : paths_in(prefix, *member.layer)) {
+    const std::vector<Path> paths = paths_in(prefix, *member.layer);
+    if (found != paths.size()) refuse_count(member, found, paths.size());
+    for (const auto& [weight, path, is_copy] : paths) {
       const auto entry = datasets_.find(path);
-      (weight++)->value = file_.read(entry == datasets_.end() ? path : entry->second);
+      if (!is_copy) weight->value = file_.read(entry == datasets_.end() ? path : entry->second);
     }
+    start_adapter(Config(member.layer->op, member.layer->attrs, {}), weights, prefix);
   }
 
  private:
@@ -149,6 +167,22 @@ void read_weights_by_path(Model& model, const Hdf5File& file) {
   visit_groups(*model.root, "", model.version, seen, PathReader(file));
 }
 
+void read_vocabularies(Model& model, const std::function<std::optional<std::string>(const std::string&)>& read_member) {
+  std::set<const Layer*> seen;
+  visit_groups(*model.root, "", model.version, seen, [&](const Member& member, const std::string& group) {
+    Attributes& options = member.layer->attrs;
+    const std::string inner = "assets/" + group + "_lookup_layer/vocabulary.txt";
+    if (const std::optional<std::string> words = read_member(inner)) model.assets[inner] = *words;
+    const std::string path = "assets/" + group + "vocabulary.txt";
+    const std::optional<std::string> lines = read_member(path);
+    if (!lines) return;
+    std::istringstream stream(model.assets[path] = *lines);
+    if (member.layer->op != "IntegerLookup") return;
+    options["vocabulary"] = Shape(std::istream_iterator<int64_t>(stream), {});
+    if (!stream.eof()) fail("{} must hold one integer on each line", path);
+  });
+}
+
 void read_weights_in_order(Model& model, const Hdf5File& file) {
   for (const Member& member : model.root->members) {
     const std::string group = "model_weights/" + member.name;
@@ -163,9 +197,9 @@ void read_weights_in_order(Model& model, const Hdf5File& file) {
 void keep_only_shapes(Model& model) {
   std::set<const Layer*> seen;
   visit_groups(*model.root, "", model.version, seen, [&](const Member& member, const std::string& group) {
-    for (auto weight = member.layer->weights.begin();
-         const std::string& path : paths_in(group, *member.layer, model.version.major == 2))
-      model.weight_shapes[path] = std::exchange((weight++)->value, {}).shape();
+    for (const Path& place : paths_in(group, *member.layer, model.version.major == 2))
+      model.weight_shapes[place.path] = place.weight->value.shape();
+    for (Weight& weight : member.layer->weights) weight.value = {};
   });
 }
 
@@ -173,9 +207,8 @@ std::unordered_map<const Weight*, Attributes> places_of(const Model& model) {
   std::unordered_map<const Weight*, Attributes> places;
   std::set<const Layer*> seen;
   visit_groups(*model.root, "", model.version, seen, [&](const Member& member, const std::string& group) {
-    for (auto weight = member.layer->weights.begin();
-         const std::string& path : paths_in(group, *member.layer, model.version.major == 2))
-      places[&*weight++] = {{kPathAttribute, path}};
+    for (const auto& [weight, path, is_copy] : paths_in(group, *member.layer, model.version.major == 2))
+      places[weight][is_copy ? kCopyAttribute : kPathAttribute] = path;
   });
   int64_t layers = 0;
   for (const Member& member : model.root->members) {

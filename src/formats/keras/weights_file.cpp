@@ -6,6 +6,7 @@
 #include <set>
 
 #include "array/arrangement.h"
+#include "formats/keras/adapters.h"
 #include "formats/keras/read.h"
 #include "formats/keras/weights.h"
 #include "ir/queries.h"
@@ -25,7 +26,12 @@ struct Places {
     for (const auto& variable : variables) {
       const ir::Node& leaf = variable.second->producer();
       const auto* path = find_attribute<std::string>(leaf, kPathAttribute);
-      is_one_model &= by_path.emplace(path ? *path : as_path(variable.first), &variable).second;
+      if (which_factor(leaf)) {
+        factors.push_back(&variable);
+      } else {
+        is_one_model &= by_path.emplace(path ? *path : as_path(variable.first), &variable).second;
+      }
+      if (const auto* copy = find_attribute<std::string>(leaf, kCopyAttribute)) by_path.emplace(*copy, &variable);
       const Shape positions = attribute_or(leaf, kPositionsAttribute, Shape());
       if (positions.empty()) loose.push_back(&variable);
       for (size_t i = 0; i < positions.size(); i += 2) {
@@ -44,6 +50,8 @@ struct Places {
   std::map<int64_t, std::string> layers;
   /// Those without a position.
   std::vector<Variable> loose;
+  /// Of adapters. They have no path, as they are merged into a weight that has.
+  std::vector<Variable> factors;
 };
 
 NamedArrays read_by_path(const Hdf5File& file, const Places& places) {
@@ -54,7 +62,13 @@ NamedArrays read_by_path(const Hdf5File& file, const Places& places) {
     const auto found = by_path.find(by_path.contains(path) ? path : plain_path(path));
     const bool is_known = found != by_path.end();
     if (!is_known && (path.starts_with("metrics/") || path.find("generator/") != path.npos)) continue;
+    if (is_known && attribute_or(found->second->second->producer(), kCopyAttribute, std::string()) == path) continue;
     arrays.emplace_back(is_known ? found->second->first : path, file.read(path));
+  }
+  for (const Places::Variable factor : places.factors) {
+    const Array value = factor->second->producer().cell->read();
+    const bool stays = which_factor(factor->second->producer()) == 'a';
+    arrays.emplace_back(factor->first, stays ? value : Array::zeros(value.dtype(), value.shape()));
   }
   return arrays;
 }
@@ -122,7 +136,9 @@ void write_weights_file(const std::string& path, const NamedTensors& variables) 
   Hdf5Content content;
   const auto add = [&](const std::string& dataset, Places::Variable variable) {
     const ir::Node& leaf = variable->second->producer();
-    content.datasets.emplace_back(dataset, Arrangement::of(leaf.attrs).undo(leaf.cell->read()));
+    const bool merges = path.ends_with(".weights.h5") && !places.factors.empty();
+    content.datasets.emplace_back(dataset,
+                                  Arrangement::of(leaf.attrs).undo(merges ? merged_value(leaf) : leaf.cell->read()));
   };
   const auto add_to_list = [&](const std::string& group, Places::Variable variable) {
     add(group + "/" + content.lists[{group, "weight_names"}].emplace_back(as_path(variable->first)), variable);

@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "formats/keras/adapters.h"
 #include "formats/keras/build.h"
 #include "formats/keras/dialect.h"
 #include "formats/keras/json.h"
@@ -79,7 +80,9 @@ class Correspondence {
       if (!path) continue;
       const auto leaf = counterparts_.find(old);
       if (leaf == counterparts_.end()) refuse_edit(text("no output uses the weight {}", quote(old->name())));
-      const Array& value = arrays.emplace_back(*path, leaf->second->cell->read()).second;
+      const Array value = merged_value(*leaf->second);
+      arrays.emplace_back(*path, value);
+      if (const auto* copy = find_attribute<std::string>(*old, kCopyAttribute)) arrays.emplace_back(*copy, value);
       Shape expected = model_.weight_shapes.at(*path);
       for (const ir::Node* layer : old->output()->users()) {
         if (widths_.contains(layer->name())) expected.back() = widths_.at(layer->name()).second;
@@ -204,7 +207,7 @@ void write(const SaveRequest& request, const std::string& path) {
   const NamedTensors outputs = options.outputs.value_or(request.graph.outputs);
   const std::shared_ptr<const Model> model = model_behind(outputs);
   const Correspondence found(model, options.inputs.value_or(request.graph.inputs), outputs);
-  std::map<std::string, std::string> members;
+  std::map<std::string, std::string> members = model->assets;
   members[kMetadata] = Json{{"keras_version", model->release}}.dump();
   members[kConfig] = description_of(*model, found.widths());
   // Keras 2 insists on a group for the weights of the model itself.

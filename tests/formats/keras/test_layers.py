@@ -50,6 +50,10 @@ LAYERS = [
     "k.Softmax()(five), k.Softmax(1)(five), k.Softmax([1, 2])(image), k.Softmax()(five, mask=five > -1)",
     "k.Softmax(None)(five), k.Average()([ids, ids]), k.GlobalAveragePooling1D()(five, mask=abs(five2[:, :, 0]))",
     OLD + "k.ThresholdedReLU(0.5)(row), k.Dense(2, tf.nn.leaky_relu)(row), k.Dense(2, tf.nn.softmax)(row)",
+    NEW + "k.TernaryDense(3, activation='tanh')(seq), k.TernaryDense(2, 0.3, use_bias=False)(row)",
+    NEW + "(e := k.ReversibleEmbedding(7, 4, logit_soft_cap=2.0))(ids), e(seq, reverse=True)",
+    NEW + "(e := k.ReversibleEmbedding(7, 4, False))(ids), e(row, reverse=True)",
+    OLD + "tf.tensordot(five, image, [[2, 0], [3, 0]]), tf.tensordot(five, np.ones((4, 2), 'f'), 1), row[row > 0]",
     # Convolution.
     "k.Conv1D(3, 2, 2)(seq), k.Conv1D(2, 3, padding='causal', dilation_rate=2, activation='tanh')(seq)",
     "k.Conv2D(3, (3, 2), 2, 'same')(any_image), k.Conv2D(6, 2, dilation_rate=(2, 1), use_bias=False)(image)",
@@ -257,6 +261,14 @@ def test_no_default_stands_in_for_an_argument_that_is_a_tensor(expression, name,
     with pytest.raises(rg.UnsupportedError, match=f"argument '{name}'"):
         graph = load(model, tmp_path / "model.h5")
         graph.run(graph.outputs, dict(zip(graph.inputs, samples(model, rng))))
+
+
+@pytest.mark.parametrize("expression", ["tf.einsum('ab,ab->a', row, row2)", "row == 5", "row != row2"])
+def test_operands_that_keras_2_does_not_save_are_not_guessed(expression, rng, tmp_path):
+    with pytest.raises(rg.UnsupportedError, match="left the operands.*model.export"):
+        load(make("tf_keras", expression, rng), tmp_path / "model.h5")
+    with pytest.raises((TypeError, ValueError)):
+        Keras("tf_keras").models.load_model(tmp_path / "model.h5")
 
 
 def test_a_negative_id_counts_from_the_end_only_in_keras_3(rng, tmp_path):

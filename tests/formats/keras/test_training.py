@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import regraft as rg
 from support.command import succeed
@@ -180,11 +181,34 @@ def test_fit_reports_the_loss_of_keras(rng, tmp_path):
     assert history.steps[0].training["loss"] == pytest.approx(model.train_on_batch(x, label), 1e-5)
 
 
-def test_merged_adapters_are_not_trained_as_a_kernel(tmp_path):
-    k = Keras("keras")
-    graph = load(k.Sequential([k.Input((4,)), k.Dense(2, lora_rank=1)]), tmp_path / "model.keras")
-    with pytest.raises(rg.UnsupportedError, match="LoRA.*lora_rank"):
-        rg.optim.SGD(0.1).minimize(squared_error(graph))
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_added_losses_are_minimised_too(suffix, rng, tmp_path):
+    k, x, label = Keras("tf_keras"), rng.random((5, 4), "f"), rng.random((5, 2), "f")
+    hidden = k.Dense(3)(given := k.Input((4,), name="x"))
+    model = k.Model(given, k.Dense(2, name="y")(hidden))
+    model.add_loss(tf.reduce_mean(hidden**2))
+    model.add_loss(tf.reduce_sum(abs(k.Dense(1)(hidden))))
+    model.add_metric(tf.reduce_max(hidden), name="peak")
+    graph = load(randomize(model, rng), tmp_path / f"model{suffix}")
+    weights = counterparts(graph.weights, model.trainable_weights)
+    graph.run(rg.optim.SGD(0.1).minimize(rg.losses.mean_squared_error(label, graph["y"])), {"x": x})
+    model.compile(k.optimizers.SGD(0.1), "mse", run_eagerly=True)
+    model.train_on_batch(x, label)
+    for weight, expected in zip(weights, model.trainable_weights):
+        assert_near(weight.value, expected.numpy())
+
+
+def test_an_added_loss_that_is_the_loss_counts_once(tmp_path):
+    k = Keras("tf_keras")
+    y = k.Dense(1, use_bias=False, kernel_initializer="ones", name="y")(given := k.Input((1,), name="x"))
+    model = k.Model(given, y)
+    model.add_loss(tf.reduce_sum(y))
+    graph = load(model, tmp_path / "model.h5")
+    (node,) = graph.select("AddLoss")
+    for loss in (node.outputs[0], node.inputs[0]):
+        graph.assign("y/kernel", [[1]])
+        graph.run(rg.optim.SGD(0.25).minimize(loss), {"x": [[1]]})
+        assert graph["y/kernel"].value == 0.75
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -66,10 +66,14 @@ Tensor Call::mask(size_t item) const {
   return item < masks.size() && masks[item] ? ops::to_tensor(graph(), masks[item], DType::boolean) : Tensor();
 }
 
-Tensor Call::weight(std::string_view name) const {
+Tensor Call::weight(std::string_view name) const { return to_compute_dtype(adapted(name)); }
+
+Tensor Call::adapted(std::string_view name) const {
   const Tensor found = stored(name);
   if (!found) fail("it has no weight {}", quote(prefix() + std::string(name)));
-  return to_compute_dtype(found);
+  const Tensor first = flag("lora_rank") ? stored(factor_name(name, 'a')) : Tensor();
+  if (!first) return found;
+  return found + ops::as(adapter_scale(*this) * ops::matmul(first, stored(factor_name(name, 'b'))), found.dtype());
 }
 
 DType dtype_of_policy(std::string_view policy) {

@@ -40,9 +40,11 @@ class Call : public Config {
   /// The mask of an item of the first argument, as booleans, or null.
   Tensor mask(size_t item = 0) const;
 
-  /// In the dtype that the layer computes in.
+  /// In the dtype that the layer computes in, and with its adapter.
   Tensor weight(std::string_view name) const;
-  /// In its own dtype, or null if the layer has none of this name.
+  /// The same in its own dtype.
+  Tensor adapted(std::string_view name) const;
+  /// As it is stored, or null if the layer has none of this name.
   Tensor stored(std::string_view name) const { return tensor(prefix() + std::string(name)); }
 
  private:

@@ -1,5 +1,6 @@
 // Dense layers, embeddings, masking, and the parts of wrappers and of keras.applications.
 #include "formats/keras/lower/common.h"
+#include "ops/surrogate.h"
 
 namespace regraft::keras {
 namespace {
@@ -10,6 +11,18 @@ Tensor dense(const Call& n) {
   const Tensor kernel = with_rank(n.weight("kernel"), 2, "the kernel");
   expect_size(kernel, 1, n.integer("units"), "units");
   const Tensor y = matmul(n.x(), kernel);
+  return activate(n, n.flag("use_bias", true) ? y + n.weight("bias") : y);
+}
+
+/// Its kernel is rounded to -1, 0 and 1, and the gradient passes straight through that.
+Tensor ternary_dense(const Call& n) {
+  const Tensor kernel = with_rank(n.adapted("kernel"), 2, "the kernel");
+  expect_size(kernel, 1, n.integer("units"), "units");
+  const Tensor size = mean(abs(kernel));
+  const Operand threshold = n.has("threshold") ? Operand(n.number("threshold")) : size / 2;
+  Tensor y =
+      matmul(n.x(), n.to_compute_dtype(straight_through(where(abs(kernel) > threshold, sign(kernel), 0), kernel)));
+  if (!n.has("threshold")) y = y * n.to_compute_dtype(size);
   return activate(n, n.flag("use_bias", true) ? y + n.weight("bias") : y);
 }
 
@@ -25,10 +38,53 @@ Weights einsum_weights(const Config& config) {
 Tensors embedding(const Call& n) {
   const Tensor ids = n.tensor("x");
   if (!ids) fail("it is given no ids");
-  const Tensor table = n.stored("embeddings");
+  const Tensor table = n.adapted("embeddings");
   expect_size(table, 1, n.integer("output_dim"), "output_dim");
   const Tensor y = n.to_compute_dtype(look_up(n, table, to_tensor(n.graph(), ids, DType::int64)));
   return {y, n.flag("mask_zero") ? not_equal(ids, 0) : full(n.graph(), shape_of(ids), true, DType::boolean)};
+}
+
+/// In reverse, it gives each token's logit.
+Tensors reversible_embedding(const Call& n) {
+  if (!n.flag("reverse")) return embedding(n);
+  const Tensor kernel =
+      n.flag("tie_weights", true) ? reverse_axes(n.weight("embeddings")) : n.weight("reverse_embeddings");
+  const DType dtype = n.has("reverse_dtype") ? parse_dtype(n.word("reverse_dtype")) : kernel.dtype();
+  const Tensor logits = matmul(as(n.x(), dtype), as(kernel, dtype));
+  const double cap = n.number("logit_soft_cap", 0);
+  return {cap == 0 ? logits : tanh(logits / cap) * cap};
+}
+
+Weights embedding_weights(const Config& config) {
+  return config.flag("tie_weights", true) ? Weights{{"embeddings"}} : Weights{{"embeddings"}, {"reverse_embeddings"}};
+}
+
+MaskFlow mask_of_ids(const Config& config, Masks) {
+  return {.is_made = config.flag("mask_zero") && !config.flag("reverse")};
+}
+
+const Lowering& wrapped_layer(const Config& config) {
+  const Lowering* row = find_layer(config.word("layer"));
+  if (!row || !row->weights)
+    unsupported("a layer of the class {} has no kernel to normalise", quote(config.word("layer")));
+  return *row;
+}
+
+/// Training stores the kernel as it was last normalised.
+Tensor spectral_normalization(const Call& n) {
+  if (n.is_training())
+    unsupported(
+        "it cannot normalise its kernel in training mode; to train without that, set its attribute 'training' to "
+        "false");
+  return wrapped_layer(n).lower(n.part("layer"))[0];
+}
+
+Weights normalized_weights(const Config& config) {
+  Weights weights = wrapped_layer(config).weights(config.part("layer"));
+  for (Weight& weight : weights) weight = {"layer/" + weight.name, "layer/" + weight.group, weight.trainable};
+  if (!weights.empty()) weights[0].storage = Weight::Storage::twice;
+  weights.push_back({"vector_u", "", false});
+  return weights;
 }
 
 Tensors masking(const Call& n) {
@@ -77,9 +133,14 @@ constexpr Lowering kCoreLayers[] = {
     {"Dense", dense, "training units activation use_bias lora_rank lora_alpha", passes_mask, kernel_and_bias},
     {"EinsumDense", einsum_dense, "training equation output_shape activation bias_axes lora_rank lora_alpha", nullptr,
      einsum_weights},
-    {"Embedding", embedding, "input_dim output_dim mask_zero input_length lora_rank lora_alpha",
-     [](const Config& config, Masks) { return MaskFlow{.is_made = config.flag("mask_zero")}; },
-     [](const Config&) { return Weights{{"embeddings"}}; }, nullptr, Operands::from(1)},
+    {"Embedding", embedding, "input_dim output_dim mask_zero input_length lora_rank lora_alpha", mask_of_ids,
+     embedding_weights, nullptr, Operands::from(1)},
+    {"ReversibleEmbedding", reversible_embedding,
+     "reverse input_dim output_dim mask_zero tie_weights reverse_dtype logit_soft_cap lora_rank lora_alpha",
+     mask_of_ids, embedding_weights},
+    {"TernaryDense", ternary_dense, "units threshold activation use_bias", passes_mask, kernel_and_bias},
+    {"SpectralNormalization", spectral_normalization, "training layer power_iterations", nullptr, normalized_weights},
+    {"AddLoss AddMetric", unchanged, "unconditional aggregation metric_name"},
     {"Masking", masking, "mask_value", [](const Config&, Masks) { return MaskFlow{.is_made = true}; }},
     {"Identity", unchanged, "",
      [](const Config& config, Masks masks) { return config.is_keras2() ? MaskFlow{} : returns_input(config, masks); }},

@@ -110,6 +110,31 @@ Tensor contract(const Call& n) {
   return einsum(n.word("subscripts"), {xs.begin(), xs.end()});
 }
 
+/// By a count of axes, or by a list of them for each operand.
+Tensor tensor_product(const Call& n) {
+  const Tensors pair = unify(n.graph(), {n.operand("x"), n.operand("b")});
+  const Shape given = n.integers("axes", Shape{2});
+  const bool is_count = !n.has("axes") || n.array("axes").rank() == 0;
+  if (is_count ? given[0] < 0 || given[0] > pair[0].rank() : given.size() % 2 != 0)
+    fail("the axes {} do not fit", given);
+  Axes summed[2] = {{given.begin(), given.begin() + std::ssize(given) / 2},
+                    {given.begin() + std::ssize(given) / 2, given.end()}};
+  if (is_count)
+    std::tie(summed[0], summed[1]) =
+        std::pair(axis_range(pair[0].rank() - given[0], pair[0].rank()), axis_range(0, given[0]));
+  Tensor matrices[2];
+  Tensor kept_sizes[2];
+  for (int side = 0; side < 2; ++side) {
+    const Tensor x = pair[side];
+    Axes order = all_but(normalize_axes(summed[side], x.rank()), x.rank());
+    kept_sizes[side] = dims_of(x, order);
+    const auto kept = std::ssize(order);
+    for (const int64_t axis : summed[side]) order.push_back(wrap_axis(axis, x.rank()));
+    matrices[side] = flatten_2d(transpose(x, order), kept);
+  }
+  return reshape(matmul(matrices[0], swapaxes(matrices[1], 0, 1)), {kept_sizes[0], kept_sizes[1]});
+}
+
 Tensor normalize(const Call& n) {
   if (n.integer("order", 2) != 2) unsupported("only the order 2 is supported");
   return l2_normalize(n.x(), reduced_axes(n),
@@ -136,6 +161,8 @@ constexpr Lowering kMathFunctions[] = {
 
     {"equal", binary<equal>, "y"},
     {"not_equal", binary<not_equal>, "y"},
+    {"eq", [](const Call& n) { return equal(n.operand("x"), n.operand("other")); }, "other"},
+    {"ne", [](const Call& n) { return not_equal(n.operand("x"), n.operand("other")); }, "other"},
     {"less", binary<less>, "y"},
     {"less_equal", binary<less_equal>, "y"},
     {"greater", binary<greater>, "y"},
@@ -198,6 +225,7 @@ constexpr Lowering kMathFunctions[] = {
     {"cumprod", running<running_product>, "axis exclusive reverse"},
 
     {"matmul", multiply_matrices, "b transpose_a transpose_b"},
+    {"tensordot", tensor_product, "b axes"},
     {"einsum", contract, "subscripts"},
     {"normalize l2_normalize", normalize, "axis order epsilon"},
 };

@@ -9,9 +9,10 @@ using Index = LoweringIndex<Lowering>;
 bool Lowering::has_option(std::string_view name) const { return std::ranges::count(split_words(options), name) > 0; }
 
 const Lowering* find_layer(std::string_view name) {
-  static const Index layers{activation_layers(),     attention_layers(),     convolution_layers(),   core_layers(),
-                            merging_layers(),        normalization_layers(), preprocessing_layers(), recurrent_layers(),
-                            regularization_layers(), reshaping_layers()};
+  static const Index layers{activation_layers(),    attention_layers(), convolution_layers(),
+                            core_layers(),          merging_layers(),   normalization_layers(),
+                            preprocessing_layers(), recurrent_layers(), regularization_layers(),
+                            reshaping_layers(),     category_layers(),  spectrogram_layers()};
   return layers.find(name);
 }
 

@@ -37,11 +37,22 @@ inline MaskFlow reads_and_passes_mask(const Config&, Masks) { return {.is_read =
 inline MaskFlow remakes_mask(const Config&, Masks masks) { return {.is_read = true, .is_made = masks.any}; }
 
 struct Weight {
+  /// How a .keras archive has it.
+  enum class Storage : uint8_t {
+    by_position,
+    by_name,
+    /// Also as the first weight of the wrapper around its layer.
+    twice,
+    /// Not at all: it is a factor of an adapter.
+    merged,
+  };
+
   /// Such as "kernel" or "forward_layer/bias".
   std::string name;
   /// Where a .keras archive keeps it, below the layer's own group.
   std::string group = {};
   bool trainable = true;
+  Storage storage = Storage::by_position;
   Array value = {};
 };
 
@@ -69,6 +80,9 @@ struct Lowering {
 
 using Lowerings = std::span<const Lowering>;
 
+inline constexpr std::string_view kNoStrings =
+    "strings are not supported; feed its output, or make that an input with extract";
+
 // These give null for what regraft cannot run.
 
 const Lowering* find_layer(std::string_view name);
@@ -78,10 +92,14 @@ const Lowering* find_tensorflow_function(std::string_view path);
 /// A function or a layer that the option `activation` may name.
 const Lowering* find_activation(std::string_view name);
 
+/// Whether a layer is random augmentation, whose calls are for training unless they are told otherwise.
+bool is_augmentation(const Lowering& layer);
+
 // The families, a file for each. table.cpp joins them.
 
 Lowerings activation_layers();
 Lowerings attention_layers();
+Lowerings category_layers();
 Lowerings convolution_layers();
 Lowerings core_layers();
 Lowerings merging_layers();
@@ -90,6 +108,7 @@ Lowerings preprocessing_layers();
 Lowerings recurrent_layers();
 Lowerings regularization_layers();
 Lowerings reshaping_layers();
+Lowerings spectrogram_layers();
 
 Lowerings activation_functions();
 Lowerings array_functions();

@@ -3,6 +3,7 @@
 
 #include "formats/tflite/lower/table.h"
 #include "nn/all.h"
+#include "nn/bitcast.h"
 #include "nn/indexing.h"
 #include "nn/quantization.h"
 
@@ -23,13 +24,6 @@ Tensor select(const TfliteNode& n) { return select_rows(n.input(0), n.input(1), 
 
 /// The runtime clamps the count, where the core op would shift every bit out.
 Tensor shift_right(Tensor x, Tensor count) { return right_shift(x, clip(count, 0, 8 * size_of(x.dtype()) - 1)); }
-
-Tensor bitcast(const TfliteNode& n) {
-  const Tensor x = n.input(0);
-  if (!is_integer(x.dtype()) || !is_integer(n.dtype()) || size_of(x.dtype()) != size_of(n.dtype()))
-    unsupported("only integers of one width can be cast by their bits, not {} to {}", x.dtype(), n.dtype());
-  return cast(x, n.dtype());
-}
 
 /// The dialect does the rest.
 Tensor cast_to(const TfliteNode& n) {
@@ -173,7 +167,7 @@ constexpr Lowering kMath[] = {
     {"BUCKETIZE", bucketize, kNoInputs},
 
     {"CAST", cast_to},
-    {"BITCAST", bitcast, kNoInputs},
+    {"BITCAST", [](const TfliteNode& n) { return bitcast(n.input(0), n.dtype()); }, kNoInputs},
     {"QUANTIZE", quantize_linear},
     {"DEQUANTIZE", dequantize_linear},
     {"DENSIFY", densify},

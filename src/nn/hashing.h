@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ops/builder.h"
+
+// The hashes by which TensorFlow puts integer features in bins. They give uint64.
+namespace regraft::ops {
+
+/// FarmHash's 64-bit fingerprint of each integer's decimal spelling.
+Tensor fingerprint_decimal(Tensor x);
+
+/// One hash for the integers at each position of the features, as in a sparse cross.
+Tensor fingerprint_cross(const Tensors& features);
+
+}  // namespace regraft::ops
