@@ -124,7 +124,7 @@ def test_layers_become_tensorflows_own_ops(rng, tmp_path):
     arrays = {name: rng.uniform(0.5, 2, 3).astype("f") for name in ["scale", "bias", "mean", "var"]}
     arrays["w"] = rng.normal(size=(3, 2, 3, 3)).astype("f")
     load_onnx(source, **arrays).save(tmp_path / "saved")
-    (function,) = read_meta_graph(tmp_path / "saved").graph_def.library.function
+    function, _ = read_meta_graph(tmp_path / "saved").graph_def.library.function
     ops = [node.op for node in function.node_def if node.op not in ("Const", "ReadVariableOp", "Identity")]
     assert ops == ["Transpose", "Conv2D", "FusedBatchNormV3", "Softmax", "Transpose"]
 

@@ -1,6 +1,8 @@
 // TensorFlow's two loaders read different halves of a SavedModel. Each signature is one function. For TensorFlow 1 the
 // main graph calls it, and has a saver; for TensorFlow 2 a graph of objects binds it to the variables.
 #include <algorithm>
+#include <cctype>
+#include <map>
 
 #include "autodiff/gradient.h"
 #include "formats/tf/nodes.h"
@@ -18,6 +20,12 @@ constexpr int kVariablesObject = 1;
 constexpr int kTrainableVariables = 2;
 constexpr int kSignatures = 3;
 
+/// No function can have an argument of such a name.
+constexpr std::string_view kPythonKeywords =
+    "False None True and as assert async await break class continue def del elif else except finally for from global "
+    "if "
+    "import in is lambda nonlocal not or pass raise return try while with yield";
+
 /// References and frames cannot stand in a function that TensorFlow 2 differentiates, so all else is lowered.
 bool fits_in_function(const ir::Node& node) {
   const bool has_functions =
@@ -30,14 +38,75 @@ void describe(proto::StructuredValue& structure, const ir::NamedTensors& tensors
   for (const auto& [key, tensor] : tensors) tf::describe(fields[key], key, type_to_write(tensor));
 }
 
+Names call_function(NodeList& list, const proto::FunctionDef& function, const Names& arguments) {
+  proto::NodeDef& call = list.add(list.reserve("StatefulPartitionedCall"), "StatefulPartitionedCall", arguments);
+  attribute(call, "f").mutable_func()->set_name(function.signature().name());
+  auto& argument_types = *attribute(call, "Tin").mutable_list();
+  for (const auto& argument : function.signature().input_arg()) argument_types.add_type(argument.type());
+  Names outputs;
+  for (const auto& result : function.signature().output_arg()) {
+    attribute(call, "Tout").mutable_list()->add_type(result.type());
+    outputs.push_back(list.output(call.name(), call.op(), static_cast<int>(outputs.size())));
+  }
+  return outputs;
+}
+
+/// What `tf.function` makes of the name of a keyword argument.
+std::string keyword_for(std::string name) {
+  const auto is_letter = [](unsigned char byte) { return std::isalpha(byte) != 0 || byte > 127; };
+  std::ranges::replace_if(
+      name, [&](unsigned char byte) { return !is_letter(byte) && std::isdigit(byte) == 0; }, '_');
+  return is_letter(name[0]) ? name : "arg_" + name;
+}
+
+/// Sorts the inputs as `tf.saved_model.load` will, by their keywords, and returns them under keys that it can read: a
+/// key gets a suffix if its keyword is Python's own, or taken.
+ir::NamedTensors sort_for_python(ir::NamedTensors& inputs) {
+  std::ranges::sort(inputs, {}, &ir::NamedTensors::value_type::first);
+  std::map<std::string, std::pair<std::string, size_t>> by_keyword;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    std::string key = inputs[i].first;
+    while (has_word(kPythonKeywords, keyword_for(key)) || by_keyword.contains(keyword_for(key))) key += '_';
+    by_keyword[keyword_for(key)] = {key, i};
+  }
+  const ir::NamedTensors given = std::exchange(inputs, {});
+  ir::NamedTensors keyed;
+  for (const auto& [keyword, entry] : by_keyword)
+    keyed.emplace_back(entry.first, inputs.emplace_back(given[entry.second]).second);
+  // Its earlier versions sort by the keys themselves.
+  if (!std::ranges::is_sorted(keyed, {}, &ir::NamedTensors::value_type::first)) {
+    for (auto& [key, input] : keyed) key = keyword_for(key);
+  }
+  return keyed;
+}
+
+/// Python's `FullArgSpec` of `def __call__(**inputs)`.
+void describe_keyword_function(proto::FunctionSpec& spec) {
+  proto::NamedTupleValue& parts = *spec.mutable_fullargspec()->mutable_named_tuple_value();
+  parts.set_name("FullArgSpec");
+  const auto part = [&](const char* key) -> proto::StructuredValue& {
+    proto::PairValue& pair = *parts.add_values();
+    pair.set_key(key);
+    return *pair.mutable_value();
+  };
+  part("args").mutable_list_value();
+  part("varargs").mutable_none_value();
+  part("varkw").set_string_value("inputs");
+  part("defaults").mutable_none_value();
+  part("kwonlyargs").mutable_list_value();
+  part("kwonlydefaults").mutable_none_value();
+  part("annotations").mutable_dict_value();
+  spec.mutable_input_signature()->mutable_none_value();
+}
+
 class Servable {
  public:
   Servable(ir::Graph& graph, const SaveOptions& options, const std::vector<Signature>& others)
       : builder_(graph, options, Storage::variables, fits_in_function, others, true) {
     // TensorFlow flattens a dict in the order of its keys.
     for (Signature& signature : builder_.signatures) {
-      std::ranges::sort(signature.inputs, {}, &ir::NamedTensors::value_type::first);
       std::ranges::sort(signature.outputs, {}, &ir::NamedTensors::value_type::first);
+      in_python_.push_back({signature.key, sort_for_python(signature.inputs), signature.outputs});
     }
     variables_ = builder_.name_variables();
     for (size_t i = 0; i < variables_.size(); ++i)
@@ -51,6 +120,8 @@ class Servable {
       const proto::FunctionDef& function = write_function(signature);
       write_call(signature, function);
       functions.push_back(function.signature().name());
+      if (signature.key == "serving_default" || builder_.signatures.size() == 1)
+        write_method(in_python_[functions.size() - 1], function);
     }
     builder_.add_saver(variables_);
     write_objects(functions);
@@ -92,16 +163,25 @@ class Servable {
     }
     Names arguments = inputs;
     for (const Variable& variable : variables_) arguments.push_back(variable.name);
-    proto::NodeDef& call = list.add(list.reserve("StatefulPartitionedCall"), "StatefulPartitionedCall", arguments);
-    attribute(call, "f").mutable_func()->set_name(function.signature().name());
-    auto& argument_types = *attribute(call, "Tin").mutable_list();
-    for (const auto& argument : function.signature().input_arg()) argument_types.add_type(argument.type());
-    Names outputs;
-    for (const auto& result : function.signature().output_arg()) {
-      attribute(call, "Tout").mutable_list()->add_type(result.type());
-      outputs.push_back(list.output(call.name(), call.op(), static_cast<int>(outputs.size())));
+    builder_.add_signature(signature, inputs, call_function(list, function, arguments));
+  }
+
+  /// The loader gives each function one calling convention, so `__call__` needs a function of its own.
+  void write_method(const Signature& signature, const proto::FunctionDef& callee) {
+    proto::FunctionDef& function = builder_.library.add("call");
+    function.mutable_signature()->set_is_stateful(true);
+    Names arguments;
+    method_ = {function.signature().name(), signature.inputs, signature.outputs};
+    for (auto& [key, input] : method_->inputs) {
+      key = keyword_for(key);
+      arguments.push_back(add_argument(function, type_to_write(input)));
     }
-    builder_.add_signature(signature, inputs, outputs);
+    for (const Variable& variable : variables_)
+      arguments.push_back(add_resource_argument(function, type_to_write(variable.leaf->output())));
+    NodeList nodes(function);
+    auto result = callee.signature().output_arg().begin();
+    for (const std::string& output : call_function(nodes, callee, arguments))
+      add_result(function, nodes, output, result++->type());
   }
 
   void write_objects(const Names& functions) {
@@ -124,18 +204,21 @@ class Servable {
     add_container("signatures", "signature_map");
 
     const int first_variable = objects.nodes_size() + static_cast<int>(functions.size());
-    for (size_t i = 0; i < functions.size(); ++i) {
-      const Signature& signature = builder_.signatures[i];
-      proto::SavedBareConcreteFunction& bare = *add_object(kSignatures, signature.key).mutable_bare_concrete_function();
-      bare.set_concrete_function_name(functions[i]);
-      for (const auto& [key, input] : signature.inputs) bare.add_argument_keywords(key);
-      bare.set_allowed_positional_arguments(bare.argument_keywords_size() == 1 ? 1 : 0);
-      proto::SavedConcreteFunction& concrete = (*objects.mutable_concrete_functions())[functions[i]];
+    const auto bind = [&](const std::string& function, const Signature& signature) {
+      proto::SavedConcreteFunction& concrete = (*objects.mutable_concrete_functions())[function];
       proto::TupleValue& arguments = *concrete.mutable_canonicalized_input_signature()->mutable_tuple_value();
       arguments.add_values()->mutable_tuple_value();
       describe(*arguments.add_values(), signature.inputs);
       describe(*concrete.mutable_output_signature(), signature.outputs);
       for (int k = 0; k < std::ssize(variables_); ++k) concrete.add_bound_inputs(first_variable + k);
+    };
+    for (size_t i = 0; i < functions.size(); ++i) {
+      const Signature& signature = in_python_[i];
+      proto::SavedBareConcreteFunction& bare = *add_object(kSignatures, signature.key).mutable_bare_concrete_function();
+      bare.set_concrete_function_name(functions[i]);
+      for (const auto& [key, input] : signature.inputs) bare.add_argument_keywords(key);
+      bare.set_allowed_positional_arguments(bare.argument_keywords_size() == 1 ? 1 : 0);
+      bind(functions[i], signature);
     }
 
     for (const Variable& variable : variables_) {
@@ -153,6 +236,12 @@ class Servable {
       value.set_name("VARIABLE_VALUE");
       value.set_full_name(variable.name);
       value.set_checkpoint_key(variable.key);
+    }
+    if (method_) {
+      proto::SavedFunction& method = *add_object(kRootObject, "__call__").mutable_function();
+      method.add_concrete_functions(method_->key);
+      describe_keyword_function(*method.mutable_function_spec());
+      bind(method_->key, *method_);
     }
     for (const auto& [function, saved, captures] : builder_.library.gradients()) {
       proto::SavedConcreteFunction& concrete = (*objects.mutable_concrete_functions())[function] = saved;
@@ -177,6 +266,10 @@ class Servable {
 
   MetaGraphBuilder builder_;
   std::vector<Variable> variables_;
+  /// The signatures, with the keys of `sort_for_python`.
+  std::vector<Signature> in_python_;
+  /// What makes the loaded model callable. Its key is the name of its function.
+  std::optional<Signature> method_;
 };
 
 Model with_or_without_objects(ir::Graph& graph, const SaveOptions& options, const std::vector<Signature>& others) {
