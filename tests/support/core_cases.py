@@ -152,7 +152,7 @@ CASES = {
     "comparisons": case(each(ops.equal, ops.less, ops.less_equal, ops.not_equal), *np.round([A, B])),
     "where": case(lambda a, b: [ops.where(a > 0, a, b), ops.where(a > 0, b > 0, b < 1)], A, B),
     "logic": case(each(ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, lambda a, b: ~a), A > 0, B > 0),
-    "bits": case(each(ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor), *WHOLE, since=18),
+    "bits": case(each(ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor), *WHOLE),
     "shifts": case(each(ops.left_shift, ops.right_shift), WHOLE[0], integers(0, 70, 3, 4), since=11),
     "casts": case(lambda x: [ops.cast(x * 9, dtype) for dtype in ("int32", "bool", "float64", "int8")], A),
     "trigonometry": case(each(ops.sin, ops.cos, ops.tan, ops.arcsin, ops.arccos, ops.arctan), between(-0.9, 0.9, 20)),
@@ -261,7 +261,7 @@ CASES = {
     "sequences": program(SEQUENCES, normal(3, 2), np.int64(1)),
     "scan outputs": program(SCAN_OUTPUTS, normal(3), np.int64(9), since=9),
     "4-bit weights": program(
-        QUANTISED, integers(0, 256, 3, 1, 8, dtype="uint8"), normal(3, 1), normal(2, 13), since=18
+        QUANTISED, integers(0, 256, 3, 1, 8, dtype="uint8"), normal(3, 1), normal(2, 13), since=11
     ),
     "integer product": node("MatMulInteger", *integers(0, 256, 2, 5, 5, dtype="uint8"), np.uint8(7)),
 }

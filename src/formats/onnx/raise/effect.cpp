@@ -1,6 +1,7 @@
 // Random numbers and failures.
 #include "formats/onnx/raise/table.h"
 #include "ops/control_flow.h"
+#include "ops/elementwise.h"
 #include "ops/shape.h"
 #include "ops/state.h"
 
@@ -17,11 +18,6 @@ Tensor random_integer(ir::Graph& graph, double low, double high) {
 /// Only the key is drawn by the runtime. What follows from it stays a pure function, so that a backward pass which
 /// computes a dropout mask again gets the same one.
 Tensor raise_run_key(const CoreNode& n) { return squeeze(random_integer(n.graph(), 0, 0x1p53), {0}); }
-
-Tensor raise_hash(const CoreNode& n) {
-  n.need(18, "the bit operations that make random numbers");
-  return raise_mix(n);
-}
 
 /// ONNX has no assertion, so this reads past the end of a vector. The index is random, or a runtime would compute it
 /// ahead and refuse the whole model.
@@ -41,11 +37,29 @@ Tensors raise_fail(const CoreNode& n) {
 
 constexpr Raising kEffectRaisings[] = {
     {&run_key_op, raise_run_key},
-    {&mix_op, raise_hash, kPlain},
+    {&mix_op, raise_mix, kPlain},
     {&fail_op, raise_fail},
 };
 
 }  // namespace
+
+Tensors mix_by_arithmetic(const ir::Node& node) {
+  if (!node.is(mix_op)) return {};
+  // After Widynski's Squares generator: sums and shifts alone would leave the numbers on a lattice.
+  const auto scramble = [](Tensor counter) {
+    constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+    constexpr uint64_t kHalf = uint64_t{1} << 32;
+    const Tensor addends[] = {counter * kGolden, counter * kGolden + kGolden};
+    Tensor x = addends[0];
+    for (int round = 0; round < 5; ++round) {
+      x = x * x + addends[round % 2];
+      x = truncate_divide(x, kHalf) + x * kHalf;
+    }
+    return x;
+  };
+  const Tensor key = scramble(cast(node.input(0), DType::uint64));
+  return {cast(scramble(key + cast(node.input(1), DType::uint64)), DType::int64)};
+}
 
 Raisings effect_raisings() { return kEffectRaisings; }
 

@@ -1,5 +1,8 @@
 // Arithmetic, comparisons, bit operations and casts.
 #include "ops/elementwise.h"
+
+#include <bit>
+
 #include "array/narrow_dtypes.h"
 #include "formats/onnx/raise/table.h"
 
@@ -7,6 +10,8 @@ namespace regraft::onnx {
 namespace {
 
 using namespace ops;
+
+bool is_lone_number(Tensor x) { return x.has_rank() && x.rank() == 0; }
 
 Tensor raise_fmod(const CoreNode& n) {
   const Tensor a = n.input(0);
@@ -36,7 +41,7 @@ Tensor raise_clip(const CoreNode& n) {
   const Tensor low = n.input(1);
   const Tensor high = n.input(2);
   const bool has_kernel = n.dtype() == DType::float64 ? n.opset() >= 12 : is_float(n.dtype());
-  if (has_kernel && low.rank() == 0 && high.rank() == 0) {
+  if (has_kernel && is_lone_number(low) && is_lone_number(high)) {
     if (n.opset() >= 11) return n.as("Clip", n.inputs());
     if (low->known() && high->known()) {
       return n.as("Clip", {n.input(0)},
@@ -71,10 +76,42 @@ Tensor raise_less_equal(const CoreNode& n) {
   return is_float(n.dtype()) ? (a < b) | equal(a, b) : ~(b < a);
 }
 
+/// The remainder of an unsigned integer, without Mod, which came with opset 10.
+Tensor low_part(Tensor x, uint64_t base) { return x - truncate_divide(x, base) * base; }
+
+/// Looks up each pair of hexadecimal digits in a table.
+template <class Operation>
+Tensor bitwise_by_table(const CoreNode& n) {
+  constexpr uint64_t kBase = 16;
+  std::vector<uint64_t> table;
+  for (uint64_t pair = 0; pair < kBase * kBase; ++pair) table.push_back(Operation()(pair / kBase, pair % kBase));
+  const Tensor results = constant(n.graph(), Array(Shape(table.begin(), table.end())));
+  Shape places;
+  for (int bit = 0; bit < bit_width(n.dtype()); bit += 4) places.push_back(int64_t{1} << bit);
+  const Tensor weights = constant(n.graph(), Array(places).cast(DType::uint64));
+  const auto digits = [&](Tensor x) {
+    return low_part(truncate_divide(expand_dims(cast(x, DType::uint64), {-1}), weights), kBase);
+  };
+  const Tensor found = take(results, cast(digits(n.input(0)) * kBase + digits(n.input(1)), DType::int64));
+  // onnxruntime's ReduceSum may round large integers.
+  const Tensor parts = cast(found, DType::uint64) * weights;
+  Tensor total = take(parts, 0, -1);
+  for (size_t i = 1; i < places.size(); ++i) total = total + take(parts, i, -1);
+  return cast(total, n.dtype());
+}
+
+template <class Operation>
 Tensor logical_or_bitwise(const CoreNode& n, const std::string& op) {
   if (n.dtype() == DType::boolean) return n.as(op, n.inputs());
-  n.need(18, "bitwise operations on integers");
-  return n.as("Bitwise" + op, n.inputs());
+  return n.opset() >= kBitwiseSince ? n.as("Bitwise" + op, n.inputs()) : bitwise_by_table<Operation>(n);
+}
+
+Tensor raise_and(const CoreNode& n) {
+  const std::optional<Shape> mask = is_lone_number(n.input(1)) ? known_integers(n.input(1)) : std::nullopt;
+  const uint64_t base = mask ? static_cast<uint64_t>(mask->front()) + 1 : 0;
+  if (n.opset() < kBitwiseSince && n.dtype() != DType::boolean && std::has_single_bit(base))
+    return cast(low_part(cast(n.input(0), DType::uint64), base), n.dtype());
+  return logical_or_bitwise<std::bit_and<>>(n, "And");
 }
 
 Tensor raise_invert(const CoreNode& n) {
@@ -145,9 +182,9 @@ constexpr Raising kElementwiseRaisings[] = {
     {&where_op, "Where", kSignless | Dtypes{DType::uint8}},
     {&cast_op, raise_cast, Dtypes::all()},
 
-    {&and_op, [](const CoreNode& n) { return logical_or_bitwise(n, "And"); }, kPlain},
-    {&or_op, [](const CoreNode& n) { return logical_or_bitwise(n, "Or"); }, kPlain},
-    {&xor_op, [](const CoreNode& n) { return logical_or_bitwise(n, "Xor"); }, kPlain},
+    {&and_op, raise_and, kPlain},
+    {&or_op, [](const CoreNode& n) { return logical_or_bitwise<std::bit_or<>>(n, "Or"); }, kPlain},
+    {&xor_op, [](const CoreNode& n) { return logical_or_bitwise<std::bit_xor<>>(n, "Xor"); }, kPlain},
     {&invert_op, raise_invert, kPlain},
     {&left_shift_op, [](const CoreNode& n) { return shift_bits(n, n.input(0), "LEFT"); }, kPlain},
     {&right_shift_op, raise_right_shift, kPlain},

@@ -25,6 +25,13 @@ void drop_checks(ir::Graph& graph) {
   }
 }
 
+void prepare_random_numbers(ir::Graph& graph, int opset) {
+  const Tensor key = emit_many(graph, ops::run_key_op, {})[0];
+  share_run_key(graph, key);
+  // What differs from run to run anyway need not pay for exact bit operations.
+  if (opset < kBitwiseSince && !key->users().empty()) simplify(graph, mix_by_arithmetic);
+}
+
 /// ONNX pools only with the channels first.
 bool lay_out(const ir::Node& node, Layouts& layouts) {
   return node.is(ops::max_pool_op) || node.is(ops::max_pool_grad_op) || node.is(ops::avg_pool_op) ||
@@ -84,7 +91,7 @@ void raise_layers(ir::Graph& graph, Target& target) {
 void raise_the_rest(ir::Graph& graph, Target& target) {
   const Pipeline passes{
       {"drop-checks", drop_checks},
-      {"share-run-key", [](ir::Graph& lowered) { share_run_key(lowered, emit_many(lowered, ops::run_key_op, {})[0]); }},
+      {"share-run-key", [&](ir::Graph& lowered) { prepare_random_numbers(lowered, target.opset); }},
       {"lighten-lists", [&](ir::Graph& lowered) { lighten_lists(lowered, target); }},
       {"count-iterations", count_iterations},
       rewriting("raise", layers_or(layer_raiser(target), other_raiser(target))),

@@ -32,6 +32,12 @@ Raisings quantization_raisings();
 Raisings reduction_raisings();
 Raisings shape_raisings();
 
+/// The first opset with bitwise operations on integers.
+inline constexpr int kBitwiseSince = 18;
+
+/// A rewrite that hashes with arithmetic alone. Its numbers are as random, but are not regraft's own.
+Tensors mix_by_arithmetic(const ir::Node& node);
+
 /// One ONNX op for several core ops, keyed by the last of them. An op may have several rows, and any may decline.
 Raisings fusions();
 
