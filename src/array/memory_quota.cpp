@@ -23,10 +23,12 @@ void MemoryQuota::refund(size_t bytes, size_t touched) {
 }
 
 void refuse_budget(int64_t budget, int64_t needed, bool is_enough) {
+  // Users copy the short form too, so its four digits must not round down.
+  const double rounded_up = static_cast<double>(needed) * (needed < 1024 ? 1 : 1.0005);
   fail(Error::Kind::memory, "the memory budget of {} is too small; {} {} bytes ({})",
        describe_bytes(static_cast<double>(budget)),
        is_enough ? "the smallest that can be met is" : "at this point the run needs at least", needed,
-       describe_bytes(static_cast<double>(needed)));
+       describe_bytes(rounded_up));
 }
 
 }  // namespace regraft

@@ -69,6 +69,16 @@ def chain(layers, activation=ops.tanh):
     return g, hidden, g.gradients(hidden[-1], list(g.weights.values())), rng.normal(size=(512, 64)).astype("f")
 
 
+@pytest.mark.parametrize("rows", range(500, 508))
+def test_the_short_form_of_the_smallest_budget_works_too(rows):
+    g = rg.Graph()
+    x = np.ones((rows, 3, 100), "f")
+    total = ops.sum(ops.sort(ops.sort(g.input("x", x.shape), 0), 2))
+    with pytest.raises(rg.OutOfMemoryError) as refusal:
+        g.run(total, {"x": x}, 0)
+    assert g.run(total, {"x": x}, re.search(r"bytes \((.*)\)", str(refusal.value))[1]) == x.size
+
+
 def test_a_chain_needs_one_more_forward_pass_in_twice_the_root_of_its_length():
     g, _, gradients, x = chain(100)
     plan = g.compile(gradients, memory_budget=24 * x.nbytes).plan(x)
