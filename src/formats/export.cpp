@@ -16,6 +16,7 @@
 #include "ir/queries.h"
 #include "nn/regularization.h"
 #include "ops/shape.h"
+#include "passes/cases.h"
 #include "passes/loops.h"
 #include "passes/lower.h"
 #include "passes/pipeline.h"
@@ -137,7 +138,8 @@ class Conversion {
     }
     for (const auto& [name, weight] : weights) stored_names_[weight->producer().cell.get()] = name;
     find_border();
-    const std::shared_ptr<ir::Graph> lowered = lower_foreign_nodes();
+    const std::shared_ptr<ir::Graph> lowered = lower_foreign_nodes(ops::Coincidences::built);
+    usual_types_ = usual_types(*lowered);
     for (const std::shared_ptr<Cell>& cell : return_carried_state(*lowered))
       state_.emplace_back(cell.get(), name_of(*cell));
     prepare_for_target(*lowered);
@@ -202,7 +204,7 @@ class Conversion {
            std::ranges::count(graph_.outputs, leaf.output(), &NamedTensors::value_type::second) > 0;
   }
 
-  std::shared_ptr<ir::Graph> lower_foreign_nodes() const {
+  std::shared_ptr<ir::Graph> lower_foreign_nodes(ops::Coincidences coincidences) const {
     const std::shared_ptr<ir::Graph> snapshot = ir::snapshot(graph_, parameters_, results_, {});
     restructure(*snapshot);
     std::vector<Facts> facts;
@@ -210,7 +212,23 @@ class Conversion {
       check_operand(parameter);
       facts.push_back(parameter->facts());
     }
-    return lower(*snapshot, facts, {.label_for = &Tensor::name, .duplicates_tails = true}).graph;
+    const LowerOptions options{.label_for = &Tensor::name, .duplicates_tails = true};
+    if (!target_.has_cases) return lower(*snapshot, facts, options).graph;
+    return lower_by_cases(*snapshot, facts, options, coincidences);
+  }
+
+  /// For a format that has to say a rank for each output.
+  Types usual_types(const ir::Graph& lowered) const {
+    const auto lacks_rank = [](Tensor result) { return result && !result.has_rank() && !result->type().is_list(); };
+    if (!target_.has_cases || std::ranges::none_of(lowered.results(), lacks_rank)) return {};
+    Types types;
+    try {
+      const std::shared_ptr<ir::Graph> usual = lower_foreign_nodes(ops::Coincidences::ignored);
+      for (const Tensor result : usual->results()) types.push_back(result->type());
+    } catch (const Error&) {
+      // The model relies on a coincidence.
+    }
+    return types;
   }
 
   /// As `Graph::state` has it.
@@ -289,6 +307,7 @@ class Conversion {
     for (ir::Node* copy : copies) name_the_rest(*copy);
     for (size_t i = 0; i < results_.size(); ++i) {
       const Tensor result = mapping.at(lowered->results()[i]);
+      if (i < usual_types_.size() && !result.has_rank()) result->declared = usual_types_[i];
       ir::replace_uses(results_[i], result);
       for (auto& [name, output] : graph_.outputs) output = output == results_[i] ? result : output;
     }
@@ -341,6 +360,8 @@ class Conversion {
   bool writes_pairs_ = false;
   Tensors parameters_;
   Tensors results_;
+  /// Of those, but for coincidences. Empty if that makes no difference.
+  Types usual_types_;
   std::unordered_map<const Cell*, std::string> stored_names_;
   std::unordered_map<const Cell*, Attributes> attributes_;
   /// The variables whose new values follow `results_` in the lowered graph, with their names.
@@ -363,9 +384,22 @@ void remove_inputs_of_losses(ir::Graph& prepared, const ir::Graph& source, const
 
 std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target) {
   std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options, target.keeps_unneeded);
-  if (target.needs_ranks) settle_ranks(*selected, target.keeps);
+  const std::optional<Error> open_rank = target.needs_ranks ? settle_ranks(*selected, target.keeps) : std::nullopt;
+  const auto is_gradient = [](const ir::Node* node) { return node->is(gradient_op); };
+  if (open_rank && (!target.has_cases || std::ranges::any_of(selected->nodes(), is_gradient))) throw Error(*open_rank);
   selected->refresh_facts();
-  Conversion(*selected, target).run();
+  try {
+    Conversion(*selected, target).run();
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::needs_constant) {
+      unsupported(
+          "{}, and this format has no place for that; make it a constant, or give the model fixed shapes with "
+          "input_shapes (--shape)",
+          error.what());
+    }
+    if (open_rank && error.kind() == Error::Kind::invalid) fail("{}. Without one: {}", open_rank->what(), error.what());
+    throw;
+  }
   if (!options.inputs && !options.scope) remove_inputs_of_losses(*selected, graph, inputs_to_save(graph, options));
   return selected;
 }

@@ -22,6 +22,9 @@ struct ExportTarget {
   std::function<void(ir::Graph& lowered)> raise = {};
   /// Whether the format has no inputs of unknown rank. `keeps` is then also asked about those that have none.
   bool needs_ranks = false;
+  /// Whether the format can branch on ranks and axes that only a run knows; see ops/cases.h. An input whose rank the
+  /// model leaves open is then no error.
+  bool has_cases = false;
   /// Whether the format computes on complex numbers. If not, they are written as pairs; see complex_pairs.h.
   bool has_complex = true;
   /// Whether other programs write checkpoints of the saved model. Those lose the note of an arrangement, so only its
@@ -39,7 +42,8 @@ struct ExportTarget {
 /// A leaf may be of any dialect, so write it by its role unless it is your own. Every node and tensor outside regions
 /// has facts and a unique name, the user's wherever the value survived. `inputs` and `outputs` are the file's
 /// interface: giving their keys to the tensors, and renaming what clashes with them, is left to the writer. A variable
-/// that the lowered nodes change is an input, and its new value an output; see carried_state.h.
+/// that the lowered nodes change is an input, and its new value an output; see carried_state.h. An output that has no
+/// rank only because of coincidences is `declared` with the type that it otherwise has.
 ///
 /// Nodes that no output needs, such as a saver, stay if they can be kept, unless the options choose the interface.
 std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target);

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "ir/emit.h"
-#include "passes/lower.h"
+#include "passes/cases.h"
 #include "regraft/message.h"
 #include "regraft/named.h"
 
@@ -37,12 +37,14 @@ std::optional<Ranks> ranks_of_outputs(const ir::Graph& graph) {
     const std::shared_ptr<ir::Graph> snapshot =
         ir::snapshot(graph, values_of(graph.inputs), values_of(graph.outputs), {});
     restructure(*snapshot);
-    const Lowered lowered = lower(*snapshot, feeds, {.duplicates_tails = true});
+    const std::shared_ptr<ir::Graph> lowered =
+        lower_by_cases(*snapshot, feeds, {.duplicates_tails = true}, ops::Coincidences::ignored);
     Ranks ranks;
-    for (const Tensor result : lowered.graph->results())
-      ranks.push_back(result && result.has_rank() ? result.rank() : -1);
+    for (const Tensor result : lowered->results()) ranks.push_back(result && result.has_rank() ? result.rank() : -1);
     return ranks;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    // A run would take them.
+    if (error.kind() == Error::Kind::needs_constant) return Ranks();
     return std::nullopt;
   }
 }
@@ -78,23 +80,25 @@ bool find_ranks(const ir::Graph& graph, const Tensors& open) {
 
 }  // namespace
 
-void settle_ranks(ir::Graph& graph, const std::function<bool(const ir::Node&)>& keeps) {
+std::optional<Error> settle_ranks(ir::Graph& graph, const std::function<bool(const ir::Node&)>& keeps) {
   NamedTensors unranked = graph.inputs;
   std::erase_if(unranked, [&](const auto& input) {
     const ir::Node& node = input.second->producer();
     return input.second->declared.shape || input.second->declared.is_list() || (node.dialect && keeps(node));
   });
-  if (unranked.empty()) return;
+  if (unranked.empty()) return {};
   const Tensors all = values_of(unranked);
   const Ranks scalars(all.size());
   std::erase_if(unranked, [](const auto& input) { return may_mean_scalar(input.second); });
 
   declare(all, scalars);
-  if (find_ranks(graph, values_of(unranked)) || (unranked.size() < all.size() && find_ranks(graph, all))) return;
-  if (!unranked.empty())
-    fail("the rank of the input {} is unknown; give it a shape, as with input_shapes (--shape)",
-         quote(unranked[0].first));
+  if (find_ranks(graph, values_of(unranked)) || (unranked.size() < all.size() && find_ranks(graph, all))) return {};
   declare(all, scalars);
+  if (unranked.empty()) return {};
+  for (const auto& [name, input] : unranked) input->declared.shape.reset();
+  return Error(Error::Kind::invalid,
+               text("the rank of the input {} is unknown; give it a shape, as with input_shapes (--shape)",
+                    quote(unranked[0].first)));
 }
 
 }  // namespace regraft

@@ -5,6 +5,7 @@
 #include "array/narrow_dtypes.h"
 #include "ir/order.h"
 #include "ops/all.h"
+#include "ops/cases.h"
 #include "passes/simplify.h"
 
 namespace regraft::raising {
@@ -112,7 +113,7 @@ Tensors Raiser::operator()(const ir::Node& node) const {
 }
 
 Tensors Raiser::fuse(const ir::Node& node) const {
-  if (!covers(node)) return {};
+  if (!covers(node) || !has_ranks(node)) return {};
   for (const Raising* row : rows_.at(node.def)) {
     if (!dtypes_of(*row).contains(node.output().dtype())) continue;
     Tensors fused = with_facts_of(node, [&] { return row->raise({node, target_}); });

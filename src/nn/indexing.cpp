@@ -1,12 +1,36 @@
 #include "nn/indexing.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "nn/axes.h"
 #include "ops/all.h"
 #include "ops/operands.h"
 
 namespace regraft::ops {
 namespace {
+
+/// A step of 1 stands for each that is only known in the run.
+Shape known_steps(Tensor strides) {
+  if (!is_open(strides)) return constant_integers(strides, "the strides");
+  Shape steps(strides->type().dim(0).size(), 1);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (const Tensor step = take(strides, i); step->known()) steps[i] = step->known().to_integers()[0];
+  }
+  return steps;
+}
+
+/// The axis that a subscript applies to.
+int64_t axis_of_subscript(int64_t position, int64_t count, const SliceMasks& masks) {
+  const auto axes_between = [&](int64_t first, int64_t end) {
+    int64_t axes = 0;
+    for (int64_t i = first; i < end; ++i) axes += i < 32 && (masks.new_axis >> i & 1) != 0 ? 0 : 1;
+    return axes;
+  };
+  const bool follows_ellipsis =
+      masks.ellipsis != 0 && std::countr_zero(static_cast<uint64_t>(masks.ellipsis)) < position;
+  return follows_ellipsis ? -axes_between(position, count) : axes_between(0, position);
+}
 
 /// What an empty segment gives.
 Array neutral_value(Combine combine, DType dtype) {
@@ -29,7 +53,7 @@ Tensor slice_block(Tensor x, Tensor begin, Tensor size) {
 }
 
 Tensor strided_slice(Tensor x, Tensor begin, Tensor end, Tensor strides, const SliceMasks& masks) {
-  const Shape steps = constant_integers(strides, "the strides");
+  const Shape steps = known_steps(strides);
   for (const Tensor bounds : {begin, end})
     merge_dims(with_rank(bounds, 1, "the bounds")->type().dim(0), steps.size(), "the numbers of bounds and strides");
   std::vector<Subscript> subscripts;
@@ -44,6 +68,11 @@ Tensor strided_slice(Tensor x, Tensor begin, Tensor end, Tensor strides, const S
       subscripts.emplace_back(NewAxis{});
     } else if (masked(masks.shrink_axis)) {
       subscripts.emplace_back(Operand(take(begin, i)));
+    } else if (!strides->known() && is_open(take(strides, i))) {
+      x = take_range(x, axis_of_subscript(i, std::ssize(steps), masks),
+                     masked(masks.open_begin) ? Tensor() : take(begin, i),
+                     masked(masks.open_end) ? Tensor() : take(end, i), take(strides, i));
+      subscripts.emplace_back(Slice{});
     } else {
       subscripts.emplace_back(Slice{bound(begin, masks.open_begin), bound(end, masks.open_end), steps[i]});
     }

@@ -1,6 +1,7 @@
 #include "ops/arrays.h"
 
 #include "ops/all.h"
+#include "ops/cases.h"
 #include "ops/operands.h"
 #include "ops/surrogate.h"
 
@@ -26,11 +27,20 @@ Tensor reverse_axes(Tensor x) {
 }
 
 Tensor squeeze_all(Tensor x) {
-  Axes axes = axis_range(0, x.rank());
-  std::erase_if(axes, [&](int64_t axis) {
-    return constant_integer(equal(dim_of(x, axis), 1), "without axes to squeeze, whether a size is 1") == 0;
-  });
-  return squeeze(x, axes);
+  Axes ones;
+  Axes open;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    const Tensor is_one = equal(dim_of(x, axis), 1);
+    if (!is_one->known()) open.push_back(axis);
+    if (is_one->known() && is_one->known().values<bool>()[0]) ones.push_back(axis);
+  }
+  const int64_t more = open.empty() ? 0
+                                    : coincidence_of(sum(equal(dims_of(x, open), 1)), std::ssize(open) + 1,
+                                                     "without axes to squeeze, whether a size is 1");
+  if (more == std::ssize(open)) ones.insert(ones.end(), open.begin(), open.end());
+  if (more == 0 || more == std::ssize(open)) return squeeze(x, ones);
+  const Tensor sizes = shape_of(x);
+  return reshape(x, reshape(compress(sizes, not_equal(sizes, 1)), {x.rank() - std::ssize(ones) - more}));
 }
 
 Tensors split_with_rest(Tensor x, Tensor lengths, int64_t axis) {

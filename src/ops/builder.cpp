@@ -109,7 +109,7 @@ Tensor to_vector(ir::Graph& graph, const Sizes& sizes) {
 Tensor to_float(Tensor x) { return is_inexact(x.dtype()) ? x : cast(x, DType::float32); }
 
 Array constant_value(Tensor operand, std::string_view what) {
-  if (!operand->known()) fail(Error::Kind::needs_constant, "{} must be a constant or an input, but is computed", what);
+  if (!operand->known()) fail(Error::Kind::needs_constant, "{} must be known before the run", what);
   return operand->known();
 }
 

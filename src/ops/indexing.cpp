@@ -2,6 +2,7 @@
 
 #include "array/index_math.h"
 #include "ops/batching.h"
+#include "ops/cases.h"
 #include "ops/shape.h"
 #include "ops/slicing.h"
 
@@ -104,7 +105,9 @@ Tensors put_vjp(const VjpArgs& op, const OpDef& reader, const OpDef& writer) {
 
 /// How many axes each row of coordinates addresses.
 int64_t coordinate_count(Tensor coordinates, int64_t available) {
-  const int64_t count = coordinates->type().dim(-1).size();
+  const Dim& known = coordinates->type().dim(-1);
+  const int64_t count =
+      known.is_static() ? known.size() : case_of(dim_of(coordinates, -1), available + 1, "the number of coordinates");
   if (count > available) fail("{} has {} coordinates for only {} axes", coordinates, count, available);
   return count;
 }

@@ -30,6 +30,8 @@ Types infer_reshape(const InferArgs& op) {
   if (open && rest == 0) mismatch();
   if (open) *open = total / rest;
   if (!compatible(result.element_count(), total)) mismatch();
+  const auto is_not_one = [](const Dim& size) { return size.is_static() && size != 1; };
+  if (result.element_count() == 1 && x.shape && std::ranges::any_of(*x.shape, is_not_one)) mismatch();
   if (result.is_static()) element_count(result.static_shape());  // Refuses a count that overflows.
   return {result};
 }

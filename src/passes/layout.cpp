@@ -4,6 +4,7 @@
 
 #include "ir/order.h"
 #include "ops/all.h"
+#include "ops/cases.h"
 #include "passes/patterns.h"
 
 namespace regraft {
@@ -214,7 +215,7 @@ void assign_layouts(ir::Graph& graph, const LayoutRule& target) {
   for (const ir::Node* node : nodes) {
     for (const ir::Region& region : node->regions) assign_layouts(*region.graph, target);
     const CursorScope beside(*node);
-    if (!target(*node, layouts)) pass_through(*node, layouts);
+    if (has_ranks(*node) && !target(*node, layouts)) pass_through(*node, layouts);
   }
   // Only now is it known which values are still read in the plain layout. Most are not.
   for (auto next = nodes.rbegin(); next != nodes.rend(); ++next) {

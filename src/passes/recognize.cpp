@@ -7,6 +7,7 @@
 
 #include "autodiff/reverse.h"
 #include "ops/activation.h"
+#include "ops/cases.h"
 #include "ops/elementwise.h"
 #include "ops/reduction.h"
 #include "ops/shape.h"
@@ -183,7 +184,7 @@ void recognize_layers(ir::Graph& region, const Tensors& roots, bool is_different
 }
 
 Tensors recognize_composite(const ir::Node& node) {
-  if (node.output_count() != 1 || !is_float(node.output().dtype())) return {};
+  if (node.output_count() != 1 || !is_float(node.output().dtype()) || !has_ranks(node)) return {};
   for (const auto find : {find_gelu, find_standardize, find_layer_in_batch}) {
     if (const Tensor found = find(node)) return {found};
   }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/all.h"
+#include "ops/cases.h"
 #include "ops/chain_rule.h"
 #include "passes/patterns.h"
 #include "passes/simplify.h"
@@ -340,6 +341,7 @@ constexpr Rule kRules[] = {
 }  // namespace
 
 Tensor apply_algebraic_rules(const ir::Node& node) {
+  if (!has_ranks(node)) return node.is(cast_op) ? drop_same_dtype_cast(node) : Tensor();
   for (const Rule& rule : kRules) {
     if (rule.op && rule.op != node.def) continue;
     if (const Tensor replacement = rule.apply(node)) return replacement;

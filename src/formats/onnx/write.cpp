@@ -53,6 +53,7 @@ ExportedModel build_at(ir::Graph& graph, const SaveOptions& options, const Sourc
       .optimize = [&](ir::Graph& lowered) { raise_layers(lowered, target); },
       .raise = [&](ir::Graph& lowered) { raise_the_rest(lowered, target); },
       .needs_ranks = true,
+      .has_cases = true,
       .has_complex = false,
   };
   const std::shared_ptr<ir::Graph> prepared = prepare_export(graph, options, steps);

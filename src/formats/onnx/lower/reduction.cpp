@@ -3,6 +3,7 @@
 
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
+#include "nn/axes.h"
 
 namespace regraft::onnx {
 namespace {
@@ -15,9 +16,9 @@ template <Reduction Function>
 Tensor reduce(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor given = n.attr_or_input("axes", 1);
-  const Axes axes = given ? constant_integers(given, "the axes") : Axes{};
-  const bool over_all = !n.flag("noop_with_empty_axes") && axes.empty();
-  return as(Function(x, over_all ? Over() : Over(axes), n.flag("keepdims", true)), x.dtype());
+  const bool keep = n.flag("keepdims", true);
+  const Over without_axes = n.flag("noop_with_empty_axes") ? Over(Axes()) : Over();
+  return as(lists_axes(given) ? reduce_over(x, given, keep, Function) : Function(x, without_axes, keep), x.dtype());
 }
 
 /// Integers go through float64 on their way to an integer result, and 16-bit floats through float32.
@@ -37,7 +38,7 @@ Tensor arg_reduce(const OnnxNode& n) {
 
 template <Tensor (*Function)(Tensor, int64_t, bool, bool)>
 Tensor running(const OnnxNode& n) {
-  const int64_t axis = constant_integer(n.input(1), "the axis");
+  const int64_t axis = axis_of(n.input(1), n.input(0).rank());
   return as(Function(n.input(0), axis, n.flag("exclusive"), n.flag("reverse")), n.input(0).dtype());
 }
 

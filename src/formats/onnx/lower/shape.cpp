@@ -3,6 +3,7 @@
 
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
+#include "nn/axes.h"
 
 namespace regraft::onnx {
 namespace {
@@ -26,7 +27,7 @@ Tensor shape(const OnnxNode& n) {
 
 Tensor lower_reshape(const OnnxNode& n) {
   const Tensor x = n.input(0);
-  const Tensor wanted = required(n.attr_or_input("shape", 1), "shape");
+  const Tensor wanted = of_known_length(required(n.attr_or_input("shape", 1), "shape"));
   if (n.flag("allowzero")) return reshape(x, wanted);
   // A 0 stands for the input's size. A symbol is the size of some tensor, and is taken to mean that.
   const Dims known = elements_of(wanted);
@@ -42,10 +43,11 @@ Tensor lower_reshape(const OnnxNode& n) {
 
 Tensor expand(const OnnxNode& n) {
   const Tensor x = n.input(0);
-  const Dims known = elements_of(n.input(1));
+  const Tensor wanted = of_known_length(n.input(1));
+  const Dims known = elements_of(wanted);
   std::vector<Operand> sizes{dims_between(x, 0, x.rank() - std::ssize(known))};
   for (int64_t i = 0, axis = x.rank() - std::ssize(known); i < std::ssize(known); ++i, ++axis) {
-    const Tensor size = element(n.input(1), i);
+    const Tensor size = element(wanted, i);
     const bool is_settled = axis < 0 || x->type().dim(axis) == 1 || x->type().dim(axis) == known[i];
     sizes.emplace_back(is_settled ? size : where(equal(size, 1), dim_of(x, axis), size));
   }
@@ -55,12 +57,11 @@ Tensor expand(const OnnxNode& n) {
 Tensor lower_squeeze(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor given = n.attr_or_input("axes", 1);
-  const Axes axes = given ? constant_integers(given, "the axes") : Axes{};
-  return axes.empty() ? squeeze_all(x) : squeeze(x, axes);
+  return lists_axes(given) ? squeeze_at(x, given) : squeeze_all(x);
 }
 
 Tensor unsqueeze(const OnnxNode& n) {
-  return expand_dims(n.input(0), constant_integers(required(n.attr_or_input("axes", 1), "axes"), "the axes"));
+  return expand_dims_at(n.input(0), of_known_length(required(n.attr_or_input("axes", 1), "axes")));
 }
 
 Tensor lower_transpose(const OnnxNode& n) {
@@ -91,12 +92,31 @@ Tensors lower_split(const OnnxNode& n) {
   return split_sizes(x, Sizes(lengths), axis);
 }
 
+/// For lists whose lengths, axes or steps are only known in the run: each becomes one with an entry for every axis.
+Tensor slice_every_axis(Tensor x, Tensor starts, Tensor ends, Tensor axes, Tensor steps) {
+  const int rank = x.rank();
+  const auto spread = [&](Tensor list, int64_t otherwise) {
+    return put(constant(graph_of(x), Array(Shape(rank, otherwise))), axes ? axes : iota(dim_of(starts, 0)),
+               as(list, DType::int64), 0, Combine::replace);
+  };
+  const Tensor firsts = maximum(spread(starts, 0), -shape_of(x));
+  const Tensor stops = spread(ends, kPastEnd);
+  if (!steps) return slice(x, firsts, stops, axis_range(0, rank));
+  const Tensor strides = spread(steps, 1);
+  for (int axis = 0; axis < rank; ++axis)
+    x = take_range(x, axis, take(firsts, axis), take(stops, axis), take(strides, axis));
+  return x;
+}
+
 Tensor lower_slice(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor starts = required(n.attr_or_input("starts", 1), "starts");
   const Tensor ends = required(n.attr_or_input("ends", 2), "ends");
-  const Dims known = elements_of(starts);
   const Tensor given = n.attr_or_input("axes", 3);
+  const auto decides_in_the_run = [](Tensor operand) { return operand && is_open(operand); };
+  if (std::ranges::any_of(Tensors{shape_of(starts), given, n.optional_input(4)}, decides_in_the_run))
+    return slice_every_axis(x, starts, ends, given, n.optional_input(4));
+  const Dims known = elements_of(starts);
   const Axes axes = given ? constant_integers(given, "the axes") : axis_range(0, std::ssize(known));
   const Shape steps = n.optional_input(4) ? constant_integers(n.input(4), "the steps") : Shape(axes.size(), 1);
   if (axes.size() != known.size() || steps.size() != known.size()) {
@@ -114,7 +134,7 @@ Tensor lower_slice(const OnnxNode& n) {
 Tensor lower_pad(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const Tensor pads = required(n.attr_or_input(n.opset() < 2 ? "paddings" : "pads", 1), "pads");
-  const Axes axes = n.optional_input(3) ? constant_integers(n.input(3), "the axes") : axis_range(0, x.rank());
+  const Axes axes = n.optional_input(3) ? axes_of(n.input(3), x.rank()) : axis_range(0, x.rank());
   if (elements_of(pads).size() != 2 * axes.size()) fail("expected {} pads, got {}", 2 * axes.size(), pads);
   const Tensors ends = split(pads, 2);
   const auto mode = n.choice<PadMode>("mode", {{"constant", PadMode::constant},

@@ -79,7 +79,9 @@ Tensor erfc_tail(Tensor x) {
     weights.push_back((k == 0 ? 1 : 2) * kStep / pi * std::exp(-squares.back()));
   }
   x = minimum(x, 30);  // The result is zero from here on.
-  const Tensor integral = sum(Array(weights) / (expand_dims(square(x), {-1}) + Array(squares)), {-1});
+  Tensor integral = x.has_rank() ? sum(Array(weights) / (expand_dims(square(x), {-1}) + Array(squares)), {-1})
+                                 : weights[0] / square(x);
+  for (int k = 1; !x.has_rank() && k < kPoints; ++k) integral = integral + weights[k] / (square(x) + squares[k]);
   return x * exp(-square(x)) * integral + where(x < pi / kStep, 2 / (1 - exp(2 * pi / kStep * x)), 0);
 }
 

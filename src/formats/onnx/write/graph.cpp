@@ -101,11 +101,11 @@ void Declarations::declare(Tensor tensor, const std::string& name, proto::ValueI
   info.set_name(name);
   write_column_names(tensor, info);
   if (original && holds(*original, tensor)) return;
-  const Type& type = tensor->type();
-  if (type.dtype == DType::unknown || (!type.shape && !type.is_list())) {
+  Type type = tensor->type();
+  if (!type.shape && !type.is_list() && !record_of(tensor->producer())) type.shape = tensor->declared.shape;
+  if (type.dtype == DType::unknown || (!type.shape && !type.is_list() && tensor->failure)) {
     const std::string problem = text("ONNX needs the dtype and the rank of {}, which are not known", quote(name));
-    if (tensor->failure) throw tensor->failure->within(problem);
-    fail("{}; load the model with input_shapes (--shape)", problem);
+    throw tensor->failure ? tensor->failure->within(problem) : Error(Error::Kind::invalid, problem);
   }
   encode_type(type, *info.mutable_type());
 }

@@ -1,10 +1,24 @@
 // Convolutions and their gradients. A filter is [kernel..., input channels, output channels].
 #include "formats/tf/lower/common.h"
+#include "ops/cases.h"
 
 namespace regraft::tf {
 namespace {
 
 using namespace ops;
+
+int64_t count_groups(const TfNode& n, Tensor known_channels, Tensor per_group) {
+  const Tensor groups = truncate_divide(known_channels, maximum(per_group, 1));
+  // A runtime would refuse the cases of a derivative that do not fit its other channels.
+  if (!is_open(groups) || n.op().find("Backprop") != std::string::npos)
+    return constant_integer(groups, "the number of groups");
+  const int64_t channels = constant_integer(known_channels, "the number of channels");
+  Shape divisors{1};
+  for (int64_t count = 2; count <= channels; ++count) {
+    if (channels % count == 0) divisors.push_back(count);
+  }
+  return divisors[case_of(sum(groups > Array(divisors)), std::ssize(divisors), "the number of groups")];
+}
 
 /// The three products of one convolution, on operands in TensorFlow's layouts.
 class Convolver {
@@ -22,7 +36,7 @@ class Convolver {
     if (depthwise_) {
       how_.groups = constant_integer(per_group, "the filter's number of channels");
     } else if (channels->known()) {
-      how_.groups = constant_integer(truncate_divide(channels, maximum(per_group, 1)), "the number of groups");
+      how_.groups = count_groups(n, channels, per_group);
     }
   }
 

@@ -1,6 +1,7 @@
 // Gathering and scattering.
 #include "nn/indexing.h"
 #include "formats/tf/lower/common.h"
+#include "ops/cases.h"
 
 namespace regraft::tf {
 namespace {
@@ -15,7 +16,7 @@ int64_t batch_dims_of(const TfNode& n) {
 Tensor gather(const TfNode& n) { return gather_batches(n.input(0), n.input(1), batch_dims_of(n), batch_dims_of(n)); }
 
 Tensor gather_v2(const TfNode& n) {
-  return gather_batches(n.input(0), n.input(1), constant_integer(n.input(2), "the axis"), batch_dims_of(n));
+  return gather_batches(n.input(0), n.input(1), axis_of(n.input(2), n.input(0).rank()), batch_dims_of(n));
 }
 
 Tensor checked_coordinates(const TfNode& n, Tensor coordinates) {

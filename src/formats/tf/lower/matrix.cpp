@@ -3,6 +3,7 @@
 
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
+#include "ops/cases.h"
 #include "ops/solving.h"
 
 namespace regraft::tf {
@@ -68,12 +69,15 @@ Tensor band_part(const TfNode& n) {
 class Band {
  public:
   /// The first versions of the ops have no input `k`, and mean the main diagonal.
-  Band(const TfNode& n, int k_input) {
+  Band(const TfNode& n, int k_input) : lowest_(to_indices(n.graph(), 0)), highest_(lowest_) {
     if (n.inputs().size() > static_cast<size_t>(k_input)) {
-      const Shape k = constant_integers(n.input(k_input), "the diagonals");
-      if (k.empty() || k.size() > 2 || k.front() > k.back()) fail("expected a diagonal or a range of them, got {}", k);
-      lowest_ = k.front();
-      highest_ = k.back();
+      const Tensor k = to_vector(n.graph(), n.input(k_input));
+      const int64_t count = case_of(dim_of(k, 0), 3, "the number of bounds of the diagonals");
+      if (count == 0 || count > 2) fail("expected a diagonal or a range of them, got {}", k);
+      lowest_ = take(k, 0);
+      highest_ = take(k, count - 1);
+      is_single_ = count == 1 || coincidence_of(equal(lowest_, highest_), 2, "the diagonals") != 0;
+      require(k, lowest_ <= highest_, "expected a diagonal or a range of them, but the range is empty");
     }
     if (!n.has("align") && !n.op().ends_with("V3")) return;
     std::tie(upper_to_right_, lower_to_right_) =
@@ -83,16 +87,16 @@ class Band {
                                                   {"LEFT_RIGHT", {false, true}}});
   }
 
-  bool is_single() const { return lowest_ == highest_; }
+  bool is_single() const { return is_single_; }
 
   /// The fewest rows and columns for which the longest diagonal has this length.
-  Tensor least_rows(Tensor length) const { return length - std::min<int64_t>(highest_, 0); }
-  Tensor least_columns(Tensor length) const { return length + std::max<int64_t>(lowest_, 0); }
+  Tensor least_rows(Tensor length) const { return length - minimum(highest_, 0); }
+  Tensor least_columns(Tensor length) const { return length + maximum(lowest_, 0); }
 
   Tensor read(Tensor matrices, const Operand& padding) const {
     const Tensor rows = dim_of(matrices, -2);
     const Tensor columns = dim_of(matrices, -1);
-    const Tensor count = to_indices(graph_of(rows), highest_ - lowest_ + 1);
+    const Tensor count = is_single_ ? to_indices(graph_of(rows), 1) : highest_ - lowest_ + 1;
     const Tensor diagonal = expand_dims(highest_ - iota(count), {1});
     const Tensor place = iota(longest(rows, columns)) - indent(diagonal, rows, columns);
     const Tensor inside = (place >= 0) & (place < length(diagonal, rows, columns));
@@ -126,7 +130,7 @@ class Band {
   }
 
   Tensor longest(Tensor rows, Tensor columns) const {
-    return minimum(rows + std::min<int64_t>(highest_, 0), columns - std::max<int64_t>(lowest_, 0));
+    return minimum(rows + minimum(highest_, 0), columns - maximum(lowest_, 0));
   }
 
   /// How much padding comes before a diagonal in its packed row.
@@ -135,8 +139,9 @@ class Band {
     return where(to_right, longest(rows, columns) - length(diagonal, rows, columns), 0);
   }
 
-  int64_t lowest_ = 0;
-  int64_t highest_ = 0;
+  Tensor lowest_;
+  Tensor highest_;
+  bool is_single_ = true;
   bool upper_to_right_ = false;
   bool lower_to_right_ = false;
 };

@@ -3,6 +3,7 @@
 
 #include "formats/tf/lower/common.h"
 #include "ir/graph.h"
+#include "nn/axes.h"
 #include "nn/indexing.h"
 
 namespace regraft::tf {
@@ -12,7 +13,7 @@ using namespace ops;
 
 template <Tensor (*Reduce)(Tensor, const Over&, bool)>
 Tensor reduction(const TfNode& n) {
-  const Tensor y = Reduce(n.input(0), constant_integers(n.input(1), "the axes"), n.attr("keep_dims", false));
+  const Tensor y = reduce_over(n.input(0), n.input(1), n.attr("keep_dims", false), Reduce);
   return to_tensor(n.graph(), y, n.input(0).dtype());
 }
 
@@ -40,13 +41,13 @@ Tensor euclidean_norm(Tensor x, const Over& over, bool keep) {
 
 template <Tensor (*Search)(Tensor, int64_t, bool)>
 Tensor arg_reduction(const TfNode& n) {
-  const Tensor found = Search(n.input(0), constant_integer(n.input(1), "the axis"), false);
+  const Tensor found = Search(n.input(0), axis_of(n.input(1), n.input(0).rank()), false);
   return as_index_type(n, found, "output_type", DType::int64);
 }
 
 template <Tensor (*Scan)(Tensor, int64_t, bool, bool)>
 Tensor running(const TfNode& n) {
-  const int64_t axis = constant_integer(n.input(1), "the axis");
+  const int64_t axis = axis_of(n.input(1), n.input(0).rank());
   const Tensor y = Scan(n.input(0), axis, n.attr("exclusive", false), n.attr("reverse", false));
   return to_tensor(n.graph(), y, n.input(0).dtype());
 }

@@ -3,6 +3,7 @@
 
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/ragged.h"
+#include "nn/axes.h"
 
 namespace regraft::tf {
 namespace {
@@ -38,10 +39,10 @@ Tensor ensure_shape(const TfNode& n) {
   return reshape(x, Sizes(sizes));
 }
 
-Tensor reshape_to(Tensor x, Tensor shape) { return reshape(x, shape); }
-Tensor broadcast(Tensor x, Tensor shape) { return broadcast_to(x, shape); }
-Tensor add_axis(Tensor x, Tensor axis) { return expand_dims(x, {constant_integer(axis, "the axis")}); }
-Tensor permute(Tensor x, Tensor order) { return transpose(x, constant_integers(order, "the permutation")); }
+Tensor reshape_to(Tensor x, Tensor shape) { return reshape(x, of_known_length(shape)); }
+Tensor broadcast(Tensor x, Tensor shape) { return broadcast_to(x, of_known_length(shape)); }
+Tensor add_axis(Tensor x, Tensor axis) { return expand_dims_at(x, to_scalar(axis)); }
+Tensor permute(Tensor x, Tensor order) { return transpose(x, axes_of(order, x.rank())); }
 
 Tensor remove_axes(const TfNode& n) {
   const Axes axes = n.attr("squeeze_dims", Axes{});
@@ -53,7 +54,7 @@ Tensor repeat_blocks(Tensor x, Tensor multiples) {
   return tile(x, multiples);
 }
 
-Tensor fill(Tensor shape, Tensor value) { return broadcast_to(reshape(value, Shape{}), shape); }
+Tensor fill(Tensor shape, Tensor value) { return broadcast(reshape(value, Shape{}), shape); }
 Tensor empty(const TfNode& n) { return full(n.graph(), n.input(0), 0, n.dtype("dtype")); }
 Tensor zeros(Tensor x) { return x->type().is_list() ? list_zeros_like(x) : zeros_like(x); }
 

@@ -2,6 +2,7 @@
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
 #include "nn/indexing.h"
+#include "ops/cases.h"
 
 namespace regraft::tf {
 namespace {
@@ -30,7 +31,7 @@ Tensor join(const Tensors& parts, Tensor axis) {
   // Graphs from before TensorFlow 1.0 join scalars as if they were vectors.
   std::vector<Operand> operands = to_operands(parts);
   for (Operand& part : operands) part = extend_to_rank(part.tensor(), 1);
-  return concatenate(operands, constant_integer(axis, "the axis"));
+  return concatenate(operands, axis_of(axis, operands[0].tensor().rank()));
 }
 
 Tensor concat(const TfNode& n) { return join(n.inputs_from(1), n.input(0)); }
@@ -58,17 +59,17 @@ Tensors unpack(const TfNode& n) {
 }
 
 Tensors split_evenly(const TfNode& n) {
-  return split(n.input(1), n.attr<int64_t>("num_split"), constant_integer(n.input(0), "the axis"));
+  return split(n.input(1), n.attr<int64_t>("num_split"), axis_of(n.input(0), n.input(1).rank()));
 }
 
 Tensors split_v(const TfNode& n) {
-  const int64_t axis = constant_integer(n.input(2), "the axis");
+  const int64_t axis = axis_of(n.input(2), n.input(0).rank());
   const Tensor lengths = to_vector(n.graph(), n.input(1));
   merge_dims(lengths->type().dim(0), n.attr<int64_t>("num_split"), "the numbers of lengths and of parts");
   return split_with_rest(n.input(0), lengths, axis);
 }
 
-Tensor reverse_v2(Tensor x, Tensor axes) { return flip(x, constant_integers(axes, "the axes")); }
+Tensor reverse_v2(Tensor x, Tensor axes) { return flip(x, axes_of(axes, x.rank())); }
 
 Tensor reverse(Tensor x, Tensor flags) {
   merge_dims(flags->type().element_count(), x.rank(), "the numbers of flags and of axes");
@@ -80,7 +81,7 @@ Tensor reverse_steps(const TfNode& n) {
 }
 
 Tensor roll_axes(const TfNode& n) {
-  const Axes axes = constant_integers(n.input(2), "the axes");
+  const Axes axes = axes_of(n.input(2), n.input(0).rank());
   const Tensor shifts = reshape(n.input(1), {axes.size()});
   Tensor x = n.input(0);
   for (size_t i = 0; i < axes.size(); ++i) x = roll(x, take(shifts, i), axes[i]);

@@ -12,14 +12,14 @@ using namespace ops;
 namespace {
 
 /// An operand of a higher rank cannot be left out, as it may add axes to the result.
-bool is_scalar(Tensor x, double number) { return x.rank() == 0 && number_in(x) == number; }
+bool is_scalar(Tensor x, double number) { return x.has_rank() && x.rank() == 0 && number_in(x) == number; }
 
 /// Whether `x` varies only along the last axis of `y`, and fills it.
 bool is_bias_of(Tensor x, Tensor y) {
   const bool follows_product =
       std::ranges::any_of(std::array{"Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative", "MatMul"},
                           [&](const char* op) { return raised_as(y, op) != nullptr; });
-  return follows_product && x.rank() >= 1 && x.rank() <= y.rank() && x->type().is_static() &&
+  return follows_product && x.has_rank() && x.rank() >= 1 && x.rank() <= y.rank() && x->type().is_static() &&
          x->type().dim(-1) == y->type().dim(-1) && x->type().element_count() == x->type().dim(-1);
 }
 
@@ -163,7 +163,7 @@ constexpr Raising kElementwiseRaisings[] = {
 
 Tensor broadcasting(const CoreNode& n, std::string_view op, Tensors inputs) {
   // TensorFlow's kernels tell at most five runs of axes apart.
-  if (n.type().rank() > 5 && inputs.size() > 1) {
+  if (n.type().shape && n.type().rank() > 5 && inputs.size() > 1) {
     Tensor shape = to_vector(n.graph(), Shape(n.type().rank(), 1));
     for (const Tensor input : inputs) {
       const Tensor sizes = to_vector(n.graph(), {Array(Shape(n.type().rank() - input.rank(), 1)), shape_of(input)});

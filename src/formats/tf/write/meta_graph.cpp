@@ -183,6 +183,8 @@ MetaGraphBuilder::MetaGraphBuilder(ir::Graph& source, const SaveOptions& options
                             .optimize = put_channels_last,
                             .raise = raise_all,
                             .needs_ranks = saves_gradient(source, options),
+                            // TensorFlow's own nodes are better kept than spelt out for each rank.
+                            .has_cases = std::ranges::none_of(source.nodes(), [](auto* node) { return is_tf(*node); }),
                             .has_checkpoints = storage != Storage::constants,
                             .assigns = changes_variable};
   graph = prepare(source, options, target, others, signatures);

@@ -75,7 +75,6 @@ def test_keys_name_the_interface_whatever_else_has_those_names():
         (lambda g: {"opset": 12, "outputs": growing(g)}, "opset 12 cannot express a loop that carries a list.* is 13$"),
         (lambda g: {"outputs": {"x": g["y"]}}, "'x' cannot name both an input and another output"),
         (lambda g: {"inputs": {}}, "the outputs also depend on"),
-        (lambda g: {"outputs": {"z": -g.input("any", None)}}, r"rank of the input 'any' .* input_shapes \(--shape\)"),
     ],
 )
 def test_a_refusal_names_the_file_and_leaves_the_old_one(tmp_path, options, message):
