@@ -264,7 +264,7 @@ void bind_lookup(nb::class_<Held<Graph>>& type) {
       .def_prop_ro("outputs", outputs, "The declared outputs. Assign to a key to declare one.")
       .def_prop_ro("weights", &Graph::weights, "The trainable tensors.")
       .def_prop_ro("state", &Graph::state, "The stored tensors that may change but are not trained.")
-      .def("obstacles", obstacles, "A (node, reason) pair for each node that cannot run.")
+      .def("obstacles", obstacles, "A (node, reason) pair for each node that stops an output.")
       .def("_outputs", &Graph::outputs)
       .def("_set_output", &Graph::set_output)
       .def("_remove_output", &Graph::remove_output)

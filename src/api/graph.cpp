@@ -2,7 +2,6 @@
 #include "regraft/graph.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "api/function.h"
 #include "api/training.h"
@@ -32,21 +31,6 @@ Tensor add_stored(ir::Graph& graph, const Array& value, ir::Role role) {
   return emit_stored(graph, std::make_shared<Cell>(value.clone()), role);
 }
 
-std::optional<std::string> find_obstacle(const ir::Node& node, std::unordered_set<const ir::Graph*>& clear_regions) {
-  if (node.dialect && node.role == ir::Role::computed) {
-    if (std::optional<std::string> reason = node.dialect->obstacle(node)) return reason;
-  }
-  for (const ir::Region& region : node.regions) {
-    if (clear_regions.contains(region.graph.get())) continue;
-    for (const ir::Node* inner : region.graph->nodes()) {
-      if (const auto reason = find_obstacle(*inner, clear_regions))
-        return text("in its {}, node {}: {}", region.name, quote(inner->name()), *reason);
-    }
-    clear_regions.insert(region.graph.get());
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 Tensor Graph::operator[](const std::string& name) const { return ir::tensor_named(*graph_, name); }
@@ -66,16 +50,6 @@ NamedTensors Graph::weights() const { return graph_->weights(); }
 NamedTensors Graph::state() const {
   NamedTensors found = variables_of(*graph_);
   std::erase_if(found, [](const auto& variable) { return variable.second->producer().role != ir::Role::state; });
-  return found;
-}
-
-std::vector<Obstacle> Graph::obstacles() const {
-  std::vector<Obstacle> found;
-  std::unordered_set<const ir::Graph*> clear_regions;
-  for (ir::Node* node : graph_->nodes()) {
-    if (std::optional<std::string> reason = find_obstacle(*node, clear_regions))
-      found.push_back({Node(node), std::move(*reason)});
-  }
   return found;
 }
 
