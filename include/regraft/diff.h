@@ -44,6 +44,8 @@ struct Comparison {
   double tolerance = 0;
   /// A gives another value on every run, so only the shapes count.
   bool is_random = false;
+  /// Even its sizes are random, so only the ranks count.
+  bool has_random_shape = false;
 
   bool differs() const;
 };

@@ -68,7 +68,8 @@ std::string describe_check(const Diff& result, bool inputs_given) {
   const Comparison* worst = nullptr;
   for (const Comparison& output : result.outputs) {
     if (output.is_random) {
-      print_note(text("{} is random, so only its shape was checked", quote(output.name)));
+      print_note(text("{} is random, so only its {} was checked", quote(output.name),
+                      output.has_random_shape ? "rank" : "shape"));
       continue;
     }
     if (std::ranges::any_of(output.value.view_as_real().to_doubles(), [](double x) { return std::isnan(x); })) {

@@ -68,6 +68,18 @@ void describe_state(const Graph& graph, const Graph& copy) {
            quote_all(names)));
 }
 
+void describe_open_ranks(const Graph& copy) {
+  std::vector<std::string> names;
+  for (const auto& [name, input] : copy.inputs()) {
+    if (!input.has_rank() && !is_sequence(input)) names.push_back(name);
+  }
+  if (names.empty()) return;
+  print_note(
+      text("the file leaves the rank of {} open, which onnxruntime takes and onnx.checker does not; "
+           "input_shapes (--shape) fixes it",
+           quote_all(names)));
+}
+
 Diff check_copy(const Graph& graph, const std::string& path, const SaveOptions& saving, const ConvertOptions& options) {
   const DiffOptions how = {.feeds = options.feeds,
                            .rtol = options.rtol,
@@ -89,6 +101,7 @@ Diff check_copy(const Graph& graph, const std::string& path, const SaveOptions& 
   }
   if (fault) fail("{} was not written: {} (verify=False or --no-verify writes it all the same)", path, *fault);
   describe_state(graph, copy);
+  if (destination_of(path, saving.format).format == "onnx") describe_open_ranks(copy);
   return result;
 }
 

@@ -192,12 +192,16 @@ Diff conclude(const Graph& a, std::vector<Comparison> pairs, size_t output_count
     pairs[i].value = values[i];
     pairs[i] = compare(pairs[i], options, /*any_layout=*/i >= output_count);
   }
-  // A few random bits may come out alike several times.
-  const auto may_be_random = [](const Comparison& pair) { return pair.differs() && pair.value.size() <= 64; };
-  bool tries = std::ranges::any_of(pairs, &Comparison::differs);
-  for (int left = 32; tries && left > 0; --left, tries = std::ranges::any_of(pairs, may_be_random)) {
+  // A few random bits may come out alike several times, and a random size far more often.
+  const auto may_be_random = [](const Comparison& pair, int runs) {
+    return pair.differs() && runs < (pair.is_random ? 256 : pair.value.size() <= 64 ? 32 : 1);
+  };
+  for (int runs = 0; std::ranges::any_of(pairs, [&](const auto& pair) { return may_be_random(pair, runs); }); ++runs) {
     const std::vector<Array> again = dry_run(a, tensors, feeds, running);
-    for (size_t i = 0; i < pairs.size(); ++i) pairs[i].is_random |= again[i] != values[i];
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      pairs[i].is_random |= again[i] != values[i];
+      pairs[i].has_random_shape |= again[i].shape() != values[i].shape();
+    }
   }
 
   Diff result = {.feeds = feeds, .call = calls, .graph = a};

@@ -18,6 +18,7 @@ std::string element_at(const Array& array, const Shape& position) {
 }
 
 std::string verdict(const Comparison& pair) {
+  if (pair.has_random_shape && !pair.differs()) return "of a random size, so only the ranks were compared";
   if (pair.value.shape() != pair.other_value.shape()) return text("{} against {}", pair.value, pair.other_value);
   if (pair.is_random) return "random, so only the shapes were compared";
   std::string size = text("error {:.3g}, tolerance {:.3g}", pair.error, pair.tolerance);
@@ -41,7 +42,10 @@ std::string section(std::string_view title, std::vector<Comparison> pairs) {
 
 }  // namespace
 
-bool Comparison::differs() const { return is_random ? value.shape() != other_value.shape() : error > tolerance; }
+bool Comparison::differs() const {
+  if (has_random_shape) return value.rank() != other_value.rank();
+  return is_random ? value.shape() != other_value.shape() : error > tolerance;
+}
 
 const Comparison* Diff::first() const {
   const auto found = std::ranges::find_if(tensors, &Comparison::differs);

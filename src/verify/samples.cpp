@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <random>
+#include <set>
 
 #include "regraft/diff.h"
 #include "regraft/message.h"
@@ -17,17 +19,33 @@ namespace {
 struct Sizes {
   int64_t first_axis;
   int64_t other_axes;
+  /// For an input that has none. Old TensorFlow files mean a scalar by that, so 0 comes first.
+  int rank = 0;
 };
 
 struct ValueRange {
   bool has_negatives;
   int64_t lowest_integer;
   int64_t highest_integer;
+  /// Whether a scalar or a vector of integers holds the length of a signal, or its rate.
+  bool holds_lengths = false;
 };
 
 // The most telling comes first: a batch of 1 or positive values alone would hide faults.
 constexpr Sizes kSizes[] = {{2, 8}, {2, 64}, {8, 8}, {1, 1}, {1, 224}};
-constexpr ValueRange kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}};
+constexpr ValueRange kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}, {true, 1, 5, true}};
+/// Then signals, from a frame to ten seconds. Many models of audio take only multiples of their hop.
+constexpr int64_t kSignalLengths[] = {256, 512, 1024, 4096, 16'000, 16'384, 44'100, 48'000, 1 << 17, 160'000};
+/// The most elements of such an input: to get a model to run at all, and to get a more telling result.
+constexpr int64_t kLargestSignal = 1 << 21;
+constexpr int64_t kLargestOptionalSignal = 1 << 16;
+
+std::vector<Sizes> sizes_to_try() {
+  std::vector<Sizes> all(std::begin(kSizes), std::end(kSizes));
+  for (const int rank : {2, 1, 3, 4}) all.push_back({2, 8, rank});
+  for (const int64_t length : kSignalLengths) all.insert(all.end(), {{2, length}, {1, length}, {length, 1}});
+  return all;
+}
 
 using Symbols = std::map<std::string, int64_t>;
 
@@ -42,15 +60,20 @@ Symbols symbols_bound_by(const Feeds& feeds) {
   return symbols;
 }
 
-/// An unknown rank is tried as a scalar, which is what old TensorFlow files mean by it.
 Shape choose_shape(const PartialShape& like, const Sizes& sizes, Symbols& symbols) {
   Shape shape;
-  for (const Dim& dim : like.value_or(Dims())) {
+  for (const Dim& dim : like.value_or(Dims(sizes.rank, Dim::unknown()))) {
     const int64_t size = dim.is_static() ? dim.size() : shape.empty() ? sizes.first_axis : sizes.other_axes;
     const std::optional<std::string> name = dim.name();
     shape.push_back(name ? symbols.emplace(*name, size).first->second : size);
   }
   return shape;
+}
+
+bool may_hold_lengths(DType dtype, const Shape& shape) { return is_integer(dtype) && shape.size() <= 1; }
+
+double count_elements(const Shape& shape) {
+  return std::reduce(shape.begin(), shape.end(), 1.0, std::multiplies<double>());
 }
 
 Array draw(DType dtype, const Shape& shape, const ValueRange& values, std::mt19937_64& random) {
@@ -119,6 +142,22 @@ bool runs_on(const Graph& graph, const Tensors& outputs, const Feeds& feeds) {
   }
 }
 
+/// Nothing if that kind of values is no new one for these inputs.
+std::optional<Feeds> draw_all(Feeds feeds, const std::vector<OpenInput>& open, const std::vector<Shape>& shapes,
+                              const ValueRange& values, int64_t length, uint64_t seed) {
+  std::mt19937_64 random(open.size() + seed * 0x9e3779b9);
+  bool is_new = !values.holds_lengths;
+  for (size_t i = 0; i < open.size(); ++i) {
+    const Tensor input = open[i].tensor;
+    if (is_sequence(input) || size_of(input.dtype()) == 0) unsupported("no values can be generated for {}", input);
+    const bool is_length = values.holds_lengths && may_hold_lengths(input.dtype(), shapes[i]);
+    is_new |= is_length;
+    feeds.emplace_back(input,
+                       draw(input.dtype(), shapes[i], is_length ? ValueRange{false, length, length} : values, random));
+  }
+  return is_new ? std::optional(std::move(feeds)) : std::nullopt;
+}
+
 }  // namespace
 
 Array taken_from(const std::vector<Array>& arrays, int axis, const Shape& positions) {
@@ -151,31 +190,31 @@ Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& give
   if (open.empty()) return given;
   std::optional<Feeds> runnable;
   std::optional<Error> failure;
-  for (const Sizes& sizes : kSizes) {
+  std::set<std::vector<Shape>> tried;
+  for (const Sizes& sizes : sizes_to_try()) {
+    Symbols symbols = symbols_bound_by(given);
+    std::vector<Shape> shapes;
+    for (const OpenInput& input : open) shapes.push_back(choose_shape(input.shape, sizes, symbols));
+    const int64_t length = std::max(sizes.first_axis, sizes.other_axes);
+    const auto is_too_large = [&](const Shape& shape) {
+      return count_elements(shape) > static_cast<double>(runnable ? kLargestOptionalSignal : kLargestSignal);
+    };
+    if ((length >= kSignalLengths[0] && std::ranges::any_of(shapes, is_too_large)) || !tried.insert(shapes).second)
+      continue;
     for (const ValueRange& values : kValues) {
-      Feeds feeds = given;
-      Symbols symbols = symbols_bound_by(given);
-      std::mt19937_64 random(open.size() + seed * 0x9e3779b9);
-      for (const auto& [tensor, shape] : open) {
-        if (is_sequence(tensor) || size_of(tensor.dtype()) == 0)
-          unsupported("no values can be generated for {}", tensor);
-        feeds.emplace_back(tensor, draw(tensor.dtype(), choose_shape(shape, sizes, symbols), values, random));
-      }
+      const std::optional<Feeds> feeds = draw_all(given, open, shapes, values, length, seed);
+      if (!feeds) continue;
       try {
-        if (std::ranges::all_of(dry_run(graph, outputs, feeds, kBounded), is_telling)) return feeds;
+        if (std::ranges::all_of(dry_run(graph, outputs, *feeds, kBounded), is_telling)) return *feeds;
         if (!runnable) runnable = feeds;
       } catch (const Error& error) {
         if (error.kind() == Error::Kind::unsupported) throw;
         if (!failure) failure = error;
       }
     }
-    const auto is_static = [](const OpenInput& input) {
-      return input.shape && std::ranges::all_of(*input.shape, &Dim::is_static);
-    };
-    if (std::ranges::all_of(open, is_static)) break;
   }
   if (runnable) return *runnable;
-  throw failure.value().within("the model does not run on generated inputs, so give it some");
+  throw failure.value().within("the model does not run on generated inputs, so give it some with feeds (-i)");
 }
 
 }  // namespace regraft::verify

@@ -86,3 +86,50 @@ def test_a_few_random_bits_are_not_taken_for_a_fault(tmp_path):
     graph = rg.Graph()
     graph.outputs["y"] = rg.ops.dropout(graph.input("x", (2,)), 0.5, training=True)
     assert any([rg.convert(graph, tmp_path / "m.onnx").outputs[0].is_random for _ in range(20)])  # noqa: C419
+
+
+def parsed(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    return model
+
+
+@pytest.mark.parametrize("target", ["out.onnx", "folder"])
+@pytest.mark.parametrize("longest", [2.2, 1e4])
+def test_an_output_of_random_length(target, longest):
+    model = parsed(f"""f (float[1] x) => (float[?] y, float[1] z) <float zero = {{0}}, float one = {{1}}> {{
+        noise = RandomUniformLike<low = 1.0, high = {longest}>(x)  length = ReduceSum<keepdims = 0>(noise)
+        y = Range(zero, length, one)  z = Neg(x) }}""")
+    result = rg.convert(model, target)
+    assert not result and result.outputs[1].error == 0
+
+
+SIGNALS = {
+    "a long window": ("float[n, 1, t] x", "y = Conv<strides = [160]>(x, window)"),
+    "a second": ("float[1, 1, t] x", "y = MaxPool<kernel_shape = [15600], strides = [7680]>(x)"),
+    "whole frames": ("float[n, t] x", "s = Constant<value = int64[3]{0, -1, 480}>() y = Reshape(x, s)"),
+    "no batch": ("float[t] x", "s = Constant<value = int64[3]{1, 1, -1}>() r = Reshape(x, s) y = Conv(r, window)"),
+    "with its length": (
+        "float[1, 1, t] x, int64[1] length",
+        "zero = Constant<value = int64[1]{0}>() two = Constant<value = int64[1]{2}>() "
+        "cut = Slice(x, zero, length, two) y = Conv(cut, window)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SIGNALS)
+def test_inputs_are_found_for_a_model_of_audio(name, rng):
+    inputs, body = SIGNALS[name]
+    model = parsed(f"f ({inputs}) => (float[?, ?, ?] y) {{ {body} }}", window=rng.normal(size=(2, 1, 400)).astype("f4"))
+    result = rg.convert(model, "out.onnx", opset=17)
+    feeds = {tensor.name: array for tensor, array in result.feeds.items()}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    assert expected.size > 0
+    np.testing.assert_allclose(result.outputs[0].other_value, expected, atol=1e-3)
+
+
+def test_an_input_that_is_no_scalar_and_has_no_rank(capfd):
+    g = rg.Graph()
+    g.outputs["y"] = rg.ops.softmax(g.input("x", None))
+    assert rg.convert(g, "out.onnx").outputs[0].value.ndim > 0
+    assert "leaves the rank of 'x' open" in capfd.readouterr().err
