@@ -52,6 +52,18 @@ def _holds_strings(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, np.ndarray) and item.ndim for item in value)
+
+
+def _declare(name: str, value: Any) -> onnx.ValueInfoProto:
+    first = value[0] if isinstance(value, list) else value
+    code = onnx.TensorProto.STRING if _holds_strings(first) else onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
+    if isinstance(value, list):
+        return onnx.helper.make_tensor_sequence_value_info(name, code, [None] * first.ndim)
+    return onnx.helper.make_tensor_value_info(name, code, value.shape)
+
+
 def _in_own_dtype(tensor: rg.Tensor, value: Any) -> Any:
     """Types that are not NumPy's own are fetched as float32. Importing onnx has taught NumPy their names."""
     if value is None or not isinstance(tensor.dtype, str) or tensor.dtype == "unknown":
@@ -96,20 +108,23 @@ def run_model(model: _Model, inputs: _Inputs, device: str = "CPU", **kwargs: Any
 def run_node(
     node: onnx.NodeProto, inputs: _Inputs, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
 ) -> tuple[Any, ...]:
-    """Runs one node, with an array for each input that has a name. `opset_version` is by default the newest."""
+    """Runs one node, with a value for each input that has a name. `opset_version` is by default the newest.
+
+    A list of arrays is a sequence, and None leaves an input out.
+    """
     if not isinstance(inputs, Mapping):
         arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
         inputs = dict(zip(filter(None, node.input), arrays, strict=True))
-    feeds = {name: np.asarray(array) for name, array in inputs.items()}
+    feeds = {
+        name: value if _is_sequence(value) else np.asarray(value) for name, value in inputs.items() if value is not None
+    }
     graph = onnx.helper.make_graph(
         [node],
         node.op_type,
-        [
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in feeds.items()
-        ],
+        [_declare(name, value) for name, value in feeds.items()],
         [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name],
     )
+    graph.node[0].input[:] = ["" if name in inputs.keys() - feeds.keys() else name for name in node.input]
     version = kwargs.get("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(node.domain, version)])
     return run_model(model, feeds, device)

@@ -158,3 +158,56 @@ def test_no_framework_is_imported_until_it_is_needed():
     modules = "regraft.compat.onnx_tf.backend, regraft.compat.tf2onnx.convert, regraft.compat.tf2onnx._command"
     script = f"import sys, {modules}; assert not {{'tensorflow', 'torch'}} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_export_is_called_with_its_inputs_by_name(rng, tmp_path):
+    nodes = [make_node("Sub", ["input:0", "1"], ["d"]), make_node("MatMul", ["d", "w"], ["out/y:0"])]
+    w, feeds = normal(rng, 3, 2), {"input:0": normal(rng, 4, 3), "1": normal(rng, 3)}
+    rep = prepare(onnx_model(nodes, {"input:0": ["n", 3], "1": [3]}, ["out/y:0"], {"w": w}))
+    rep.export_graph(tmp_path / "saved")
+    loaded, difference = tf.saved_model.load(tmp_path / "saved"), feeds["input:0"] - feeds["1"]
+    with tf.GradientTape() as tape:
+        y = loaded(**feeds)["out/y:0"]
+    assert_close(y.numpy(), difference @ w)
+    assert_close(tape.gradient(y, loaded.trainable_variables)[0].numpy(), difference.T @ np.ones((4, 2), "f"))
+    traced = rep.tf_module.__call__.get_concrete_function(**rep.signatures)
+    assert traced.structured_outputs["out/y:0"].shape.as_list() == [None, 2]
+
+
+def test_what_onnx_tf_takes_beyond_the_standard(rng):
+    x = normal(rng, 2)
+    declared = [make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2]) for name in "xyz"]
+    branch = make_graph([make_node("Neg", ["x"], ["z"])], "branch", declared[:1], declared[2:])
+    choice = make_node("If", ["flag"], ["y"], then_branch=branch, else_branch=branch)
+    model = onnx_model([make_node("Relu", ["x"], ["y"])], {"x": [2]}, ["y"], {"flag": np.True_})
+    model.graph.node[0].CopyFrom(choice)
+    assert_close(prepare(model).run([x]).y, -x)
+    assert len(model.graph.node[0].attribute[0].g.input) == 1
+
+    assert_close(
+        backend.run_node(make_node("Clip", ["x", "", "high"], ["y"]), [x, None, np.float32(0)]).y, x.clip(max=0)
+    )
+    assert_close(backend.run_node(make_node("ConcatFromSequence", ["s"], ["y"], axis=0), [[x, x[:1]]]).y, x[[0, 1, 0]])
+
+
+def test_the_command_with_weights_in_another_folder(model, rng, tmp_path):
+    image = normal(rng, 1, 3, 5, 5)
+    (expected,) = run_onnx(model, {"image": image})
+    (tmp_path / "data").mkdir()
+    onnx.save(model, tmp_path / "data" / "model.onnx", save_as_external_data=True, location="w", size_threshold=64)
+    source = (tmp_path / "data" / "model.onnx").rename(tmp_path / "model.onnx")
+    assert main(["convert", "-i", str(source), "-o", str(tmp_path / "saved"), "-e", str(tmp_path / "data")]) == 0
+    assert_close(tf.saved_model.load(tmp_path / "saved")(image=image)["leaf/logits"].numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [(["in", "in0"], ["in_", "in0"]), (["a:0", "a/0"], ["a:0_", "a/0"]), (["größe", "_b"],) * 2, (["1", "Z"],) * 2],
+)
+def test_an_export_loads_whatever_its_inputs_are_called(names, keys, tmp_path):
+    prepare(onnx_model([make_node("Sub", names, ["y"])], dict.fromkeys(names, (1,)), ["y"])).export_graph(
+        tmp_path / "saved"
+    )
+    loaded, feeds = tf.saved_model.load(tmp_path / "saved"), dict(zip(keys, tf.constant([[5.0], [2.0]])))
+    assert loaded(**feeds)["y"] == loaded.signatures["serving_default"](**feeds)["y"] == 3
+    assert set(rg.load(tmp_path / "saved").inputs) == set(names)

@@ -3,3 +3,6 @@
 from regraft.compat.onnx_tf import backend
 
 __all__ = ["backend"]
+
+#: The release whose interface this has.
+__version__ = "1.10.0"

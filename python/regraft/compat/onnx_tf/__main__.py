@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+import onnx
+
 import regraft as rg
-from regraft.compat._shared import refuse
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -15,22 +16,25 @@ def main(argv: list[str] | None = None) -> int:
     )
     convert.add_argument("-i", "--infile", required=True, type=Path, help="the ONNX model")
     convert.add_argument("-o", "--outdir", required=True, help="the SavedModel to write")
-    convert.add_argument(
-        "-e", "--extdatadir", type=Path, help="the folder of external weights, which is the model's own"
-    )
-    convert.add_argument("--device", default="CPU", help="only CPU")
+    convert.add_argument("-e", "--extdatadir", type=Path, help="the folder of external weights; default: the model's")
+    convert.add_argument("--device", choices=["CPU", "CUDA"], help="has no effect: the SavedModel runs on either")
     for flag in ("--strict", "--auto_cast", "--logging_level"):
         convert.add_argument(flag, help="has no effect: regraft is always exact, and logs nothing")
     arguments = parser.parse_args(argv)
     try:
-        refuse(**{f"--device {arguments.device}": arguments.device != "CPU"})
-        if arguments.extdatadir and arguments.extdatadir.resolve() != arguments.infile.parent.resolve():
-            raise rg.UnsupportedError(f"external weights must lie beside the model; move it to {arguments.extdatadir}")
-        rg.load(arguments.infile).save(arguments.outdir, "savedmodel")
-    except rg.Error as error:
+        _load(arguments.infile, arguments.extdatadir).save(arguments.outdir, "savedmodel")
+    except (rg.Error, onnx.checker.ValidationError) as error:
         print(f"onnx_tf: error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _load(path: Path, weights: Path | None) -> rg.Graph:
+    if weights is None or weights.resolve() == path.parent.resolve() or not path.is_file():
+        return rg.load(path)
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    onnx.load_external_data_for_model(model, str(weights))
+    return rg.load(model)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """An ONNX model as TensorFlow ops and variables. TensorFlow is imported only for those."""
 
+import copy
 import os
 import tempfile
 from collections import Counter
@@ -9,13 +10,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.backend.base import BackendRep
+from onnx.backend.base import Backend, BackendRep
 
 import regraft as rg
+from regraft import backend
 from regraft._tf import static_shape
-from regraft.backend import PreparedModel, run_node, supports_device
+from regraft.backend import PreparedModel, supports_device
 
 __all__ = [
+    "TensorflowBackend",
     "TensorflowRep",
     "onnx_graph_to_tensorflow_ops",
     "onnx_graph_to_tensorflow_rep",
@@ -35,8 +38,8 @@ class TensorflowRep(BackendRep):
     def __init__(
         self, model: onnx.ModelProto, bound: Mapping[str, Any], target: Any, has_flag: bool, device: str
     ) -> None:
-        self._model = model
-        self._native = rg.load(model)
+        self._model = _standardized(model)
+        self._native = rg.load(self._model)
         self._prepared = PreparedModel(self._native, device)
         self._build_arguments = (dict(bound), target, has_flag)
         self.inputs = list(self._native.inputs)
@@ -48,7 +51,7 @@ class TensorflowRep(BackendRep):
         return self._prepared.run(inputs, **kwargs)
 
     def export_graph(self, path: str | os.PathLike[str]) -> None:
-        """Writes a SavedModel, whose weights are trainable."""
+        """Writes a SavedModel, whose weights are trainable. Once loaded, it is called with the inputs by name."""
         self._native.save(path, "savedmodel")
 
     @cached_property
@@ -78,8 +81,9 @@ class TensorflowRep(BackendRep):
                 self.loaded = loaded
                 self.loaded_variables = list(loaded.signatures["serving_default"].variables)
 
-            def __call__(self, /, **inputs: Any) -> Any:
-                return self.loaded.signatures["serving_default"](**inputs)
+            @tf.function  # type: ignore[untyped-decorator]
+            def __call__(self, **inputs: Any) -> Any:
+                return self.loaded(**inputs)
 
         with tempfile.TemporaryDirectory() as folder:
             self.export_graph(os.path.join(folder, "model"))
@@ -87,7 +91,7 @@ class TensorflowRep(BackendRep):
 
     @property
     def onnx_op_list(self) -> dict[str, int]:
-        return dict(sorted(Counter(_op_types(self._model.graph)).items()))
+        return dict(sorted(Counter(node.op_type for node in _nodes_in(self._model.graph)).items()))
 
 
 def prepare(
@@ -120,6 +124,16 @@ def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs
     return prepare(model, device, **kwargs).run(inputs)
 
 
+def run_node(
+    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Takes a value for each input, even for one that the node leaves out."""
+    if isinstance(inputs, list | tuple) and len(inputs) == len(node.input):
+        inputs = {name: value for name, value in zip(node.input, inputs) if name}
+    (standard,) = _standardized(onnx.ModelProto(graph=onnx.GraphProto(node=[node]))).graph.node
+    return backend.run_node(standard, inputs, device, outputs_info, **kwargs)
+
+
 def onnx_graph_to_tensorflow_rep(graph_def: onnx.GraphProto, strict: bool = True, **kwargs: Any) -> TensorflowRep:
     """The ops are taken to be of the newest opset."""
     return prepare(onnx.helper.make_model(graph_def), strict=strict, **kwargs)
@@ -141,9 +155,42 @@ def onnx_graph_to_tensorflow_ops(
     return tensor_dict
 
 
-def _op_types(graph: onnx.GraphProto) -> Iterator[str]:
+class TensorflowBackend(Backend):
+    """The functions of this module, for tools that want a class."""
+
+    prepare = staticmethod(prepare)  # type: ignore[assignment]
+    run_model = staticmethod(run_model)
+    run_node = staticmethod(run_node)
+    supports_device = staticmethod(supports_device)
+    onnx_graph_to_tensorflow_rep = staticmethod(onnx_graph_to_tensorflow_rep)
+    onnx_graph_to_tensorflow_ops = staticmethod(onnx_graph_to_tensorflow_ops)
+
+
+def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
-        yield node.op_type
+        yield node
         for attribute in node.attribute:
             for inner in [attribute.g, *attribute.graphs]:
-                yield from _op_types(inner)
+                yield from _nodes_in(inner)
+
+
+def _loose_attributes(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
+    return [
+        attribute
+        for node in _nodes_in(model.graph)
+        for attribute in node.attribute
+        if (node.op_type == "If" and attribute.g.input) or (attribute.name == "auto_pad" and attribute.s.islower())
+    ]
+
+
+def _standardized(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx-tf lets a branch list the outer values that it reads as its inputs, and `auto_pad` be in lower case."""
+    if not _loose_attributes(model):
+        return model
+    model = copy.deepcopy(model)
+    for attribute in _loose_attributes(model):
+        if attribute.HasField("g"):
+            del attribute.g.input[:]
+        else:
+            attribute.s = attribute.s.upper()
+    return model

@@ -4,9 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regraft.compat.tf2onnx import convert, tf_loader
+    from regraft.compat.tf2onnx import convert, optimizer, tf_loader, tfonnx, utils
 
-__all__ = ["convert", "tf_loader"]
+__all__ = ["convert", "optimizer", "tf_loader", "tfonnx", "utils"]
+
+#: The release whose interface this has.
+__version__ = "1.17.0"
 
 
 # `python -m` warns of a module that its package has imported already.

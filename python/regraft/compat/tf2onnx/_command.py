@@ -1,17 +1,15 @@
-"""tf2onnx's command line. It needs neither TensorFlow nor onnx."""
+"""tf2onnx's command line. Only `--concrete_function`, `--large_model` and `--custom-ops` need TensorFlow or onnx."""
 
 import argparse
 import re
 import sys
-from functools import partial
+from types import SimpleNamespace
 
 import regraft as rg
 from regraft.compat._shared import refuse
-from regraft.compat.tf2onnx._job import DEFAULT_OPSET, Job, renamed
-from regraft.compat.tf2onnx.tf_loader import tags_of
+from regraft.compat.tf2onnx._job import DEFAULT_DOMAIN, DEFAULT_OPSET, Options, renamed
+from regraft.compat.tf2onnx.tf_loader import load_job
 
-_REFUSED_OPTIONS = ["--concrete_function", "--custom-ops", "--extra_opset", "--target", "--load_op_libraries"]
-_REFUSED_FLAGS = ["--large_model", "--continue_on_error", "--dequantize"]
 _INPUT = re.compile(r"([^,\[\]]+)(?:\[((?:-?\d+(?:,-?\d+)*)?)\])?(?:,|$)")
 
 
@@ -28,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
         if not source:
             raise rg.UnsupportedError("regraft does not read tfjs models; convert the one that this was made from")
         _convert(source, arguments)
-    except rg.Error as error:
+    except (rg.Error, OSError) as error:
         if arguments.debug:
             raise
         print(f"tf2onnx: error: {error}", file=sys.stderr)
@@ -65,11 +63,26 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--output_frozen_graph", metavar="FILE", help="also write a frozen GraphDef")
     add("-v", "--verbose", action="count", help="print the names of the inputs and outputs")
     add("--debug", action="store_true", help="print a traceback with an error")
-    for flag in _REFUSED_OPTIONS:
-        add(flag, dest=flag, help=argparse.SUPPRESS)
-    for flag in _REFUSED_FLAGS:
-        add(flag, dest=flag, action="store_true", help=argparse.SUPPRESS)
+    add("--concrete_function", type=int, metavar="INDEX", help="among the SavedModel's functions for __call__")
+    add("--large_model", action="store_true", help="write a zip archive, with a member for each large tensor")
+    add("--custom-ops", type=_parse_custom_ops, metavar="Op[:domain],...", help="ops to write as they are")
+    add("--extra_opset", type=_parse_opsets, metavar="domain:version,...", help="the versions of those domains")
+    add("--target", help="has no effect: the file is standard ONNX")
+    add("--load_op_libraries", metavar="A,B", help="has no effect: a custom op needs no definition")
+    add("--continue_on_error", action="store_true", help="has no effect: an op that cannot be converted is an error")
+    add("--dequantize", action="store_true", help=argparse.SUPPRESS)
     return parser
+
+
+def _parse_custom_ops(text: str) -> dict[str, str]:
+    return {op: domain or DEFAULT_DOMAIN for op, _, domain in (each.partition(":") for each in text.split(","))}
+
+
+def _parse_opsets(text: str) -> list[SimpleNamespace]:
+    pairs = [each.partition(":") for each in text.split(",")]
+    if not all(version.isdigit() for _, _, version in pairs):
+        raise argparse.ArgumentTypeError(f"expected domains with versions, as in com.microsoft:1, got {text!r}")
+    return [SimpleNamespace(domain=domain, version=int(version)) for domain, _, version in pairs]
 
 
 def _parse_inputs(text: str) -> dict[str, list[int] | None]:
@@ -80,33 +93,21 @@ def _parse_inputs(text: str) -> dict[str, list[int] | None]:
 
 
 def _convert(source: str, arguments: argparse.Namespace) -> None:
-    refuse(**{flag: getattr(arguments, flag) for flag in _REFUSED_OPTIONS + _REFUSED_FLAGS})
-    read = partial(rg.load, source, tags=tags_of(arguments.tag), signature=arguments.signature_def)
+    refuse(**{"--dequantize": arguments.dequantize})
     shapes = {name: shape for name, shape in (arguments.inputs or {}).items() if shape is not None}
-    job = Job.load(read, arguments.inputs, arguments.outputs, shapes)
-    _settle_defaults(job, arguments.use_default or [], arguments.ignore_default or [])
+    shared = ("custom_ops", "inputs_as_nchw", "outputs_as_nchw", "extra_opset", "target", "large_model")
+    options = Options(arguments.opset, **{name: getattr(arguments, name) for name in shared})
+    choice = (arguments.tag, arguments.signature_def, arguments.concrete_function)
+    job = load_job(source, arguments.inputs, arguments.outputs, shapes, *choice)
+    job.settle_defaults(arguments.use_default or [], arguments.ignore_default or [])
     if arguments.use_graph_names:
         job.inputs, job.outputs = (renamed(each, [t.name for t in each.values()]) for each in (job.inputs, job.outputs))
     if arguments.output_frozen_graph:
         job.graph.save(arguments.output_frozen_graph, "graphdef", **job.as_nodes())
 
-    job.expose_channels_first(arguments.inputs_as_nchw, arguments.outputs_as_nchw)
+    job.apply(options)
     job.inputs = renamed(job.inputs, arguments.rename_inputs or list(job.inputs))
     job.outputs = renamed(job.outputs, arguments.rename_outputs or list(job.outputs))
-    if arguments.output:
-        job.save(arguments.output, arguments.opset)
-    else:
-        job.to_bytes(arguments.opset)
+    job.save(options, arguments.output)
     if arguments.verbose:
         print(f"inputs: {list(job.inputs)}\noutputs: {list(job.outputs)}", file=sys.stderr)
-
-
-def _settle_defaults(job: Job, used: list[str], ignored: list[str]) -> None:
-    for name in used + ignored:
-        tensor = job.graph[name]
-        if tensor.node.op != "PlaceholderWithDefault":
-            raise rg.InvalidError(f"{name!r} is a {tensor.node.op}, not a PlaceholderWithDefault")
-        if name in used:
-            job.inputs = {key: other for key, other in job.inputs.items() if other is not tensor}
-        elif tensor not in job.inputs.values():
-            job.inputs[tensor.name] = tensor

@@ -1,16 +1,46 @@
 """One conversion: a loaded model, and the interface that the file is to have."""
 
 import os
+import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import regraft as rg
 from regraft._tf import operation_name
+from regraft.compat._shared import refuse
+from regraft.compat.tf2onnx.utils import ExternalTensorStorage, save_onnx_zip
 
 DEFAULT_OPSET = 15
+DEFAULT_DOMAIN = "ai.onnx.converters.tensorflow"
 _INPUT_OPS = ("Placeholder", "PlaceholderV2", "InputLayer", "Input")
 Shapes = Mapping[str, Sequence[int | None]]
+
+
+@dataclass
+class Options:
+    """What every conversion takes, in tf2onnx's order."""
+
+    opset: int | None = None
+    custom_ops: Mapping[str, str] | None = None
+    custom_op_handlers: Any = None
+    custom_rewriter: Any = None
+    inputs_as_nchw: Sequence[str] | None = None
+    outputs_as_nchw: Sequence[str] | None = None
+    extra_opset: Sequence[Any] | None = None
+    shape_override: Shapes | None = None
+    target: str | Sequence[str] | None = None
+    large_model: bool = False
+
+    def __post_init__(self) -> None:
+        refuse(custom_op_handlers=self.custom_op_handlers, custom_rewriter=self.custom_rewriter)
+        self.opset = DEFAULT_OPSET if self.opset is None else self.opset
+        if self.target:
+            warnings.warn(
+                f"regraft writes standard ONNX, with no workarounds for the target {self.target}", stacklevel=2
+            )
 
 
 @dataclass
@@ -41,7 +71,41 @@ class Job:
             job._feed(_key_of(job.inputs, graph, name, "inputs"), known[name], lambda fed: fed)
         return job
 
-    def expose_channels_first(self, inputs: Iterable[str] | None, outputs: Iterable[str] | None) -> None:
+    def apply(self, options: Options) -> None:
+        if options.custom_ops:
+            self._pass_through(options.custom_ops, {each.domain: each.version for each in options.extra_opset or ()})
+        self._expose_channels_first(options.inputs_as_nchw, options.outputs_as_nchw)
+
+    def keep_only(self, inputs: Iterable[str] | None, outputs: Iterable[str] | None) -> None:
+        self.inputs, self.outputs = (
+            {key: tensors[key] for key in (_key_of(tensors, self.graph, name, what) for name in names or tensors)}
+            for tensors, names, what in [(self.inputs, inputs, "inputs"), (self.outputs, outputs, "outputs")]
+        )
+
+    def settle_defaults(self, used: Sequence[str], ignored: Sequence[str]) -> None:
+        for name in [*used, *ignored]:
+            tensor = self.graph[name]
+            if tensor.node.op != "PlaceholderWithDefault":
+                raise rg.InvalidError(f"{name!r} is a {tensor.node.op}, not a PlaceholderWithDefault")
+            if name in used:
+                self.inputs = {key: other for key, other in self.inputs.items() if other is not tensor}
+            elif tensor not in self.inputs.values():
+                self.inputs[tensor.name] = tensor
+
+    def _pass_through(self, domains: Mapping[str, str], versions: Mapping[str, int]) -> None:
+        from regraft.compat.tf2onnx._custom_ops import pass_through
+
+        # An edit keeps the graph's own outputs up to date.
+        for name, tensor in self.outputs.items():
+            self.graph.outputs[f"tf2onnx/{name}"] = tensor
+        self.graph.inline_calls()
+        for node in self.graph.select(list(domains)):
+            domain = domains[node.op]
+            for old, new in zip(node.outputs, pass_through(self.graph, node, domain, versions.get(domain, 1))):
+                self.graph.replace(old, new)
+        self.outputs = {name: self.graph.outputs[f"tf2onnx/{name}"] for name in self.outputs}
+
+    def _expose_channels_first(self, inputs: Iterable[str] | None, outputs: Iterable[str] | None) -> None:
         input_keys = [_key_of(self.inputs, self.graph, name, "inputs") for name in inputs or ()]
         for key in [_key_of(self.outputs, self.graph, name, "outputs") for name in outputs or ()]:
             _image_shape(self.outputs[key])
@@ -57,12 +121,41 @@ class Job:
             renamed(each, [names.get(key, key) for key in each]) for each in (self.inputs, self.outputs)
         )
 
-    def save(self, path: str | os.PathLike[str], opset: int | None) -> None:
-        self.graph.save(path, "onnx", self.inputs, self.outputs, DEFAULT_OPSET if opset is None else opset)
+    def save(self, options: Options, path: str | os.PathLike[str] | None) -> None:
+        """Without a path, the model is converted but not kept."""
+        if not path:
+            self._to_bytes(options)
+        elif options.large_model:
+            self.to_proto(options, path)
+        else:
+            self._write(options, path)
 
-    def to_bytes(self, opset: int | None) -> bytes:
-        opset = DEFAULT_OPSET if opset is None else opset
-        return self.graph.to_bytes("onnx", inputs=self.inputs, outputs=self.outputs, opset=opset)
+    def to_proto(
+        self, options: Options, path: str | os.PathLike[str] | None
+    ) -> tuple[Any, ExternalTensorStorage | None]:
+        """Also saves it, if there is a path."""
+        import onnx
+
+        if not (path or options.large_model):
+            return onnx.ModelProto.FromString(self._to_bytes(options)), None
+        with tempfile.TemporaryDirectory() as folder:
+            written = path if path and not options.large_model else Path(folder, "model.onnx")
+            self._write(options, written)
+            model = onnx.load(written, format="protobuf")
+        if not options.large_model:
+            return model, None
+        storage = ExternalTensorStorage()
+        storage.take_from(model)
+        if path:
+            save_onnx_zip(path, model, storage)
+        return model, storage
+
+    def _to_bytes(self, options: Options) -> bytes:
+        return self.graph.to_bytes("onnx", inputs=self.inputs, outputs=self.outputs, opset=options.opset)
+
+    def _write(self, options: Options, path: str | os.PathLike[str]) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self.graph.save(path, "onnx", self.inputs, self.outputs, options.opset)
 
     def as_nodes(self) -> dict[str, Any]:
         """The interface as options of Graph.save, under names that the nodes of a GraphDef can have."""

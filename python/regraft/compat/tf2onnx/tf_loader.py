@@ -1,14 +1,15 @@
 """From TensorFlow's files to a frozen GraphDef. Each function returns it with the names of its inputs and outputs."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import regraft as rg
 from regraft.compat._shared import refuse, to_graph_def
-from regraft.compat.tf2onnx._job import Job
+from regraft.compat.tf2onnx._job import Job, Shapes
 
-__all__ = ["from_checkpoint", "from_graphdef", "from_keras", "from_saved_model"]
+__all__ = ["freeze_session", "from_checkpoint", "from_graphdef", "from_keras", "from_saved_model", "tf_optimize"]
 
 _Names = Sequence[str] | None
 
@@ -26,15 +27,17 @@ def from_saved_model(
     return_tensors_to_rename: bool = False,
     use_graph_names: bool = False,
 ) -> tuple[Any, ...]:
-    refuse(concrete_function=concrete_function is not None, large_model=large_model)
-    refuse(return_concrete_func=return_concrete_func, return_initialized_tables=return_initialized_tables)
+    refuse(return_concrete_func=return_concrete_func)
     if signatures and len(signatures) > 1:
         raise rg.UnsupportedError(f"only one signature can be converted at a time, got {list(signatures)}")
-    read = partial(rg.load, model_path, tags=tags_of(tag), signature=signatures[0] if signatures else None)
-    job = Job.load(read, input_names, output_names)
+    job = load_job(
+        model_path, input_names, output_names, None, tag, signatures[0] if signatures else None, concrete_function
+    )
     graph_def, inputs, outputs = freeze(job)
     keys = {} if use_graph_names else dict(zip(inputs + outputs, [*job.inputs, *job.outputs]))
-    return (graph_def, inputs, outputs, keys) if return_tensors_to_rename else (graph_def, inputs, outputs)
+    # The frozen graph needs no tables beside it.
+    extras: list[tuple[bool, Any]] = [(return_initialized_tables, {}), (return_tensors_to_rename, keys)]
+    return graph_def, inputs, outputs, *(extra for is_wanted, extra in extras if is_wanted)
 
 
 def from_graphdef(model_path: Any, input_names: _Names, output_names: _Names) -> tuple[Any, list[str], list[str]]:
@@ -45,8 +48,35 @@ def from_graphdef(model_path: Any, input_names: _Names, output_names: _Names) ->
 from_checkpoint = from_keras = from_graphdef
 
 
-def tags_of(tag: str | None) -> list[str] | None:
-    return None if tag is None else [each for each in tag.split(",") if each]
+def freeze_session(sess: Any, input_names: _Names = None, output_names: _Names = None) -> Any:
+    import tensorflow as tf
+
+    kept = [name.split(":")[0] for name in [*(output_names or ()), *(input_names or ())]]
+    return tf.compat.v1.graph_util.convert_variables_to_constants(sess, sess.graph.as_graph_def(add_shapes=True), kept)
+
+
+def tf_optimize(input_names: _Names, output_names: _Names, graph_def: Any, fold_constant: bool = True) -> Any:
+    """Gives the graph back, since converting it simplifies it."""
+    return graph_def
+
+
+def load_job(
+    path: Any,
+    input_names: Iterable[str] | None,
+    output_names: _Names,
+    shapes: Shapes | None,
+    tag: str | None,
+    signature: str | None,
+    concrete_function: int | None,
+) -> Job:
+    tags = None if tag is None else [each for each in tag.split(",") if each]
+    if concrete_function is None:
+        return Job.load(partial(rg.load, path, tags=tags, signature=signature), input_names, output_names, shapes)
+    from regraft.compat.tf2onnx._trace import trace_saved_call
+
+    job = trace_saved_call(os.fspath(path), tags, concrete_function, shapes)
+    job.keep_only(input_names, output_names)
+    return job
 
 
 def freeze(job: Job) -> tuple[Any, list[str], list[str]]:
