@@ -15,6 +15,7 @@
 #include "ir/order.h"
 #include "ir/queries.h"
 #include "nn/regularization.h"
+#include "ops/control_flow.h"
 #include "ops/shape.h"
 #include "passes/cases.h"
 #include "passes/loops.h"
@@ -213,8 +214,13 @@ class Conversion {
       facts.push_back(parameter->facts());
     }
     const LowerOptions options{.label_for = &Tensor::name, .duplicates_tails = true};
-    if (!target_.has_cases) return lower(*snapshot, facts, options).graph;
-    return lower_by_cases(*snapshot, facts, options, coincidences);
+    if (target_.has_cases) return lower_by_cases(*snapshot, facts, options, coincidences);
+    std::shared_ptr<ir::Graph> lowered = lower(*snapshot, facts, options).graph;
+    for (const ir::Node* node : lowered->nodes()) {
+      if (node->is(ops::if_op) && !ops::has_ranks(*node) && target_.needs_ranks)
+        fail(Error::Kind::needs_constant, "{}: its branches give different ranks", node->describe());
+    }
+    return lowered;
   }
 
   /// For a format that has to say a rank for each output.

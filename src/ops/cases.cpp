@@ -54,10 +54,6 @@ Tensor as_of_rank(Tensor x, int64_t rank) {
   return rank == 0 ? reshape(x, Shape{}) : reshape(x, take(shape_of(x), Array(axis_range(0, rank))));
 }
 
-Tensor without_rank(Tensor x) {
-  return emit_typed(graph_of(x), {.def = &identity_op}, {x}, {Facts{Type{x.dtype()}}}).output();
-}
-
 /// The values of a selector for which a node can be built, and the branches for them.
 class CaseSplit {
  public:
@@ -68,7 +64,9 @@ class CaseSplit {
     for (const int64_t candidate : candidates) {
       const ir::RegionBuilder discarded(graph_of(selector));
       try {
-        note_types(build_(candidate));
+        const Tensors outputs = build_(candidate);
+        is_built_.clear();
+        for (const Tensor output : outputs) is_built_.push_back(static_cast<bool>(output));
         values_.push_back(candidate);
       } catch (const Error& error) {
         if (!excuses(error) || (values_.empty() && candidate == candidates.back())) throw;
@@ -81,41 +79,28 @@ class CaseSplit {
     const Tensors given = choose(values_);
     Tensors outputs;
     auto next = given.begin();
-    for (const std::optional<Type>& type : types_) outputs.push_back(type ? *next++ : Tensor());
+    for (const bool is_built : is_built_) outputs.push_back(is_built ? *next++ : Tensor());
     return outputs;
   }
 
  private:
-  void note_types(const Tensors& outputs) {
-    types_.resize(outputs.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!outputs[i]) continue;
-      const Type& type = outputs[i]->type();
-      types_[i] = join(types_[i].value_or(type), type).value_or(Type{type.dtype});
-    }
-  }
-
   /// By halves, since parsers limit how deeply subgraphs nest.
   Tensors choose(std::span<const int64_t> values) const {
     if (const size_t half = values.size() / 2; half > 0) {
-      return cond(
+      return cond_across_ranks(
           selector_ < values[half], [&] { return choose(values.first(half)); },
           [&] { return choose(values.subspan(half)); });
     }
-    const Tensors outputs = build_(values[0]);
-    Tensors given;
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      const std::optional<Type>& type = types_[i];
-      if (type) given.push_back(type->shape || type->is_list() ? outputs[i] : without_rank(outputs[i]));
-    }
-    return given;
+    Tensors outputs = build_(values[0]);
+    std::erase(outputs, Tensor());
+    return outputs;
   }
 
   Tensor selector_;
   std::function<Tensors(int64_t)> build_;
   Shape values_;
-  /// What holds of each output in every case. Nothing for one that is not built.
-  std::vector<std::optional<Type>> types_;
+  /// By output, as a lowering may leave one out.
+  std::vector<bool> is_built_;
 };
 
 Tensors build_with_answers(ir::Graph& graph, const Tensors& inputs, const NodeBuilder& build,

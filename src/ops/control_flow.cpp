@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/cases.h"
+
 namespace regraft::ops {
 namespace {
 
@@ -61,7 +63,7 @@ class Branches {
     build(side, [&] { return emit_failure(graph_, {error.kind(), error.what()}, regions_[1 - side]->results()); });
   }
 
-  Tensors finish(Tensor predicate) {
+  Tensors finish(Tensor predicate, bool may_forget_ranks) {
     for (const auto& region : regions_) {
       for (size_t i = region->parameters().size(); i < captures_.size(); ++i)
         region->add_parameter(captures_[i]->facts());
@@ -70,17 +72,19 @@ class Branches {
     inputs.insert(inputs.end(), captures_.begin(), captures_.end());
     ir::Operation operation{.def = &if_op, .regions = {{"then", regions_[0]}, {"else", regions_[1]}}};
     operation.captures = static_cast<int>(captures_.size());
-    return emit_with_regions(graph_, std::move(operation), inputs, result_types());
+    return emit_with_regions(graph_, std::move(operation), inputs, result_types(may_forget_ranks));
   }
 
  private:
-  Types result_types() const {
+  Types result_types(bool may_forget_ranks) const {
     const Tensors& first = regions_[0]->results();
     const Tensors& second = regions_[1]->results();
     if (first.size() != second.size()) fail("one branch gives {} values and the other {}", first.size(), second.size());
     Types types;
     for (size_t i = 0; i < first.size(); ++i) {
-      const std::optional<Type> joined = join(first[i]->type(), second[i]->type());
+      std::optional<Type> joined = join(first[i]->type(), second[i]->type());
+      if (const Type any{first[i].dtype()}; !joined && may_forget_ranks && compatible(any, first[i]->type()))
+        joined = join(any, second[i]->type());
       if (!joined) {
         fail(first[i].dtype() == second[i].dtype() ? Error::Kind::needs_constant : Error::Kind::dtype,
              "result {} is {} in one branch and {} in the other", i, first[i]->type(), second[i]->type());
@@ -94,6 +98,21 @@ class Branches {
   Tensors captures_;
   std::shared_ptr<ir::Graph> regions_[2];
 };
+
+Tensors emit_branches(Tensor predicate, const std::function<Tensors()>& if_true,
+                      const std::function<Tensors()>& if_false, bool may_forget_ranks) {
+  predicate = to_predicate(predicate);
+  ir::Graph& graph = graph_of(predicate);
+  if (is_lowered(graph) && predicate->known()) return predicate->known().values<bool>()[0] ? if_true() : if_false();
+
+  Branches branches(graph);
+  const std::optional<Error> true_error = branches.try_build(0, if_true);
+  const std::optional<Error> false_error = branches.try_build(1, if_false);
+  if (true_error && false_error) throw Error(*true_error);
+  if (true_error) branches.build_failure(0, *true_error);
+  if (false_error) branches.build_failure(1, *false_error);
+  return branches.finish(predicate, may_forget_ranks);
+}
 
 /// Widens the variables' types to admit what one iteration gives. Returns whether any changed.
 bool widen(Types& types, const Tensors& next) {
@@ -147,17 +166,12 @@ constinit const OpDef fail_op{
 };
 
 Tensors cond(Tensor predicate, const std::function<Tensors()>& if_true, const std::function<Tensors()>& if_false) {
-  predicate = to_predicate(predicate);
-  ir::Graph& graph = graph_of(predicate);
-  if (is_lowered(graph) && predicate->known()) return predicate->known().values<bool>()[0] ? if_true() : if_false();
+  return emit_branches(predicate, if_true, if_false, false);
+}
 
-  Branches branches(graph);
-  const std::optional<Error> true_error = branches.try_build(0, if_true);
-  const std::optional<Error> false_error = branches.try_build(1, if_false);
-  if (true_error && false_error) throw Error(*true_error);
-  if (true_error) branches.build_failure(0, *true_error);
-  if (false_error) branches.build_failure(1, *false_error);
-  return branches.finish(predicate);
+Tensors cond_across_ranks(Tensor predicate, const std::function<Tensors()>& if_true,
+                          const std::function<Tensors()>& if_false) {
+  return emit_branches(predicate, if_true, if_false, true);
 }
 
 Tensor require(Tensor x, Tensor condition, const std::string& message) {

@@ -6,6 +6,7 @@
 #include "base/save_and_restore.h"
 #include "ir/order.h"
 #include "ops/builder.h"
+#include "ops/cases.h"
 #include "ops/control_flow.h"
 #include "ops/training.h"
 
@@ -78,7 +79,7 @@ Tensors Lowering::lower_tail(std::span<ir::Node* const> nodes, const Tensors& re
           throw Error(error);
         return values;
       };
-      return ops::cond(
+      return ops::cond_across_ranks(
           condition, [&] { return assuming(true); }, [&] { return assuming(false); });
     }
   }

@@ -4,6 +4,7 @@
 
 #include "nn/resize.h"
 #include "ops/all.h"
+#include "ops/cases.h"
 #include "ops/operands.h"
 #include "passes/patterns.h"
 
@@ -121,6 +122,7 @@ Tensor find_group_norm(const ir::Node& reshaping) {
 }  // namespace
 
 Tensors shorten_idioms(const ir::Node& node) {
+  if (!has_ranks(node)) return {};
   Tensor found = node.is(conv_op) ? find_sequence_convolution(node) : Tensor();
   for (const auto find : {find_dense_layer, find_upsampling, find_group_norm}) {
     if (!found && node.is(reshape_op)) found = find(node);

@@ -443,7 +443,7 @@ Tensors recognize_recurrence(const ir::Node& node) {
   const std::optional<Scan> scan = Scan::of(node);
   for (size_t i = 1; scan && i < scan->end(); ++i) {
     const Type& type = scan->current(i)->type();
-    if (type.is_list() || !is_float(type.dtype) || type.rank() != 2) continue;
+    if (type.is_list() || !is_float(type.dtype) || !type.shape || type.rank() != 2) continue;
     if (Tensors outputs = CellFinder(*scan, i).replacements(); !outputs.empty()) return outputs;
   }
   return {};

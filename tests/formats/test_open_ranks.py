@@ -54,12 +54,15 @@ OF_ANY_RANK = {
 
 
 @pytest.mark.parametrize("name", OF_ANY_RANK)
-def test_a_rank_that_is_the_users_choice_stays_open(name, rng):
+def test_a_rank_that_is_the_users_choice_stays_open(name, rng, tmp_path):
     g, options = converted(OF_ANY_RANK[name], x=("float32", None))
     run = in_onnxruntime(g, **options)
+    rg.load(g.to_bytes("onnx", **options)).save(tmp_path / "back")
+    back = tf.saved_model.load(tmp_path / "back")
     for shape in [(3,), (2, 1), (1, 2, 1, 3), (2, 1, 2, 2, 2)]:
         x = rng.normal(size=shape).astype("f4")
         assert_close(run(x=x), OF_ANY_RANK[name](x).numpy())
+        assert_close(back(x=x)["y"].numpy(), OF_ANY_RANK[name](x).numpy())
 
 
 @pytest.mark.parametrize("target", ["gradient", "tflite"])

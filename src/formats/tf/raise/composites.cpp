@@ -37,7 +37,7 @@ constexpr Raising kCompositeRaisings[] = {
 }  // namespace
 
 Tensors fuse_batch_normalization(const ir::Node& node) {
-  const bool is_image = node.def->kind == OpKind::elementwise && node.output().rank() == 4;
+  const bool is_image = node.def->kind == OpKind::elementwise && node.output().has_rank() && node.output().rank() == 4;
   const auto norm =
       is_image && node.output().dtype() == DType::float32 ? match_batch_normalization(node, 3) : std::nullopt;
   // TensorFlow's derivative of the op passes nothing to the mean and the variance.

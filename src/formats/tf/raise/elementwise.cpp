@@ -70,7 +70,7 @@ Tensor raise_where(const CoreNode& n) {
     const ir::Node* scaled = raised_as(n.input(2 - side), "Mul");
     if (!scaled || !is_scalar(test->input(side), 0) || test->input(1 - side) != x) continue;
     const Tensor slope = scaled->input(scaled->input(0) == x ? 1 : 0);
-    if (std::ranges::count(scaled->inputs(), x) == 1 && slope.rank() == 0 && number_in(slope) > 0 &&
+    if (std::ranges::count(scaled->inputs(), x) == 1 && slope.has_rank() && slope.rank() == 0 && number_in(slope) > 0 &&
         number_in(slope) < 1)
       return n.as("Maximum", {n.input(2), n.input(1)});
   }

@@ -28,7 +28,7 @@ std::optional<Shape> fixed_shape(const Type& type) {
 
 Tensor raise_reshape(const CoreNode& n) {
   const Type& type = n.type();
-  if (n.input(0)->type().dims() == type.dims()) return n.input(0);
+  if (n.input(0)->type().shape == type.shape) return n.input(0);
   const ir::Node* inner = raised_as(n.input(0), "Reshape");
   const std::optional<Shape> shape = fixed_shape(type);
   const Tensor sizes = narrow(n.graph(), shape ? Operand(Array(*shape)) : n.input(1));

@@ -2,6 +2,7 @@
 
 #include "formats/formulas.h"
 #include "formats/tf/raise/table.h"
+#include "ops/cases.h"
 #include "passes/layout.h"
 #include "passes/pipeline.h"
 
@@ -25,7 +26,7 @@ Tensor random_run_key(ir::Graph& graph) {
 
 /// TensorFlow's TFLite converter has no Erf, but knows a GELU as the core op's decomposition groups it.
 Tensors regroup_gelu(const ir::Node& node) {
-  const Tensor x = argument_of_gelu(node);
+  const Tensor x = ops::has_ranks(node) ? argument_of_gelu(node) : Tensor();
   return x && x.dtype() == DType::float32 ? Tensors{gelu(x)} : Tensors{};
 }
 
