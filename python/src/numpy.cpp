@@ -120,9 +120,14 @@ nb::object to_python(Array array) {
   if (!array.is_sole_owner()) array = array.clone();
   const std::vector<size_t> shape(array.shape().begin(), array.shape().end());
   const nb::dlpack::dtype dtype = to_dlpack(array.dtype());
+  const bool is_long = is_integer(array.dtype()) && size_of(array.dtype()) == 8;
+  const char* const code = is_unsigned(array.dtype()) ? "L" : "l";
   void* const data = array.mutable_data();
   const nb::capsule owner(new Array(std::move(array)), [](void* held) noexcept { delete static_cast<Array*>(held); });
-  return nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, dtype).cast(nb::rv_policy::reference);
+  const nb::object result =
+      nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, dtype).cast(nb::rv_policy::reference);
+  // It comes as `long long`, which TFLite's interpreter does not take for NumPy's int64.
+  return is_long ? result.attr("view")(code) : result;
 }
 
 }  // namespace regraft::python

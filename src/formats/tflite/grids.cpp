@@ -80,7 +80,6 @@ std::optional<TensorInfo> find_compact_storage(TensorInfo tensor, const Array& v
   // A scale and a zero point take 12 bytes.
   constexpr int64_t kLeastChannelSize = 8;
   for (const DType dtype : {DType::int4, DType::int8}) {
-    if (values.rank() < 2) break;
     if (holds(dtype, find_symmetric_grid(values, dtype))) return tensor;
     for (int axis = 0; axis < values.rank(); ++axis) {
       const int64_t channels = values.shape()[axis];

@@ -375,7 +375,8 @@ void store_compactly(ModelBuilder& file, Subgraph& subgraph) {
   std::vector<Operator> widenings;
   for (int64_t index = 0, count = std::ssize(subgraph.tensors); index < count; ++index) {
     const Array values = stored_floats(file, subgraph.tensors[index]);
-    if (!values || values.size() < kLeastCompactSize) continue;
+    // Some kernels need their bias as it is.
+    if (!values || values.size() < kLeastCompactSize || values.rank() < 2) continue;
     std::optional<TensorInfo> compact = find_compact_storage(subgraph.tensors[index], values);
     if (!compact) continue;
     compact->name += "/stored";

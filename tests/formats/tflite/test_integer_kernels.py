@@ -184,8 +184,8 @@ def test_fake_quantisation_from_training(tmp_path):
 
 
 def test_a_product_whose_result_has_no_range_still_multiplies_integers():
-    source = "g (float[n, 5, 64] x) => (float[n, 5, 64] y) { a = MatMul(x, w)  y = Tanh(a) }"
-    w, feeds = r.floats([64, 64], -0.1, 0.1), {"x": r.floats([8, 5, 64])}
+    source = "g (float[n, 5, 64] x) => (float[n, 5, 256] y) { a = MatMul(x, w)  y = Tanh(a) }"
+    w, feeds = r.floats([64, 256], -0.1, 0.1), {"x": r.floats([8, 5, 64])}
     content = load_onnx(source, w=w).quantize("int8", feeds).to_bytes("tflite")
     assert tflite.ops_of(content) == ["QUANTIZE", "DEQUANTIZE", "FULLY_CONNECTED", "TANH"]
     assert_runs_as(content, feeds, np.tanh(feeds["x"] @ w), 0.015)
@@ -200,6 +200,15 @@ def test_a_relu_between_two_ranges_is_a_change_of_range():
     content = load_onnx(source, w=w, **grids).to_bytes("tflite")
     assert tflite.ops_of(content) == ["QUANTIZE", "QUANTIZE", "DEQUANTIZE", "FULLY_CONNECTED"]
     assert_runs_as(content, feeds, np.maximum(np.rint(feeds["x"] * 50) / 50, 0) @ w, 1e-5)
+
+
+def test_float16_ops_on_broadcasts_and_ids():
+    graph, table = rg.Graph(), r.floats([40, 8]).astype("float16")
+    rows = rg.ops.take(graph.constant(table), graph.input("ids", (3,), "int64"), 0)
+    graph.outputs["y"] = rg.ops.cast(rg.ops.cumsum(rg.ops.broadcast_to(rows, (2, 3, 8)), 0), "float32")
+    # As regraft hands them out.
+    ids = graph.run(graph.constant([5, 0, 39]) + 0)
+    assert_runs_as(graph.to_bytes("tflite"), {"ids": ids}, np.float32([table[ids], 2 * table[ids]]), 1e-3)
 
 
 def test_dead_channels_keep_their_biases():

@@ -150,7 +150,8 @@ Rewrite widening_halves() {
       const bool undoes = unrounded->contains(node.input(0)) && node.output().dtype() == DType::float32;
       return undoes ? node.input(0)->producer().inputs() : Tensors{};
     }
-    if (node.output_count() != 1 || !is_half(node.output()) || node.def->expand) return {};
+    // A broadcast moves past the casts by itself.
+    if (node.output_count() != 1 || !is_half(node.output()) || node.def->expand || node.is(broadcast_to_op)) return {};
     Tensors inputs = node.inputs();
     for (Tensor& input : inputs) {
       const ir::Node* rounding = input->produced_by(cast_op);
