@@ -31,7 +31,7 @@ RUN_PYTHON = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON)
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
 .PHONY: build deps venv demo test test-sanitized test-races test-pretrained test-cuda test-onednn3 wheel test-wheel \
-        build-sanitized sanitize fuzz operators lint format bench
+        build-sanitized sanitize fuzz operators docs lint format bench
 
 build: venv
 	cmake -S . -B $(BUILD) -G Ninja -DREGRAFT_PYTHON=ON -DREGRAFT_TESTS=ON -DREGRAFT_WERROR=$(WERROR) \
@@ -121,6 +121,9 @@ format: venv
 
 operators: build
 	PYTHONPATH=$(CURDIR)/$(BUILD)/python:$(CURDIR)/tests $(PYTHON) tools/list-operators.py
+
+docs: build
+	$(RUN_PYTHON) tools/make-site.py build/site
 
 bench: build
 	$(PYTHON) -m pip install --quiet --requirement bench/requirements.txt

@@ -39,10 +39,10 @@ def write_both(graph: rg.Graph, converter: tf.lite.TFLiteConverter, x: np.ndarra
     return graph.to_bytes("tflite"), converter.convert()
 
 
-# The converter needs Flex ops for a recurrent layer with an open batch.
-RECURRENT = ("LSTM", "bidirectional GRU", "convolutions and RNN")
+# The converter needs Flex ops for a recurrent layer with an open batch, and to pool a volume.
+REFUSED = ("3D convolutions", "LSTM", "bidirectional GRU", "convolutions and RNN")
 NETWORKS = {
-    **{name: (from_twins, name, shape) for name, (_, shape) in twins.NETWORKS.items() if name not in RECURRENT},
+    **{name: (from_twins, name, shape) for name, (_, shape) in twins.NETWORKS.items() if name not in REFUSED},
     "MobileNetV2": (from_keras, tf_keras.applications.MobileNetV2, twins.PICTURE),
     "MobileNetV3": (from_keras, tf_keras.applications.MobileNetV3Small, twins.PICTURE),
 }

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 import regraft as rg
 
@@ -28,8 +29,11 @@ def test_the_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch):
     for example in EXAMPLE.finditer(text):
         # The blank lines make a traceback give the page's own line numbers.
         source = "\n" * text.count("\n", 0, example.start(1)) + example[1]
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(compile(source, page, "exec"), names)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                exec(compile(source, page, "exec"), names)
+        except LocalEntryNotFoundError:
+            pytest.skip("the model hub cannot be reached")
         if example[2] is not None:
             assert printed.getvalue() == example[2]
 

@@ -1,4 +1,4 @@
-"""Load ONNX, TensorFlow and Keras models, graft them into your own graph, differentiate through them and run them."""
+"""Load ONNX, TensorFlow, Keras and TFLite models, graft them into your own graph, differentiate and run them."""
 
 from regraft import data, explain, lora, losses, ops, optim, train
 from regraft._core import (

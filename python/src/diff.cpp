@@ -61,18 +61,29 @@ Returns<"Diff | Any"> convert_model(nb::handle source, Path target, Str format, 
 void bind_comparison(nb::module_& module) {
   using Self = const HeldComparison&;
   public_class<HeldComparison>(module, "Comparison", "A tensor of one model, beside its counterpart in another.")
-      .def_prop_ro("tensor", [](Self self) { return self.tensor; })
-      .def_prop_ro("name", [](Self self) { return self.name; })
-      .def_prop_ro("other_name", [](Self self) { return self.other_name; })
-      .def_prop_ro("op", [](Self self) { return self.tensor.node().op(); })
-      .def_prop_ro("value", [](Self self) { return self.value; })
-      .def_prop_ro("other_value", [](Self self) { return self.other_value; })
-      .def_prop_ro("error", [](Self self) { return self.error; })
       .def_prop_ro(
-          "position", [](Self self) -> Returns<"tuple[int, ...]"> { return nb::tuple(to_python(self.position)); })
-      .def_prop_ro("tolerance", [](Self self) { return self.tolerance; })
-      .def_prop_ro("is_random", [](Self self) { return self.is_random; })
-      .def_prop_ro("differs", [](Self self) { return self.differs(); })
+          "tensor", [](Self self) { return self.tensor; }, "The first model's.")
+      .def_prop_ro("name", [](Self self) { return self.name; })
+      .def_prop_ro(
+          "other_name", [](Self self) { return self.other_name; }, "Its counterpart's.")
+      .def_prop_ro(
+          "op", [](Self self) { return self.tensor.node().op(); }, "The op that computes it.")
+      .def_prop_ro("value", [](Self self) { return self.value; })
+      .def_prop_ro(
+          "other_value", [](Self self) { return self.other_value; }, "In the axis order of `value`.")
+      .def_prop_ro(
+          "error", [](Self self) { return self.error; },
+          "`max(abs(a - b))`. Infinite if the shapes differ, or if only one side has a NaN.")
+      .def_prop_ro(
+          "position", [](Self self) -> Returns<"tuple[int, ...]"> { return nb::tuple(to_python(self.position)); },
+          "The element where the error is largest.")
+      .def_prop_ro(
+          "tolerance", [](Self self) { return self.tolerance; }, "`atol + rtol * max(abs(a))`.")
+      .def_prop_ro(
+          "is_random", [](Self self) { return self.is_random; },
+          "Whether it changes on every run, so that only the shapes count.")
+      .def_prop_ro(
+          "differs", [](Self self) { return self.differs(); }, "Whether the error is above the tolerance.")
       .def("__repr__", [](Self self) { return to_printable(to_string(self)); });
 }
 
@@ -93,9 +104,11 @@ void bind_result(nb::module_& module) {
       .def_prop_ro("first", first, "The earliest tensor that differs, or None.")
       .def_prop_ro("tensors", list_of(&Diff::tensors), "In the order in which they are computed, outputs included.")
       .def_prop_ro("outputs", list_of(&Diff::outputs))
-      .def_prop_ro("weights", list_of(&Diff::weights))
+      .def_prop_ro("weights", list_of(&Diff::weights),
+                   "Stored tensors of one name. They explain a difference, but are not one in themselves.")
       .def_prop_ro(
-          "unmatched", [](Self self) -> Returns<"list[str]"> { return to_python(self.unmatched); })
+          "unmatched", [](Self self) -> Returns<"list[str]"> { return to_python(self.unmatched); },
+          "The outputs or recorded names that have no counterpart.")
       .def_prop_ro("feeds", feeds, "What the first model was run on.")
       .def("__bool__", [](Self self) { return self.first() != nullptr; })
       .def("__repr__", [](Self self) { return to_printable(to_string(self)); });

@@ -44,11 +44,15 @@ lora::Adapters add_adapters(const Graph& graph, int64_t rank, Float alpha, doubl
 
 void bind_linear_layers(nb::module_& module) {
   auto type = public_class<HeldLinear>(module, "Linear", "A layer that computes `input @ weight + bias`.");
-  type.def_prop_ro("name", [](const HeldLinear& layer) { return layer.name; })
-      .def_prop_ro("weight", [](const HeldLinear& layer) { return layer.weight; })
+  type.def_prop_ro(
+          "name", [](const HeldLinear& layer) { return layer.name; },
+          "The author's name for its module, if the file has that, or else its node's.")
+      .def_prop_ro(
+          "weight", [](const HeldLinear& layer) { return layer.weight; },
+          "As stored, so perhaps transposed, tied or quantised.")
       .def_ro("in_features", &HeldLinear::in_features)
       .def_ro("out_features", &HeldLinear::out_features)
-      .def_ro("is_head", &HeldLinear::is_head)
+      .def_ro("is_head", &HeldLinear::is_head, "Whether the model ends in it.")
       .def("__repr__", [](const HeldLinear& layer) {
         return text("<regraft.Linear {}: {} -> {}>", quote(layer.name), layer.in_features, layer.out_features);
       });

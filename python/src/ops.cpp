@@ -51,8 +51,8 @@ constexpr Entry<Tensor(Tensor)> kUnary[] = {
     {"arcsinh", ops::arcsinh},
     {"arccosh", ops::arccosh},
     {"arctanh", ops::arctanh},
-    {"erf", ops::erf},
-    {"erfc", ops::erfc},
+    {"erf", ops::erf, "The error function."},
+    {"erfc", ops::erfc, "`1 - erf(x)`, without its rounding."},
     {"real", ops::real},
     {"imag", ops::imag},
     {"conj", ops::conj},
@@ -63,9 +63,9 @@ constexpr Entry<Tensor(Tensor)> kUnary[] = {
     {"invert", ops::invert},
     {"identity", ops::identity, "A new tensor with the same value, whose gradient can be asked for separately."},
     {"stop_gradient", ops::stop_gradient, "The same value, through which no gradient flows."},
-    {"relu", ops::relu},
-    {"sigmoid", ops::sigmoid},
-    {"softplus", ops::softplus},
+    {"relu", ops::relu, "`maximum(x, 0)`, with a gradient of 0 at 0."},
+    {"sigmoid", ops::sigmoid, "`1 / (1 + exp(-x))`."},
+    {"softplus", ops::softplus, "`log(1 + exp(x))`."},
     {"shape_of", ops::shape_of, "The shape at run time, as an int64 vector."},
     {"zeros_like", ops::zeros_like},
     {"ones_like", ops::ones_like},
@@ -112,14 +112,14 @@ constexpr Entry<Tensor(Tensor, const ops::Over&, bool)> kReductions[] = {
     {"mean", ops::mean},
     {"var", ops::var, "Divides by the count, not by one less."},
     {"norm", ops::norm, "The Euclidean norm. Its gradient at zero is zero."},
-    {"logsumexp", ops::logsumexp},
+    {"logsumexp", ops::logsumexp, "`log(sum(exp(x)))`, without its overflow."},
     {"all", ops::all},
     {"any", ops::any},
 };
 
 constexpr Entry<Tensor(Tensor, int64_t)> kAlongLastAxis[] = {
-    {"softmax", ops::softmax},
-    {"log_softmax", ops::log_softmax},
+    {"softmax", ops::softmax, "`exp(x)`, scaled to add up to 1 along the axis."},
+    {"log_softmax", ops::log_softmax, "`log(softmax(x))`, without its underflow."},
     {"sort", ops::sort, "Ascending, with NaN last."},
     {"argsort", ops::argsort, "Ascending and stable, with NaN last."},
 };
@@ -175,8 +175,9 @@ void bind_elementwise(nb::module_& module) {
       .def("clip", clip, "x"_a, optional("min"), optional("max"), "`x` gets the gradient wherever min <= x <= max.")
       .def("where", where, "condition"_a, "x"_a, "y"_a)
       .def("cast", ops::cast, "x"_a, "dtype"_a, "Floats saturate at an integer type's limits, and NaN becomes 0.")
-      .def("complex", ops::complex, "real"_a, "imag"_a)
-      .def("gelu", ops::gelu, "x"_a, "approximate"_a = false);
+      .def("complex", ops::complex, "real"_a, "imag"_a, "From its real and imaginary parts.")
+      .def("gelu", ops::gelu, "x"_a, "approximate"_a = false,
+           "As PyTorch's. `approximate` takes the form with `tanh`.");
 }
 
 void bind_reductions(nb::module_& module) {

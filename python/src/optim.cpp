@@ -161,7 +161,7 @@ void bind_optim(nb::module_& module) {
   nb::class_<Optimizer>(module, "Optimizer", "A recipe for steps, which keep their state in the graph.")
       .def("minimize", minimize, "loss"_a, optional("weights"), "training"_a = false, nb::kw_only(), optional("freeze"),
            optional("clip_value"), optional("clip_norm"), "accumulate"_a = 1,
-           "A step to fetch. `weights` and `freeze` are tensors, names or patterns such as 'head/*'.")
+           "A step to fetch. `weights` and `freeze` are tensors, names or patterns such as `head/*`.")
       .def("apply", apply, "gradients"_a, "weights"_a, "training"_a = false, nb::kw_only(), optional("clip_value"),
            optional("clip_norm"), "accumulate"_a = 1, "A step for gradients of your own. None is skipped.");
 

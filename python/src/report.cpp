@@ -93,19 +93,31 @@ void bind_report(nb::module_& module) {
   nb::class_<Prediction>(module, "Prediction", "A class, and what a model gives for it.")
       .def_ro("index", &Prediction::index)
       .def_prop_ro("label", [](const Prediction& self) { return self.label; })
-      .def_ro("value", &Prediction::value)
-      .def_prop_ro("probability",
-                   [](const Prediction& self) {
-                     return Returns<"None | float">(self.probability ? to_python(*self.probability) : nb::none());
-                   })
+      .def_ro("value", &Prediction::value, "What the model gives.")
+      .def_prop_ro(
+          "probability",
+          [](const Prediction& self) {
+            return Returns<"None | float">(self.probability ? to_python(*self.probability) : nb::none());
+          },
+          "The model's own if it ends in a softmax or a sigmoid, and otherwise the softmax of its output.")
       .def("__repr__", [](const Prediction& self) { return to_string(self); });
   nb::class_<Report>(module, "Report", "What `regraft explain` prints and draws.")
-      .def_prop_ro("predictions", [](const Report& self) { return to_lists(self.predictions); })
-      .def_prop_ro("targets", [](const Report& self) { return Returns<"list[Prediction]">(to_list(self.targets)); })
-      .def_prop_ro("features", [](const Report& self) { return Returns<"list[str]">(to_python(self.features)); })
-      .def_prop_ro("attributions", attributions_of)
-      .def_prop_ro("changes", [](const Report& self) { return by_method(self, &Attribution::changes); })
-      .def_prop_ro("deltas", [](const Report& self) { return by_method(self, &Attribution::deltas); })
+      .def_prop_ro(
+          "predictions", [](const Report& self) { return to_lists(self.predictions); },
+          "The best classes of each example.")
+      .def_prop_ro(
+          "targets", [](const Report& self) { return Returns<"list[Prediction]">(to_list(self.targets)); },
+          "The class that is explained, for each example.")
+      .def_prop_ro(
+          "features", [](const Report& self) { return Returns<"list[str]">(to_python(self.features)); },
+          "The names of a table's columns.")
+      .def_prop_ro("attributions", attributions_of, "By method.")
+      .def_prop_ro(
+          "changes", [](const Report& self) { return by_method(self, &Attribution::changes); },
+          "By method, the change of each score from the baseline.")
+      .def_prop_ro(
+          "deltas", [](const Report& self) { return by_method(self, &Attribution::deltas); },
+          "By method, the sum of the attributions less that change.")
       .def("draw", draw, "An RGB picture with a column for each method: maps over the photo, or bars.")
       .def("__repr__", [](const Report& self) { return to_string(self); });
   const auto markup = [](const Html& self) { return self.markup; };

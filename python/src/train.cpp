@@ -190,11 +190,15 @@ Returns<"dict[str, float]"> to_dict(const Scores& scores) {
 
 void bind_results(nb::module_& module) {
   nb::class_<Report>(module, "Report", "What one step did.")
-      .def_ro("step", &Report::step)
-      .def_ro("epoch", &Report::epoch)
+      .def_ro("step", &Report::step, "How many have been made, with this one and those before a resumption.")
+      .def_ro("epoch", &Report::epoch, "How many whole passes over the data have been made.")
       .def_ro("learning_rate", &Report::learning_rate)
-      .def_prop_ro("training", [](const Report& self) { return to_dict(self.training); })
-      .def_prop_ro("validation", [](const Report& self) { return to_dict(self.validation); })
+      .def_prop_ro(
+          "training", [](const Report& self) { return to_dict(self.training); },
+          "The loss and the metrics on this step's batch, before its update.")
+      .def_prop_ro(
+          "validation", [](const Report& self) { return to_dict(self.validation); },
+          "The same on the validation data, if that was measured after this step.")
       .def("__repr__", [](const Report& self) {
         return text("<Report of step {}: loss {:.6g}>", self.step, self.training[0].second);
       });
@@ -205,13 +209,16 @@ void bind_results(nb::module_& module) {
   };
   nb::class_<ParameterCounts>(module, "ParameterCounts", "Elements of the float variables that lead to a loss.")
       .def_ro("trained", &ParameterCounts::trained)
-      .def_ro("frozen", &ParameterCounts::frozen)
+      .def_ro("frozen", &ParameterCounts::frozen,
+              "Those that nothing changes. Statistics that follow the batches are neither.")
       .def_ro("tied", &ParameterCounts::tied, "Those that several layers read, if that is known before a run.");
   nb::class_<Best>(module, "Best", "The best validation.").def_ro("step", &Best::step).def_ro("score", &Best::score);
   nb::class_<History>(module, "History", "What a call of `fit` did.")
-      .def_prop_ro("steps", steps)
-      .def_ro("finished", &History::finished)
-      .def_prop_ro("best", [](const History& self) { return self.best; });
+      .def_prop_ro("steps", steps, "A report of each step that this call made.")
+      .def_ro("finished", &History::finished, "False if `on_step` stopped it early.")
+      .def_prop_ro(
+          "best", [](const History& self) { return self.best; },
+          "With `keep_best` or `patience`, the validation whose weights the graph now has.");
 }
 
 }  // namespace

@@ -72,12 +72,18 @@ def assert_reads_as(printed, shown):
     assert [float(each) for each in match.groups()] == pytest.approx(expected, rel=1e-2, abs=1e-5)
 
 
-def test_the_commands_in_the_manual():
+@pytest.mark.parametrize(
+    "page",
+    [page for page in sorted(ROOT.glob("docs/**/*.md")) if "```console" in page.read_text()],
+    ids=lambda page: page.name,
+)
+def test_the_commands_in_the_manual(page):
     Path("examples").symlink_to(EXAMPLES)
-    for session in blocks("command.md", "console"):
+    for session in blocks(page, "console"):
         for command, shown in re.findall(r"^\$ regraft (.*)\n((?:[^$].*\n)*)", session, re.MULTILINE):
             assert_reads_as(succeed(*shlex.split(command), stderr=subprocess.STDOUT).stdout, shown)
-    assert Image.open("saliency.png").size == (64, 64)
+    if page.name == "command.md":
+        assert Image.open("saliency.png").size == (64, 64)
 
 
 @pytest.mark.parametrize("page", ["command.md", "limits.md"])
