@@ -4,9 +4,8 @@
 
 #include "ir/copy.h"
 #include "ir/order.h"
-#include "ops/control_flow.h"
-#include "ops/reduction.h"
-#include "ops/shape.h"
+#include "ops/all.h"
+#include "passes/patterns.h"
 
 namespace regraft {
 namespace {
@@ -45,7 +44,62 @@ void hoist_out_of(ir::Node& loop) {
   }
 }
 
+/// The `a.T @ b`, if all that a loop does with a variable is to add that.
+const ir::Node* product_added_to(const ir::Graph& body, size_t variable) {
+  const Tensor total = body.parameters()[variable];
+  const ir::Node* sum = body.results()[variable]->produced_by(add_op);
+  if (!sum || total->users() != std::vector{&sum->output()->producer()} || sum->output()->users().size() > 1)
+    return nullptr;
+  const ir::Node* product = sum->input(sum->input(0) == total ? 1 : 0)->produced_by(matmul_op);
+  const bool is_plain = product && product->params.as<Matmul>() == Matmul{.transpose_a = true} &&
+                        product->output()->users().size() == 1 && all_static(product->inputs());
+  return is_plain && total.rank() == 2 && same_shape(total, product->output()) ? product : nullptr;
+}
+
+void batch_outer_product(ir::Node& loop, size_t variable) {
+  constexpr int64_t kBatchRows = 64;
+  constexpr int64_t kMostRows = 16;
+  constexpr int64_t kLeastElements = 1 << 15;
+  ir::Graph& body = loop.region();
+  const ir::Node* product = product_added_to(body, variable);
+  const int64_t rows = product ? product->input(0)->type().dim(0).size() : 0;
+  if (rows == 0 || rows > kMostRows || product->output()->type().element_count().size() < kLeastElements) return;
+  const int64_t slots = kBatchRows / rows;
+  const auto plus_product = [](Tensor total, Tensor a, Tensor b) {
+    return total + matrix_product(merge_axes(a, 0, 2), merge_axes(b, 0, 2), {.transpose_a = true});
+  };
+
+  const CursorScope beside(loop);
+  Tensors filled;
+  Tensors left_over;
+  const auto slot = [&] { return fmod(body.parameters()[0], slots); };
+  for (const Tensor operand : product->inputs()) {
+    const Tensor empty = full(loop.graph().root(), {slots, rows, operand->type().dim(1).size()}, 0, operand.dtype());
+    const Tensor last = add_loop_variable(loop, empty, empty->type(), [&](Tensor buffer) {
+      return filled.emplace_back(put(buffer, slot(), operand, 0, Combine::replace));
+    });
+    left_over.push_back(where(iota_along(last, 0) < fmod(loop.output(0), slots), last, 0));
+  }
+  {
+    const CursorScope inside(body, {&body, loop.origin});
+    const Tensor total = body.parameters()[variable];
+    const auto flush = [&] { return Tensors{plus_product(total, filled[0], filled[1])}; };
+    body.exit().set_input(variable, cond(equal(slot(), slots - 1), flush, [&] { return Tensors{total}; })[0]);
+  }
+  const Tensor partial = loop.output(variable);
+  const Tensor whole = plus_product(partial, left_over[0], left_over[1]);
+  ir::replace_uses(partial, whole);
+  whole->producer().set_input(0, partial);
+}
+
 }  // namespace
+
+void batch_outer_products(ir::Graph& graph) {
+  for (ir::Node* node : graph.nodes()) {
+    for (const ir::Region& region : node->regions) batch_outer_products(*region.graph);
+    for (size_t i = 1; node->is(while_op) && i < node->output_count(); ++i) batch_outer_product(*node, i);
+  }
+}
 
 void hoist_invariants(ir::Graph& graph) {
   for (ir::Node* node : graph.nodes()) {

@@ -282,6 +282,22 @@ Tensor drop_overwritten_list(const ir::Node& node) {
   return node.input(0)->type().length == count->front() && source->type().length == count->front() ? source : Tensor();
 }
 
+/// Whether a `take` or a `put` has the one index of an axis of size 1, as for the one direction of an ONNX LSTM.
+bool picks_all(const ir::Node& node, int axis) {
+  const std::optional<double> index = node.input(1).rank() == 0 ? number_in(node.input(1)) : std::nullopt;
+  return all_static(node.inputs()) && node.input(0)->type().dim(axis) == 1 && (index == 0 || index == -1);
+}
+
+Tensor take_by_reshaping(const ir::Node& node) {
+  return picks_all(node, node.params.as<OnAxis>().axis) ? reshape_like(node.input(0), node.output()) : Tensor();
+}
+
+Tensor put_by_reshaping(const ir::Node& node) {
+  const auto [axis, combine] = node.params.as<Put>();
+  const bool fills = combine == Combine::add && filling_of(node.input(0)) == 0 && picks_all(node, axis);
+  return fills ? reshape_like(node.input(2), node.output()) : Tensor();
+}
+
 /// The one element along an axis that was just added.
 Tensor cancel_expansion(const ir::Node& node) {
   const ir::Node* expansion = node.input(0)->produced_by(expand_dims_op);
@@ -328,6 +344,8 @@ constexpr Rule kRules[] = {
     {&slice_add_op, join_added_slices},
     {&slice_add_op, reverse_instead_of_adding},
     {&take_op, cancel_expansion},
+    {&take_op, take_by_reshaping},
+    {&put_op, put_by_reshaping},
     {&take_along_axis_op, index_whole_rows},
     {&put_along_axis_op, index_whole_rows},
     {&pad_op, drop_empty_padding},

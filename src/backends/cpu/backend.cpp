@@ -118,6 +118,7 @@ class Cpu final : public Backend {
     return {
         rewriting("legalize", cpu::legalize),
         {"chunk-logits", [](ir::Graph& graph) { chunk_logits(graph); }},
+        {"batch-outer-products", batch_outer_products},
         {"mark-precision", precision_ == Precision::bfloat16 ? mark_precision : [](ir::Graph&) {}},
         {"absorb-into-matmul", absorb_into_matmuls},
         rewriting("absorb-into-conv", absorb_into_convolution),
