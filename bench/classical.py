@@ -55,7 +55,8 @@ def beside_tensorflow(
     body: Callable[[tf.Tensor], tf.Tensor], x: np.ndarray, gradient: bool, part: object = None
 ) -> Rivals:
     def with_gradient(x: tf.Tensor) -> object:
-        return [y := body(x), *tf.gradients(y, x)]
+        y = body(x)
+        return [y, *tf.gradients(y, x)]
 
     module = tf.Module()
     module.part = part

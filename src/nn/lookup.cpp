@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "ops/elementwise.h"
 #include "ops/operands.h"
 #include "ops/shape.h"
 
@@ -31,6 +33,27 @@ Array picked(const std::vector<T>& elements, const Shape& positions) {
   return Array(chosen);
 }
 
+/// The keys to search, which start elsewhere for each element.
+struct Stretch {
+  Tensor first;
+  int64_t length;
+};
+
+/// Cuts the range of the keys into equal parts. Unless the keys crowd together, few lie in each.
+Stretch stretch_around(Tensor x, std::span<const int64_t> keys) {
+  const uint64_t range = static_cast<uint64_t>(keys.back()) - static_cast<uint64_t>(keys.front());
+  const auto width = static_cast<int64_t>(range / (2 * keys.size() + 16) + 1);
+  const int64_t lowest = keys.front() / width;
+  Shape firsts(keys.back() / width - lowest + 2);
+  for (const int64_t key : keys) ++firsts[key / width - lowest];
+  const int64_t longest = std::ranges::max(firsts);
+  std::exclusive_scan(firsts.begin(), firsts.end(), firsts.begin(), int64_t{0});
+  for (int64_t& first : firsts) first = std::min(first, std::ssize(keys) - longest);
+  const Tensor inside = clip(as(x, DType::int64), keys.front(), keys.back());
+  const Tensor part = (width == 1 ? inside : truncate_divide(inside, width)) - lowest;
+  return {take(constant(graph_of(x), Array(firsts)), part), longest};
+}
+
 /// Where each element of `x` is among the keys, or else -1.
 Tensor positions_among(Tensor x, const Array& keys) {
   ir::Graph& graph = graph_of(x);
@@ -38,21 +61,9 @@ Tensor positions_among(Tensor x, const Array& keys) {
   const auto count = std::ssize(order);
   if (count == 0) return full(graph, shape_of(x), -1, DType::int64);
   const Array sorted = is_float(keys.dtype()) ? picked(keys.to_doubles(), order) : picked(keys.to_integers(), order);
-
-  // Most vocabularies fill much of their range, and need no search.
-  if (!is_float(keys.dtype())) {
-    const std::span<const int64_t> ids = sorted.values<int64_t>();
-    const uint64_t span = static_cast<uint64_t>(ids.back()) - static_cast<uint64_t>(ids.front());
-    if (span < 4 * ids.size() + 256) {
-      Shape positions(span + 1, -1);
-      for (int64_t i = 0; i < count; ++i) positions[ids[i] - ids.front()] = order[i];
-      const Tensor wide = as(x, DType::int64);
-      const Tensor inside = clip(wide, ids.front(), ids.back());
-      return where(equal(inside, wide), take(constant(graph, Array(positions)), inside - ids.front()), -1);
-    }
-  }
   const Tensor table = constant(graph, sorted.cast(x.dtype()));
-  const Tensor nearest = search_sorted(table, count, x);
+  const auto [first, length] = is_float(keys.dtype()) ? Stretch{{}, count} : stretch_around(x, sorted.values<int64_t>());
+  const Tensor nearest = search_sorted(table, length, x, first);
   const bool is_in_order = count == keys.size() && std::ranges::is_sorted(order);
   return where(equal(take(table, nearest), x), is_in_order ? nearest : take(constant(graph, Array(order)), nearest),
                -1);
@@ -60,8 +71,8 @@ Tensor positions_among(Tensor x, const Array& keys) {
 
 }  // namespace
 
-Tensor search_sorted(Tensor keys, int64_t count, Tensor x) {
-  Tensor first = full(graph_of(x), shape_of(x), 0, DType::int64);
+Tensor search_sorted(Tensor keys, int64_t count, Tensor x, Tensor first) {
+  if (!first) first = full(graph_of(x), shape_of(x), 0, DType::int64);
   for (; count > 1; count -= count / 2) {
     const Tensor middle = first + count / 2;
     first = where(take(keys, middle) <= x, middle, first);

@@ -5,8 +5,9 @@
 // Searching tables that are known while a graph is built.
 namespace regraft::ops {
 
-/// For each element of `x`, the position of the last of the ascending `keys` that is not above it, or else 0.
-Tensor search_sorted(Tensor keys, int64_t count, Tensor x);
+/// For each element of `x`, the position of the last of `count` ascending keys that is not above it, or else of the
+/// first. They start at the element's entry of `first`, or at 0.
+Tensor search_sorted(Tensor keys, int64_t count, Tensor x, Tensor first = {});
 
 /// The positions of the distinct keys, in the order of the keys. Of equal ones the last counts. NaN is left out.
 Shape sorted_positions(const Array& keys);

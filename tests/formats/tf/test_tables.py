@@ -45,6 +45,7 @@ def mutable(default):
 TABLES = {
     "sparse": lambda _: static(),
     "dense": lambda _: static(np.int64([12, 10, 7, 11])),
+    "extreme": lambda _: static(np.int64([2**63 - 1, -(2**63), 7, -(2**62), 10])),
     "floats": lambda _: static(values=np.float32([0.1, -np.inf, 3, 4, 5]), default=0.5),
     "empty": lambda _: tf.lookup.experimental.MutableHashTable("int64", "int64", 9),
     "mutable": lambda _: mutable(2.0),
