@@ -114,7 +114,8 @@ Tensor couple_probabilities(Tensor pairwise, int64_t classes) {
   };
   const Tensor even = full_like(diagonal, 1 / static_cast<double>(classes));
   const Tensor unsettled = is_unsettled(even);
-  return transpose(loop(any(unsettled), {even, unsettled}, sweep).variables[0], {1, 0});
+  // As a softmax, a loss can tell that these are probabilities.
+  return softmax(log(transpose(loop(any(unsettled), {even, unsettled}, sweep).variables[0], {1, 0})));
 }
 
 }  // namespace regraft::ops

@@ -234,7 +234,7 @@ def test_converts(name, tmp_path):
     assert_converts(graph.lower(), feeds, expected, tmp_path, ["onnx"])
 
 
-def pipeline(labels):
+def pipeline(labels, transform="SOFTMAX"):
     """As skl2onnx writes one by default."""
     kind = "strings" if isinstance(labels[0], str) else "ints"
     element = onnx.TensorProto.STRING if kind == "strings" else onnx.TensorProto.INT64
@@ -245,7 +245,7 @@ def pipeline(labels):
 
     nodes = [
         node("Scaler", ["x"], ["z"], offset=floats(4), scale=floats(4, 1, 2)),
-        node("LinearClassifier", ["z"], ["label", "scores"], post_transform="SOFTMAX", **weights),
+        node("LinearClassifier", ["z"], ["label", "scores"], post_transform=transform, **weights),
         helper.make_node("Identity", ["label"], ["output_label"]),
         node("Normalizer", ["scores"], ["probabilities"], norm="L1"),
         node("ZipMap", ["probabilities"], ["maps"], **{f"classlabels_{kind.replace('ints', 'int64s')}": labels}),
@@ -282,6 +282,15 @@ def test_a_pipeline_is_trained_and_saved_with_its_maps(labels):
     graph.replace(graph["scores"], graph["scores"] ** 2)
     _, maps = run_onnxruntime(onnx_export.saved(graph, full_check=False), {"x": X})
     assert_close(graph.run("maps", {"x": X}), as_matrix(maps, labels))
+
+
+def test_a_cross_entropy_takes_the_results_for_probabilities():
+    models = [(pipeline([0, 1, 2], how), {"x": X}) for how in ("SOFTMAX", "LOGISTIC")]
+    for model, feeds in [*models, CASES["binary boosted"], CASES["svc probabilities"]]:
+        graph = load(model)
+        expected = -np.log([row[1] for row in run_onnxruntime(model, feeds)[1]], dtype="float32").mean()
+        loss = rg.losses.softmax_cross_entropy(graph.constant(np.ones(len(X), "int64")), list(graph.outputs.values())[1])
+        assert_close(graph.run(loss, feeds), expected)
 
 
 def test_coefficients_that_an_op_cannot_hold_are_saved_in_standard_ops():

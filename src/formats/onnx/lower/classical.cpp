@@ -151,7 +151,7 @@ Tensor transformed(Tensor scores, PostTransform transform) {
 }
 
 Tensor both_classes(Tensor score, PostTransform transform, bool is_probability) {
-  if (transform == PostTransform::logistic) return sigmoid(concatenate({-score, score}, 1));
+  if (transform == PostTransform::logistic) return softmax(concatenate({zeros_like(score), score}, 1));
   if (transform == PostTransform::probit) unsupported("the probit of one score for two classes is not supported");
   return concatenate({is_probability ? 1 - score : -score, score}, 1);
 }
