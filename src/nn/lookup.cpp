@@ -62,7 +62,8 @@ Tensor positions_among(Tensor x, const Array& keys) {
   if (count == 0) return full(graph, shape_of(x), -1, DType::int64);
   const Array sorted = is_float(keys.dtype()) ? picked(keys.to_doubles(), order) : picked(keys.to_integers(), order);
   const Tensor table = constant(graph, sorted.cast(x.dtype()));
-  const auto [first, length] = is_float(keys.dtype()) ? Stretch{{}, count} : stretch_around(x, sorted.values<int64_t>());
+  const auto [first, length] =
+      is_float(keys.dtype()) ? Stretch{{}, count} : stretch_around(x, sorted.values<int64_t>());
   const Tensor nearest = search_sorted(table, length, x, first);
   const bool is_in_order = count == keys.size() && std::ranges::is_sorted(order);
   return where(equal(take(table, nearest), x), is_in_order ? nearest : take(constant(graph, Array(order)), nearest),

@@ -3,6 +3,9 @@
 #include <limits>
 #include <numbers>
 
+#include "ops/operands.h"
+#include "ops/shape.h"
+
 namespace regraft::ops {
 namespace {
 
@@ -24,6 +27,18 @@ Tensor inverse_erf(Tensor x, Tensor tail) {
 }
 
 }  // namespace
+
+// Step by step, since no one shift keeps every prefix in range.
+Tensor running_logsumexp(Tensor x, int64_t axis, bool exclusive, bool reverse) {
+  const Tensor rows = moveaxis(widened(x), axis, 0);
+  const Tensor nothing =
+      full(graph_of(x), dims_between(rows, 1, rows.rank()), -std::numeric_limits<double>::infinity(), rows.dtype());
+  const auto step = [&](const Tensors& state, const Tensors& row) -> Scanned {
+    const Tensor total = logsumexp(stack({state[0], row[0]}), {0});
+    return {{total}, {exclusive ? state[0] : total}};
+  };
+  return as(moveaxis(scan(step, {nothing}, {rows}, reverse).outputs[0], 0, axis), x.dtype());
+}
 
 Tensor erfinv(Tensor x) { return inverse_erf(x, 1 - abs(x)); }
 

@@ -35,6 +35,8 @@ constexpr OutputDtype kOutputDtypes[] = {
     {"HistogramFixedWidth", DType::int32, "dtype"},
     {"ArgMax ArgMin", DType::int64, "output_type"},
     {"Multinomial StatelessMultinomial", DType::int64, "output_dtype"},
+    {"SparseReorder SparseAdd SparseConcat SparseSlice", DType::int64},
+    {"Dequantize", DType::float32, "dtype"},
     {"Where LookupTableSize LookupTableSizeV2", DType::int64},
     {"RngReadAndSkip", DType::int64},
     {"LookupTableExport LookupTableExportV2", DType::unknown, "Tkeys"},

@@ -140,6 +140,22 @@ Array to_array(const proto::TensorProto& tensor) {
   return array;
 }
 
+Array to_levels(const proto::TensorProto& tensor) {
+  constexpr std::pair<proto::DataType, proto::DataType> kLevels[] = {{proto::DT_QINT8, proto::DT_INT8},
+                                                                     {proto::DT_QUINT8, proto::DT_UINT8},
+                                                                     {proto::DT_QINT16, proto::DT_INT16},
+                                                                     {proto::DT_QUINT16, proto::DT_UINT16},
+                                                                     {proto::DT_QINT32, proto::DT_INT32}};
+  for (const auto& [quantized, plain] : kLevels) {
+    if (tensor.dtype() != quantized) continue;
+    proto::TensorProto integers = tensor;
+    integers.set_dtype(plain);
+    if (is_large_fill(integers)) unsupported("a large quantised tensor must list all of its values");
+    return to_array(integers);
+  }
+  return {};
+}
+
 bool is_large_fill(const proto::TensorProto& tensor) {
   const DType dtype = to_dtype(tensor.dtype());
   if (!is_storable(dtype) || !tensor.tensor_content().empty()) return false;

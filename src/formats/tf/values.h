@@ -24,6 +24,9 @@ Array listed_values(const proto::TensorProto& tensor, DType dtype);
 /// The whole tensor, whose dtype must be storable.
 Array to_array(const proto::TensorProto& tensor);
 
+/// The integers of a tensor of a quantised dtype, such as quint8. Null for any other.
+Array to_levels(const proto::TensorProto& tensor);
+
 /// Whether the tensor is a few listed values that stand for a great many, and so should not be spelt out.
 bool is_large_fill(const proto::TensorProto& tensor);
 

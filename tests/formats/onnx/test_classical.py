@@ -289,7 +289,9 @@ def test_a_cross_entropy_takes_the_results_for_probabilities():
     for model, feeds in [*models, CASES["binary boosted"], CASES["svc probabilities"]]:
         graph = load(model)
         expected = -np.log([row[1] for row in run_onnxruntime(model, feeds)[1]], dtype="float32").mean()
-        loss = rg.losses.softmax_cross_entropy(graph.constant(np.ones(len(X), "int64")), list(graph.outputs.values())[1])
+        loss = rg.losses.softmax_cross_entropy(
+            graph.constant(np.ones(len(X), "int64")), list(graph.outputs.values())[1]
+        )
         assert_close(graph.run(loss, feeds), expected)
 
 

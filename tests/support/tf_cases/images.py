@@ -222,3 +222,11 @@ def projective_transforms(r):
             yield case.but(differences=True, wrt=(0, 2))
     halves = np.float32([[1, 0, -0.5, 0, 1, 0.5, -0.5, 0]])
     yield op("ImageProjectiveTransformV2", r.ints([1, 4, 4, 1]), halves, [4, 4], interpolation="NEAREST").values_only()
+
+
+@family
+def fused_paddings(r):
+    x, kernel, paddings = r.floats([2, 4, 5, 2]), r.floats([3, 2, 2, 3]), [[0, 0], [1, 2], [2, 0], [0, 0]]
+    settings = {"mode": r.pick("REFLECT", "SYMMETRIC"), "strides": spatial(r.sizes(2, 1, 2)), "padding": "VALID"}
+    yield op("FusedPadConv2D", x, paddings, kernel, **settings)
+    yield op("FusedResizeAndPadConv2D", x, [6, 7], paddings, kernel, resize_align_corners=r.flag(), **settings)

@@ -279,6 +279,25 @@ def first_symmetric_quantization(r):
 
 
 @family
+def stored_levels(r):
+    for dtype, low, high in [(tf.quint8, 0, 255), (tf.qint8, -128, 127), (tf.qint16, -999, 999)]:
+        for mode in ("MIN_COMBINED", "MIN_FIRST", "SCALED"):
+
+            def weigh(x, levels=r.ints([3], low, high).tolist(), dtype=dtype, mode=mode):  # noqa: B008
+                return x * raw("Dequantize", tf.constant(levels, dtype), -0.7, 1.9, mode=mode)
+
+            yield call(f"Dequantize of {dtype.name}, {mode}", weigh, r.floats([3]))
+
+
+@family
+def rarer_reductions(r):
+    x = r.distinct([3, 5])
+    yield op("CumulativeLogsumexp", 30 * x, r.axis(x.shape), reverse=r.flag())
+    yield op("CumulativeLogsumexp", x, 1, exclusive=True, reverse=r.flag()).values_only()
+    yield op("ApproxTopK", x, k=2).but(oracle=lambda x: list(tf.math.top_k(x, 2)))
+
+
+@family
 def bit_casts(r):
     floats = np.append(r.floats([6], -1e4, 1e4), np.float32([0, -0.0, 1, np.inf, -np.inf, 1e-3])).reshape(3, 4)
     for source, target in [("float32", "int32"), ("float64", "int64"), ("float16", "int16"), ("float32", "uint8")]:

@@ -20,7 +20,8 @@ Tensor normalizer(const OnnxNode& n) {
   const Tensor x = as(n.input(0), DType::float32);
   const int order = n.choice<int>("norm", {{"MAX", 0}, {"L1", 1}, {"L2", 2}});
   // A classifier ends so. As a softmax, a loss can tell that these are probabilities.
-  if (const ir::Node* last = x->produced_by(softmax_op); order == 1 && last && last->params.as<OnAxis>().axis == x.rank() - 1)
+  if (const ir::Node* last = x->produced_by(softmax_op);
+      order == 1 && last && last->params.as<OnAxis>().axis == x.rank() - 1)
     return identity(x);
   if (const ir::Node* last = x->produced_by(sigmoid_op); order == 1 && last) return softmax(-softplus(-last->input(0)));
   const Tensor size = order == 0   ? max(x, {-1}, keep_dims)

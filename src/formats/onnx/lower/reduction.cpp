@@ -4,6 +4,7 @@
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
 #include "nn/axes.h"
+#include "nn/special.h"
 
 namespace regraft::onnx {
 namespace {
@@ -42,19 +43,6 @@ Tensor running(const OnnxNode& n) {
   return as(Function(n.input(0), axis, n.flag("exclusive"), n.flag("reverse")), n.input(0).dtype());
 }
 
-/// Step by step, since no one shift keeps every prefix in range.
-Tensor log_cum_sum_exp(const OnnxNode& n) {
-  const int64_t axis = n.attr("axis", 0);
-  const Tensor rows = moveaxis(widened(n.input(0)), axis, 0);
-  const Tensor nothing =
-      full(n.graph(), dims_between(rows, 1, rows.rank()), -std::numeric_limits<double>::infinity(), rows.dtype());
-  const auto step = [](const Tensors& state, const Tensors& row) -> Scanned {
-    const Tensor total = logsumexp(stack({state[0], row[0]}), {0});
-    return {{total}, {total}};
-  };
-  return as(moveaxis(scan(step, {nothing}, {rows}).outputs[0], 0, axis), n.input(0).dtype());
-}
-
 Tensors lower_top_k(const OnnxNode& n) {
   const Tensor x = n.input(0);
   const int64_t axis = n.attr("axis", -1);
@@ -85,7 +73,8 @@ constexpr Lowering kReductionOps[] = {
     {"ArgMin", 1, arg_reduce<false>, kNoInputs},
     {"CumSum", 11, running<running_sum>, {0}},
     {"CumProd", 26, running<running_product>, {0}},
-    {"LogCumSumExp", 29, log_cum_sum_exp},
+    {"LogCumSumExp", 29,
+     [](const OnnxNode& n) { return running_logsumexp(n.input(0), n.attr("axis", 0), false, false); }},
     {"TopK", 1, lower_top_k, {0}},
     {"Unique", 11, lower_unique},
 };

@@ -1,6 +1,7 @@
 // Convolutions and their gradients. A filter is [kernel..., input channels, output channels].
 #include "formats/tf/lower/common.h"
 #include "ops/cases.h"
+#include "nn/images.h"
 
 namespace regraft::tf {
 namespace {
@@ -87,6 +88,18 @@ Tensor convolution(const TfNode& n) {
   });
 }
 
+/// What `optimize_for_inference` makes of a MirrorPad, perhaps after a ResizeBilinear, and before a Conv2D.
+Tensor fused_pad_convolution(const TfNode& n) {
+  const auto lowered = [&](std::string_view op, const Tensors& operands) {
+    return find_lowering(op)->lower(TfNode(n.source(), operands, n.lowerer()))[0];
+  };
+  Tensor x = n.input(0);
+  if (n.op() == "FusedResizeAndPadConv2D")
+    x = as(resize_images(x, n.input(1), Interpolation::linear, n.attr("resize_align_corners", false), false),
+           x.dtype());
+  return lowered("Conv2D", {lowered("MirrorPad", {x, n.input(-2)}), n.input(-1)});
+}
+
 Tensor backprop_input(const TfNode& n) {
   const Tensor filter = n.input(1);
   const Tensor grad = n.input(2);
@@ -107,6 +120,7 @@ Tensor backprop_filter(const TfNode& n) {
 
 constexpr Lowering kConvolutionOps[] = {
     {"Conv Conv2D Conv3D DepthwiseConv2dNative", convolution},
+    {"FusedPadConv2D FusedResizeAndPadConv2D", fused_pad_convolution},
     {"Conv2DBackpropInput Conv2DBackpropInputV2 Conv3DBackpropInput Conv3DBackpropInputV2", backprop_input, {1, 2}},
     {"Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv3DBackpropFilter", backprop_filter, {0, 2}},
     {"Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", backprop_filter, {0, 2}},

@@ -1,6 +1,8 @@
 // Constants that have no cell, and the ops that only check, print or order.
 #include "formats/tf/lower/lists.h"
+#include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
+#include "formats/tf/values.h"
 #include "nn/all.h"
 
 namespace regraft::tf {
@@ -17,6 +19,9 @@ Tensor string_value(const TfNode& n) {
 Tensor constant_without_cell(const TfNode& n) {
   const Type& type = n.source().output()->declared;
   if (type.dtype == DType::string) return string_value(n);
+  const proto::NodeDef* definition = type.dtype == DType::unknown ? node_def_of(n.source()) : nullptr;
+  if (Array levels = definition ? to_levels(definition->attr().at("value").tensor()) : Array())
+    return constant(n.graph(), std::move(levels));
   if (type.dtype == DType::unknown) unsupported("its dtype is not supported; only real numbers and booleans are");
   const auto listed = n.attr<Array>("value");
   const Shape shape = type.static_shape();

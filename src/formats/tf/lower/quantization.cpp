@@ -1,4 +1,4 @@
-// The rounding that quantization-aware training simulates, with its straight-through gradients.
+// The rounding that quantization-aware training simulates, with its straight-through gradients, and stored levels.
 #include "nn/quantization.h"
 
 #include "formats/tf/lower/common.h"
@@ -85,6 +85,28 @@ Tensors quantize_and_dequantize_grad(const TfNode& n) {
   return {where_in_range(n, 1, n.input(0)), zeros_like(n.input(2)), zeros_like(n.input(3))};
 }
 
+/// Of weights that are stored as levels, between two bounds.
+Tensor dequantize_levels(const TfNode& n) {
+  const Tensor levels = n.input(0);
+  if (!is_integer(levels.dtype())) fail("expected quantised levels, got {}", levels);
+  const Tensor low = bound_for(n, levels, n.input(1));
+  const Tensor high = bound_for(n, levels, n.input(2));
+  const double first = lowest_value(levels.dtype()).to_doubles()[0];
+  const double last = highest_value(levels.dtype()).to_doubles()[0];
+  Tensor step = (high - low) / (last - first);
+  Tensor start = low - first * step;
+  enum class Mode : uint8_t { combined, rounded, scaled };
+  const Mode mode = n.choice<Mode>(
+      "mode", {{"MIN_COMBINED", Mode::combined}, {"MIN_FIRST", Mode::rounded}, {"SCALED", Mode::scaled}});
+  // The lower bound moves to a multiple of the step, so that zero is a level.
+  if (mode == Mode::rounded) start = where(step > 0, (sign(low) * floor(abs(low) / step + 0.5) - first) * step, low);
+  if (mode == Mode::scaled) {
+    step = first < 0 ? maximum(low / (first + n.attr("narrow_range", false)), high / last) : high / last;
+    start = {};
+  }
+  return as(scale_and_shift(cast(levels, DType::float32), step, start), n.dtype("dtype", DType::float32));
+}
+
 constexpr std::string_view kGradients = "backprops_wrt_input backprop_wrt_min backprop_wrt_max";
 
 constexpr Lowering kQuantization[] = {
@@ -94,6 +116,7 @@ constexpr Lowering kQuantization[] = {
     {"FakeQuantWithMinMaxVarsGradient", with_vars_gradient, kAllInputs, kGradients},
     {"FakeQuantWithMinMaxVarsPerChannelGradient", with_vars_gradient, kAllInputs, kGradients},
     {"QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3", quantize_and_dequantize, {0}},
+    {"Dequantize", dequantize_levels, kNoInputs},
     {"QuantizeAndDequantizeV4", quantize_and_dequantize, {0}},
     {"QuantizeAndDequantizeV4Grad",
      quantize_and_dequantize_grad,

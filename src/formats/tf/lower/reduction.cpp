@@ -5,6 +5,7 @@
 #include "ir/graph.h"
 #include "nn/axes.h"
 #include "nn/indexing.h"
+#include "nn/special.h"
 
 namespace regraft::tf {
 namespace {
@@ -64,6 +65,7 @@ constexpr Lowering kReductionOps[] = {
     {"ArgMax", arg_reduction<argmax>},
     {"ArgMin", arg_reduction<argmin>},
     {"Cumsum", running<running_sum>},
+    {"CumulativeLogsumexp", running<running_logsumexp>},
     {"Cumprod", running<running_product>},
 };
 

@@ -1,6 +1,7 @@
 // Reductions over groups of rows, and counting.
 #include "formats/tf/lower/common.h"
 #include "formats/tf/lower/derivatives.h"
+#include "formats/tf/lower/ragged.h"
 #include "nn/indexing.h"
 
 namespace regraft::tf {
@@ -76,15 +77,31 @@ Tensor count_bins(Tensor bins, Tensor count, Tensor weights) {
   return reduce_segments(padded, flatten(bins), count, Combine::add);
 }
 
-/// Values from the number of bins on are left out. DenseBincount counts each row of a matrix apart.
+/// The last inputs are the number of bins, from which on values are left out, and the weights. If the values have
+/// `rows`, each is counted apart.
+Tensor count_values(const TfNode& n, Tensor values, Tensor rows = {}, Tensor row_count = {}) {
+  values = checked_indices(values);
+  const Tensor size = scalar_index(n.input(-2));
+  const Tensor bins = where(values < size, rows ? values + rows * size : values, -1);
+  const Tensor shape = rows ? stack({row_count, size}) : stack({size});
+  if (!n.attr("binary_output", false)) return reshape(count_bins(bins, prod(shape), n.input(-1)), shape);
+  return cast(reshape(segment_sizes(bins, prod(shape), 1), shape) > 0, n.input(-1).dtype());
+}
+
 Tensor bincount(const TfNode& n) {
-  const Tensor values = checked_indices(n.input(0));
-  const Tensor size = scalar_index(n.input(1));
-  const bool by_row = n.op() == "DenseBincount" && values.rank() == 2;
-  const Tensor bins = where(values < size, by_row ? values + iota_along(values, 0) * size : values, -1);
-  const Tensor shape = by_row ? stack({dim_of(values, 0), size}) : stack({size});
-  if (!n.attr("binary_output", false)) return reshape(count_bins(bins, prod(shape), n.input(2)), shape);
-  return cast(reshape(segment_sizes(bins, prod(shape), 1), shape) > 0, n.input(2).dtype());
+  const Tensor x = n.input(0);
+  return n.op() == "DenseBincount" && x.rank() == 2 ? count_values(n, x, iota_along(x, 0), dim_of(x, 0))
+                                                    : count_values(n, x);
+}
+
+Tensor sparse_bincount(const TfNode& n) {
+  if (constant_integer(dim_of(n.input(2), 0), "the rank") == 1) return count_values(n, n.input(1));
+  return count_values(n, n.input(1), take(n.input(0), 0, 1), take(n.input(2), 0));
+}
+
+Tensor ragged_bincount(const TfNode& n) {
+  const Rows rows = Rows::from_splits(n.input(0));
+  return count_values(n, n.input(1), rows.ids(), rows.count());
 }
 
 Tensor histogram_fixed_width(const TfNode& n) {
@@ -117,6 +134,8 @@ constexpr Lowering kSegments[] = {
     {"SparseSegmentMeanGrad", sparse_segments_grad<Scaling::mean>},
     {"SparseSegmentSqrtNGrad", sparse_segments_grad<Scaling::sqrt_n>},
     {"Bincount DenseBincount", bincount},
+    {"SparseBincount", sparse_bincount},
+    {"RaggedBincount", ragged_bincount},
     {"HistogramFixedWidth", histogram_fixed_width},
 };
 

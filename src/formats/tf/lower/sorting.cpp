@@ -14,6 +14,13 @@ Tensors largest(const TfNode& n) {
   return {values, as_index_type(n, indices, "index_type")};
 }
 
+/// Exactly, as TensorFlow does on a CPU.
+Tensors approximately_largest(const TfNode& n) {
+  const int64_t axis = n.attr("reduction_dimension", -1);
+  const Tensor indices = arg_top(n.input(0), n.attr<int64_t>("k"), axis, n.attr("is_max_k", true));
+  return {gather_elements(n.input(0), indices, axis), cast(indices, DType::int32)};
+}
+
 /// Equal elements share the gradient.
 Tensor nth_element(const TfNode& n) {
   const Tensor x = n.input(0);
@@ -80,6 +87,7 @@ Tensors set_operation(const TfNode& n) {
 
 constexpr Lowering kSorting[] = {
     {"TopK TopKV2", largest, kAllInputs, "values indices"},
+    {"ApproxTopK", approximately_largest, kAllInputs, "values indices"},
     {"NthElement", nth_element},
     {"InTopK InTopKV2", in_top_k},
     {"LowerBound", search_sorted<false>},

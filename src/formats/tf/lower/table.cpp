@@ -55,14 +55,14 @@ std::optional<size_t> Lowering::output_position(const Attributes& attrs, std::st
 
 const Lowering* find_lowering(std::string_view op) {
   static const LoweringIndex<Lowering> index{
-      activation_lowerings(), convolution_lowerings(), detection_lowerings(),    elementwise_lowerings(),
-      fourier_lowerings(),    indexing_lowerings(),    matrix_lowerings(),       normalization_lowerings(),
-      padding_lowerings(),    pooling_lowerings(),     quantization_lowerings(), ragged_lowerings(),
-      random_lowerings(),     recurrent_lowerings(),   reduction_lowerings(),    image_lowerings(),
-      segment_lowerings(),    shape_lowerings(),       slicing_lowerings(),      sorting_lowerings(),
-      special_lowerings(),    variant_lowerings(),     array_lowerings(),        control_flow_lowerings(),
-      leaf_lowerings(),       list_lowerings(),        optimizer_lowerings(),    table_lowerings(),
-      variable_lowerings()};
+      activation_lowerings(),   convolution_lowerings(), detection_lowerings(),    elementwise_lowerings(),
+      fourier_lowerings(),      indexing_lowerings(),    matrix_lowerings(),       normalization_lowerings(),
+      padding_lowerings(),      pooling_lowerings(),     quantization_lowerings(), ragged_lowerings(),
+      random_lowerings(),       recurrent_lowerings(),   reduction_lowerings(),    image_lowerings(),
+      segment_lowerings(),      shape_lowerings(),       slicing_lowerings(),      sorting_lowerings(),
+      sparse_lowerings(),       special_lowerings(),     variant_lowerings(),      array_lowerings(),
+      control_flow_lowerings(), leaf_lowerings(),        list_lowerings(),         optimizer_lowerings(),
+      table_lowerings(),        variable_lowerings()};
   return index.find(op);
 }
 

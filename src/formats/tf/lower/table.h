@@ -57,6 +57,7 @@ Lowerings segment_lowerings();
 Lowerings shape_lowerings();
 Lowerings slicing_lowerings();
 Lowerings sorting_lowerings();
+Lowerings sparse_lowerings();
 Lowerings special_lowerings();
 Lowerings variant_lowerings();
 
