@@ -226,7 +226,8 @@ def projective_transforms(r):
 
 @family
 def fused_paddings(r):
-    x, kernel, paddings = r.floats([2, 4, 5, 2]), r.floats([3, 2, 2, 3]), [[0, 0], [1, 2], [2, 0], [0, 0]]
+    """TensorFlow's kernel is wrong for all images but the first."""
+    x, kernel, paddings = r.floats([1, 4, 5, 2]), r.floats([3, 2, 2, 3]), [[0, 0], [1, 2], [2, 0], [0, 0]]
     settings = {"mode": r.pick("REFLECT", "SYMMETRIC"), "strides": spatial(r.sizes(2, 1, 2)), "padding": "VALID"}
     yield op("FusedPadConv2D", x, paddings, kernel, **settings)
     yield op("FusedResizeAndPadConv2D", x, [6, 7], paddings, kernel, resize_align_corners=r.flag(), **settings)

@@ -280,13 +280,13 @@ def first_symmetric_quantization(r):
 
 @family
 def stored_levels(r):
-    for dtype, low, high in [(tf.quint8, 0, 255), (tf.qint8, -128, 127), (tf.qint16, -999, 999)]:
+    def weigh(levels, mode):
+        stored = levels.view(tf.as_dtype(f"q{levels.dtype}").as_numpy_dtype)
+        return lambda x: x * raw("Dequantize", tf.constant(stored), -0.7, 1.9, mode=mode)
+
+    for dtype, low, high in [("uint8", 0, 255), ("int8", -128, 127), ("int16", -999, 999)]:
         for mode in ("MIN_COMBINED", "MIN_FIRST", "SCALED"):
-
-            def weigh(x, levels=r.ints([3], low, high).tolist(), dtype=dtype, mode=mode):  # noqa: B008
-                return x * raw("Dequantize", tf.constant(levels, dtype), -0.7, 1.9, mode=mode)
-
-            yield call(f"Dequantize of {dtype.name}, {mode}", weigh, r.floats([3]))
+            yield call(f"Dequantize of {dtype}, {mode}", weigh(r.ints([3], low, high, dtype), mode), r.floats([3]))
 
 
 @family

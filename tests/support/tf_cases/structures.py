@@ -99,6 +99,11 @@ def ragged_and_sparse(r):
 
 @family
 def sparse_arithmetic(r):
+    """A file always has the rank of a sparse tensor."""
+    return [case.but(needs_sizes=True) for case in sparse_cases(r)]
+
+
+def sparse_cases(r):
     def sparse(count):
         coordinates = np.stack(np.unravel_index(np.sort(r.rng.choice(24, count, False)), (2, 3, 4)), 1)
         return coordinates, r.floats([count]), np.int64([2, 3, 4])
@@ -109,13 +114,13 @@ def sparse_arithmetic(r):
     yield op("SparseTensorDenseAdd", *a, r.floats([2, 3, 4]))
     for name in ("Add", "Mul", "Div"):
         yield op(f"SparseDenseCwise{name}", *a, r.floats(r.pick([3, 1], [2, 3, 4], [4]), 1, 2)).but(differences=True)
-    yield op("SparseReduceSum", *a, r.pick([1], [-1, 0]), keep_dims=r.flag()).but(differences=True, needs_sizes=True)
+    yield op("SparseReduceSum", *a, r.pick([1], [-1, 0]), keep_dims=r.flag()).but(differences=True)
     yield op("SparseConcat", *zip(a, b), concat_dim=r.pick(0, 1, -1))
     yield op("SparseSlice", *a, np.int64([1, 0, 1]), np.int64([5, 2, 2]))
     yield op("SparseSoftmax", *a)
     ids, weights = r.ints([12], 0, 5), r.pick(r.floats([12]), np.zeros(0, "float32"))
     rows = (np.stack([a[0][:, 0], np.arange(12)], 1), ids, np.int64([2, 12]))
-    yield op("SparseBincount", *rows, 6, weights).but(needs_sizes=True)
+    yield op("SparseBincount", *rows, 6, weights)
     yield op("RaggedBincount", np.int64([0, 5, 5, 12]), ids, 4, np.zeros(0, "float32"), binary_output=r.flag())
 
 
