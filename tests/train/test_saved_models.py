@@ -123,8 +123,18 @@ def test_dropout_behind_a_signature_of_the_authors_own(tmp_path):
     assert set(graph.run("y", feeds).ravel()) == {1}
 
 
+def test_an_augmentation_draws_what_keras_does(tmp_path):
+    model = tf_keras.Sequential([tf_keras.Input((2, 2, 1)), layers.RandomRotation(0.1)])
+    model.save(tmp_path)
+    graph, images = rg.load(tmp_path), X.reshape(6, 2, 2, 1)
+    for _ in range(2):
+        (actual,) = graph.run(list(graph.outputs.values()), dict.fromkeys(graph.inputs, images), training=True)
+        assert_close(actual, model(images, training=True).numpy())
+
+
 def test_a_training_function_that_cannot_run_is_refused(tmp_path):
-    tf_keras.Sequential([tf_keras.Input((2, 2, 1)), layers.RandomRotation(0.1)]).save(tmp_path)
+    noisy = layers.Lambda(lambda x, training: x * tf.random.poisson([], 1.0) if training else x)
+    tf_keras.Sequential([tf_keras.Input((2, 2, 1)), noisy]).save(tmp_path)
     graph = rg.load(tmp_path)
     with pytest.raises(rg.Error, match="train without training mode"):
         graph.run(list(graph.outputs.values()), dict.fromkeys(graph.inputs, X.reshape(6, 2, 2, 1)), training=True)

@@ -1,7 +1,7 @@
 // Convolutions and their gradients. A filter is [kernel..., input channels, output channels].
 #include "formats/tf/lower/common.h"
-#include "ops/cases.h"
 #include "nn/images.h"
+#include "ops/cases.h"
 
 namespace regraft::tf {
 namespace {

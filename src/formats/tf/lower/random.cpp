@@ -107,9 +107,13 @@ Generator scramble(Tensor seed) {
 
 Generator seeded(const TfNode& n) { return scramble(n.input(1)); }
 
-Generator counted(const TfNode& n) {
-  require(n.input(3), equal(n.input(3), kPhilox) | equal(n.input(3), kAutomatic),
+void require_philox(Tensor algorithm) {
+  require(algorithm, equal(algorithm, kPhilox) | equal(algorithm, kAutomatic),
           "only the Philox generator is supported");
+}
+
+Generator counted(const TfNode& n) {
+  require_philox(n.input(3));
   return {take(n.input(1), 0), take(n.input(2), 0), take(n.input(2), 1)};
 }
 
@@ -213,8 +217,8 @@ Tensor stateless_shuffle(const TfNode& n) {
 
 // The state of a tf.random.Generator is a variable: the two halves of Philox's counter, and then its key.
 
-Generator stored_generator(const TfNode& n, Tensor algorithm) {
-  require(algorithm, equal(algorithm, kPhilox), "only the Philox generator is supported");
+Generator stored_generator(const TfNode& n) {
+  require_philox(n.input(1));
   const Tensor state = cast(with_rank(n.input(0), 1, "the generator's state"), DType::uint64);
   return {take(state, 2), take(state, 0), take(state, 1)};
 }
@@ -226,13 +230,13 @@ Tensor state_after(const TfNode& n, const Generator& generator, Tensor count) {
   return concatenate({cast(counter, n.input(0).dtype()), slice(n.input(0), {2}, {kPastEnd}, {0})});
 }
 
-Tensors skip_numbers(const TfNode& n) { return {state_after(n, stored_generator(n, n.input(1)), n.input(2))}; }
+Tensors skip_numbers(const TfNode& n) { return {state_after(n, stored_generator(n), n.input(2))}; }
 Tensors read_and_skip(const TfNode& n) { return {identity(slice(n.input(0), {0}, {3}, {0})), skip_numbers(n)[0]}; }
 
 /// The old ops that draw from the variable themselves are their stateless siblings, on the state that they skip.
 template <Tensor (*Stateless)(const TfNode&)>
 Tensors draw_and_skip(const TfNode& n) {
-  const Generator generator = stored_generator(n, n.input(1));
+  const Generator generator = stored_generator(n);
   Tensors operands{n.input(2), stack({generator.key}), stack({generator.counter_low, generator.counter_high}),
                    n.input(1)};
   for (const Tensor bound : n.inputs_from(3)) operands.push_back(bound);
