@@ -50,6 +50,9 @@ std::vector<Array> dry_run(const Graph& graph, const Tensors& tensors, const Fee
 std::vector<std::string> column_names(Tensor input);
 void set_column_names(Tensor input, const std::vector<std::string>& names);
 
+/// Graph::simplify without its check.
+int64_t simplify_unchecked(Graph& graph);
+
 /// Runs the edited graph on a batch of this size. Returns why it does not run, and throws to undo the edit.
 using BatchTrial = std::function<std::optional<Error>(int64_t size)>;
 /// What to throw for an output that mixes the examples of a batch.

@@ -2,6 +2,7 @@
 
 from regraft import data, explain, lora, losses, ops, optim, train
 from regraft._core import (
+    Body,
     Comparison,
     DeviceArray,
     DeviceUsage,
@@ -50,6 +51,7 @@ from regraft._errors import (
 )
 
 __all__ = [
+    "Body",
     "Comparison",
     "DTypeError",
     "DeviceArray",

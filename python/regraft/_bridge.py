@@ -102,7 +102,7 @@ class Bridge:
         raise UnsupportedError(f"no file holds all of this model, so save its state_dict: {'; '.join(faults.values())}")
 
     def _current_wiring(self) -> dict[Node, list[Tensor | None]]:
-        nodes = backward_walk(self.outputs.values(), stop_at=self.inputs.values(), control_edges=True)
+        nodes = backward_walk(self.outputs.values(), stop_at=self.inputs.values(), control_edges=True, bodies=False)
         return {node: list(node.inputs) for node in nodes}
 
     def _interfaces(self, dialect: str) -> Iterator[dict[str, Any]]:

@@ -32,6 +32,7 @@ Tensor to_tensor(const Graph& graph, nb::handle source);
 
 /// The edits of a Graph, beyond adding to it.
 void bind_edits(nb::class_<Held<Graph>>& type);
+void bind_body(nb::module_& module);
 void bind_derivatives(nb::class_<Held<Graph>>& type);
 
 /// Calls `rule(inputs, outputs, grads)`, whose results it puts in `held`. Both must outlive it.

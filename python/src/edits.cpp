@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "bindings.h"
+#include "data.h"
 #include "regraft/message.h"
 #include "tree.h"
 
@@ -153,7 +154,74 @@ nb::object copy_with(Self graph, As<"Fetches"> targets, As<"Mapping[Any, Operand
   });
 }
 
+Tensor make_input(Self graph, Key tensor, As<"Shape"> shape, As<"DTypeLike"> dtype, Str name) {
+  return graph.make_input(to_tensor(graph, tensor), {from_python<PartialShape>(shape), unless_none<DType>(dtype),
+                                                     unless_none<std::string>(name).value_or("")});
+}
+
+/// The arguments of a function that have no default.
+size_t arity_of(const nb::callable& function) {
+  const nb::object signature = nb::module_::import_("inspect").attr("signature")(function);
+  size_t count = 0;
+  for (const nb::handle parameter : signature.attr("parameters").attr("values")()) {
+    const nb::object kind = parameter.attr("kind");
+    const bool is_positional =
+        kind.equal(parameter.attr("POSITIONAL_ONLY")) || kind.equal(parameter.attr("POSITIONAL_OR_KEYWORD"));
+    count += is_positional && parameter.attr("default").is(parameter.attr("empty")) ? 1 : 0;
+  }
+  return count;
+}
+
+int64_t rewrite(Self graph, const nb::callable& pattern, const nb::callable& replacement) {
+  // A result could be all that keeps another graph alive until the library has refused it.
+  nb::object held;
+  const auto call = [&](const nb::callable& function, const Tensors& operands) {
+    held = function(*nb::tuple(to_python(operands)));
+    return held.is_none() ? Tensor() : from_python<Tensor>(held);
+  };
+  const auto trace = [&](const Tensors& operands) {
+    try {
+      return call(pattern, operands);
+    } catch (const nb::python_error& error) {
+      // The pattern is tried on types that it may not be meant for.
+      if (!error.matches(PyExc_Exception)) throw;
+      fail("{}: {}", nb::str(error.type().attr("__name__")).c_str(), escaped(nb::str(error.value()).c_str()));
+    }
+  };
+  const size_t arity = arity_of(pattern);
+  // A function of `ops` has no signature to read.
+  const size_t own = nb::hasattr(replacement, "__code__") && arity_of(replacement) > 0 ? arity_of(replacement) : arity;
+  return graph.rewrite({arity, trace}, {own, [&](const Tensors& operands) { return call(replacement, operands); }});
+}
+
+int64_t simplify(Self graph, FeedDict feeds, bool verify, Float rtol, Float atol) {
+  return graph.simplify({verify, to_feeds(graph, feeds), unless_none<double>(rtol), unless_none<double>(atol)});
+}
+
+/// The handles in a Body do not keep their graph alive.
+struct HeldBody : Body {
+  Graph graph;
+};
+
+Returns<"list[Body]"> bodies(Self graph, NodeKey node) {
+  nb::list list;
+  for (Body& body : graph.bodies(to_node(graph, node))) list.append(HeldBody{std::move(body), graph});
+  return list;
+}
+
 }  // namespace
+
+void bind_body(nb::module_& module) {
+  using Held = const HeldBody&;
+  public_class<HeldBody>(module, "Body", "A subgraph of a loop or a branch, as it was when it was asked for.")
+      .def_prop_ro("name", [](Held body) { return body.name; })
+      .def_prop_ro("nodes", [](Held body) { return body.nodes; })
+      .def_prop_ro(
+          "inputs", [](Held body) { return body.inputs; }, "What it captures comes last.")
+      .def_prop_ro("outputs", [](Held body) { return body.outputs; })
+      .def("__repr__",
+           [](Held body) { return to_printable(text("<Body {} of {} nodes>", quote(body.name), body.nodes.size())); });
+}
 
 void bind_edits(nb::class_<Held<Graph>>& type) {
   const auto set_input = [](Self graph, NodeKey node, int64_t index, Key value) {
@@ -189,6 +257,17 @@ void bind_edits(nb::class_<Held<Graph>>& type) {
       .def("prune", prune, "keep"_a = nb::tuple(),
            "Removes the nodes that neither the outputs nor `keep` need, and returns how many.")
       .def("inline_calls", &Graph::inline_calls, "Replaces calls of functions by their bodies, and returns how many.")
+      .def("bodies", bodies, "node"_a.none(), "The subgraphs of a loop or a branch.")
+      .def("fold_branches", &Graph::fold_branches,
+           "Replaces each branch whose condition is a constant by the side that it takes, and returns how many.")
+      .def("make_input", make_input, "tensor"_a.none(), optional("shape"), optional("dtype"), optional("name"),
+           "Puts a new input in the place of any tensor, and removes what served only to compute that.")
+      .def("rewrite", rewrite, "pattern"_a, "replacement"_a,
+           "Puts `replacement` wherever the graph computes `pattern`, and returns how often. Both are functions of "
+           "tensors, and the second may decline with None.")
+      .def("simplify", simplify, optional("feeds"), nb::kw_only(), "verify"_a = true, optional("rtol"),
+           optional("atol"),
+           "Makes the graph smaller for inference, if its outputs stay the same. Returns how many nodes fewer it has.")
       .def("set_batch_size", set_batch_size, "size"_a.none(), optional("inputs"),
            "Sets the first size of the inputs. None or a string is a dynamic size.")
       .def("replace_head", replace_head, "classes"_a, nb::kw_only(), "seed"_a = 0,

@@ -27,7 +27,7 @@ nb::bytes content_of(nb::handle source) {
 }
 
 Graph load_source(As<"Path | bytes | Any"> source, Path checkpoint, Str signature, Strs tags,
-                  As<"Mapping[str, Shape]"> input_shapes) {
+                  As<"Mapping[str, Shape]"> input_shapes, As<"Mapping[str, DTypeLike]"> input_dtypes) {
   LoadOptions options{.signature = unless_none<std::string>(signature)};
   if (!checkpoint.is_none()) options.checkpoint = to_path(checkpoint);
   if (!tags.is_none()) {
@@ -39,6 +39,8 @@ Graph load_source(As<"Path | bytes | Any"> source, Path checkpoint, Str signatur
     if (!shape) fail("input_shapes has no shape for {}", quote(from_python<std::string>(name)));
     options.input_shapes[from_python<std::string>(name)] = *shape;
   }
+  for (const auto& [name, dtype] : items_of(input_dtypes, "input_dtypes"))
+    options.input_dtypes[from_python<std::string>(name)] = from_python<DType>(dtype);
   const auto load_from = [&](const auto& place) {
     const WithoutGil released;
     return load(place, options);
@@ -74,7 +76,7 @@ nb::bytes encode(Held<Graph>& graph, const std::string& format, Interface inputs
 void bind_files(nb::module_& module, nb::class_<Held<Graph>>& type) {
   module.def(
       "load", load_source, "source"_a.none(), nb::kw_only(), optional("checkpoint"), optional("signature"),
-      optional("tags"), optional("input_shapes"),
+      optional("tags"), optional("input_shapes"), optional("input_dtypes"),
       "Reads a model from a path, bytes, a binary file or a protobuf message, and tells its format from its content.");
   type.def("save", save, "path"_a, optional("format"), optional("inputs"), optional("outputs"), optional("opset"),
            optional("scope"),

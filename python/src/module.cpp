@@ -40,12 +40,12 @@ class CollectorPause {
 
 void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) walk, const char* doc) {
   const auto call = [walk](As<"Places"> seeds, As<"Iterable[Node]"> within, As<"Places"> stop_at, bool inclusive,
-                           bool control_edges) {
+                           bool control_edges, bool bodies) {
     // What a generator yields may be all that keeps its graph alive, so it is held until the end.
     const std::vector<nb::object> starts = one_or_many(seeds);
     const std::vector<nb::object> stops = one_or_many(stop_at);
     const std::vector<nb::object> allowed = one_or_many(within);
-    WalkOptions options{.inclusive = inclusive, .control_edges = control_edges};
+    WalkOptions options{.inclusive = inclusive, .control_edges = control_edges, .bodies = bodies};
     if (!stop_at.is_none()) options.stop_at = to_places(stops);
     if (!within.is_none()) {
       options.within.emplace();
@@ -55,7 +55,7 @@ void bind_walk(nb::module_& module, const char* name, decltype(&forward_walk) wa
     return Returns<"list[Node]">(to_python(walk(to_places(starts), options)));
   };
   module.def(name, call, "seeds"_a.none(), optional("within"), "stop_at"_a.none() = nb::tuple(), "inclusive"_a = true,
-             "control_edges"_a = false, doc);
+             "control_edges"_a = false, "bodies"_a = true, doc);
 }
 
 void bind_functions(nb::module_& module) {
@@ -81,6 +81,7 @@ NB_MODULE(_core, module) {
   bind_nn(ops);
   bind_control_flow(ops);
   bind_handles(module, ops);
+  bind_body(module);
   bind_graph(module);
   bind_linear_layers(module);
   bind_functions(module);

@@ -116,7 +116,7 @@ CompiledFunction::CompiledFunction(const ir::Graph& graph, const std::vector<Fet
       ir::check_member(graph, *targets.emplace_back(std::get<Node>(fetch).operator->()));
     }
   }
-  const RunSnapshot run = snapshot_run(graph, inputs, results, targets, options.training);
+  const RunSnapshot run = snapshot_run(graph, inputs, results, targets, options.training, options.keep);
   snapshot_ = run.graph;
   training_ = run.training;
   check_all_fed(graph, *snapshot_);

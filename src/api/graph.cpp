@@ -5,6 +5,8 @@
 
 #include "api/function.h"
 #include "api/training.h"
+#include "edit/drafts.h"
+#include "edit/transaction.h"
 #include "ir/emit.h"
 #include "ir/lookup.h"
 #include "regraft/message.h"
@@ -33,10 +35,7 @@ Tensor add_stored(ir::Graph& graph, const Array& value, ir::Role role) {
 
 }  // namespace
 
-Tensor Graph::operator[](const std::string& name) const { return ir::tensor_named(*graph_, name); }
-bool Graph::contains(const std::string& name) const { return static_cast<bool>(graph_->find_tensor(name)); }
 bool Graph::contains(Node node) const { return &node->graph() == graph_.get() && !node->removed(); }
-Node Graph::node(const std::string& name) const { return Node(&ir::node_named(*graph_, name)); }
 
 std::vector<Node> Graph::nodes() const {
   const ir::Nodes all = graph_->nodes();
@@ -98,13 +97,15 @@ void Graph::remove_output(const std::string& name) {
 }
 
 void Graph::assign(Tensor tensor, const Array& value) {
-  ir::check_member(*graph_, tensor);
+  ir::Graph& home = home_of(*graph_, tensor);
   const ir::Node& leaf = tensor->producer();
   if (!leaf.cell) fail("{} is not a weight or a constant, so it cannot be assigned; feed it instead", tensor);
   const Array converted = conform(value, Type::of(leaf.cell->read()), "the value for " + quote(tensor.name()));
   leaf.cell->write(converted.data() == value.data() ? value.clone() : converted);
   // Shapes may follow from a constant.
-  if (leaf.role == ir::Role::constant) graph_->invalidate_facts();
+  if (leaf.role != ir::Role::constant) return;
+  home.invalidate_facts();
+  publish(home);
 }
 
 }  // namespace regraft

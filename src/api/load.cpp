@@ -11,25 +11,47 @@
 namespace regraft {
 namespace {
 
-void set_input_shapes(ir::Graph& graph, const std::string& path, const std::map<std::string, Dims>& shapes) {
-  if (shapes.empty()) return;
-  for (const auto& [name, shape] : shapes) {
-    const Tensor input = graph.find_tensor(name);
-    if (!input || input->producer().role != ir::Role::input) {
-      fail(Error::Kind::not_found, "{}: input_shapes names {}, but the inputs are {}", path, quote(name),
-           quote_names(graph.inputs));
+void set_input_shapes(Graph& model, const std::string& path, const LoadOptions& options) {
+  ir::Graph& graph = *model.operator->();
+  for (const auto& [name, dtype] : options.input_dtypes) {
+    if (!options.input_shapes.contains(name))
+      fail("{}: input_dtypes names {}, which input_shapes does not", path, quote(name));
+  }
+  if (options.input_shapes.empty()) return;
+  std::vector<std::string> inner;
+  for (const auto& [name, shape] : options.input_shapes) {
+    if (!model.contains(name)) {
+      fail(Error::Kind::not_found, "{}: input_shapes names {}, which is no tensor of the model; its inputs are {}",
+           path, quote(name), quote_names(graph.inputs));
     }
     if (std::ranges::any_of(shape, [](const Dim& size) { return size.is_static() && size.size() < 0; })) {
       fail("{}: input_shapes gives {} the shape {}, which has a negative size; a dynamic one is a name, or None", path,
            quote(name), shape);
     }
+    const Tensor input = model[name];
+    if (input->producer().role != ir::Role::input) {
+      inner.push_back(name);
+      continue;
+    }
     input->declared.shape = shape;
+    if (options.input_dtypes.contains(name)) input->declared.dtype = options.input_dtypes.at(name);
   }
   // What the file says of other shapes was said of its own inputs.
   for (const ir::Node* node : graph.nodes()) {
     if (node->role != ir::Role::computed) continue;
     for (const Tensor output : node->outputs()) {
       if (PartialShape& shape = output->declared.shape) shape = Dims(shape->size(), Dim::unknown());
+    }
+  }
+  graph.invalidate_facts();
+  for (const std::string& name : inner) {
+    const auto dtype = options.input_dtypes.find(name);
+    try {
+      model.make_input(model[name],
+                       {options.input_shapes.at(name),
+                        dtype == options.input_dtypes.end() ? std::nullopt : std::optional(dtype->second), name});
+    } catch (const Error& error) {
+      throw error.within(text("{}: cannot make an input of {}", path, quote(name)));
     }
   }
 }
@@ -61,7 +83,7 @@ Graph read_model(const ModelSource& source, const LoadOptions& options) {
   } catch (const Error& error) {
     throw with_missing_downloads(error.within(source.path), source);
   }
-  set_input_shapes(*model.operator->(), source.path, options.input_shapes);
+  set_input_shapes(model, source.path, options);
   model->invalidate_facts();
   return model;
 }

@@ -9,6 +9,7 @@
 #include "api/engine.h"
 #include "api/function.h"
 #include "api/training.h"
+#include "edit/drafts.h"
 #include "regraft/named.h"
 
 namespace regraft {
@@ -39,7 +40,14 @@ struct FunctionCache {
   }
 };
 
-FunctionCache& cache_of(const ir::Graph& graph) { return *static_cast<FunctionCache*>(graph.cache.get()); }
+/// All that a user's graph keeps beside its nodes.
+struct GraphCache : DraftTable {
+  FunctionCache functions;
+};
+
+FunctionCache& cache_of(const ir::Graph& graph) {
+  return static_cast<GraphCache*>(static_cast<DraftTable*>(graph.cache.get()))->functions;
+}
 
 /// Every graph that users have made. Never destroyed, since threads may still be making them at exit.
 class GraphRegistry {
@@ -72,7 +80,7 @@ class GraphRegistry {
 }  // namespace
 
 Graph::Graph() : graph_(std::make_shared<ir::Graph>(&evaluator())) {
-  graph_->cache = std::make_shared<FunctionCache>();
+  graph_->cache = std::shared_ptr<DraftTable>(std::make_shared<GraphCache>());
   GraphRegistry::get().add(graph_);
 }
 

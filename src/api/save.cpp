@@ -1,5 +1,6 @@
 #include "api/formats.h"
 #include "api/training.h"
+#include "edit/calls.h"
 #include "regraft/message.h"
 
 namespace regraft {
@@ -34,6 +35,12 @@ SaveRequest request_for(const Graph& graph, const Format& format, const SaveOpti
   return request;
 }
 
+/// Calls `write` on a request without a trace of the calls that were only looked into.
+void with_calls_closed(SaveRequest request, const std::function<void(const SaveRequest&)>& write) {
+  const std::shared_ptr<ir::Graph> copy = copy_for_saving(request.graph, request.options);
+  write(copy ? SaveRequest{*copy, request.options, request.step} : request);
+}
+
 }  // namespace
 
 Destination destination_of(const std::string& path, const std::optional<std::string>& format) {
@@ -48,7 +55,8 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
   const Destination destination = destination_of(path, options.format);
   const Format& format = format_to_write(path, destination.format);
   try {
-    format.write(request_for(*this, format, options), destination.path);
+    with_calls_closed(request_for(*this, format, options),
+                      [&](const SaveRequest& request) { format.write(request, destination.path); });
   } catch (const Error& error) {
     // An error about a file names it already.
     if (error.kind() == Error::Kind::file || error.kind() == Error::Kind::missing_file) throw;
@@ -61,10 +69,12 @@ std::vector<std::byte> Graph::to_bytes(const std::string& format, const SaveOpti
   if (!chosen.encode) fail("the format {} is more than one file, so it has no bytes; save it to a path", quote(format));
   if (options.format.value_or(format) != format) fail("the options name another format than {}", quote(format));
   std::vector<std::byte> bytes;
-  chosen.encode(request_for(*this, chosen, options), [&](std::string_view piece) {
+  const auto append = [&](std::string_view piece) {
     const auto* first = reinterpret_cast<const std::byte*>(piece.data());
     bytes.insert(bytes.end(), first, first + piece.size());
-  });
+  };
+  with_calls_closed(request_for(*this, chosen, options),
+                    [&](const SaveRequest& request) { chosen.encode(request, append); });
   return bytes;
 }
 

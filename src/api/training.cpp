@@ -10,6 +10,8 @@
 #include "formats/tf/norms.h"
 #include "formats/tf/training.h"
 #include "formats/tf/training_function.h"
+#include "ir/calls.h"
+#include "ir/copy.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "nn/regularization.h"
@@ -142,13 +144,19 @@ void hand_mode_to_runs(ir::Graph& graph) {
 }
 
 RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Tensors& fetches, ir::Nodes targets,
-                         bool training) {
+                         bool training, const Tensors& kept) {
   std::shared_ptr<ir::Graph> snapshot = ir::snapshot(graph, feeds, fetches, targets);
   training |= ops::has_step_in_training_mode(*snapshot);
   if (const ir::Nodes updates = training ? tf::statistic_updates(graph, *snapshot) : ir::Nodes(); !updates.empty()) {
     targets.insert(targets.end(), updates.begin(), updates.end());
     snapshot = ir::snapshot(graph, feeds, fetches, targets);
   }
+  std::unordered_set<Tensor> wanted;
+  for (const ir::Node* node : kept.empty() ? ir::Nodes() : snapshot->nodes()) {
+    std::ranges::copy_if(node->outputs(), std::inserter(wanted, wanted.end()),
+                         [&](Tensor copy) { return std::ranges::count(kept, copy->source) > 0; });
+  }
+  ir::close_calls(*snapshot, wanted);
   tf::use_saved_functions(graph, *snapshot, training);
   if (!training) {
     restructure(*snapshot);
@@ -175,6 +183,7 @@ std::vector<std::string> training_notes(const Graph& graph, Node step, bool trai
         add(text("{} was converted from a model with regularisers, constraints or gradient rules, which are left out",
                  node->dialect->file()));
     }
+    std::ranges::for_each(tf::notes_on_open_calls(*run.graph, run.training != nullptr), add);
     if (!run.training) return notes;
     std::ranges::for_each(onnx::training_notes(nodes), add);
     std::ranges::for_each(tf::training_notes(nodes), add);

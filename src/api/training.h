@@ -35,7 +35,7 @@ struct RunSnapshot {
 /// The run is in training mode if `training` or one of its steps says so. It then includes the updates of batch
 /// statistics that a file keeps apart from its model. Fetching a step's gradients freezes what fetching the step would.
 RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Tensors& fetches, ir::Nodes targets,
-                         bool training);
+                         bool training, const Tensors& kept = {});
 
 /// Graph::compile, with a chance to add to the run what the user's graph is not to hold.
 Function compile_amended(const Graph& graph, const std::vector<Fetch>& fetches, const Tensors& inputs,

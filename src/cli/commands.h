@@ -87,6 +87,12 @@ struct ConvertArguments : ModelAndFeeds {
   QuantizeOptions quantizing;
 };
 
+struct SimplifyArguments : ModelAndFeeds {
+  std::vector<std::string> fetches;
+  std::string output;
+  ConvertOptions saving;
+};
+
 struct DiffArguments : ModelAndFeeds {
   std::vector<std::string> fetches;
   /// A model, or an .npz file.
@@ -147,6 +153,7 @@ void grad(const GradArguments& arguments);
 void explain_model(const ExplainArguments& arguments);
 void train_model(const TrainArguments& arguments);
 void convert(const ConvertArguments& arguments);
+void simplify(const SimplifyArguments& arguments);
 void diff(const DiffArguments& arguments);
 void bench(const BenchArguments& arguments);
 

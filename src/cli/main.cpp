@@ -117,7 +117,8 @@ void add_model_options(CLI::App& command, ModelArguments& model) {
       ->type_name("N")
       ->check(number("a count of 1 or more", [](double count) { return count >= 1; }));
   command.option_defaults()->group("Loading");
-  add(command, "--shape", "NAME=SIZES", model.shapes, "Replace an input's declared shape: image=1,3,224,224");
+  add(command, "--shape", "NAME=SIZES", model.shapes,
+      "An input's shape: image=1,3,224,224. An inner tensor becomes an input; its dtype may follow: ids=1,8:int64");
   add(command, "--checkpoint", "PREFIX", model.checkpoint, "TensorFlow weights; default: those beside the model");
   add(command, "--signature", "KEY", model.signature, "The TensorFlow signature to use");
   add(command, "--tag", "TAG", model.tags, "The tags of the SavedModel's graph to use")->delimiter(',');
@@ -412,6 +413,20 @@ void add_convert_options(CLI::App& command, ConvertArguments& arguments) {
       "  regraft convert model.onnx saved_model --inputs in.npz");
 }
 
+void add_simplify_options(CLI::App& command, SimplifyArguments& arguments) {
+  add_fetch_option(command, arguments.fetches);
+  add_model_options(command, arguments.model);
+  command.option_defaults()->group("Options");
+  add(command, "OUT", "", arguments.output, "A file or a folder, as for convert")->required();
+  add_save_options(command, arguments.saving);
+  add_feed_options(command, arguments.feeds);
+  command.footer(
+      "The check runs on generated values for the inputs that are not given.\n\n"
+      "Examples:\n"
+      "  regraft simplify model.onnx small.onnx\n"
+      "  regraft simplify model.onnx small.onnx --shape image=1,3,224,224");
+}
+
 void add_diff_options(CLI::App& command, DiffArguments& arguments) {
   add_fetch_option(command, arguments.fetches);
   command.add_flag("--outputs-only", arguments.options.outputs_only, "Leave inner tensors and weights out");
@@ -473,6 +488,7 @@ void parse_and_run(int argc, char** argv) {
               explain_model);
   add_command(app, "train", "Train a model on data, and save the result", add_train_options, train_model);
   add_command(app, "convert", "Write a model in another format, and check the result", add_convert_options, convert);
+  add_command(app, "simplify", "Write a model with fewer nodes, and check the result", add_simplify_options, simplify);
   add_command(app, "diff", "Run two models, and name the first tensor that differs", add_diff_options, diff);
   add_command(app, "bench", "Measure a model's time and memory, by op", add_bench_options, bench);
 

@@ -61,7 +61,10 @@ Graph load_model(const ModelArguments& arguments) {
   LoadOptions options = {.checkpoint = arguments.checkpoint, .signature = arguments.signature};
   if (!arguments.tags.empty()) options.tags = arguments.tags;
   for (const std::string& argument : arguments.shapes) {
-    const auto [shape, is_new] = options.input_shapes.insert(parse_shape(argument));
+    // A name may hold a colon too.
+    const size_t colon = argument.find(':', argument.rfind('='));
+    const auto [shape, is_new] = options.input_shapes.insert(parse_shape(argument.substr(0, colon)));
+    if (colon != std::string::npos) options.input_dtypes[shape->first] = parse_dtype(argument.substr(colon + 1));
     if (!is_new) throw UsageError(text("--shape is given twice for {}", quote(shape->first)));
   }
   return load(arguments.path, options);

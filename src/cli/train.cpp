@@ -182,7 +182,7 @@ lora::Adapters add_adapters(Tensor loss, const TrainArguments& arguments, std::s
   options.rank = arguments.adapters.rank.value_or(options.rank);
   options.seed = arguments.fit.seed;
   const std::vector<Linear> layers = graph.linear_layers();
-  const std::set<std::string> trained = names_of(backward_walk({loss}));
+  const std::set<std::string> trained = names_of(backward_walk({loss}, {.bodies = false}));
   const auto is_idle = [&](const Linear& layer) {
     return layer.output && !trained.contains(layer.output.node().name());
   };
@@ -263,7 +263,7 @@ void train_model(const TrainArguments& arguments) {
   const auto [loss, metrics, datasets] = objective_for(plan, inputs, files, feeds, arguments);
   if (arguments.objective.new_head) {
     for (const auto& [name, tensor] : graph.outputs()) {
-      for (const Node node : backward_walk({tensor})) own_nodes.insert(node.name());
+      for (const Node node : backward_walk({tensor}, {.bodies = false})) own_nodes.insert(node.name());
     }
   }
   const train::Dataset& data = datasets.training;

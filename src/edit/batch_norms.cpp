@@ -1,14 +1,21 @@
 // Folding a batch norm into the weights of the convolution or matrix product before it, or of the one after it.
 //
 // The weights are never changed in place, since other nodes and compiled functions may share them.
+#include "edit/batch_norms.h"
+
 #include <algorithm>
 #include <cmath>
 #include <optional>
 #include <vector>
 
 #include "autodiff/dependence.h"
+#include "edit/bodies.h"
+#include "edit/calls.h"
+#include "edit/core_view.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
+#include "ir/copy.h"
+#include "ir/edit_rules.h"
 #include "ir/order.h"
 #include "ir/queries.h"
 #include "ops/elementwise.h"
@@ -20,14 +27,18 @@ namespace {
 // Exporters spell an inference-mode batch norm as one op or as a multiplication and an addition, and may put a bias
 // before it. All of these scale and shift each channel, so any run of them is one scale and one shift.
 
+using Variables = std::unordered_set<Tensor>;
+
 /// The longest run of nodes after a tensor that only scale and shift its channels.
 class ChannelAffine {
  public:
   using Values = std::vector<double>;
 
-  /// Nothing unless the run has a finite scale for each channel. `bias`, if not null, comes before the first node.
-  static std::optional<ChannelAffine> after(Tensor start, int axis, Tensor bias = {});
+  /// Nothing unless the run has a node, and a finite scale. `bias`, if not null, comes before the first node.
+  static std::optional<ChannelAffine> after(Tensor start, int axis, const Variables& assigned, Tensor bias = {});
 
+  /// Whether it has a scale for each channel, and not only a shift or one factor.
+  bool scales_channels() const { return scales_channels_; }
   const ir::Nodes& nodes() const { return nodes_; }
   Tensor result() const { return nodes_.back()->output(); }
   const Values& scale() const { return scale_; }
@@ -36,8 +47,8 @@ class ChannelAffine {
   Array aligned(const Values& values) const;
 
  private:
-  ChannelAffine(int axis, int64_t channels)
-      : axis_(axis), channels_(channels), scale_(channels, 1), shift_(channels, 0) {}
+  ChannelAffine(int axis, int64_t channels, const Variables& assigned)
+      : assigned_(&assigned), axis_(axis), channels_(channels), scale_(channels, 1), shift_(channels, 0) {}
 
   std::optional<Values> vector_of(Tensor operand) const;
   std::optional<Values> broadcast_vector_of(Tensor operand, Tensor x) const;
@@ -47,6 +58,7 @@ class ChannelAffine {
   bool take_batch_norm(const BatchNormLayer& norm);
   bool take_arithmetic(const ir::Node& node, Tensor x);
 
+  const Variables* assigned_;
   int axis_;
   int64_t channels_;
   ir::Nodes nodes_;
@@ -68,18 +80,23 @@ ir::Node* sole_reader(Tensor tensor) {
 
 /// The nodes that compute a tensor from stored values alone, the same in every run. Empty if there is more to it, or
 /// if a gradient is taken against any of it, which folding would cut off.
-ir::Nodes fixed_sources(Tensor tensor) {
+ir::Nodes fixed_sources(Tensor tensor, const Variables& assigned = {}) {
   ir::Nodes sources;
   for (ir::Nodes pending{&tensor->producer()}; !pending.empty();) {
     ir::Node& node = *pending.back();
     pending.pop_back();
     if (std::ranges::count(sources, &node) > 0) continue;
+    if (const Tensor outer = node.role == ir::Role::input ? unchanging_operand(node.output()) : Tensor()) {
+      if (is_differentiated_against(node.output())) return {};
+      pending.push_back(&outer->producer());
+      continue;
+    }
     const bool is_plain = node.def ? node.def->kind != OpKind::structural
                                    : is_kind(node, {NodeKind::add, NodeKind::subtract, NodeKind::multiply,
                                                     NodeKind::divide, NodeKind::reshape, NodeKind::weight_transform});
     constexpr size_t kMostSources = 64;
     if (!(node.cell || is_plain) || !node.control_inputs().empty() || sources.size() == kMostSources) return {};
-    if (std::ranges::any_of(node.outputs(), is_differentiated_against)) return {};
+    if (std::ranges::any_of(node.outputs(), is_differentiated_against) || assigned.contains(node.output())) return {};
     sources.push_back(&node);
     for (const Tensor input : node.inputs()) {
       if (input) pending.push_back(&input->producer());
@@ -89,20 +106,31 @@ ir::Nodes fixed_sources(Tensor tensor) {
 }
 
 Array fixed_value(Tensor tensor) {
-  const std::shared_ptr<Cell>& cell = tensor->producer().cell;
-  return cell ? cell->read() : tensor.graph().compile({tensor}, {})({})[0];
+  const ir::Node& node = tensor->producer();
+  if (node.cell) return node.cell->read();
+  if (!owner_of(node.graph())) return tensor.graph().compile({tensor}, {})({})[0];
+  if (node.role == ir::Role::input) return fixed_value(unchanging_operand(tensor));
+  // A node of a body cannot be run where it lies.
+  Graph alone;
+  ir::TensorMap copies;
+  for (const Tensor input : node.inputs()) {
+    if (input) copies[input] = alone.constant(fixed_value(input));
+  }
+  ir::transplant({&tensor->producer()}, *alone.operator->(), copies);
+  alone->invalidate_facts();
+  return alone.run(copies.at(tensor));
 }
 
-std::optional<ChannelAffine> ChannelAffine::after(Tensor start, int axis, Tensor bias) {
+std::optional<ChannelAffine> ChannelAffine::after(Tensor start, int axis, const Variables& assigned, Tensor bias) {
   if (!is_float(start.dtype()) || !sole_reader(start) || !start->type().dim(axis).is_static()) return {};
-  ChannelAffine run(axis, start->type().dim(axis).size());
+  ChannelAffine run(axis, start->type().dim(axis).size(), assigned);
   // The bias of a Gemm may be a matrix, and run along the rows.
   const bool is_matrix = bias && bias.has_rank() && bias.rank() > 1;
   if (bias && !run.shift_by(is_matrix ? run.broadcast_vector_of(bias, start) : run.vector_of(bias), 1)) return {};
   for (Tensor x = start; sole_reader(x) && run.take(*sole_reader(x), x); x = run.result())
     run.nodes_.push_back(sole_reader(x));
   const bool is_finite = std::ranges::all_of(run.scale_, [](double value) { return std::isfinite(value); });
-  return run.scales_channels_ && is_finite ? std::optional(std::move(run)) : std::nullopt;
+  return !run.nodes_.empty() && is_finite ? std::optional(std::move(run)) : std::nullopt;
 }
 
 Array ChannelAffine::aligned(const Values& values) const {
@@ -117,7 +145,7 @@ std::optional<ChannelAffine::Values> ChannelAffine::vector_of(Tensor operand) co
   const Shape shape = operand->type().static_shape();
   const int64_t count = element_count(shape);
   if (count == 0 || (count > 1 && (count != channels_ || std::ranges::max(shape) != count))) return {};
-  if (fixed_sources(operand).empty()) return {};
+  if (fixed_sources(operand, *assigned_).empty()) return {};
   Values values = fixed_value(operand).to_doubles();
   values.resize(channels_, values[0]);
   return values;
@@ -181,32 +209,40 @@ bool ChannelAffine::take_arithmetic(const ir::Node& node, Tensor x) {
 using Values = ChannelAffine::Values;
 
 /// A linear layer that is nothing more, and whose weights are fixed.
-std::optional<LinearLayer> as_product(const ir::Node& node) {
+std::optional<LinearLayer> as_product(const ir::Node& node, const Variables& assigned) {
   if (node.output_count() != 1 || !node.control_inputs().empty() || !node.control_users().empty()) return {};
   const std::optional<LinearLayer> layer = as_linear(node);
   if (!layer || layer->has_activation || node.output().rank() == 0 || node.output()->failure) return {};
-  return node.input(1)->type().is_static() && !fixed_sources(node.input(1)).empty() ? layer : std::nullopt;
+  return node.input(1)->type().is_static() && !fixed_sources(node.input(1), assigned).empty() ? layer : std::nullopt;
 }
 
 class BatchNormFolder {
  public:
-  explicit BatchNormFolder(Graph graph) : graph_(std::move(graph)), edit_(*graph_.operator->()) {}
+  /// With `takes_any`, a shift or a single factor is folded too if that saves a node.
+  BatchNormFolder(ir::Graph& home, bool takes_any)
+      : graph_(home.root().shared_from_this()), home_(home), edit_(home), takes_any_(takes_any) {}
 
   int64_t run(FoldInto into) {
     int64_t count = 0;
     std::unordered_set<const ir::Node*> folded;
-    for (ir::Node* node : ir::ancestors(graph_->nodes())) {
+    for (ir::Node* node : ir::ancestors(home_.nodes())) {
       const size_t first = leftovers_.size();
-      if (folded.contains(node) || !(into == FoldInto::previous ? fold_after(*node) : fold_onwards(*node))) continue;
+      const auto fold = [&] {
+        return into == FoldInto::previous ? fold_after(*node) || fold_across(*node) : fold_onwards(*node);
+      };
+      if (folded.contains(node) || !build_in(home_, fold)) continue;
       folded.insert(leftovers_.begin() + static_cast<ptrdiff_t>(first), leftovers_.end());
       ++count;
     }
+    if (count == 0) return 0;
     edit_.commit("cannot fold the batch norms");
-    remove_unused(*graph_.operator->(), leftovers_);
+    std::erase_if(leftovers_, [&](const ir::Node* node) { return &node->graph() != &home_; });
+    remove_unused(home_, leftovers_);
     for (const auto& [node, node_name, tensor_name] : pending_names_) {
-      graph_->set_name(*node, node_name);
-      graph_->set_name(node->output(), tensor_name);
+      home_.set_name(*node, node_name);
+      home_.set_name(node->output(), tensor_name);
     }
+    publish(home_);
     return count;
   }
 
@@ -220,18 +256,21 @@ class BatchNormFolder {
 
   /// product(x, w) * s + b is product(x, w * s) + b.
   bool fold_after(ir::Node& node) {
-    const std::optional<LinearLayer> product = as_product(node);
+    const std::optional<LinearLayer> product = as_product(node, assigned_);
     if (!product) return false;
     const Tensor bias = node.inputs().size() > 2 ? node.input(2) : Tensor();
-    const std::optional<ChannelAffine> run = ChannelAffine::after(node.output(), product->channel_axis, bias);
+    const std::optional<ChannelAffine> run =
+        ChannelAffine::after(node.output(), product->channel_axis, assigned_, bias);
     if (!run) return false;
+    const bool saves_a_node = product->takes_bias || is_zero(run->shift()) || run->nodes().size() > 1;
+    if (takes_any_ ? !saves_a_node || !has_own_weights(node, *run) : !run->scales_channels()) return false;
 
     Tensors inputs{node.input(0), scaled_weights(node, product->out_axis, run->scale())};
     if (product->takes_bias) inputs.push_back(store(node, "/folded_bias", Array(run->shift())));
-    ir::Node& copy = graph_->add(node, inputs, 0);
+    ir::Node& copy = home_.add(node, inputs, 0);
     copy.position = node.position;
     copy.add_output(node.output()->facts())->declared = node.output()->declared;
-    graph_->name_after(copy, node.name() + "/folded");
+    home_.name_after(copy, node.name() + "/folded");
 
     const Tensor old = run->result();
     if (product->takes_bias || is_zero(run->shift())) {
@@ -249,21 +288,105 @@ class BatchNormFolder {
     return true;
   }
 
+  /// Whether the weights that a fold would take in are read by nothing else that the outputs need. Those of the graph
+  /// around a body are not known to be.
+  bool has_own_weights(const ir::Node& product, const ChannelAffine& run) const {
+    const auto is_shared = [&](const ir::Node* source) {
+      const auto is_needed = [&](const ir::Node* user) { return needed_.empty() || needed_.contains(user); };
+      const Tensor value = source->output();
+      const bool matters = source->role == ir::Role::weight || (is_float(value.dtype()) && value.shape() != Dims{});
+      return matters && (&source->graph() != &home_ || std::ranges::count_if(value->users(), is_needed) > 1);
+    };
+    ir::Nodes sources;
+    for (size_t i = 1; i < product.inputs().size(); ++i) {
+      if (product.input(i)) std::ranges::copy(fixed_sources(product.input(i)), std::back_inserter(sources));
+    }
+    for (const ir::Node* step : run.nodes()) {
+      for (const Tensor input : step->inputs()) {
+        std::ranges::copy_if(fixed_sources(input), std::back_inserter(sources),
+                             [](const ir::Node* source) { return source->role == ir::Role::weight; });
+      }
+    }
+    return std::ranges::none_of(sources, is_shared);
+  }
+
+  /// A product that gives some of the channels of a tensor.
+  struct Share {
+    ir::Node* node;
+    int out_axis;
+    int64_t channels;
+  };
+
+  /// Lists the products whose results are only joined and moved about on their way to this tensor, if there is no more
+  /// to it.
+  bool find_shares(Tensor tensor, int axis, std::vector<Share>& shares) const {
+    ir::Node& node = tensor->producer();
+    if (!sole_reader(tensor) || !tensor.has_rank() || !tensor->type().dim(axis).is_static()) return false;
+    if (const std::optional<LinearLayer> product = as_product(node, assigned_)) {
+      const Tensor bias = node.inputs().size() > 2 ? node.input(2) : Tensor();
+      const int64_t channels = tensor->type().dim(axis).size();
+      shares.push_back({&node, product->out_axis, channels});
+      return product->channel_axis == axis &&
+             (!bias || (bias.shape() == Dims{channels} && !fixed_sources(bias, assigned_).empty()));
+    }
+    const EditRules* rules = EditRules::of(node);
+    if (rules && rules->moves_pixels(node))
+      return axis == tensor.rank() - 1 && find_shares(node.input(0), axis, shares);
+    const std::optional<int64_t> joined = rules ? rules->concatenation_axis(node) : std::nullopt;
+    return joined && (*joined == axis || *joined == axis - tensor.rank()) &&
+           std::ranges::all_of(node.inputs(),
+                               [&](Tensor x) { return !is_float(x.dtype()) || find_shares(x, axis, shares); });
+  }
+
+  /// For a concatenation of products, or the end of a dilated convolution that is spelt out. The shift stays after it.
+  bool fold_across(const ir::Node& node) {
+    const EditRules* rules = EditRules::of(node);
+    if (!rules || node.output_count() != 1 || !node.output().has_rank() || node.output().rank() < 2) return false;
+    const std::optional<int64_t> joined = rules->moves_pixels(node) ? -1 : rules->concatenation_axis(node);
+    if (!joined || node.output()->failure) return false;
+    const int axis = wrap_axis(*joined, node.output().rank());
+    const std::optional<ChannelAffine> run = ChannelAffine::after(node.output(), axis, assigned_);
+    std::vector<Share> shares;
+    if (!run || !run->scales_channels() || !find_shares(node.output(), axis, shares)) return false;
+
+    if (takes_any_ &&
+        !std::ranges::all_of(shares, [&](const Share& each) { return has_own_weights(*each.node, *run); }))
+      return false;
+
+    auto first = run->scale().begin();
+    for (const auto& [product, out_axis, channels] : shares) {
+      const Values scale(first, first + channels);
+      first += channels;
+      for (size_t i = 1; i < product->inputs().size() && product->input(i); ++i) {
+        const Tensor scaled = scaled_weights(*product, i == 1 ? out_axis : 0, scale, i);
+        std::ranges::copy(fixed_sources(product->input(i)), std::back_inserter(leftovers_));
+        edit_.set_input(*product, i, scaled);
+      }
+    }
+    const Tensor old = run->result();
+    const Tensor sum = node.output() + store(*shares[0].node, "/folded_shift", run->aligned(run->shift()));
+    edit_.reroute(old, sum);
+    pending_names_.push_back({&sum->producer(), old->producer().name(), old.name()});
+    leave(run->nodes());
+    return true;
+  }
+
   bool fold_onwards(const ir::Node& node) {
-    if (node.output_count() == 0 || node.cell || !node.output().has_rank() || node.output().rank() < 2) return false;
+    if (node.output_count() == 0 || !node.output().has_rank() || node.output().rank() < 2) return false;
     return fold_onwards(node.output(), 1) || fold_onwards(node.output(), node.output().rank() - 1);
   }
 
   /// product(relu(x * s + b), w) is product(relu(x + b / s), s * w), for a positive s. The shift stays where it is, or
   /// it would reach the padding.
   bool fold_onwards(Tensor x, int axis) {
-    const std::optional<ChannelAffine> run = ChannelAffine::after(x, axis);
-    ir::Node* next = run ? sole_reader(run->result()) : nullptr;
+    const std::optional<ChannelAffine> run = ChannelAffine::after(x, axis, assigned_);
+    ir::Node* next = run && run->scales_channels() ? sole_reader(run->result()) : nullptr;
     if (!next) return false;
     ir::Node* activation = is_kind(*next, {NodeKind::relu, NodeKind::relu6}) ? next : nullptr;
     const Tensor operand = activation ? activation->output() : run->result();
     ir::Node* node = sole_reader(operand);
-    const std::optional<LinearLayer> product = node && node->input(0) == operand ? as_product(*node) : std::nullopt;
+    const std::optional<LinearLayer> product =
+        node && node->input(0) == operand ? as_product(*node, assigned_) : std::nullopt;
     const Values& scale = run->scale();
     if (!product || product->channel_axis != axis || node->output().rank() != x.rank()) return false;
     if (node->input(1)->type().dim(product->in_axis) != std::ssize(scale)) return false;
@@ -295,15 +418,15 @@ class BatchNormFolder {
     const Array converted = value.cast(product.output().dtype());
     const bool is_trainable =
         std::ranges::count(fixed_sources(product.input(1)), ir::Role::weight, &ir::Node::role) > 0;
-    return is_trainable ? graph_.variable(name, converted) : graph_.constant(converted, name);
+    return visible_from(home_, is_trainable ? graph_.variable(name, converted) : graph_.constant(converted, name));
   }
 
-  Tensor scaled_weights(const ir::Node& product, int axis, const Values& scale) {
-    const Array weights = fixed_value(product.input(1));
+  Tensor scaled_weights(const ir::Node& product, int axis, const Values& scale, size_t input = 1) {
+    const Array weights = fixed_value(product.input(input));
     const int64_t stride = element_count({weights.shape().begin() + axis + 1, weights.shape().end()});
     Values values = weights.to_doubles();
     for (int64_t i = 0; i < weights.size(); ++i) values[i] *= scale[i / stride % std::ssize(scale)];
-    return store(product, "/folded_weights", {values, weights.shape()});
+    return store(product, input == 1 ? "/folded_weights" : "/folded_bias", {values, weights.shape()});
   }
 
   /// Marks nodes for removal, with those that may have served only them.
@@ -317,13 +440,27 @@ class BatchNormFolder {
   }
 
   Graph graph_;
+  ir::Graph& home_;
   Transaction edit_;
+  bool takes_any_;
+  /// A saver's assignments are no part of a run.
+  ir::Nodes behind_outputs_ = ir::nodes_behind(graph_->outputs);
+  Variables assigned_ = assigned_by(behind_outputs_);
+  NodeSet needed_ = owner_of(home_) ? NodeSet() : NodeSet(behind_outputs_.begin(), behind_outputs_.end());
   ir::Nodes leftovers_;
   std::vector<PendingName> pending_names_;
 };
 
 }  // namespace
 
-int64_t Graph::fold_batch_norms(FoldInto into) { return BatchNormFolder(*this).run(into); }
+int64_t fold_scales_and_shifts(ir::Graph& graph) { return BatchNormFolder(graph, true).run(FoldInto::previous); }
+
+int64_t Graph::fold_batch_norms(FoldInto into) {
+  check_editable(*graph_);
+  open_calls(*graph_);
+  int64_t count = 0;
+  for_each_graph(*graph_, [&](ir::Graph& graph) { count += BatchNormFolder(graph, false).run(into); });
+  return count;
+}
 
 }  // namespace regraft

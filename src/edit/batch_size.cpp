@@ -1,6 +1,8 @@
 // Changing the first size of a model's inputs, and of the reshapes into which an exporter has written it.
 #include <algorithm>
 #include "autodiff/dependence.h"
+#include "edit/batch_axis.h"
+#include "edit/calls.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
 #include "ir/copy.h"
@@ -52,6 +54,10 @@ void refuse_reductions_over(const Dim& batch, const Graph& graph) {
   }
 }
 
+bool holds_reshape(const ir::Node& call) {
+  return holds_inside(call, [](const ir::Node& node) { return kind_of(node) == NodeKind::reshape; });
+}
+
 bool has_first_axis(const Type& type) { return type.shape && !type.shape->empty() && !type.is_list(); }
 
 /// The inputs that start with the same size as the first one that has any.
@@ -85,7 +91,7 @@ struct PinnedReshape {
 std::vector<PinnedReshape> find_pinned_reshapes(const Tensors& inputs) {
   const Dim& batch = inputs[0]->declared.dim(0);
   std::unordered_set<const ir::Node*> downstream;
-  const std::vector<Node> nodes = forward_walk({inputs.begin(), inputs.end()});
+  const std::vector<Node> nodes = forward_walk({inputs.begin(), inputs.end()}, {.bodies = false});
   for (const Node node : nodes) downstream.insert(node.operator->());
 
   std::vector<PinnedReshape> found;
@@ -127,24 +133,36 @@ void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
   if (size.is_static() && size.size() < 0) fail("{}; a dynamic size is a name, or unknown (None)", context);
   for (const Tensor input : inputs) ir::check_member(edited, input);
   const Tensors batched = inputs.empty() ? batched_inputs(edited) : inputs;
-  const std::vector<PinnedReshape> reshapes =
-      has_first_axis(batched[0]->declared) ? find_pinned_reshapes(batched) : std::vector<PinnedReshape>();
-
   check_editable(edited);
+  const bool is_fixed = has_first_axis(batched[0]->declared) && batched[0]->declared.dim(0).is_static();
+  if (is_fixed && size != batched[0]->declared.dim(0)) open_calls(edited, holds_reshape);
+  const BatchPlan plan = is_fixed ? follow_batch(edited, batched) : BatchPlan();
+  // Behind a loop or an unknown op, the batch can only be guessed at.
+  std::vector<PinnedReshape> reshapes = is_fixed ? find_pinned_reshapes(batched) : std::vector<PinnedReshape>();
+  std::erase_if(reshapes, [&](const PinnedReshape& reshape) { return plan.reached.contains(reshape.node); });
+
   BatchTrial check;
   const Dim old_size = has_first_axis(batched[0]->declared) ? batched[0]->declared.dim(0) : Dim::unknown();
   if (old_size.is_static() && old_size != 0 && size != old_size && size != 0) check = prepare(batched, old_size.size());
 
   Transaction edit(edited);
+  for (const BatchPlan::Repeat& repeat : plan.repeats) {
+    const auto& [node, input, like, axis] = repeat;
+    edit.set_input(*node, input, repeated_along(axis, node->input(input), node->input(like)));
+  }
   for (const Tensor input : batched) set_first_size(edit, input, size);
   ir::Nodes old_shapes;
+  const auto set_shape = [&](ir::Node& reshape, const Shape& sizes) {
+    const Tensor old = reshape.input(1);
+    const std::string name = edited.unique_name(reshape.name() + "/batched_shape");
+    edit.set_input(reshape, 1, graph.constant(Array(sizes).cast(old.dtype()), name));
+    old_shapes.push_back(&old->producer());
+  };
+  for (const auto& [reshape, sizes] : plan.shapes) set_shape(*reshape, sizes);
   for (const PinnedReshape& reshape : reshapes) {
-    const Tensor old = reshape.node->input(1);
     Shape sizes = reshape.to;
     sizes[0] = -1;
-    const std::string name = edited.unique_name(reshape.node->name() + "/batched_shape");
-    edit.set_input(*reshape.node, 1, graph.constant(Array(sizes).cast(old.dtype()), name));
-    old_shapes.push_back(&old->producer());
+    set_shape(*reshape.node, sizes);
   }
   edit.check(context);
   for (const PinnedReshape& reshape : reshapes) check_batch_comes_first(reshape, context);

@@ -36,7 +36,8 @@ ir::Nodes nodes_between(const TensorSet& replaced, const Tensors& targets, bool 
     if (!replaced.contains(target)) roots.push_back(&target->producer());
   }
   const ir::Nodes upstream = ir::ancestors(roots, replaced);
-  const WalkOptions bounds{.within = std::vector<Node>(upstream.begin(), upstream.end()), .control_edges = true};
+  const WalkOptions bounds{
+      .within = std::vector<Node>(upstream.begin(), upstream.end()), .control_edges = true, .bodies = false};
   std::vector<Fetch> seeds(replaced.begin(), replaced.end());
   seeds.insert(seeds.end(), others.begin(), others.end());
   const auto after_seeds = [&] {

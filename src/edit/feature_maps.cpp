@@ -85,24 +85,11 @@ FeatureMap last_convolution(const ir::Nodes& nodes) {
   return {};
 }
 
-/// What computes `tensor`, in order. A call that is inlined stays as an identity, so that its tensors can still be
-/// used.
-ir::Nodes ancestors_without_calls(Tensor tensor) {
-  while (true) {
-    ir::Nodes nodes = ir::ancestors_of({tensor});
-    if (std::ranges::none_of(nodes, [](const ir::Node* node) { return can_inline(*node); })) return nodes;
-    for (ir::Node* node : nodes) {
-      if (can_inline(*node)) replace_in_place(*node, copy_body_of_call(*node));
-    }
-    tensor->graph().note_edit();
-    tensor->graph().invalidate_facts();
-  }
-}
-
 }  // namespace
 
 Tensor last_feature_map(Tensor score) {
-  const ir::Nodes nodes = ancestors_without_calls(score);
+  open_calls(score->graph(), {}, {&score->producer()});
+  const ir::Nodes nodes = ir::ancestors_of({score});
   const auto [first, channel_axis] = last_convolution(nodes);
   if (!first) fail("no convolution leads to the score, {}; pass a layer, or use integrated gradients", score);
   Tensors maps{first};
@@ -123,7 +110,8 @@ Tensor last_feature_map(Tensor score) {
 }
 
 int64_t channel_axis_of(Tensor layer) {
-  const ir::Nodes nodes = ancestors_without_calls(layer);
+  open_calls(layer->graph(), {}, {&layer->producer()});
+  const ir::Nodes nodes = ir::ancestors_of({layer});
   const FeatureMap convolved = last_convolution(nodes);
   if (convolved.tensor && convolved.tensor.shape() == layer.shape()) return convolved.channel_axis;
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {

@@ -86,7 +86,7 @@ class HeadReplacer {
 
   std::vector<Reshape> later_reshapes() const {
     std::vector<Reshape> reshapes;
-    for (const Node later : forward_walk({head_.product.output})) {
+    for (const Node later : forward_walk({head_.product.output}, {.bodies = false})) {
       ir::Node* node = later.operator->();
       if (kind_of(*node) == NodeKind::reshape && node->inputs().size() == 2)
         reshapes.push_back({node, static_count(node->input(0)), static_count(node->output())});

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "nn/linear.h"
+#include "ops/control_flow.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/matmul.h"
@@ -41,6 +42,21 @@ NodeKind kind_of(const ir::Node& node) {
 
 bool is_kind(const ir::Node& node, std::initializer_list<NodeKind> kinds) {
   return std::ranges::count(kinds, kind_of(node)) > 0;
+}
+
+bool is_branch(const ir::Node& node) {
+  const auto is_side = [](const ir::Region& region) {
+    return region.name.starts_with("then") || region.name.starts_with("else") || region.name == "branches";
+  };
+  return !node.regions.empty() && !node.inputs().empty() && kind_of(node) != NodeKind::call &&
+         std::ranges::all_of(node.regions, is_side);
+}
+
+bool has_bodies(const ir::Node& node) {
+  if (node.regions.empty()) return false;
+  if (!node.dialect) return node.is(ops::if_op) || node.is(ops::while_op);
+  return is_branch(node) ||
+         (kind_of(node) != NodeKind::call && std::ranges::count(node.regions, "body", &ir::Region::name) > 0);
 }
 
 std::string module_name(const ir::Node& node) {

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "edit/calls.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
 #include "ir/order.h"
@@ -311,7 +312,7 @@ std::vector<LinearCall> find_linear_calls(const Graph& graph) {
     return kind_of(*node) == NodeKind::call &&
            std::ranges::any_of(node->inputs(), [](Tensor x) { return x && x->producer().cell; });
   };
-  if (std::ranges::any_of(graph->nodes(), is_given_weights)) Graph(graph).inline_calls();
+  if (std::ranges::any_of(graph->nodes(), is_given_weights)) open_calls(*graph.operator->());
   return LinearFinder(*graph.operator->()).calls();
 }
 

@@ -28,9 +28,9 @@ void PartialInference::add_operand(Tensor operand) {
   }
   const Facts& facts = operand->facts();
   has_lost_facts_ |= facts.elements || operand->failure;
-  const Tensor stand_in = facts.known ? constant(scratch_, facts.known) : scratch_.add_parameter();
-  stand_in->declared = facts.type;
-  twins_.emplace(operand, stand_in);
+  const Tensor twin = facts.known ? constant(scratch_, facts.known) : scratch_.add_parameter();
+  twin->declared = facts.type;
+  twins_.emplace(operand, twin);
 }
 
 bool PartialInference::is_complete() const {
@@ -42,6 +42,12 @@ void PartialInference::adopt() const {
     output->set_facts(facts_of(output));
     output->failure = twins_.at(output)->failure;
   }
+}
+
+Tensor stand_in(ir::Graph& lowered, const Facts& facts) {
+  if (facts.known) return constant(lowered, facts.known);
+  if (facts.type.dtype == DType::unknown) return {};
+  return lowered.add_parameter({facts_for(facts.type).type, {}, facts.elements});
 }
 
 void infer_added(const ir::Nodes& nodes) {

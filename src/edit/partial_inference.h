@@ -25,6 +25,9 @@ class PartialInference {
   bool has_lost_facts_ = false;
 };
 
+/// A value of a lowered graph of which only these facts are known. Null if they lack its dtype.
+Tensor stand_in(ir::Graph& lowered, const Facts& facts);
+
 /// Gives types to nodes that were just copied into a user's graph, and that no others read yet.
 void infer_added(const ir::Nodes& nodes);
 

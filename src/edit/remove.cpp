@@ -1,10 +1,10 @@
 // Edits that take nodes out.
 #include <algorithm>
+#include <map>
 
-#include "edit/calls.h"
+#include "edit/drafts.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
-#include "ir/copy.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "regraft/graph.h"
@@ -16,6 +16,7 @@ namespace {
 void check_unread(Tensor tensor, const NodeSet& removed) {
   const std::string context = "cannot remove " + tensor->producer().describe();
   for (const ir::Node* user : tensor->users()) {
+    if (user == &tensor->graph().exit()) fail("{}: it computes one of its body's outputs", context);
     if (!removed.contains(user))
       fail("{}: {} reads its output; replace that first, or use bypass", context, quote(user->name()));
   }
@@ -31,22 +32,12 @@ void hand_on_control_users(const ir::Node& node, const ir::Nodes& others) {
   }
 }
 
-void inline_call(ir::Node& call) {
-  ir::Graph& graph = call.graph();
-  const Tensors copies = copy_body_of_call(call);
-  NamedTensors results;
-  ir::Nodes producers;
-  for (const Tensor output : call.outputs()) {
-    const Tensor result = copies[output->index()];
-    ir::replace_uses(output, result);
-    for (auto& [name, declared] : graph.outputs) declared = declared == output ? result : declared;
-    if (!result) continue;
-    results.emplace_back(output->name(), result);
-    producers.push_back(&result->producer());
+/// A size that inference has worked out has no name that a file could give it.
+PartialShape as_declared(PartialShape shape) {
+  for (size_t axis = 0; shape && axis < shape->size(); ++axis) {
+    if (Dim& size = (*shape)[axis]; !size.is_static() && !size.name()) size = Dim::unknown();
   }
-  hand_on_control_users(call, producers);
-  remove_nodes(graph, {&call});
-  for (const auto& [name, result] : results) graph.add_alias(name, result);
+  return shape;
 }
 
 }  // namespace
@@ -56,18 +47,30 @@ void Graph::remove(const std::vector<Node>& nodes) {
   NodeSet members;
   ir::Nodes unwanted;
   for (const Node node : nodes) {
-    ir::check_member(*graph_, *node.operator->());
+    home_of(*graph_, *node.operator->());
     if (members.insert(node.operator->()).second) unwanted.push_back(node.operator->());
   }
-  for (const ir::Node* node : unwanted) {
+  // A loop or a branch takes its bodies along.
+  std::erase_if(unwanted, [&](const ir::Node* node) {
+    while (node && !members.contains(owner_of(node->graph()))) node = owner_of(node->graph());
+    return node != nullptr;
+  });
+  std::map<ir::Graph*, ir::Nodes> by_home;
+  for (ir::Node* node : unwanted) {
+    if (node->role == ir::Role::input && owner_of(node->graph()))
+      fail("cannot remove {}: it is an input of its body", node->describe());
     for (const Tensor output : node->outputs()) check_unread(output, members);
+    by_home[&node->graph()].push_back(node);
   }
-  remove_nodes(*graph_, unwanted);
+  for (const auto& [home, own] : by_home) {
+    remove_nodes(*home, own);
+    publish(*home);
+  }
 }
 
 void Graph::bypass(Node node, int64_t input) {
   ir::Node& skipped = *node.operator->();
-  ir::check_member(*graph_, skipped);
+  ir::Graph& home = home_of(*graph_, skipped);
   if (input < 0 || input >= std::ssize(skipped.inputs()) || !skipped.input(input))
     fail("cannot bypass {}: it has no input {}", node, input);
   if (skipped.output_count() == 0) fail("cannot bypass {}: it has no output; use remove", node);
@@ -89,7 +92,9 @@ void Graph::bypass(Node node, int64_t input) {
   }
   hand_on_control_users(skipped, skipped.control_inputs());
   hand_on_control_users(skipped, {&skipped.input(input)->producer()});
-  remove_nodes(*graph_, {&skipped});
+  const bool had_control_edges = !skipped.control_inputs().empty() || !skipped.control_users().empty();
+  remove_nodes(home, {&skipped});
+  if (had_control_edges) publish(home);
 }
 
 int64_t Graph::prune(const std::vector<Fetch>& keep) {
@@ -109,19 +114,45 @@ int64_t Graph::prune(const std::vector<Fetch>& keep) {
   return std::ssize(unwanted);
 }
 
-int64_t Graph::inline_calls() {
-  check_editable(*graph_);
-  int64_t count = 0;
-  // Each round takes the nodes that the one before has added.
-  for (size_t first = 0; first < graph_->id_limit();) {
-    for (ir::Node* node : graph_->nodes(std::exchange(first, graph_->id_limit()))) {
-      if (!can_inline(*node)) continue;
-      inline_call(*node);
-      ++count;
-    }
+Tensor Graph::make_input(Tensor tensor, const InputOptions& options) {
+  ir::check_member(*graph_, tensor);
+  if (tensor->type().is_list()) unsupported("{} is a list, which cannot be made an input", tensor);
+  const auto key = std::ranges::find(graph_->inputs, tensor, &NamedTensors::value_type::second);
+  const std::string name = !options.name.empty()         ? options.name
+                           : key == graph_->inputs.end() ? tensor.name()
+                                                         : key->first;
+  if (const Tensor holder = graph_->find_tensor(name); holder && holder != tensor)
+    fail("the graph already has a tensor named {}", quote(name));
+  ir::Nodes sources = ir::ancestors({&tensor->producer()});
+
+  Transaction edit(*graph_);
+  const DType dtype = options.dtype.value_or(tensor.dtype() == DType::unknown ? DType::float32 : tensor.dtype());
+  const Tensor made =
+      input(graph_->unique_name(name + "/input"), options.shape ? options.shape : as_declared(tensor.shape()), dtype);
+  const std::string context = check_stand_in(*graph_, tensor, made);
+  edit.reroute(tensor, made);
+  edit.check(context);
+  // A transaction lets off a node that had no type before either.
+  for (const ir::Node* reader : made->users()) {
+    const std::shared_ptr<const Error> failure = reader->output_count() > 0 ? reader->output()->failure : nullptr;
+    const bool is_own =
+        failure && std::ranges::none_of(reader->inputs(), [&](Tensor x) { return x && x->failure == failure; });
+    if (is_own && (failure->kind() == Error::Kind::invalid || failure->kind() == Error::Kind::dtype))
+      throw failure->within(context);
   }
-  if (count > 0) graph_->invalidate_facts();
-  return count;
+  edit.commit(context);
+
+  remove_unused(*graph_, sources);
+  // An op with other outputs may have stayed.
+  if (!tensor->producer().removed() && tensor.name() == name)
+    graph_->set_name(tensor, graph_->unique_name(name + "/computed"));
+  graph_->remove_aliases([&](Tensor other) { return other == tensor; });
+  graph_->inputs.back().first = name;
+  graph_->set_name(made, name);
+  if (!tensor->producer().removed()) return made;
+  if (tensor->index() == 0) graph_->set_name(made->producer(), tensor->producer().name());
+  if (tensor.name() != name) graph_->add_alias(tensor.name(), made);
+  return made;
 }
 
 }  // namespace regraft

@@ -1,6 +1,7 @@
 // Renaming a node or a tensor, with the names that follow from its own.
 #include <algorithm>
 
+#include "edit/drafts.h"
 #include "edit/transaction.h"
 #include "ir/lookup.h"
 #include "regraft/graph.h"
@@ -55,34 +56,35 @@ void set_names(Tensor tensor, const std::string& name, const std::string& alias)
 
 void Graph::rename(Node node, const std::string& name) {
   ir::Node& subject = *node.operator->();
-  ir::check_member(*graph_, subject);
+  ir::Graph& home = home_of(*graph_, subject);
   if (name.empty()) fail("a name cannot be empty");
   const std::string old_name = subject.name();
   if (name == old_name) return;
   NamedTensors followers;
   for (const Tensor output : subject.outputs()) {
     if (!is_named_after_node(output)) continue;
-    check_free(*graph_, followers.emplace_back(name + output->name().substr(old_name.size()), output).first, output);
+    check_free(home, followers.emplace_back(name + output->name().substr(old_name.size()), output).first, output);
     // A bare name finds the first output.
-    if (output->index() == 0) check_free(*graph_, name, output);
+    if (output->index() == 0) check_free(home, name, output);
   }
 
-  graph_->set_name(subject, name);
+  home.set_name(subject, name);
   for (const auto& [new_name, output] : followers) {
     if (output->index() == 0) rename_keys(output, old_name, name);
     set_names(output, new_name, output->index() == 0 ? name : new_name);
   }
+  publish(home);
   graph_->note_edit();
 }
 
 void Graph::rename(Tensor tensor, const std::string& name) {
-  ir::check_member(*graph_, tensor);
-  check_free(*graph_, name, tensor);
+  check_free(home_of(*graph_, tensor), name, tensor);
   if (tensor->index() == 0 && is_named_after_node(tensor)) {
     const bool spells_out_index = tensor->name() != tensor->producer().name() && name.ends_with(":0");
     rename(tensor.node(), name.substr(0, name.size() - (spells_out_index ? 2 : 0)));
   } else {
     set_names(tensor, name, name);
+    publish(tensor->graph());
   }
   // Such as a signature's key, which has nothing to do with the tensor's own name.
   for (const NamedTensors* interface : {&graph_->inputs, &graph_->outputs}) {

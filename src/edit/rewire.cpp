@@ -3,6 +3,7 @@
 
 #include "autodiff/custom_gradient.h"
 #include "autodiff/gradient.h"
+#include "edit/drafts.h"
 #include "edit/kinds.h"
 #include "edit/transaction.h"
 #include "ir/lookup.h"
@@ -14,6 +15,7 @@ namespace {
 
 /// Moves those readers of `old` that were there before the transaction, and that `replacement` is not computed from.
 void put_in_place(Transaction& edit, Tensor old, Tensor replacement) {
+  replacement = visible_from(old->graph(), replacement);
   const std::string context = check_stand_in(old->graph(), old, replacement);
   const std::unordered_set<const ir::Node*> upstream = upstream_of(replacement, old->producer(), old);
   const bool is_inserted = std::ranges::any_of(old->users(), [&](ir::Node* user) { return upstream.contains(user); });
@@ -41,15 +43,15 @@ Attribute convert_for(const ir::Node& node, const std::string& name, Attribute v
   return value;
 }
 
-ir::Node& check_attribute(const ir::Graph& graph, Node handle, const std::string& name) {
+ir::Node& check_attribute(ir::Graph& graph, Node handle, const std::string& name) {
   ir::Node& node = *handle.operator->();
-  ir::check_member(graph, node);
+  home_of(graph, node);
   if (node.role != ir::Role::computed) {
     fail("{} is an input or holds a value; change it with set_batch_size, assign or replace", node.describe());
   }
   if (!node.dialect) unsupported("{} is not from a file, so build another and replace its outputs", node.describe());
   if (std::ranges::count(node.regions, name, &ir::Region::name) > 0)
-    unsupported("{}: the attribute {} is a subgraph, which cannot be changed", node.describe(), quote(name));
+    unsupported("{}: the attribute {} is a subgraph; edit the nodes of its body", node.describe(), quote(name));
   return node;
 }
 
@@ -60,9 +62,9 @@ void set_attributes(ir::Node& node, Attributes attrs, const std::string& name) {
 }
 
 /// Checks that the node computes something, and is no part of the plumbing that a dialect restructures.
-ir::Node& check_overridable(const ir::Graph& graph, Node handle) {
+ir::Node& check_overridable(ir::Graph& graph, Node handle) {
   ir::Node& node = *handle.operator->();
-  ir::check_member(graph, node);
+  home_of(graph, node);
   if (node.inputs().empty() || node.output_count() == 0)
     fail("{} passes no gradient, as it lacks inputs or outputs; override that of its readers", node.describe());
   if (is_flow_or_state(node)) {
@@ -74,32 +76,31 @@ ir::Node& check_overridable(const ir::Graph& graph, Node handle) {
 }  // namespace
 
 void Graph::replace(Tensor old, Tensor replacement) {
-  ir::check_member(*graph_, old);
-  Transaction edit(*graph_);
+  Transaction edit(home_of(*graph_, old));
   put_in_place(edit, old, replacement);
 }
 
 Tensor Graph::insert(Tensor after, const std::function<Tensor(Tensor)>& function) {
-  ir::check_member(*graph_, after);
-  Transaction edit(*graph_);
-  const Tensor inserted = function(after);
-  ir::check_member(*graph_, after);
+  ir::Graph& home = home_of(*graph_, after);
+  Transaction edit(home);
+  const Tensor inserted = build_in(home, [&] { return function(after); });
+  ir::check_member(home, after);
   put_in_place(edit, after, inserted);
   return inserted;
 }
 
 void Graph::set_input(Node node, int64_t index, Tensor value) {
   ir::Node& reader = *node.operator->();
-  ir::check_member(*graph_, reader);
-  ir::check_member(*graph_, value);
+  ir::Graph& home = home_of(*graph_, reader);
+  value = visible_from(home, value);
   const int64_t count = std::ssize(reader.inputs());
   if (index < -count || index >= count) fail("{} has {} inputs, so none has the index {}", node, count, index);
   if (index < 0) index += count;
   const Tensor old = reader.input(index);
-  const std::string context = old ? check_stand_in(*graph_, old, value) : text("cannot fill in {}", value);
+  const std::string context = old ? check_stand_in(home, old, value) : text("cannot fill in {}", value);
   if (upstream_of(value, reader).contains(&reader))
     fail("{}: it is computed from {}, which would be a cycle", context, node);
-  Transaction edit(*graph_);
+  Transaction edit(home);
   edit.set_input(reader, index, value);
   edit.commit(context);
 }
@@ -135,10 +136,10 @@ void Graph::override_gradient(Node node, GradientOverride how) {
 void Graph::override_gradient(Node node, const GradientRule& rule) {
   ir::Node& subject = check_overridable(*graph_, node);
   const std::string context = text("cannot override the gradient of {}", node);
-  Transaction edit(*graph_);
+  Transaction edit(subject.graph());
   CustomGradient gradient;
   try {
-    gradient = trace_gradient(subject, rule);
+    gradient = build_in(subject.graph(), [&] { return trace_gradient(subject, rule); });
     for (const Tensor operand : gradient.operands) {
       if (upstream_of(operand, subject).contains(&subject))
         fail("the rule uses {}, which is computed from the node; compute it inside the rule", operand);

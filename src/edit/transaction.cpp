@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "autodiff/gradient.h"
+#include "edit/drafts.h"
 #include "edit/kinds.h"
 #include "edit/partial_inference.h"
+#include "ir/calls.h"
 #include "ir/lookup.h"
 #include "ir/order.h"
 #include "ops/shape.h"
@@ -31,7 +33,7 @@ bool is_fault(const std::shared_ptr<const Error>& failure) {
 /// The builders turn negative axes and mixed dtypes into nodes that suit only the operands at hand.
 bool is_built_for_its_operands(const ir::Node& node) {
   return node.def && node.def->kind != OpKind::elementwise && !node.is(gradient_op) && !node.is(ops::identity_op) &&
-         !node.is(ops::stop_gradient_op);
+         !node.is(ops::stop_gradient_op) && !ir::opened_call(node);
 }
 
 /// Up to about `count` of the nearest nodes that `source` is computed from, by no back edge.
@@ -72,6 +74,68 @@ std::optional<NodeSet> walk_upstream(Tensor tensor, Tensor cut, const NodeSet& b
   return found;
 }
 
+/// Gives the owner one more operand, and each of its drafts a parameter for that. Returns the parameter's position.
+size_t pass_in(const Drafts& drafts, Tensor outer, Transaction& edit) {
+  ir::Node& owner = *drafts.owner;
+  // A loop that tests its variables in a region of its own may know no other way to be given a value.
+  const bool as_variable = !is_branch(owner) && owner.regions.size() == 2 && owner.captures == 0;
+  const size_t position = bound_parameters(*drafts.builders[0]->region()).size();
+  for (size_t k = 0; k < drafts.builders.size(); ++k) {
+    ir::Graph& draft = *drafts.builders[k]->region();
+    const Tensor parameter = draft.insert_parameter(position, outer->facts());
+    draft.name_after(parameter->producer(), outer->name());
+    edit.on_undo([&draft, position] { draft.erase_parameter(position); });
+    if (!as_variable || owner.regions[k].name != "body") continue;
+    draft.exit().add_input(parameter);
+    edit.on_undo([&draft] { draft.exit().erase_input(draft.results().size() - 1); });
+  }
+  owner.add_input(outer);
+  if (as_variable) {
+    owner.add_output(outer->facts())->declared.dtype = outer.dtype();
+  } else {
+    ++owner.captures;
+  }
+  edit.on_undo([&owner, as_variable] {
+    owner.erase_input(owner.inputs().size() - 1);
+    if (as_variable) {
+      owner.erase_output(owner.output_count() - 1);
+    } else {
+      --owner.captures;
+    }
+  });
+  return position;
+}
+
+/// Makes operands of the owner out of what the ops in a draft have captured.
+void bind_captures(const Drafts& drafts, ir::Graph& draft, Transaction& edit, const std::string& context) {
+  const ir::Node& owner = *drafts.owner;
+  for (const Tensor outer : Tensors(draft.builder->captured())) {
+    if (outer->producer().removed()) continue;
+    const Tensor captured = draft.builder->capture(outer);
+    if (captured->users().empty()) continue;
+    if (upstream_of(outer, owner).contains(&owner))
+      fail("{}: {} is computed from {}, which would be a cycle", context, outer, owner.describe());
+    const Tensors parameters = bound_parameters(draft);
+    const auto has_it = [&](Tensor parameter) { return operand_for(parameter) == outer; };
+    const auto found = std::find_if(parameters.end() - owner.captures, parameters.end(), has_it);
+    const size_t position = found == parameters.end() ? pass_in(drafts, outer, edit) : found - parameters.begin();
+    edit.reroute(captured, draft.parameters()[position]);
+  }
+}
+
+/// The last step of a transaction on a draft: gives its node the new regions, and checks the graphs around it.
+void hand_to_owner(ir::Graph& draft, Transaction& edit, const std::string& context) {
+  const Drafts& drafts = *drafts_around(draft);
+  ir::Node& owner = *drafts.owner;
+  owner.graph().refresh_facts();
+  bind_captures(drafts, draft, edit, context);
+  std::vector<ir::Region> regions = owner.regions;
+  for (size_t k = 0; k < regions.size(); ++k) regions[k].graph = frozen(*drafts.builders[k]->region());
+  Transaction outer(owner.graph());
+  outer.set_regions(owner, std::move(regions));
+  outer.commit(context);
+}
+
 }  // namespace
 
 Transaction::Transaction(ir::Graph& graph) : graph_(graph), first_new_(graph.id_limit()), outputs_(graph.outputs) {
@@ -98,14 +162,17 @@ void Transaction::remove_new_nodes() {
   }
   const ir::Nodes needed = ir::ancestors(roots);
   const std::unordered_set<const ir::Node*> kept(needed.begin(), needed.end());
-  std::erase_if(added, [&](const ir::Node* node) { return kept.contains(node); });
+  // A draft's builder goes on handing out the parameters that it has made.
+  std::erase_if(added, [&](const ir::Node* node) {
+    return kept.contains(node) || (graph_.builder && node->role == ir::Role::input);
+  });
   if (!added.empty()) remove_nodes(graph_, added);
 }
 
 void Transaction::set_input(ir::Node& node, size_t input, Tensor value) {
   const Tensor old = node.input(input);
   graph_.refresh_facts();
-  if (!old || !say_the_same(old->facts(), value->facts())) touched_.push_back(&node);
+  if (&node != &graph_.exit() && (!old || !say_the_same(old->facts(), value->facts()))) touched_.push_back(&node);
   old_inputs_.try_emplace(&node, node.inputs());
   node.set_input(input, value);
   undo_.emplace_back([&node, input, old] { node.set_input(input, old); });
@@ -117,8 +184,16 @@ void Transaction::set_attrs(ir::Node& node, Attributes attrs) {
   undo_.emplace_back([&node, old = std::exchange(node.attrs, std::move(attrs))] { node.attrs = old; });
 }
 
+void Transaction::set_regions(ir::Node& node, std::vector<ir::Region> regions) {
+  graph_.refresh_facts();
+  touched_.push_back(&node);
+  undo_.emplace_back([&node, old = std::exchange(node.regions, std::move(regions))] { node.regions = old; });
+}
+
 void Transaction::reroute(Tensor old, Tensor replacement, const std::function<bool(const ir::Node&, size_t)>& moves) {
-  for (const Node reader : old.consumers()) {
+  std::vector<Node> readers = old.consumers();
+  if (!graph_.results().empty()) readers.emplace_back(&graph_.exit());
+  for (const Node reader : readers) {
     ir::Node& node = *reader.operator->();
     for (size_t i = 0; i < node.inputs().size(); ++i) {
       if (node.input(i) == old && !stores_into(node, i) && (!moves || moves(node, i))) set_input(node, i, replacement);
@@ -149,13 +224,13 @@ bool Transaction::drop_stale_declarations(const Before& before) {
   };
   bool affects_types = false;
   for (ir::Node* node : graph_.nodes()) {
-    if (!node->dialect) continue;
+    if (!node->dialect && !ir::opened_call(*node)) continue;
     const bool reads_change = std::ranges::any_of(node->inputs(), has_changed);
     for (const Tensor output : node->outputs()) {
       const bool is_guess = output->failure && reads_change;
       if (!is_guess && !has_changed(output)) continue;
       set(node->attrs, node->attrs);  // So that it can be undone.
-      node->dialect->restate_shapes(*node);
+      if (node->dialect) node->dialect->restate_shapes(*node);
       Type vague = output->declared;
       if (!vague.shape || node->role != ir::Role::computed) continue;
       std::ranges::fill(*vague.shape, Dim::unknown());
@@ -204,7 +279,7 @@ bool Transaction::keeps_all_types() {
         if (output->failure || !alike(facts.type, output->type())) return false;
         if (say_the_same(facts, output->facts())) continue;
         std::ranges::copy_if(output->users(), std::back_inserter(reached), [&](const ir::Node* user) {
-          return !std::ranges::binary_search(touched_, user->id(), {}, &ir::Node::id);
+          return user != &graph_.exit() && !std::ranges::binary_search(touched_, user->id(), {}, &ir::Node::id);
         });
       }
     }
@@ -235,12 +310,19 @@ void Transaction::check(const std::string& context) {
 
 void Transaction::commit(const std::string& context) {
   check(context);
+  if (owner_of(graph_)) hand_to_owner(graph_, *this, context);
   graph_.note_edit();
   committed_ = true;
+  if (before_) retype_drafts(graph_);
 }
 
-void check_editable(const ir::Graph& graph) {
-  if (graph.cursor.region) fail("a graph cannot be edited from inside a loop's body, a branch or a gradient's rule");
+void publish(ir::Graph& graph) {
+  if (owner_of(graph)) Transaction(graph).commit("cannot edit the body");
+}
+
+void check_editable(ir::Graph& graph) {
+  if (graph.root().cursor.region)
+    fail("a graph cannot be edited from inside a loop's body, a branch or a gradient's rule");
 }
 
 std::string check_stand_in(const ir::Graph& graph, Tensor old, Tensor replacement) {

@@ -15,8 +15,8 @@ namespace regraft {
 
 using NodeSet = std::unordered_set<const ir::Node*>;
 
-/// Changes to a user's graph that take effect together or not at all. Unless `commit` succeeds, they are undone and
-/// the nodes that were added in the meantime are removed.
+/// Changes to a user's graph, or to a draft in one (see edit/drafts.h), that take effect together or not at all. Unless
+/// `commit` succeeds, they are undone and the nodes that were added in the meantime are removed.
 class Transaction {
  public:
   explicit Transaction(ir::Graph& graph);
@@ -31,6 +31,9 @@ class Transaction {
   void reroute(Tensor old, Tensor replacement, const std::function<bool(const ir::Node&, size_t input)>& moves = {});
 
   void set_attrs(ir::Node& node, Attributes attrs);
+  void set_regions(ir::Node& node, std::vector<ir::Region> regions);
+  /// For a change that has been made by hand, and that alters no type.
+  void on_undo(std::function<void()> undo) { undo_.push_back(std::move(undo)); }
   /// Changes anything else that types may follow from.
   template <class T>
   void set(T& field, T value) {
@@ -70,8 +73,11 @@ class Transaction {
   bool committed_ = false;
 };
 
+/// Hands a draft that was changed without a transaction to its node. For any other graph it does nothing.
+void publish(ir::Graph& graph);
+
 /// Refuses an edit while the body of a loop or a branch is being built.
-void check_editable(const ir::Graph& graph);
+void check_editable(ir::Graph& graph);
 
 /// Checks that `replacement` can stand for `old`, and returns the start of any later message about that.
 std::string check_stand_in(const ir::Graph& graph, Tensor old, Tensor replacement);

@@ -1,6 +1,9 @@
+#include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
-#include "ir/lookup.h"
+#include "edit/bodies.h"
+#include "edit/calls.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
 
@@ -14,52 +17,64 @@ ir::Node& node_of(const Fetch& item) {
 
 class Walk {
  public:
-  Walk(const ir::Graph& graph, const WalkOptions& options, bool forwards)
-      : graph_(graph),
-        forwards_(forwards),
-        control_edges_(options.control_edges),
-        allowed_(graph.id_limit(), !options.within),
-        stops_(graph.id_limit()),
-        listed_(graph.id_limit()) {
-    for (size_t i = 0; options.within && i < options.within->size(); ++i) allowed_[id_of((*options.within)[i])] = true;
-    allowed_[graph.exit().id()] = false;
+  Walk(ir::Graph& root, const WalkOptions& options, bool forwards)
+      : root_(root), options_(options), forwards_(forwards) {
+    for (size_t i = 0; options.within && i < options.within->size(); ++i)
+      mark_of((*options.within)[i]).is_within = true;
     for (const Fetch& stop : options.stop_at) {
-      const int id = id_of(stop);
+      Mark& mark = mark_of(stop);
       if (const Tensor* tensor = std::get_if<Tensor>(&stop)) {
         barriers_.insert(*tensor);
       } else {
-        stops_[id] = true;
+        mark.stops = true;
       }
     }
   }
 
-  std::vector<Node> from(const std::vector<Fetch>& seeds, bool inclusive) {
+  std::vector<Node> from(const std::vector<Fetch>& seeds) {
     for (const Fetch& seed : seeds) {
-      ir::check_member(graph_, node_of(seed));
+      home_of(root_, node_of(seed));
       const Tensor* tensor = std::get_if<Tensor>(&seed);
       tensor ? cross(*tensor) : reach(node_of(seed));
     }
     const ir::Nodes first = pending_;
     while (!pending_.empty()) {
-      const ir::Node& node = *pending_.back();
+      ir::Node& node = *pending_.back();
       pending_.pop_back();
-      if (stops_[node.id()]) continue;
-      for (size_t i = 0; i < (forwards_ ? node.output_count() : node.inputs().size()); ++i) {
-        const Tensor edge = forwards_ ? node.output(i) : node.input(i);
-        if (edge && !barriers_.contains(edge)) cross(edge);
-      }
-      if (!control_edges_) continue;
-      for (ir::Node* next : forwards_ ? node.control_users() : node.control_inputs()) reach(*next);
+      if (!mark_of(node).stops) pass(node);
     }
-    for (ir::Node* seed : first) listed_[seed->id()] = inclusive ? seed : nullptr;
-    std::erase(listed_, nullptr);
-    return {listed_.begin(), listed_.end()};
+    for (ir::Node* seed : first) mark_of(*seed).is_listed = options_.inclusive;
+    std::vector<Node> listed;
+    list(root_, listed);
+    return listed;
   }
 
  private:
-  int id_of(const Fetch& item) const {
-    ir::check_member(graph_, node_of(item));
-    return node_of(item).id();
+  struct Mark {
+    bool is_within = false;
+    bool stops = false;
+    bool is_listed = false;
+    bool is_entered = false;
+  };
+
+  Mark& mark_of(const ir::Node& node) {
+    std::vector<Mark>& marks = marks_[&node.graph()];
+    if (marks.empty()) marks.resize(node.graph().id_limit());
+    return marks[node.id()];
+  }
+
+  Mark& mark_of(const Fetch& item) {
+    home_of(root_, node_of(item));
+    return mark_of(node_of(item));
+  }
+
+  void pass(const ir::Node& node) {
+    for (size_t i = 0; i < (forwards_ ? node.output_count() : node.inputs().size()); ++i) {
+      const Tensor edge = forwards_ ? node.output(i) : node.input(i);
+      if (edge && !barriers_.contains(edge)) cross(edge);
+    }
+    if (!options_.control_edges) return;
+    for (ir::Node* next : forwards_ ? node.control_users() : node.control_inputs()) reach(*next);
   }
 
   void cross(Tensor tensor) {
@@ -68,25 +83,63 @@ class Walk {
   }
 
   void reach(ir::Node& node) {
-    if (!allowed_[node.id()] || listed_[node.id()]) return;
-    listed_[node.id()] = &node;
-    pending_.push_back(&node);
+    ir::Graph& graph = node.graph();
+    if (&node == &graph.exit() || (graph.builder && node.role == ir::Role::input)) {
+      if (ir::Node* owner = options_.bodies ? owner_of(graph) : nullptr) visit(*owner);
+    } else if (visit(node) && options_.bodies && !node.regions.empty() && !mark_of(node).stops) {
+      enter(node);
+    }
   }
 
-  const ir::Graph& graph_;
+  /// Returns whether the node may be visited.
+  bool visit(ir::Node& node) {
+    Mark& mark = mark_of(node);
+    if (options_.within && !mark.is_within) return false;
+    if (!std::exchange(mark.is_listed, true)) pending_.push_back(&node);
+    return true;
+  }
+
+  /// As every output of a node follows from all its inputs, so does all of a body.
+  void enter(ir::Node& owner) {
+    if (std::exchange(mark_of(owner).is_entered, true)) return;
+    for (const ir::Graph* draft : drafts_of(owner)) {
+      for (const Tensor end : forwards_ ? draft->parameters() : draft->results()) {
+        if (end && !barriers_.contains(end)) cross(end);
+      }
+      if (forwards_ || !options_.control_edges) continue;
+      for (ir::Node* effect : draft->exit().control_inputs()) reach(*effect);
+    }
+  }
+
+  void list(const ir::Graph& graph, std::vector<Node>& listed) {
+    for (ir::Node* node : graph.nodes()) {
+      if (mark_of(*node).is_listed) listed.emplace_back(node);
+      if (marks_.size() == 1 || !has_drafts(*node)) continue;
+      for (const ir::Graph* draft : drafts_of(*node)) list(*draft, listed);
+    }
+  }
+
+  ir::Graph& root_;
+  const WalkOptions& options_;
   bool forwards_;
-  bool control_edges_;
-  // By node id.
-  std::vector<bool> allowed_;
-  std::vector<bool> stops_;
-  ir::Nodes listed_;
+  /// By node id.
+  std::unordered_map<const ir::Graph*, std::vector<Mark>> marks_;
   std::unordered_set<Tensor> barriers_;
   ir::Nodes pending_;
 };
 
 std::vector<Node> walk(const std::vector<Fetch>& seeds, const WalkOptions& options, bool forwards) {
   if (seeds.empty()) return {};
-  return Walk(node_of(seeds[0]).graph(), options, forwards).from(seeds, options.inclusive);
+  ir::Graph& root = node_of(seeds[0]).graph().root();
+  // The nodes of a call that is opened now would not be among those `within`.
+  if (options.bodies && !options.within) {
+    ir::Nodes ends;
+    for (const Fetch& seed : seeds) {
+      if (!forwards && &home_of(root, node_of(seed)) == &root) ends.push_back(&node_of(seed));
+    }
+    open_calls(root, {}, ends);
+  }
+  return Walk(root, options, forwards).from(seeds);
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ double rough_size(Tensor tensor) {
 Tensor points_at_once(Tensor score, Tensor x) {
   // The largest activation, as a multiple of x. Those inside calls and loops cannot be seen, and are seldom smaller.
   double growth = 5;
-  for (const Node node : forward_walk({x}, {.within = backward_walk({score})})) {
+  for (const Node node : forward_walk({x}, {.within = backward_walk({score}, {.bodies = false}), .bodies = false})) {
     for (const Tensor output : node.outputs()) growth = std::max(growth, rough_size(output) / rough_size(x));
   }
   const Tensor elements = prod(shape_of(x)) * static_cast<int64_t>(std::min<double>(growth, kElementsAtOnce));
@@ -50,13 +50,13 @@ void check_explainable(Tensor score, Tensor x) {
     if (sizes[axis].is_static() && sizes[axis] != 1)
       fail("the score must be one number for each example, but is {}; pick a class with class_score", score);
   }
-  if (score != x && std::ranges::count(forward_walk({x}), score.node()) == 0)
+  if (score != x && std::ranges::count(forward_walk({x}, {.bodies = false}), score.node()) == 0)
     fail("the score, {}, is not computed from {}", score, x);
 }
 
 Tensors held_choices(Tensor score) {
   Tensors choices;
-  for (const Node node : backward_walk({score})) {
+  for (const Node node : backward_walk({score}, {.bodies = false})) {
     if (node.dialect() == "core" && node.op() == "stop_gradient" && is_integer(node.outputs()[0].dtype()))
       choices.push_back(node.outputs()[0]);
   }

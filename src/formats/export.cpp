@@ -60,6 +60,16 @@ bool may_lie_on_a_cycle(const ir::Nodes& ordered, const NodeSet& foreign) {
       ir::ancestors(tails), [&](const ir::Node* node) { return after_heads.contains(node) && foreign.contains(node); });
 }
 
+/// Whether one of `foreign` reads a constant of a TF1 branch that is kept. The branch can then only be lowered whole.
+bool reads_from_a_branch(const NodeSet& foreign) {
+  const auto is_kept = [&](const ir::Node* pivot) { return !foreign.contains(pivot); };
+  const auto is_guarded = [&](Tensor input) {
+    return input && input->producer().cell && std::ranges::any_of(input->producer().control_inputs(), is_kept);
+  };
+  return std::ranges::any_of(foreign,
+                             [&](const ir::Node* node) { return std::ranges::any_of(node->inputs(), is_guarded); });
+}
+
 /// The attributes of a weight that is to be stored as `view` reads it.
 Attributes with_arrangement(Attributes attrs, const ir::Node& view, const Shape& from, const Shape& to) {
   Arrangement arrangement = Arrangement::of(attrs);
@@ -159,8 +169,8 @@ class Conversion {
     // And the reads of a variable are ordered around an assignment by edges that lowering must see.
     const auto involves_all = [&](const ir::Node* node) { return node->is(gradient_op) || target_.assigns(*node); };
     writes_pairs_ = !target_.has_complex && !foreign_.empty() && has_complex_values(graph_);
-    const bool lowers_all =
-        writes_pairs_ || std::ranges::any_of(foreign_, involves_all) || may_lie_on_a_cycle(needed, foreign_);
+    const bool lowers_all = writes_pairs_ || std::ranges::any_of(foreign_, involves_all) ||
+                            may_lie_on_a_cycle(needed, foreign_) || reads_from_a_branch(foreign_);
     for (const ir::Node* node : needed) {
       if (lowers_all && !is_leaf(*node)) foreign_.insert(node);
     }

@@ -228,7 +228,7 @@ Tensor find_target(Tensor loss, NamedTensors inputs) {
   const auto reached_from = [&](const NamedTensors& tensors) {
     const Tensors seeds = values_of(tensors);
     std::unordered_set<Tensor> reached(seeds.begin(), seeds.end());
-    for (const Node node : forward_walk({seeds.begin(), seeds.end()})) {
+    for (const Node node : forward_walk({seeds.begin(), seeds.end()}, {.bodies = false})) {
       for (const Tensor output : node.outputs()) reached.insert(output);
     }
     return reached;
@@ -237,7 +237,7 @@ Tensor find_target(Tensor loss, NamedTensors inputs) {
   const std::unordered_set<Tensor> from_weights = reached_from(graph.weights());
   const auto is_weight = [&](Tensor x) { return from_weights.contains(x) && !from_inputs.contains(x); };
   std::vector<Fetch> layers;
-  for (const Node node : backward_walk({loss})) {
+  for (const Node node : backward_walk({loss}, {.bodies = false})) {
     // A penalty on the weights is added to a scalar.
     const Tensor y = node.outputs().empty() ? loss : node.outputs()[0];
     if (!(y.has_rank() && y.rank() == 0) && std::ranges::any_of(node.inputs(), is_weight)) layers.emplace_back(node);
@@ -333,7 +333,7 @@ NamedTensors inputs_to_read(const Source& source, const Tensors& scores, const F
   const Graph graph = scores[0].graph();
   const std::vector<Fetch> roots(scores.begin(), scores.end());
   NamedTensors inputs = missing_inputs(graph, roots, feeds);
-  const std::vector<Node> nodes = backward_walk(roots);
+  const std::vector<Node> nodes = backward_walk(roots, {.bodies = false});
   for (const auto& input : graph.inputs()) {
     if (holds_array(source, input.first) && !is_fed(input.second, feeds) && std::ranges::count(inputs, input) == 0 &&
         std::ranges::count(nodes, input.second.node()) > 0)

@@ -42,7 +42,7 @@ NamedTensors required_variables(const Graph& graph) {
   const Tensors outputs = values_of(graph.outputs());
   if (outputs.empty()) return variables;
   std::unordered_set<Tensor> read;
-  for (const Node node : backward_walk({outputs.begin(), outputs.end()}, {.control_edges = true})) {
+  for (const Node node : backward_walk({outputs.begin(), outputs.end()}, {.control_edges = true, .bodies = false})) {
     for (const Tensor output : node.outputs()) read.insert(output);
   }
   std::erase_if(variables, [&](const auto& variable) {

@@ -23,6 +23,20 @@ ir::Graph& region_at_cursor(ir::Graph& graph) {
   return root.cursor.region ? *root.cursor.region : root;
 }
 
+/// While nothing is being built, an op goes to the innermost of the bodies that are open for editing and that hold an
+/// operand.
+ir::Graph& region_for(ir::Graph& graph, const Tensors& inputs) {
+  if (graph.root().cursor.region) return *graph.root().cursor.region;
+  ir::Graph* innermost = &graph.root();
+  for (const Tensor input : inputs) {
+    const ir::RegionBuilder* around = input->graph().builder;
+    if (!around || &graph_of(input) != &graph.root()) continue;
+    while (around && around != innermost->builder) around = around->enclosing();
+    if (around == innermost->builder) innermost = &input->graph();
+  }
+  return *innermost;
+}
+
 /// The tensor as `region` sees it.
 Tensor visible_in(ir::Graph& region, Tensor tensor) {
   if (tensor->producer().removed()) ir::check_member(region, tensor);
@@ -104,7 +118,7 @@ Facts facts_for(Type type) {
 }
 
 ir::Node& emit_typed(ir::Graph& graph, ir::Operation operation, const Tensors& inputs, std::vector<Facts> outputs) {
-  ir::Graph& region = region_at_cursor(graph);
+  ir::Graph& region = graph.stage() == ir::Graph::Stage::source ? region_for(graph, inputs) : region_at_cursor(graph);
   // A lowered graph is private, and so can be given up at any point.
   if (region.stage() == ir::Graph::Stage::lowered) check_interrupt();
   // Empty unless one has to be captured.

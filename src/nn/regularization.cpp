@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "array/arrangement.h"
+#include "ir/calls.h"
 #include "ir/order.h"
 #include "nn/added_losses.h"
 #include "ops/elementwise.h"
@@ -46,7 +47,10 @@ Tensor correlation(Tensor x, const Formula& regularizer) {
   return sum(abs(triu(matmul(rows, swapaxes(rows, 0, 1)), 1))) / (count * (count - 1) / 2);
 }
 
-const TrainingRules* rules_of(const ir::Node& node) { return dynamic_cast<const TrainingRules*>(node.dialect.get()); }
+const TrainingRules* rules_of(const ir::Node& node) {
+  const ir::Operation* call = ir::opened_call(node);
+  return dynamic_cast<const TrainingRules*>((call ? call->dialect : node.dialect).get());
+}
 
 /// The stored tensors that `subject` stands for: itself, unless an edit has put something in between.
 Tensors stored_behind(Tensor subject) {
@@ -163,7 +167,7 @@ std::unordered_map<const Cell*, Attributes> attributes_for_conversion(const ir::
       if (node->cell && node->attrs.contains(name)) all[node->cell.get()].emplace(name, node->attrs.at(name));
     }
     const TrainingRules* rules = rules_of(*node);
-    if (!rules) continue;
+    if (!rules || !node->dialect) continue;
     for (const auto& [mean, momentum] : rules->momenta_of(*node)) {
       if (const Cell* cell = mean->producer().cell.get()) all[cell][kMomentumAttribute] = momentum;
     }
@@ -189,7 +193,7 @@ std::optional<double> recorded_momentum(const ir::Node& leaf) {
 
 Tensor mask_of(Tensor output) {
   const ir::Node& node = output->producer();
-  if (node.is(identity_op) || node.is(cast_op)) return mask_of(node.input(output->index()));
+  if (node.is(identity_op) || node.is(cast_op) || ir::opened_call(node)) return mask_of(node.input(output->index()));
   const TrainingRules* rules = rules_of(node);
   return rules && node.role == ir::Role::computed ? rules->mask_of(output) : Tensor();
 }

@@ -23,8 +23,12 @@ class Inference : public Lowering {
 
   void run(const ir::Graph& snapshot) {
     ir::TensorMap mapping;
-    for (const Tensor parameter : snapshot.parameters())
-      bind(parameter, stand_in(parameter->source->declared), mapping);
+    for (const Tensor parameter : snapshot.parameters()) {
+      const Facts& facts = parameter->source->facts();
+      const Tensor lowered = facts.known ? constant(graph(), facts.known) : stand_in(facts.type);
+      if (lowered && facts.elements) lowered->set_facts(facts);
+      bind(parameter, lowered, mapping);
+    }
     lower_nodes(ir::ancestors(snapshot.nodes()), mapping);
   }
 
@@ -125,6 +129,8 @@ std::shared_ptr<ir::Graph> snapshot_of_everything(const ir::Graph& graph) {
       if (outputs.empty()) targets.push_back(node);
     }
   }
+  std::ranges::copy_if(graph.results(), std::back_inserter(fetches), [](Tensor result) { return bool(result); });
+  std::ranges::copy(graph.exit().control_inputs(), std::back_inserter(targets));
   return ir::snapshot(graph, feeds, fetches, targets);
 }
 
@@ -159,6 +165,8 @@ Lowered lower(const ir::Graph& snapshot, const std::vector<Facts>& feeds, const 
 
 void infer_facts(ir::Graph& graph) {
   for (const ir::Node* node : graph.nodes()) {
+    // A body is told what its parameters are.
+    if (graph.builder && node->role == ir::Role::input) continue;
     for (const Tensor output : node->outputs()) {
       output->set_facts({node->cell ? Type::of(node->cell->read()) : output->declared});
       output->failure = nullptr;

@@ -90,7 +90,8 @@ class Inputs {
   Inputs(const Graph& a, const Graph& b, const Feeds& given) {
     NamedTensors wanted = a.inputs();
     for (const auto& [tensor, array] : given) {
-      if (!is_input(tensor)) wanted.emplace_back(tensor.name(), tensor);
+      if (!is_input(tensor) && std::ranges::count(wanted, tensor, &NamedTensor::second) == 0)
+        wanted.emplace_back(tensor.name(), tensor);
     }
     NamedTensors offered = b.inputs();
     find_carried_state(a, b, offered);

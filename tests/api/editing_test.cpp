@@ -188,6 +188,15 @@ TEST(FoldBatchNorms, MovesAScaleIntoTheWeights) {
   EXPECT_TRUE(holds(g.run(g["y"], {{x, floats({1, 1}, Shape{1, 2})}}), {1, 2}, {40, 600}));
 }
 
+TEST(Rewrite, TakesLambdasOfTensors) {
+  Graph g = affine();
+  const auto multiply_add = [](Tensor a, Tensor b, Tensor c) { return c + a * b; };
+  EXPECT_EQ(g.rewrite(multiply_add, [](Tensor, Tensor, Tensor) { return Tensor(); }), 0);
+  EXPECT_EQ(g.rewrite(multiply_add, [](Tensor a, Tensor b, Tensor c) { return ops::identity(a * b) - c; }), 1);
+  EXPECT_EQ(g.simplify(), 1);
+  EXPECT_TRUE(holds(g.run(g["y"], {{g["x"], floats({1, 2})}, {g["bias"], floats({1, 1})}}), {2}, {1, 5}));
+}
+
 TEST(Extract, CopiesTheWeights) {
   const Graph model = affine();
   Graph part = model.extract({model["x"], model["bias"]}, {model["y"]});

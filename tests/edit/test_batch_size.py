@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import regraft as rg
 from support.models import write_onnx
@@ -19,7 +20,6 @@ def load(tmp_path, body):
 @pytest.mark.parametrize(
     "body",
     [
-        "t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, steps_first)",
         "y = Softmax<axis = 0>(x)",
         "m = ReduceMean(x) y = Sub(x, m)",
         "y = Gather(x, zero)",
@@ -41,6 +41,7 @@ def test_mixing_is_refused(body, size, tmp_path):
     [
         ("f = Reshape(x, flat) y = Softmax(f)", 0),
         ("r = Reshape(x, rows) y = Softmax(r)", 0),
+        ("t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, steps_first)", 1),
         ("t = Transpose<perm = [1, 0, 2]>(x) y = CumSum(t, zero)", 1),
     ],
 )
@@ -56,3 +57,31 @@ def test_a_dynamic_size_is_refused_if_the_model_runs_at_no_other(tmp_path):
     _, graph = load(tmp_path, "t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, flat)")
     with pytest.raises(rg.InvalidError, match="cannot reshape"):
         graph.set_batch_size(None)
+
+
+class Attending(torch.nn.Module):
+    """A class token, an encoder layer, and attention to a part of that. There are as many steps as heads."""
+
+    def __init__(self, heads):
+        super().__init__()
+        self.token = torch.nn.Parameter(torch.randn(1, 1, 8))
+        self.encoder = torch.nn.TransformerEncoderLayer(8, heads, 16, batch_first=True)
+        self.cross = torch.nn.MultiheadAttention(8, heads, batch_first=True)
+
+    def forward(self, x):
+        x = self.encoder(torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1))
+        return self.cross(x, x[:, 1:], x[:, 1:])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_exported_attention(tmp_path, heads):
+    torch.manual_seed(0)
+    net, x = Attending(heads).eval(), torch.randn(5, 3, 8)
+    torch.onnx.export(net, (x[:1],), tmp_path / "m.onnx", input_names=["x"], dynamo=False, opset_version=17)
+    graph = rg.load(tmp_path / "m.onnx")
+    for size in (3, None):
+        graph.set_batch_size(size)
+        graph.save(tmp_path / "resized.onnx")
+        for got, expected in zip(run(tmp_path / "resized.onnx", {"x": x[:size].numpy()}), net(x[:size])):
+            np.testing.assert_allclose(got, expected.detach(), atol=1e-5)

@@ -126,7 +126,6 @@ def test_a_saved_model_is_opened_up_for_editing(tmp_path, rng):
     signature = tf.function(lambda x: {"y": tf.nn.relu(x @ module.w)}, input_signature=[tf.TensorSpec((1, 3))])
     tf.saved_model.save(module, str(tmp_path), signature)
     graph = rg.load(tmp_path)
-    assert graph.select("Relu") == []
     assert graph.inline_calls() >= 2
     graph.prune()
 

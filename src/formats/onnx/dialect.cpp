@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/onnx/lower/table.h"
+#include "formats/onnx/schema.pb.h"
 #include "ir/queries.h"
 #include "ir/registry.h"
 
@@ -110,6 +111,24 @@ void OnnxDialect::adapt_attributes(const ir::Node& node, Attributes& attrs) cons
   for (auto& [name, value] : attrs) {
     if (const bool* flag = std::get_if<bool>(&value)) value = int64_t{*flag};
   }
+}
+
+std::optional<int64_t> OnnxDialect::concatenation_axis(const ir::Node& node) const {
+  return is_standard(node, "Concat") ? std::optional(attribute_or(node, "axis", int64_t{1})) : std::nullopt;
+}
+
+std::optional<ir::Operation> OnnxDialect::with_bias(const ir::Node& product) const {
+  const auto is_matrix = [](Tensor x) { return x && x.dtype() == DType::float32 && x.has_rank() && x.rank() == 2; };
+  if (!is_standard(product, "MatMul") || record_of(product)->opset < 7 ||
+      !std::ranges::all_of(product.inputs(), is_matrix))
+    return {};
+  // The writer starts from a node's message.
+  const auto parts =
+      std::make_shared<std::pair<Record, proto::NodeProto>>(*record_of(product), *record_of(product)->node);
+  parts->second.set_op_type("Gemm");
+  parts->first.node = &parts->second;
+  return ir::Operation{
+      .op = "Gemm", .dialect = product.dialect, .extra = std::shared_ptr<const void>(parts, &parts->first)};
 }
 
 std::vector<std::pair<Tensor, double>> OnnxDialect::momenta_of(const ir::Node& node) const {

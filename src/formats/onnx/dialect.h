@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "formats/onnx/record.h"
+#include "ir/edit_rules.h"
 #include "nn/linear.h"
 #include "nn/regularization.h"
 
 namespace regraft::onnx {
 
-class OnnxDialect : public Dialect, public ops::TrainingRules, public ops::LayerRules {
+class OnnxDialect : public Dialect, public ops::TrainingRules, public ops::LayerRules, public EditRules {
  public:
   OnnxDialect(std::string path, std::shared_ptr<const proto::ModelProto> model)
       : path_(std::move(path)), model_(std::move(model)) {}
@@ -34,6 +35,9 @@ class OnnxDialect : public Dialect, public ops::TrainingRules, public ops::Layer
   std::optional<ops::StoredLevels> levels_of(const ir::Node& node) const override;
   std::string module_name(const ir::Node& node) const override;
   void adapt_attributes(const ir::Node& node, Attributes& attrs) const override;
+  bool is_needless_node(const ir::Node& leaf) const override { return is_standard(leaf, "Constant"); }
+  std::optional<int64_t> concatenation_axis(const ir::Node& node) const override;
+  std::optional<ir::Operation> with_bias(const ir::Node& product) const override;
 
   ops::TrainingTerms terms_of(const ir::Node& /*node*/) const override { return {}; }
   Tensor mask_of(Tensor /*output*/) const override { return {}; }

@@ -137,6 +137,11 @@ std::vector<ops::Product> TfDialect::products_of(const ir::Node& node) const {
 }
 
 std::optional<BatchNormLayer> TfDialect::as_batch_norm(const ir::Node& node) const {
+  if (is_op(node, "BatchNormWithGlobalNormalization") && node.inputs().size() == 5) {
+    const Tensor scale = attribute_or(node, "scale_after_normalization", false) ? node.input(4) : Tensor();
+    return BatchNormLayer{
+        scale, node.input(3), node.input(1), node.input(2), attribute_or(node, "variance_epsilon", 0.0), -1};
+  }
   if (!is_op(node, {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}) || node.inputs().size() != 5) return {};
   if (attribute_or(node, "is_training", true)) return {};
   return BatchNormLayer{node.input(1),
@@ -145,6 +150,18 @@ std::optional<BatchNormLayer> TfDialect::as_batch_norm(const ir::Node& node) con
                         node.input(4),
                         attribute_or(node, "epsilon", 1e-4),
                         has_channels_first(node) ? 1 : -1};
+}
+
+bool TfDialect::moves_pixels(const ir::Node& node) const {
+  if (!is_op(node, "BatchToSpaceND") || node.inputs().size() != 3 || !node.input(0).has_rank()) return false;
+  const Array& block = node.input(1)->known();
+  return block && block.size() < node.input(0).rank() - 1;
+}
+
+std::optional<int64_t> TfDialect::concatenation_axis(const ir::Node& node) const {
+  if (!is_op(node, {"Concat", "ConcatV2"}) || node.inputs().empty()) return {};
+  const Array& axis = (node.op == "Concat" ? node.inputs().front() : node.inputs().back())->known();
+  return axis && axis.size() == 1 ? std::optional(axis.to_integers()[0]) : std::nullopt;
 }
 
 size_t TfDialect::updated_inputs(const ir::Node& node) const { return tf::updated_inputs(node); }

@@ -3,13 +3,14 @@
 #include <string>
 
 #include "formats/tf/model_file.h"
+#include "ir/edit_rules.h"
 #include "nn/linear.h"
 #include "nn/regularization.h"
 
 namespace regraft::tf {
 
 /// The meaning of the nodes from one TensorFlow file.
-class TfDialect final : public FileDialect, public ops::TrainingRules, public ops::LayerRules {
+class TfDialect final : public FileDialect, public ops::TrainingRules, public ops::LayerRules, public EditRules {
  public:
   using FileDialect::FileDialect;
 
@@ -27,6 +28,9 @@ class TfDialect final : public FileDialect, public ops::TrainingRules, public op
   size_t updated_inputs(const ir::Node& node) const override;
   void restate_shapes(ir::Node& node) const override;
   bool names_tensors_by_node() const override { return true; }
+  bool is_default(const ir::Node& node) const override { return node.op == "PlaceholderWithDefault"; }
+  bool moves_pixels(const ir::Node& node) const override;
+  std::optional<int64_t> concatenation_axis(const ir::Node& node) const override;
 
   ops::TrainingTerms terms_of(const ir::Node& node) const override;
   /// A file's functions keep their masks to themselves.

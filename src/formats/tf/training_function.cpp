@@ -7,6 +7,7 @@
 #include "formats/tf/model_file.h"
 #include "formats/tf/nodes.h"
 #include "formats/tf/record.h"
+#include "ir/calls.h"
 #include "ir/copy.h"
 
 namespace regraft::tf {
@@ -43,6 +44,15 @@ const TrainingRecord* record_of_call(const ir::Node& node) {
   const TrainingRecord* record = is_call(node) ? record_of(node) : nullptr;
   const bool is_it = record && node_def_of(node)->name() == record->call;
   return is_it && std::ssize(node.inputs()) <= node_def_of(node)->input_size() ? record : nullptr;
+}
+
+const TrainingRecord* record_of_opened_call(const ir::Node& node) {
+  const ir::Operation* call = ir::opened_call(node);
+  return call ? record_of_call(ir::Node(node.graph(), *call, node.id())) : nullptr;
+}
+
+bool has_penalties(const TrainingRecord& record) {
+  return !record.penalties.empty() || (record.training && record.training->has_losses);
 }
 
 /// A variable or a constant that the call does not read, by its name in the file. Null if the graph has lost it.
@@ -165,8 +175,8 @@ ops::TrainingTerms training_terms(const ir::Node& node) {
       terms.weight_penalties.push_back(
           {node.output(), [formula = found->second](Tensor x) { return ops::penalty(x, formula); }});
   }
-  const TrainingRecord* record = record_of_call(node);
-  if (record && (!record->penalties.empty() || (record->training && record->training->has_losses))) {
+  const TrainingRecord* record = ir::opened_call(node) ? record_of_opened_call(node) : record_of_call(node);
+  if (record && has_penalties(*record)) {
     terms.activity_penalties.push_back(
         {node.output(), [](Tensor output) {
            const Facts scalar{Type::of(DType::float32, {})};
@@ -216,6 +226,19 @@ void use_saved_functions(const ir::Graph& graph, ir::Graph& snapshot, bool train
       reader->def = &total_op;
     }
   }
+}
+
+std::vector<std::string> notes_on_open_calls(const ir::Graph& snapshot, bool training) {
+  std::vector<std::string> notes;
+  for (const ir::Node* node : snapshot.nodes()) {
+    const TrainingRecord* record = record_of_opened_call(*node);
+    if (!record || !(has_penalties(*record) || (training && record->training))) continue;
+    notes.push_back(
+        text("nodes inside {} have been edited or are read, so the functions that {} holds for training, "
+             "with their dropout and regularisers, are left out",
+             quote(node->name()), ir::opened_call(*node)->dialect->file()));
+  }
+  return notes;
 }
 
 bool calls_saved_function(const ir::Node& node) { return node.attrs.contains(kSavedFunction); }

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "formats/tflite/storage.h"
+#include "ir/calls.h"
 #include "ir/queries.h"
 #include "regraft/message.h"
 
@@ -41,7 +42,8 @@ std::optional<ir::Nodes> leaves_if_unedited(const ir::Graph& graph, const Tflite
     // Its readers have been rewired.
     if (node->dialect.get() != &file) continue;
     const Record& record = *record_of(*node);
-    if (!seen.insert(&record).second || node->attrs != record.attrs || node->inputs().size() != record.inputs.size())
+    if (!seen.insert(&record).second || node->attrs != record.attrs || ir::has_edited_body(*node) ||
+        node->inputs().size() != record.inputs.size())
       return std::nullopt;
     for (size_t i = 0; i < record.inputs.size(); ++i) {
       if (origin_of(node->input(i)) != record.inputs[i] && !is_restated_shape(*node, i)) return std::nullopt;

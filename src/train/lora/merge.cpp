@@ -30,7 +30,8 @@ ir::Nodes find_dependents(const Adapters::Impl& state) {
     if (!node->removed()) seeds.emplace_back(Node(node));
   }
   ir::Nodes found;
-  for (const Node node : forward_walk(seeds, {.control_edges = true})) found.push_back(node.operator->());
+  for (const Node node : forward_walk(seeds, {.control_edges = true, .bodies = false}))
+    found.push_back(node.operator->());
   const NodeSet dependents(found.begin(), found.end());
   for (const auto& [name, output] : state.graph.outputs()) {
     if (dependents.contains(&output->producer()))

@@ -63,7 +63,7 @@ class _Pieces:
 
         # What follows from shapes and constants alone must stay in one piece, to be known when it is converted.
         barriers = [tensor for node in graph.nodes for tensor in node.outputs if not is_float(tensor)]
-        varying = set(rg.forward_walk([t for t in sources.values() if is_float(t)], stop_at=barriers))
+        varying = set(rg.forward_walk([t for t in sources.values() if is_float(t)], stop_at=barriers, bodies=False))
         self._cuts = [
             name for name, t in self._values.items() if t.node in varying and is_float(t) and t.ndim is not None
         ]
@@ -144,7 +144,7 @@ def _add_training_flag(graph: rg.Graph) -> dict[rg.Tensor, dict[str, rg.Tensor]]
     updates: dict[rg.Tensor, dict[str, rg.Tensor]] = {}
     for node in graph.select("BatchNormalization"):
         x, _, _, *statistics = node.inputs
-        if len(node.outputs) > 1 or x is None or x.ndim is None:
+        if node not in graph or len(node.outputs) > 1 or x is None or x.ndim is None:
             continue
         axes = [0, *range(2, x.ndim)]
         for index, running, batch in zip((3, 4), statistics, (rg.ops.mean(x, axes), rg.ops.var(x, axes))):

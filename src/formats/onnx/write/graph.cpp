@@ -15,6 +15,7 @@
 #include "formats/onnx/write/kept.h"
 #include "formats/onnx/write/sources.h"
 #include "formats/onnx/write/training.h"
+#include "ir/calls.h"
 #include "ir/graph.h"
 #include "ir/order.h"
 #include "regraft/message.h"
@@ -161,7 +162,7 @@ class GraphWriter {
       } else if (node->is(standard_op)) {
         write_raised(*node, main_);
       } else if (record || node->cell) {
-        write_leaf(*node);
+        write_leaf(*node, main_);
       } else if (node->role != ir::Role::input) {
         unsupported("{}: the op {} cannot be written to ONNX", node->describe(), node->op);
       }
@@ -209,21 +210,21 @@ class GraphWriter {
 
   // Nodes.
 
-  void write_leaf(const ir::Node& node) {
+  void write_leaf(const ir::Node& node, proto::GraphProto& target) {
     const Record* record = record_of(node);
     if (record && record->sparse_initializer) {
-      proto::SparseTensorProto& tensor = *main_.add_sparse_initializer() = *record->sparse_initializer;
+      proto::SparseTensorProto& tensor = *target.add_sparse_initializer() = *record->sparse_initializer;
       tensor.mutable_values()->set_name(name_of(node.output()));
       if (node.cell) encode_sparse(node.cell->read(), tensor, exported_);
     } else if (node.role != ir::Role::input) {
-      proto::TensorProto& tensor = *main_.add_initializer();
+      proto::TensorProto& tensor = *target.add_initializer();
       if (record) tensor = *record->initializer;
       tensor.set_name(name_of(node.output()));
       if (node.cell) exported_.fill(tensor, node.cell->read());
       if (!record) record_role(node, tensor);
       if (tensor.data_location() == proto::TensorProto::EXTERNAL)
         unsupported("{}: {}", node.describe(), record->obstacle);
-      if (node.is(constant_op)) constants_.emplace(identity_of(node.cell->read()), tensor.name());
+      if (node.is(constant_op) && &target == &main_) constants_.emplace(identity_of(node.cell->read()), tensor.name());
     }
   }
 
@@ -271,7 +272,7 @@ class GraphWriter {
       } else if (node->cell) {
         const auto twin = constants_.find(identity_of(node->cell->read()));
         if (twin == constants_.end())
-          write_leaf(*node);
+          write_leaf(*node, main_);
         else
           names_[node->output()] = twin->second;
       } else if (node->role != ir::Role::input) {
@@ -294,10 +295,68 @@ class GraphWriter {
       if (!is_skipped) message.set_output(output->index(), name_of(output));
     }
     drop_training_outputs(node, message);
+    resolve_references(node, message, exported_);
     if (node.cell) return write_constant(node, *message.mutable_attribute(0));
     update_attributes(node, message, exported_);
+    if (ir::has_edited_body(node)) return write_edited_bodies(node, message);
     ExternalValues({&node}).fill_in(message, exported_);
     if (!record_of(node)->is_call) rebind_subgraphs(message, {first_capture, inputs.end()}, values_);
+  }
+
+  void write_edited_bodies(const ir::Node& owner, proto::NodeProto& message) {
+    exported_.model->set_ir_version(std::max(exported_.model->ir_version(), kSeparateInitializers));
+    for (proto::AttributeProto& attribute : *message.mutable_attribute()) {
+      const auto region = std::ranges::find(owner.regions, attribute.name(), &ir::Region::name);
+      if (region == owner.regions.end()) continue;
+      proto::GraphProto original;
+      original.Swap(attribute.mutable_g());
+      attribute.mutable_g()->set_name(original.name());
+      write_edited_body(owner, *region->graph, original, *attribute.mutable_g());
+    }
+  }
+
+  /// Its nodes are all the file's own, or stored.
+  void write_edited_body(const ir::Node& owner, const ir::Graph& region, const proto::GraphProto& original,
+                         proto::GraphProto& target) {
+    const auto declare = [&](Tensor tensor, const std::string& name, proto::ValueInfoProto& info) {
+      info.set_name(name);
+      const bool is_outdated = info.type().has_tensor_type() && !compatible(decode_type(info.type()), tensor->type());
+      if (is_outdated) encode_type(without_symbols(tensor->type()), *info.mutable_type());
+    };
+    const Tensors& parameters = region.parameters();
+    for (int back = 1; back <= owner.captures; ++back)
+      names_[parameters.end()[-back]] = name_of(owner.inputs().end()[-back]);
+    for (const proto::ValueInfoProto& input : original.input()) {
+      if (std::ranges::count(original.initializer(), input.name(), &proto::TensorProto::name) > 0) continue;
+      const Tensor parameter = parameters[target.input_size()];
+      declare(parameter, name_of(parameter), *target.add_input() = input);
+    }
+    const ir::Nodes nodes = ir::live_nodes(region);
+    // The subgraphs within must avoid all of these names.
+    for (const ir::Node* node : nodes) {
+      for (const Tensor output : node->outputs()) name_of(output);
+    }
+    for (ir::Node* node : nodes) {
+      if (record_of(*node) && record_of(*node)->node) {
+        proto::NodeProto& message = *target.add_node();
+        write_kept(*node, message);
+        if (!message.name().empty()) message.set_name(node_names_.claim_like(message.name()));
+      } else if (node->role != ir::Role::input) {
+        write_leaf(*node, target);
+      }
+    }
+    std::unordered_set<Tensor> given;
+    for (const Tensor result : region.results()) {
+      std::string name = name_of(result);
+      if (result->producer().role != ir::Role::computed || !given.insert(result).second) {
+        proto::NodeProto& identity = *target.add_node();
+        identity.set_op_type("Identity");
+        identity.add_input(name);
+        identity.add_output(name = values_.claim_like(name));
+      }
+      const proto::ValueInfoProto& output = original.output(target.output_size());
+      declare(result, name, *target.add_output() = output);
+    }
   }
 
   /// A Constant node may have been assigned to, and its short forms are not in every opset.

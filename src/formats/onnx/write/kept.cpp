@@ -139,6 +139,18 @@ void update_attributes(const ir::Node& node, proto::NodeProto& message, Exported
   }
 }
 
+void resolve_references(const ir::Node& node, proto::NodeProto& message, ExportedModel& exported) {
+  auto& written = *message.mutable_attribute();
+  for (int i = written.size() - 1; i >= 0; --i) {
+    if (written[i].ref_attr_name().empty()) continue;
+    const std::string name = written[i].name();
+    if (std::ranges::count(node.regions, name, &ir::Region::name) > 0)
+      unsupported("{}: a subgraph that its call has handed it cannot be written", node.describe());
+    written.DeleteSubrange(i, 1);
+    if (node.attrs.contains(name)) encode_attribute(name, node.attrs.at(name), *written.Add(), exported);
+  }
+}
+
 void rebind_subgraphs(proto::NodeProto& node, const std::vector<std::string>& captures, NameSet& outer_names) {
   const Names old_names = captures_of(attributes_of(node, {}), {});
   Renamer::Renaming renaming;

@@ -29,6 +29,9 @@ class ExternalValues {
 /// Gives a copied message the attributes that its node has now. Those that were not edited stay as they are.
 void update_attributes(const ir::Node& node, proto::NodeProto& message, ExportedModel& exported);
 
+/// For a node that was inlined from a function: writes out the attributes that it took from the call.
+void resolve_references(const ir::Node& node, proto::NodeProto& message, ExportedModel& exported);
+
 /// Makes the subgraphs of a copied node read their captures under these names, in the order of `captures_of`, and
 /// renames what they define under a name that the main graph has.
 void rebind_subgraphs(proto::NodeProto& node, const std::vector<std::string>& captures, NameSet& outer_names);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/onnx/write/kept.h"
+#include "ir/calls.h"
 #include "regraft/graph.h"
 
 namespace regraft::onnx {
@@ -70,6 +71,11 @@ bool survives(const ir::Node& node, int64_t from, int64_t to) {
            !(node.output_count() > 1 && breaks({node.op, 14}));
   }
   return std::ranges::none_of(kBreaks, breaks);
+}
+
+bool refers_to_call(const ir::Node& node) {
+  const proto::NodeProto* message = record_of(node) ? record_of(node)->node : nullptr;
+  return message && std::ranges::any_of(message->attribute(), &proto::AttributeProto::has_ref_attr_name);
 }
 
 bool is_standard_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
@@ -160,8 +166,12 @@ bool Sources::keeps(const ir::Node& node, raising::Target& target) const {
     });
   }
   return std::ranges::all_of(node.regions, [&](const ir::Region& region) {
-    return std::ranges::all_of(region.graph->nodes(),
-                               [&](const ir::Node* inner) { return !inner->dialect || keeps(*inner, target); });
+    return std::ranges::all_of(region.graph->nodes(), [&](const ir::Node* inner) {
+      if (!inner->dialect) return inner->role != ir::Role::computed;
+      // A subgraph that has not been edited is copied whole, and could not be told the attributes of an inlined call.
+      const bool can_write = ir::has_edited_body(node) || !refers_to_call(*inner);
+      return inner->dialect == node.dialect && can_write && keeps(*inner, target);
+    });
   });
 }
 

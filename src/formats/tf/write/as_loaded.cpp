@@ -7,6 +7,7 @@
 #include "formats/tf/write/encode.h"
 #include "formats/tf/write/kept.h"
 #include "formats/tf/write/models.h"
+#include "ir/calls.h"
 
 namespace regraft::tf {
 namespace {
@@ -19,7 +20,7 @@ bool is_unedited(const ir::Node& node, const proto::NodeDef& definition) {
     return now == then || now == then + ":0";
   };
   return node.name() == definition.name() && std::ranges::equal(inputs, definition.input(), is_same) &&
-         has_original_attributes(node, definition);
+         has_original_attributes(node, definition) && !ir::has_edited_body(node);
 }
 
 /// The file whose nodes the graph has, all of them and as they were. Nodes that have only been added are not saved.

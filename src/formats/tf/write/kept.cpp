@@ -10,6 +10,7 @@
 #include "formats/tf/tables.h"
 #include "formats/tf/values.h"
 #include "formats/tf/write/node_list.h"
+#include "ir/calls.h"
 #include "ir/order.h"
 #include "regraft/message.h"
 
@@ -106,7 +107,8 @@ bool takes_handle(const ir::Node& node, size_t input) {
 }
 
 bool can_keep(const ir::Node& node, Storage storage) {
-  if (!is_tf(node) || (takes_reference(node) && loses_reference(node, storage))) return false;
+  if (!is_tf(node) || ir::has_edited_body(node) || (takes_reference(node) && loses_reference(node, storage)))
+    return false;
   return !loses_handle(node, storage) || is_identity(node) || is_switch(node) || is_op(node, "ReadVariableOp");
 }
 
