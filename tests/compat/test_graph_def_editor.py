@@ -316,3 +316,38 @@ def test_a_visitor_that_returns_true_ends_the_visit():
         assert visit(lambda node, seen=seen: seen.append(node.name) or len(seen) == 2, [g[first]]) is True
         assert seen == [first, "b"]
         assert visit(lambda node: None, [g[first]]) is False
+
+
+def test_a_function_is_edited_and_visited(source):
+    @tf.function
+    def inner(v):
+        return tf.split(v * tf.constant(2.0, name="factor"), 2)[1]
+
+    tf.identity(tf.function(lambda v: -inner(v))(tf.constant([1.0, 3.0], name="x")), "y")
+    g = gde.Graph(source)
+    (factor,) = g.nodes_iterator(lambda node: node.name == "factor", iterate_functions=True)
+    body = factor.graph
+    body["mul"].replace_input(1, gde.make_identity(body, "copy", body["v:0"]).output(0))
+    assert run(g, "y:0") == [-9]
+
+    seen = []
+    g.breadth_first_visitor(seen.append, [g["x"]], iterate_functions=True)
+    assert [name for name in names(seen) if name in ("x", "split", "Neg", "y")] == ["x", "split", "Neg", "y"]
+    seen.clear()
+    g.backwards_breadth_first_visitor(seen.append, [body["mul"]], escape_functions=True)
+    assert names(seen) == ["mul", "copy", "PartitionedCall", "PartitionedCall", "x"]
+
+
+def test_batch_norms_are_folded_across_concatenations_and_dilations(source, rng):
+    x = tf.constant(normal(rng, 1, 6, 6, 2))
+    parts = [
+        tf.nn.atrous_conv2d(x, normal(rng, 3, 3, 2, 2), 2, "SAME"),
+        tf.nn.conv2d(x, normal(rng, 1, 1, 2, 1), 1, "SAME"),
+    ]
+    statistics = [abs(normal(rng, 3)) for _ in range(4)]
+    tf.identity(v1.nn.fused_batch_norm(tf.concat(parts, -1), *statistics, is_training=False)[0], "y")
+    g = gde.Graph(source)
+    expected = run(g, "y:0")
+    gde.rewrite.fold_old_batch_norms(g)
+    assert gde.filter_ops_by_optype(g, ["FusedBatchNormV3", "Mul"]) == []
+    assert_close(run(g, "y:0"), expected, 1e-4)

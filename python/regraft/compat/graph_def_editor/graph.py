@@ -8,7 +8,6 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,8 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import regraft as rg
-from regraft.compat._shared import refuse, to_graph_def
+from regraft.compat._shared import to_graph_def
+from regraft.compat.graph_def_editor._functions import Function, Visit, body_of
 from regraft.compat.graph_def_editor.node import Node, Tensor, Variable, import_nodes, wrong_kind
 
 _VARIABLE_COLLECTIONS = {*tf.compat.v1.GraphKeys._VARIABLE_COLLECTIONS, tf.compat.v1.GraphKeys.GLOBAL_STEP}
@@ -57,6 +57,8 @@ class Graph:
         self._variables: dict[str, Variable] = {}
         self._collections: dict[str, dict[Any, None]] = {}
         self._saver_info = saver_info
+        self._bodies: dict[str, Graph] = {}
+        self._function: Function | None = None
         self._skeleton_cache: tuple[int, rg.Graph] | None = None
 
         source = g if isinstance(g, tf.Graph) else None
@@ -148,21 +150,23 @@ class Graph:
         return [key for key, members in self._collections.items() if members]
 
     def get_collection_by_name(self, name: str) -> list[Any]:
-        return list(self._collections.get(name, ()))
+        members = list(self._collections.get(name, ()))
+        if {Node, Tensor} <= set(map(type, members)):
+            raise rg.DTypeError(f"Node collections cannot be Nodes and Tensors, but {name!r} has both")
+        return members
 
     def get_function_graph_by_name(self, function_name: str) -> "Graph":
-        """A frozen graph, with placeholders for the function's arguments."""
-        from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
-
+        """The body of a function, with placeholders for its arguments. Its edits are this graph's."""
+        if self._function:
+            return self._function.owner.get_function_graph_by_name(function_name)
         if function_name not in self.function_names:
             raise rg.InvalidError(f"the graph has no function named {function_name!r}")
-        library = self._meta.graph_def.library
-        with import_nodes(self._meta.graph_def).as_default():
-            body, _ = function_def_to_graph_def(library.function[self.function_names.index(function_name)])
-        body.library.CopyFrom(library)
-        graph = Graph(body, function_name)
-        graph.frozen = True
-        return graph
+        if function_name not in self._bodies:
+            definition = self._meta.graph_def.library.function[self.function_names.index(function_name)]
+            graph_def, flat_names = body_of(definition, self._meta.graph_def)
+            body = self._bodies[function_name] = Graph(graph_def, function_name)
+            body._function = Function(self, definition, body, flat_names)
+        return self._bodies[function_name]
 
     # Changing.
 
@@ -252,14 +256,13 @@ class Graph:
         It starts by default from the nodes without inputs.
         """
         first = [node for node in self.nodes if not node.inputs] if starting_nodes is None else starting_nodes
-        return _visit(visitor, first, lambda node: [n for t in node.outputs for n in t.consumers()], *args, **kwargs)
+        return Visit(visitor, True, *args, **kwargs).start(first)
 
     def backwards_breadth_first_visitor(
         self, visitor: Any, starting_nodes: Iterable[Node] | None = None, *args: Any, **kwargs: Any
     ) -> bool:
         last = [node for node in self.nodes if not any(t._consumers for t in node.outputs)]
-        first = last if starting_nodes is None else starting_nodes
-        return _visit(visitor, first, lambda node: [t.node for t in node.inputs], *args, **kwargs)
+        return Visit(visitor, False, *args, **kwargs).start(last if starting_nodes is None else starting_nodes)
 
     def get_frame_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.get_attr("frame_name") for node in self.nodes if node.has_attr("frame_name")))
@@ -284,6 +287,9 @@ class Graph:
     def to_graph_def(self, add_shapes: bool = True) -> Any:
         graph_def = tf.compat.v1.GraphDef()
         graph_def.CopyFrom(self._meta.graph_def)
+        for function in graph_def.library.function:
+            if (body := self._bodies.get(function.signature.name)) and body._function:
+                body._function.write(function)
         for node in self.nodes:
             node.to_node_def(graph_def.node.add(), add_shapes)
         return graph_def
@@ -370,16 +376,20 @@ class Graph:
     def _rewrite(self, edit: Callable[[rg.Graph], object]) -> None:
         """Makes one of regraft's edits. Nodes that keep their names stay the same objects."""
         self._note_edit()
+        if self._function:
+            raise rg.UnsupportedError(f"{self} is a function; rewrite the graph that calls it")
         native = self.visualize()
         before = {node: (node.inputs, node.attrs.get("shape")) for node in native.nodes}
-        edit(native)
+        if edit(native) == 0:
+            return
         unchanged = {n.name for n in native.nodes if before.get(n) == (n.inputs, n.attrs.get("shape"))}
         # Saving freezes a graph, which drops its assignments, so only what has changed is taken from the file.
         graph_def = to_graph_def(native)
         saved = [node_def for node_def in graph_def.node if node_def.name not in unchanged]
         kept = {node.name for node in native.nodes} - {node_def.name for node_def in saved}
         nodes = [node.to_node_def(add_shapes=False) for node in self.nodes if node.name in kept] + saved
-        graph_def = tf.compat.v1.GraphDef(node=nodes, versions=graph_def.versions, library=self._meta.graph_def.library)
+        library = self.to_graph_def(add_shapes=False).library
+        graph_def = tf.compat.v1.GraphDef(node=nodes, versions=graph_def.versions, library=library)
         imported = import_nodes(graph_def)
         for node in self.nodes:
             node.set_inputs(())
@@ -392,6 +402,8 @@ class Graph:
     def _note_edit(self) -> None:
         if self.frozen:
             raise RuntimeError(f"{self} is frozen")
+        if self._function:
+            self._function.owner._note_edit()
         self._version += 1
 
     def _check_free(self, name: str) -> None:
@@ -486,26 +498,3 @@ def saved_model_to_graph(
         meta.meta_info_def.stripped_op_list,
         meta.asset_file_def,
     )
-
-
-def _visit(
-    visitor: Any,
-    first: Iterable[Node],
-    neighbours: Callable[[Node], list[Node]],
-    visited_nodes: set[Node] | None = None,
-    iterate_functions: bool = False,
-    escape_functions: bool = False,
-    max_depth: int | None = None,
-) -> bool:
-    refuse(iterate_functions=iterate_functions, escape_functions=escape_functions)
-    visited = set() if visited_nodes is None else visited_nodes
-    pending = deque((node, 0) for node in first)
-    while pending:
-        node, depth = pending.popleft()
-        if node in visited or (max_depth is not None and depth > max_depth):
-            continue
-        if getattr(visitor, "visit_node", visitor)(node):
-            return True
-        visited.add(node)
-        pending.extend((neighbour, depth + 1) for neighbour in neighbours(node))
-    return False

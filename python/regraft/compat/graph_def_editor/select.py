@@ -82,9 +82,17 @@ def filter_ops_by_optype(ops: Any, op_types: Any) -> list[Node]:
     return filter_ops(ops, lambda node: node.op_type in wanted)
 
 
+def _get_input_ts(ops: Any) -> list[Tensor]:
+    return unique(tensor for node in make_list_of_op(ops) for tensor in node.inputs)
+
+
+def _get_output_ts(ops: Any) -> list[Tensor]:
+    return [tensor for node in make_list_of_op(ops) for tensor in node.outputs]
+
+
 def filter_ts(ops: Any, positive_filter: Test | bool) -> list[Tensor]:
     nodes = make_list_of_op(ops)
-    tensors = unique([t for node in nodes for t in node.inputs] + [t for node in nodes for t in node.outputs])
+    tensors = unique(_get_input_ts(nodes) + _get_output_ts(nodes))
     return [tensor for tensor in tensors if positive_filter is True or _holds(positive_filter, tensor)]
 
 

@@ -1,6 +1,6 @@
 """Making nodes, and making lists of whatever a caller passes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ __all__ = [
     "get_generating_ops",
     "get_tensors",
     "make_const",
+    "make_identity",
     "make_list_of_op",
     "make_list_of_t",
     "make_placeholder",
@@ -51,6 +52,28 @@ class ControlOutputs:
         return self.get_all().get(op, [])
 
 
+class ListView(Sequence[T]):
+    """A list that can be read, but not changed."""
+
+    def __init__(self, list_: list[T]) -> None:
+        if not isinstance(list_, list):
+            raise wrong_kind(list_, "a list")
+        self._list = list_
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._list[index]
+
+    def __len__(self) -> int:
+        return len(self._list)
+
+    def __add__(self, other: Iterable[T]) -> list[T]:
+        return [*self._list, *other]
+
+
+def is_iterable(obj: Any) -> bool:
+    return isinstance(obj, Iterable) and not isinstance(obj, tf.Tensor | tf.Variable)
+
+
 def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
@@ -64,6 +87,24 @@ def listed(things: Any) -> list[Any]:
 def check_one_graph(members: list[Any]) -> None:
     if members:
         members[0].graph._check_members(members, (Node, Tensor))
+
+
+def check_graphs(*args: Any) -> None:
+    """Raises unless all the nodes, tensors and views belong to one graph."""
+    get_unique_graph(args, check_types=(object,), none_if_empty=True)
+
+
+def get_unique_graph(tops: Any, check_types: Iterable[type] | None = None, none_if_empty: bool = False) -> Graph | None:
+    if isinstance(tops, Graph):
+        return tops
+    members = listed(tops)
+    for member in members:
+        if not isinstance(member, tuple(check_types or (Node, Tensor))):
+            raise wrong_kind(member, "a gde.Node or Tensor")
+    graphs: list[Graph] = unique(member.graph for member in members if member.graph is not None)
+    if len(graphs) > 1 or not (graphs or none_if_empty):
+        raise InvalidError(f"expected the members of one graph, got those of {len(graphs)}")
+    return graphs[0] if graphs else None
 
 
 def _make_list(things: Any, kind: type[T], other: type, ignore_other: bool) -> list[T]:
@@ -121,6 +162,15 @@ def make_placeholder(g: Graph, name: str, dtype: Any, shape: Any, uniquify_name:
     return node
 
 
+def make_identity(g: Graph, name: str, input: Tensor, uniquify_name: bool = False) -> Node:
+    g._check_members([input], Tensor)
+    node = g.add_node(name, "Identity", uniquify_name)
+    node.add_attr("T", input.dtype.base_dtype)
+    node.set_inputs([input])
+    node.set_outputs_from_pairs([(input.dtype.base_dtype, input.shape)])
+    return node
+
+
 def make_simple_binary_op(
     g: Graph, name: str, op_name: str, input_1: Tensor, input_2: Tensor, dtype: Any = None, uniquify_name: bool = False
 ) -> Node:
@@ -140,16 +190,33 @@ def with_slash(scope: str | None) -> str:
     return scope.rstrip("/") + "/" if scope else ""
 
 
-def make_placeholder_from_tensor(g: Graph, t: Tensor, scope: str | None = None, prefix: str = "geph") -> Node:
-    folder, _, base = t.node.name.rpartition("/")
+scope_finalize = with_slash
+
+
+def scope_dirname(scope: str) -> str:
+    return with_slash(scope.rpartition("/")[0])
+
+
+def scope_basename(scope: str) -> str:
+    return scope.rpartition("/")[2]
+
+
+def placeholder_name(t: Tensor | None = None, scope: str | None = None, prefix: str = "geph") -> str:
+    if t is None:
+        return with_slash(scope) + prefix
+    base = scope_basename(t.node.name)
     name = base if base.startswith(f"{prefix}__") else f"{prefix}__{base}_{t.value_index}"
-    return make_placeholder(g, with_slash(folder if scope is None else scope) + name, t.dtype, t.shape, True)
+    return (scope_dirname(t.node.name) if scope is None else with_slash(scope)) + name
+
+
+def make_placeholder_from_tensor(g: Graph, t: Tensor, scope: str | None = None, prefix: str = "geph") -> Node:
+    return make_placeholder(g, placeholder_name(t, scope, prefix), t.dtype, t.shape, True)
 
 
 def make_placeholder_from_dtype_and_shape(
     g: Graph, dtype: Any, shape: Any = None, scope: str | None = None, prefix: str = "geph"
 ) -> Node:
-    return make_placeholder(g, with_slash(scope) + prefix, dtype, shape, True)
+    return make_placeholder(g, placeholder_name(None, scope, prefix), dtype, shape, True)
 
 
 ph = make_placeholder_from_dtype_and_shape
