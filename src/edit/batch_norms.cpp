@@ -458,6 +458,7 @@ int64_t fold_scales_and_shifts(ir::Graph& graph) { return BatchNormFolder(graph,
 int64_t Graph::fold_batch_norms(FoldInto into) {
   check_editable(*graph_);
   open_calls(*graph_);
+  const BulkEdit bulk(*graph_);
   int64_t count = 0;
   for_each_graph(*graph_, [&](ir::Graph& graph) { count += BatchNormFolder(graph, false).run(into); });
   return count;

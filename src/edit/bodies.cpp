@@ -57,7 +57,7 @@ bool drop_unread_operands(ir::Node& owner) {
     --owner.captures;
   }
   if (owner.captures == captures) return false;
-  for (size_t k = 0; k < drafts.size(); ++k) owner.regions[k].graph = frozen(*drafts[k]);
+  owner.regions = frozen(*drafts_around(*drafts[0]));
   owner.graph().note_edit();
   return true;
 }

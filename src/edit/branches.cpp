@@ -178,6 +178,7 @@ int64_t fold_constant_branches(ir::Graph& graph) {
 int64_t Graph::fold_branches() {
   check_editable(*graph_);
   open_calls(*graph_, [](const ir::Node& call) { return holds_inside(call, is_branch); });
+  const BulkEdit bulk(*graph_);
   int64_t count = 0;
   for_each_graph(*graph_, [&](ir::Graph& graph) { count += fold_constant_branches(graph); });
   return count;

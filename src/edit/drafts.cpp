@@ -1,6 +1,8 @@
 #include "edit/drafts.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "edit/kinds.h"
 #include "edit/partial_inference.h"
@@ -120,12 +122,35 @@ Tensor visible_from(ir::Graph& home, Tensor tensor) {
   return tensor;
 }
 
-std::shared_ptr<ir::Graph> frozen(const ir::Graph& draft) {
-  auto region = std::make_shared<ir::Graph>();
-  for (const auto& [original, copy] : ir::copy_body(draft, *region, bound_parameters(draft).size()))
-    copy->set_facts(original->facts());
-  region->note_edit();
-  return region;
+std::vector<ir::Region> frozen(const Drafts& drafts) {
+  std::vector<ir::Region> regions = drafts.owner->regions;
+  for (size_t k = 0; k < regions.size(); ++k) {
+    const ir::Graph& draft = *drafts.builders[k]->region();
+    regions[k].graph = std::make_shared<ir::Graph>();
+    for (const auto& [original, copy] : ir::copy_body(draft, *regions[k].graph, bound_parameters(draft).size()))
+      copy->set_facts(original->facts());
+    regions[k].graph->note_edit();
+  }
+  return regions;
+}
+
+BulkEdit::BulkEdit(ir::Graph& root) : root_(root), is_outermost_(table_of(root) && !table_of(root)->outdated) {
+  if (is_outermost_) table_of(root)->outdated.emplace();
+}
+
+BulkEdit::~BulkEdit() {
+  if (!is_outermost_) return;
+  const std::unordered_set<Drafts*> outdated = *std::exchange(table_of(root_)->outdated, std::nullopt);
+  std::multimap<int, Drafts*, std::greater<>> by_depth;
+  for (Drafts* drafts : outdated) {
+    int depth = 0;
+    for (const Drafts* outer = drafts; outer; outer = drafts_around(outer->owner->graph())) ++depth;
+    if (is_attached(*drafts)) by_depth.emplace(depth, drafts);
+  }
+  for (const auto& [depth, drafts] : by_depth) drafts->owner->regions = frozen(*drafts);
+  if (outdated.empty()) return;
+  root_.note_edit();
+  root_.invalidate_facts();
 }
 
 void retype(Drafts& drafts) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "ir/emit.h"
@@ -25,6 +27,22 @@ struct Drafts {
 struct DraftTable {
   std::unordered_map<const ir::Node*, std::shared_ptr<Drafts>> by_owner;
   std::unordered_map<const ir::Graph*, std::shared_ptr<Drafts>> by_draft;
+  /// While a BulkEdit lasts: those that have changed, or lie around such.
+  std::optional<std::unordered_set<Drafts*>> outdated;
+};
+
+/// For a pass over many bodies that keeps all their types. While it lasts, the graphs around an edited draft are
+/// neither checked nor copied, which would take time in the square of their size.
+class BulkEdit {
+ public:
+  explicit BulkEdit(ir::Graph& root);
+  BulkEdit(const BulkEdit&) = delete;
+  BulkEdit& operator=(const BulkEdit&) = delete;
+  ~BulkEdit();
+
+ private:
+  ir::Graph& root_;
+  bool is_outermost_;
 };
 
 /// Null for a graph that is no user's.
@@ -64,8 +82,8 @@ auto build_in(ir::Graph& home, const Build& build) {
   return build();
 }
 
-/// A region with what the draft holds now, marked as edited.
-std::shared_ptr<ir::Graph> frozen(const ir::Graph& draft);
+/// Regions with what the drafts hold now, marked as edited.
+std::vector<ir::Region> frozen(const Drafts& drafts);
 
 void retype(Drafts& drafts);
 /// Brings the types in the drafts of this graph's nodes up to date.

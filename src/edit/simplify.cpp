@@ -405,7 +405,11 @@ int64_t simplify_unchecked(Graph& graph) {
   open_calls(root);
   inline_opened_calls(root);
   const int64_t before = count_nodes(root);
-  for_each_graph(root, simplify_one);
+  {
+    const BulkEdit bulk(root);
+    for_each_graph(root, simplify_one);
+  }
+  const BulkEdit bulk(root);
   drop_unread_captures(root);
   return before - count_nodes(root);
 }

@@ -125,14 +125,17 @@ void bind_captures(const Drafts& drafts, ir::Graph& draft, Transaction& edit, co
 
 /// The last step of a transaction on a draft: gives its node the new regions, and checks the graphs around it.
 void hand_to_owner(ir::Graph& draft, Transaction& edit, const std::string& context) {
-  const Drafts& drafts = *drafts_around(draft);
+  Drafts& drafts = *drafts_around(draft);
   ir::Node& owner = *drafts.owner;
   owner.graph().refresh_facts();
+  const size_t operands = owner.inputs().size();
   bind_captures(drafts, draft, edit, context);
-  std::vector<ir::Region> regions = owner.regions;
-  for (size_t k = 0; k < regions.size(); ++k) regions[k].graph = frozen(*drafts.builders[k]->region());
+  if (auto& outdated = table_of(draft)->outdated; outdated && owner.inputs().size() == operands) {
+    for (Drafts* each = &drafts; each; each = drafts_around(each->owner->graph())) outdated->insert(each);
+    return;
+  }
   Transaction outer(owner.graph());
-  outer.set_regions(owner, std::move(regions));
+  outer.set_regions(owner, frozen(drafts));
   outer.commit(context);
 }
 
