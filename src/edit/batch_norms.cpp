@@ -219,8 +219,10 @@ std::optional<LinearLayer> as_product(const ir::Node& node, const Variables& ass
 class BatchNormFolder {
  public:
   /// With `takes_any`, a shift or a single factor is folded too if that saves a node.
-  BatchNormFolder(ir::Graph& home, bool takes_any)
-      : graph_(home.root().shared_from_this()), home_(home), edit_(home), takes_any_(takes_any) {}
+  BatchNormFolder(ir::Graph& home, const Variables& assigned, bool takes_any)
+      : graph_(home.root().shared_from_this()), home_(home), edit_(home), takes_any_(takes_any), assigned_(assigned) {
+    for (const ir::Node* node : ir::nodes_behind(home.outputs)) needed_.insert(node);
+  }
 
   int64_t run(FoldInto into) {
     int64_t count = 0;
@@ -310,53 +312,58 @@ class BatchNormFolder {
     return std::ranges::none_of(sources, is_shared);
   }
 
-  /// A product that gives some of the channels of a tensor.
+  /// A product that gives some of the channels of a tensor, or some of their pixels.
   struct Share {
     ir::Node* node;
     int out_axis;
+    int64_t first_channel;
     int64_t channels;
   };
 
   /// Lists the products whose results are only joined and moved about on their way to this tensor, if there is no more
   /// to it.
-  bool find_shares(Tensor tensor, int axis, std::vector<Share>& shares) const {
+  bool find_shares(Tensor tensor, int axis, int64_t first_channel, std::vector<Share>& shares) const {
     ir::Node& node = tensor->producer();
     if (!sole_reader(tensor) || !tensor.has_rank() || !tensor->type().dim(axis).is_static()) return false;
     if (const std::optional<LinearLayer> product = as_product(node, assigned_)) {
       const Tensor bias = node.inputs().size() > 2 ? node.input(2) : Tensor();
       const int64_t channels = tensor->type().dim(axis).size();
-      shares.push_back({&node, product->out_axis, channels});
+      shares.push_back({&node, product->out_axis, first_channel, channels});
       return product->channel_axis == axis &&
              (!bias || (bias.shape() == Dims{channels} && !fixed_sources(bias, assigned_).empty()));
     }
     const EditRules* rules = EditRules::of(node);
     if (rules && rules->moves_pixels(node))
-      return axis == tensor.rank() - 1 && find_shares(node.input(0), axis, shares);
-    const std::optional<int64_t> joined = rules ? rules->concatenation_axis(node) : std::nullopt;
-    return joined && (*joined == axis || *joined == axis - tensor.rank()) &&
-           std::ranges::all_of(node.inputs(),
-                               [&](Tensor x) { return !is_float(x.dtype()) || find_shares(x, axis, shares); });
+      return axis == tensor.rank() - 1 && find_shares(node.input(0), axis, first_channel, shares);
+    const std::optional<int64_t> joined = rules && !tensor->failure ? rules->concatenation_axis(node) : std::nullopt;
+    if (!joined) return false;
+    for (const Tensor part : node.inputs()) {
+      if (!is_float(part.dtype())) continue;
+      if (!find_shares(part, axis, first_channel, shares)) return false;
+      if (wrap_axis(*joined, tensor.rank()) == axis) first_channel += part->type().dim(axis).size();
+    }
+    return true;
   }
 
   /// For a concatenation of products, or the end of a dilated convolution that is spelt out. The shift stays after it.
   bool fold_across(const ir::Node& node) {
     const EditRules* rules = EditRules::of(node);
     if (!rules || node.output_count() != 1 || !node.output().has_rank() || node.output().rank() < 2) return false;
-    const std::optional<int64_t> joined = rules->moves_pixels(node) ? -1 : rules->concatenation_axis(node);
-    if (!joined || node.output()->failure) return false;
-    const int axis = wrap_axis(*joined, node.output().rank());
+    return (rules->moves_pixels(node) || rules->concatenation_axis(node)) &&
+           (fold_across(node, 1) || fold_across(node, node.output().rank() - 1));
+  }
+
+  bool fold_across(const ir::Node& node, int axis) {
     const std::optional<ChannelAffine> run = ChannelAffine::after(node.output(), axis, assigned_);
     std::vector<Share> shares;
-    if (!run || !run->scales_channels() || !find_shares(node.output(), axis, shares)) return false;
-
+    if (!run || !run->scales_channels() || !find_shares(node.output(), axis, 0, shares)) return false;
+    if (takes_any_ && run->nodes().size() == 1 && !as_batch_norm(*run->nodes()[0])) return false;
     if (takes_any_ &&
         !std::ranges::all_of(shares, [&](const Share& each) { return has_own_weights(*each.node, *run); }))
       return false;
 
-    auto first = run->scale().begin();
-    for (const auto& [product, out_axis, channels] : shares) {
-      const Values scale(first, first + channels);
-      first += channels;
+    for (const auto& [product, out_axis, first, channels] : shares) {
+      const Values scale(run->scale().begin() + first, run->scale().begin() + first + channels);
       for (size_t i = 1; i < product->inputs().size() && product->input(i); ++i) {
         const Tensor scaled = scaled_weights(*product, i == 1 ? out_axis : 0, scale, i);
         std::ranges::copy(fixed_sources(product->input(i)), std::back_inserter(leftovers_));
@@ -443,24 +450,26 @@ class BatchNormFolder {
   ir::Graph& home_;
   Transaction edit_;
   bool takes_any_;
-  /// A saver's assignments are no part of a run.
-  ir::Nodes behind_outputs_ = ir::nodes_behind(graph_->outputs);
-  Variables assigned_ = assigned_by(behind_outputs_);
-  NodeSet needed_ = owner_of(home_) ? NodeSet() : NodeSet(behind_outputs_.begin(), behind_outputs_.end());
+  const Variables& assigned_;
+  NodeSet needed_;
   ir::Nodes leftovers_;
   std::vector<PendingName> pending_names_;
 };
 
 }  // namespace
 
-int64_t fold_scales_and_shifts(ir::Graph& graph) { return BatchNormFolder(graph, true).run(FoldInto::previous); }
+int64_t fold_scales_and_shifts(ir::Graph& graph, const Variables& assigned) {
+  return BatchNormFolder(graph, assigned, true).run(FoldInto::previous);
+}
 
 int64_t Graph::fold_batch_norms(FoldInto into) {
   check_editable(*graph_);
   open_calls(*graph_);
+  // A saver's assignments are no part of a run.
+  const Variables assigned = assigned_by(ir::nodes_behind(graph_->outputs));
   const BulkEdit bulk(*graph_);
   int64_t count = 0;
-  for_each_graph(*graph_, [&](ir::Graph& graph) { count += BatchNormFolder(graph, false).run(into); });
+  for_each_graph(*graph_, [&](ir::Graph& graph) { count += BatchNormFolder(graph, assigned, false).run(into); });
   return count;
 }
 

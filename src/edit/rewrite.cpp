@@ -3,6 +3,7 @@
 // A function of tensors can only be built once its operands have types, and those are what is being looked for. So it
 // is built on made-up types to propose operands, and again on the types of each proposal to confirm that.
 #include <algorithm>
+#include <list>
 #include <map>
 #include <set>
 
@@ -127,20 +128,23 @@ class Rewriter {
   Rewriter(ir::Graph& graph, Patterns& patterns, const TensorFunction& replacement)
       : graph_(graph), patterns_(patterns), replacement_(replacement), edit_(graph) {}
 
+  /// Builds the replacements, and returns how many.
   int64_t run() {
     for (const ir::Node* node : view_.add_all()) {
       for (const ir::Node* part : view_.parts_of(*node)) {
         if (std::ranges::any_of(part->outputs(), [&](Tensor root) { return rewrite_at(root, *node); })) break;
       }
     }
-    if (count_ == 0) return 0;
+    return count_;
+  }
+
+  void commit() {
     edit_.commit("cannot rewrite the graph");
     std::ranges::copy(graph_.nodes(first_new_), std::back_inserter(leftovers_));
     std::erase_if(leftovers_,
                   [](const ir::Node* node) { return node->role == ir::Role::input || changes_state(*node); });
     remove_unused(graph_, leftovers_);
     hand_on_names();
-    return count_;
   }
 
  private:
@@ -310,9 +314,16 @@ int64_t Graph::rewrite(const TensorFunction& pattern, const TensorFunction& repl
   // The bodies that a replacement brings along are not searched.
   std::vector<ir::Graph*> graphs;
   for_each_graph(*graph_, [&](ir::Graph& graph) { graphs.push_back(&graph); });
+  const BulkEdit bulk(*graph_);
+  // None is committed before all are built, since the replacement may throw.
+  std::list<Rewriter> rewriters;
   int64_t count = 0;
-  for (auto graph = graphs.rbegin(); graph != graphs.rend(); ++graph)
-    count += Rewriter(**graph, patterns, replacement).run();
+  for (auto graph = graphs.rbegin(); graph != graphs.rend(); ++graph) {
+    const int64_t own = rewriters.emplace_back(**graph, patterns, replacement).run();
+    if (own == 0) rewriters.pop_back();
+    count += own;
+  }
+  for (Rewriter& rewriter : rewriters) rewriter.commit();
   return count;
 }
 

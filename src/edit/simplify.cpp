@@ -371,14 +371,14 @@ int64_t count_nodes(ir::Graph& root) {
   return count;
 }
 
-void simplify_one(ir::Graph& graph) {
+void simplify_one(ir::Graph& graph, const std::unordered_set<Tensor>& assigned) {
   // A round is only needed for what the one before it has made constant.
   constexpr int kMostRounds = 16;
   for (int round = 0; round < kMostRounds; ++round) {
     if (remove_unneeded(graph, ends_of(graph))) publish(graph);
     bool has_changed = fold_constant_branches(graph) > 0;
     has_changed |= Sweep(graph).run();
-    has_changed |= fold_scales_and_shifts(graph) > 0;
+    has_changed |= fold_scales_and_shifts(graph, assigned) > 0;
     if (!has_changed) break;
   }
 }
@@ -407,7 +407,8 @@ int64_t simplify_unchecked(Graph& graph) {
   const int64_t before = count_nodes(root);
   {
     const BulkEdit bulk(root);
-    for_each_graph(root, simplify_one);
+    const std::unordered_set<Tensor> assigned = assigned_by(ir::nodes_behind(root.outputs));
+    for_each_graph(root, [&](ir::Graph& each) { simplify_one(each, assigned); });
   }
   const BulkEdit bulk(root);
   drop_unread_captures(root);

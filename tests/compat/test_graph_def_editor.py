@@ -340,10 +340,8 @@ def test_a_function_is_edited_and_visited(source):
 
 def test_batch_norms_are_folded_across_concatenations_and_dilations(source, rng):
     x = tf.constant(normal(rng, 1, 6, 6, 2))
-    parts = [
-        tf.nn.atrous_conv2d(x, normal(rng, 3, 3, 2, 2), 2, "SAME"),
-        tf.nn.conv2d(x, normal(rng, 1, 1, 2, 1), 1, "SAME"),
-    ]
+    halves = [tf.nn.conv2d(half, normal(rng, 1, 1, 2, 1), 1, "SAME") for half in tf.split(x, 2, 1)]
+    parts = [tf.nn.atrous_conv2d(x, normal(rng, 3, 3, 2, 2), 2, "SAME"), tf.concat(halves, 1)]
     statistics = [abs(normal(rng, 3)) for _ in range(4)]
     tf.identity(v1.nn.fused_batch_norm(tf.concat(parts, -1), *statistics, is_training=False)[0], "y")
     g = gde.Graph(source)

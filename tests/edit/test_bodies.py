@@ -244,3 +244,12 @@ def test_a_branch_of_tensorflow_1_is_edited_and_saved(tmp_path):
     graph.save(tmp_path / "m.pb")
     assert_close(run_in_tensorflow(tmp_path / "m.pb", ["y"], x=X)[0], X * 3)
     assert_close(run_in_tensorflow(tmp_path / "m.pb", ["y"], x=-abs(X))[0], graph.run("y", {"x": -abs(X)}))
+
+
+def test_a_replacement_that_raises_leaves_every_body_as_it_was():
+    graph, factors = rg.load(parse(NEST.replace("Relu", "Tanh"))), [2.0]
+    before = graph.to_bytes("onnx")
+    with pytest.raises(IndexError):
+        graph.rewrite(lambda x: rg.ops.tanh(x), lambda x: x * factors.pop())
+    assert graph.to_bytes("onnx") == before
+    assert (len(graph.select("Tanh")), graph.select("multiply")) == (2, [])
