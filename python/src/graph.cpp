@@ -153,12 +153,16 @@ nb::object run(Self graph, As<"Fetches"> fetches, FeedDict feeds, ByteCount budg
   const Tree tree(fetches);
   const std::vector<Fetch> wanted = to_fetches(graph, tree, fetches);
   Tensors inputs;
-  Arguments arguments;
+  std::vector<nb::object> values;
   for (const auto& [key, value] : items_of(feeds, "feeds")) {
     inputs.push_back(to_fed(graph, key));
-    arguments.add(value, inputs.back());
+    values.push_back(nb::borrow(value));
   }
-  return arguments.call(graph.cached(wanted, inputs, options), tree);
+  // First, as it says what to feed in place of strings.
+  const Function function = graph.cached(wanted, inputs, options);
+  Arguments arguments;
+  for (size_t i = 0; i < inputs.size(); ++i) arguments.add(values[i], inputs[i]);
+  return arguments.call(function, tree);
 }
 
 struct Compiled {

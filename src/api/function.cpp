@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/engine.h"
+#include "api/strings.h"
 #include "api/training.h"
 #include "autodiff/vmap.h"
 #include "backends/cpu/backend.h"
@@ -116,6 +117,7 @@ CompiledFunction::CompiledFunction(const ir::Graph& graph, const std::vector<Fet
       ir::check_member(graph, *targets.emplace_back(std::get<Node>(fetch).operator->()));
     }
   }
+  if (const auto advice = advice_on_strings(graph, results, inputs)) unsupported("{}", *advice);
   const RunSnapshot run = snapshot_run(graph, inputs, results, targets, options.training, options.keep);
   snapshot_ = run.graph;
   training_ = run.training;

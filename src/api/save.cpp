@@ -1,7 +1,9 @@
 #include "api/formats.h"
+#include "api/strings.h"
 #include "api/training.h"
 #include "edit/calls.h"
 #include "regraft/message.h"
+#include "regraft/named.h"
 
 namespace regraft {
 namespace {
@@ -60,6 +62,12 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
   } catch (const Error& error) {
     // An error about a file names it already.
     if (error.kind() == Error::Kind::file || error.kind() == Error::Kind::missing_file) throw;
+    const Tensors outputs = values_of(options.outputs.value_or(graph_->outputs));
+    if (const auto advice =
+            error.kind() == Error::Kind::unsupported
+                ? advice_on_strings(*graph_, outputs, values_of(options.inputs.value_or(NamedTensors())))
+                : std::nullopt)
+      unsupported("cannot save {}: {}", destination.path, *advice);
     throw error.within("cannot save " + destination.path);
   }
 }

@@ -40,8 +40,11 @@ Tensors OnnxDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer&
 std::optional<std::string> OnnxDialect::obstacle(const ir::Node& node) const {
   const Record& record = *record_of(node);
   if (!record.obstacle.empty()) return record.obstacle;
-  if (node.role != ir::Role::computed || record.is_call || find_lowering(node)) return std::nullopt;
-  if (find_registered(node, record.domain)) return std::nullopt;
+  if (node.role != ir::Role::computed || record.is_call || find_registered(node, record.domain)) return std::nullopt;
+  for (const char* strings : {"cats_strings", "keys_strings", "values_strings"}) {
+    if (node.attrs.contains(strings)) return "strings are not supported; feed its output, or fetch its input";
+  }
+  if (find_lowering(node)) return std::nullopt;
   const std::string domain = quote(record.domain.empty() ? "ai.onnx" : record.domain);
   if (record.opset == 0) return text("the model does not import an opset of this op's domain, {}", domain);
   return text("this op is not supported in opset {} of {}; feed or replace its outputs, or register it", record.opset,

@@ -46,19 +46,15 @@ Tensor imputer(const OnnxNode& n) {
   return where(std::isnan(missing_float) ? isnan(x) : equal(x, missing_float), values, x);
 }
 
-/// Null if the entries are strings.
 Array encoder_entries(const OnnxNode& n, const std::string& side) {
   if (n.has(side + "_tensor")) return n.attr<Array>(side + "_tensor");
   if (n.has(side + "_floats")) return Array(n.floats(side + "_floats")).cast(DType::float32);
-  return n.has(side + "_int64s") ? Array(n.integers(side + "_int64s")) : Array();
+  return Array(n.attr<Shape>(side + "_int64s"));
 }
-
-Tensor of_strings(const OnnxNode&) { unsupported("strings are not supported"); }
 
 Tensor label_encoder(const OnnxNode& n) {
   const Array keys = encoder_entries(n, "keys");
   const Array values = encoder_entries(n, "values");
-  if (!keys || !values) return of_strings(n);
   n.ignore("default_string");
   const Array defaults[] = {Array::scalar(n.attr("default_int64", -1)), Array::scalar(n.attr("default_float", -0.0f))};
   const Array fallback =
@@ -68,8 +64,7 @@ Tensor label_encoder(const OnnxNode& n) {
 }
 
 Tensor one_hot_encoder(const OnnxNode& n) {
-  const Array categories(n.integers("cats_int64s"));
-  if (categories.size() == 0) return of_strings(n);
+  const Array categories(n.attr<Shape>("cats_int64s"));
   const Tensor count = to_indices(n.graph(), categories.size());
   const Tensor places = look_up(as(n.input(0), DType::int64), categories, iota(count), -1);
   if (!n.flag("zeros", true)) require(places, all(places >= 0), "a value is not among the categories");

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ir/graph.h"
+
+// Strings are not computed on, but most models have them only at one end.
+namespace regraft {
+
+/// If one of `results` holds strings, or needs an input that does: a message that names the tensors which will do in
+/// their place. What lies before one of `feeds` is not needed.
+std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tensors& results, const Tensors& feeds);
+
+}  // namespace regraft
