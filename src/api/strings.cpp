@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "edit/calls.h"
 #include "ir/copy.h"
 #include "ir/order.h"
-#include "regraft/graph.h"
 #include "regraft/message.h"
 #include "regraft/named.h"
 
@@ -106,15 +106,15 @@ std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tenso
       (std::ranges::none_of(graph.inputs, takes_text) || inputs_of_text(graph, needed_for(results, feeds)).empty()))
     return {};
   // The tensors inside calls get the same names in a copy.
-  Graph copy;
+  const auto copy = std::make_shared<ir::Graph>(graph.evaluator());
   ir::TensorMap mapping;
-  ir::transplant(graph.nodes(), *copy.operator->(), mapping);
+  ir::transplant(graph.nodes(), *copy, mapping);
   for (const auto& [name, input] : graph.inputs) copy->inputs.emplace_back(name, mapping.at(input));
   for (const Tensors& tensors : {results, feeds}) {
     for (const Tensor tensor : tensors)
       copy->outputs.emplace_back(name_among(graph.outputs, tensor), mapping.at(tensor));
   }
-  copy.inline_calls();
+  inline_all_calls(*copy);
   copy->invalidate_facts();
   const Tensors ends = values_of(copy->outputs);
   const Tensors wanted(ends.begin(), ends.begin() + std::ssize(results));
@@ -128,7 +128,7 @@ std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tenso
                     : text("; fetch {} in its place (--fetch), which it is made from", quote_tensors(numbers)));
   }
   const ir::Nodes needed = needed_for(wanted, {ends.begin() + std::ssize(results), ends.end()});
-  const NamedTensors inputs = inputs_of_text(*copy.operator->(), needed);
+  const NamedTensors inputs = inputs_of_text(*copy, needed);
   if (inputs.empty()) return {};
   Tensors numbers;
   for (const auto& [name, input] : inputs) {

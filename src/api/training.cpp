@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "edit/calls.h"
 #include "edit/lowered.h"
 #include "formats/onnx/merged.h"
 #include "formats/onnx/training.h"
@@ -156,6 +157,7 @@ RunSnapshot snapshot_run(const ir::Graph& graph, const Tensors& feeds, const Ten
     std::ranges::copy_if(node->outputs(), std::inserter(wanted, wanted.end()),
                          [&](Tensor copy) { return std::ranges::count(kept, copy->source) > 0; });
   }
+  shed_strings(*snapshot);
   ir::close_calls(*snapshot, wanted);
   tf::use_saved_functions(graph, *snapshot, training);
   if (!training) {

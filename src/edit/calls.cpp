@@ -142,9 +142,25 @@ int64_t inline_all_calls(ir::Graph& graph) {
   return inline_opened_calls(graph);
 }
 
+void shed_strings(ir::Graph& snapshot) {
+  const auto gives_spare_strings = [](const ir::Node* node) {
+    const auto is_spare = [](Tensor x) { return x->declared.dtype == DType::string && x->users().empty(); };
+    return (ir::opened_call(*node) || can_open(*node)) && std::ranges::any_of(node->outputs(), is_spare);
+  };
+  if (std::ranges::none_of(snapshot.nodes(), gives_spare_strings)) return;
+  open_among(snapshot.nodes(), {});
+  inline_opened_calls(snapshot);
+  ir::remove_dead_nodes(snapshot);
+}
+
 std::shared_ptr<ir::Graph> copy_for_saving(const ir::Graph& graph, SaveOptions& options) {
+  const auto has_strings = [](const NamedTensors& outputs) {
+    return std::ranges::any_of(outputs, [](const auto& each) { return each.second->declared.dtype == DType::string; });
+  };
+  const bool sheds_strings = options.outputs && has_strings(graph.outputs) && !has_strings(*options.outputs);
   const ir::Nodes nodes = graph.nodes();
-  if (std::ranges::none_of(nodes, [](const ir::Node* node) { return ir::opened_call(*node); })) return nullptr;
+  if (!sheds_strings && std::ranges::none_of(nodes, [](const ir::Node* node) { return ir::opened_call(*node); }))
+    return nullptr;
   auto copy = std::make_shared<ir::Graph>(graph.evaluator());
   ir::TensorMap mapping;
   const ir::Nodes copies = ir::transplant(nodes, *copy, mapping);
@@ -166,7 +182,9 @@ std::shared_ptr<ir::Graph> copy_for_saving(const ir::Graph& graph, SaveOptions& 
   }
   const ir::Nodes behind = ir::ancestors(ends);
   const NodeSet needed(behind.begin(), behind.end());
-  if (!options.scope) ir::close_calls(*copy, wanted, copy->outputs.empty() && !options.outputs ? nullptr : &needed);
+  if (sheds_strings) open_among(behind, {});
+  if (!options.scope && !sheds_strings)
+    ir::close_calls(*copy, wanted, copy->outputs.empty() && !options.outputs ? nullptr : &needed);
 
   // A call sees to it that the graph's outputs wait for its effects, and so those of the options pass for such.
   const size_t own_outputs = copy->outputs.size();

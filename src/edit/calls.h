@@ -22,6 +22,9 @@ int64_t inline_opened_calls(ir::Graph& graph);
 /// The same for all calls, but for those that only change variables, as a saver's does.
 int64_t inline_all_calls(ir::Graph& graph);
 
+/// A call is lowered whole, so one that also gives strings which nothing reads is inlined in the snapshot of a run.
+void shed_strings(ir::Graph& snapshot);
+
 /// A copy with the same names and cells, in which each opened call is closed or else inlined. The options are made to
 /// refer to it. Null if no call is open.
 std::shared_ptr<ir::Graph> copy_for_saving(const ir::Graph& graph, SaveOptions& options);

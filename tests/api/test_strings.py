@@ -76,3 +76,19 @@ def test_both_ends_of_a_saved_model(kind, tmp_path):
     assert_close(graph.run(best, {fed: ids}), scores.argmax(1))
     graph.save(tmp_path / "model.onnx", inputs={"ids": graph[fed]}, outputs={"scores": graph["scores"]})
     assert_close(run_onnxruntime(onnx.load(tmp_path / "model.onnx"), {"ids": ids})[0], scores)
+
+
+def test_the_scores_of_a_signature_that_also_gives_names(tmp_path):
+    module = tf.Module()
+    module.names = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(np.int64([0, 1]), ["no", "yes"]), "")
+    module.classify = tf.function(
+        lambda x: {"scores": 2 * x, "name": module.names.lookup(tf.argmax(x, 1))},
+        input_signature=[tf.TensorSpec([None, 2], name="x")],
+    )
+    tf.saved_model.save(module, tmp_path / "model", module.classify)
+    graph = rg.load(tmp_path / "model")
+    assert_close(graph.run("scores", {"x": X}), 2 * X)
+    assert_close(graph.run(graph.gradients("scores", "x")[0], {"x": X}), 0 * X + 2)
+    graph = rg.load(tmp_path / "model")
+    graph.save(tmp_path / "model.onnx", outputs={"scores": graph["scores"]})
+    assert_close(run_onnxruntime(onnx.load(tmp_path / "model.onnx"), {"x": X})[0], 2 * X)
