@@ -1,6 +1,6 @@
 """Counts the nodes that `simplify` leaves in ONNX files, beside onnxslim. With --blocks, times both on a large model.
 
-Nodes inside subgraphs count too, and initializers do not.
+Nodes inside subgraphs count too, and initializers do not. `regraft simplify` is what checks the values.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def compare(paths: list[Path]) -> None:
     rows = []
     for path in paths:
         graph = rg.load(path)
-        graph.simplify()
+        graph.simplify(verify=False)
         models = onnx.load(path), onnxslim.slim(onnx.load(path)), onnx.load_from_string(graph.to_bytes("onnx"))
         rows.append([count_nodes(model.graph) for model in models])
         print("{:44} {:6} {:9} {:8}".format(f"{path.parent.name}/{path.name}"[-44:], *rows[-1]), flush=True)

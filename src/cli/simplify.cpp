@@ -19,7 +19,7 @@ std::map<std::string, int64_t> count_ops(const Graph& graph) {
   return counts;
 }
 
-void print_changes(const std::map<std::string, int64_t>& before, std::map<std::string, int64_t> after) {
+void print_changes(const std::map<std::string, int64_t>& before, const std::map<std::string, int64_t>& after) {
   std::map<std::string, std::pair<int64_t, int64_t>> both;
   for (const auto& [op, count] : before) both[op].first = count;
   for (const auto& [op, count] : after) both[op].second = count;

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "edit/drafts.h"
 #include "ir/lookup.h"
 #include "regraft/graph.h"
 #include "regraft/message.h"
@@ -58,9 +59,12 @@ int default_depth(const ir::Nodes& nodes) {
 class DotWriter {
  public:
   DotWriter(const ir::Graph& graph, const DotOptions& options) : graph_(graph) {
-    for (const Node node : options.highlight) {
-      ir::check_member(graph, *node.operator->());
-      highlighted_.insert(node.operator->());
+    for (const Node chosen : options.highlight) {
+      // A loop or a branch is drawn as one node.
+      const ir::Node* node = chosen.operator->();
+      while (owner_of(node->graph())) node = owner_of(node->graph());
+      ir::check_member(graph, *node);
+      highlighted_.insert(node);
     }
     ir::Nodes nodes = graph.nodes();
     std::erase_if(nodes, [&](const ir::Node* node) { return node->cell && !highlighted_.contains(node); });

@@ -162,7 +162,8 @@ void retype(Drafts& drafts) {
     const Tensors parameters = bound_parameters(draft);
     for (size_t i = 0; i < parameters.size(); ++i) {
       const Tensor operand = operand_for(parameters[i]);
-      const bool is_given = operand && (is_branch(owner) || std::ssize(parameters) - owner.captures <= ptrdiff_t(i));
+      const bool is_given =
+          operand && (is_branch(owner) || std::ssize(parameters) - owner.captures <= static_cast<ptrdiff_t>(i));
       Facts facts = is_given ? operand->facts() : i < carried.size() ? carried[i] : Facts{parameters[i]->declared};
       facts.type = facts_for(facts.type).type;
       parameters[i]->set_facts(facts);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <span>
 
 #include "ir/order.h"
@@ -97,10 +98,18 @@ Tensor respell(const ir::Node& node) {
   if (node.is(power_op) && is_float(node.output().dtype()) && node.input(0).rank() == node.output().rank())
     return respell_power(node.input(0), number_in(node.input(1)));
   if (is_relu6(node)) return node.input(0);
+  if (node.is(erfc_op)) return 1 + erf(-node.input(0));
   if (node.is(relu_op)) return maximum(node.input(0), 0);
   if (node.is(clip_op)) return minimum(maximum(node.input(0), node.input(1)), node.input(2));
   const bool is_formula = is_one_of(node, {&softplus_op, &gelu_op, &standardize_op, &mean_op});
   return is_formula ? decompose(node)[0] : Tensor();
+}
+
+/// The formula of the paper, where the op's own decomposition has taken x out of the sum.
+Tensor respell_as_published(const ir::Node& node) {
+  if (!node.is(gelu_op) || !node.params.as<Gelu>().approximate) return {};
+  const Tensor x = node.input(0);
+  return 0.5 * x * (1 + tanh(std::numbers::sqrt2 * std::numbers::inv_sqrtpi * (x + 0.044715 * x * x * x)));
 }
 
 /// A sum or a product of floats, taken apart.
@@ -248,10 +257,11 @@ class Matcher::Search {
     const ir::Node& wanted = part->producer();
     const bool has_terms = is_float(part.dtype()) && (Terms::is_sum(wanted) || Terms::is_product(wanted));
     if (has_terms ? match_terms(part, value, next) : match_operands(part, value, next)) return true;
-    const Tensor other_part = matcher_.respelt(part);
-    if (other_part && match(other_part, value, fit, next)) return true;
-    const Tensor other_value = has_terms && value->produced_by(power_op) ? Tensor() : matcher_.respelt(value);
-    return other_value && match(part, other_value, fit, next);
+    const auto matches_part = [&](Tensor other) { return match(other, value, fit, next); };
+    const auto matches_value = [&](Tensor other) { return match(part, other, fit, next); };
+    return std::ranges::any_of(matcher_.spellings_of(part), matches_part) ||
+           (!(has_terms && value->produced_by(power_op)) &&
+            std::ranges::any_of(matcher_.spellings_of(value), matches_value));
   }
 
   bool has_rank_of(Tensor part, Tensor value) const {
@@ -279,8 +289,8 @@ class Matcher::Search {
 
   /// The node whose operands a term can be split into.
   const ir::Node& splittable(Tensor value) {
-    const Tensor product = value->produced_by(power_op) ? matcher_.respelt(value) : Tensor();
-    return (product ? product : value)->producer();
+    const bool is_product = value->produced_by(power_op) && !matcher_.spellings_of(value).empty();
+    return (is_product ? matcher_.spellings_of(value)[0] : value)->producer();
   }
 
   bool match_terms(Tensor part, Tensor value, const Next& next) {
@@ -366,7 +376,7 @@ Transposed channels_first(Tensor value, const std::unordered_set<Tensor>& walls,
   if (node.def->kind != OpKind::elementwise || has_surrogate(node) || !value.has_rank()) return {};
   std::vector<Transposed> inner;
   for (const Tensor operand : node.inputs()) inner.push_back(channels_first(operand, walls, depth + 1));
-  const auto found = std::ranges::find_if(inner, [](const Transposed& each) { return bool(each.value); });
+  const auto found = std::ranges::find_if(inner, [](const Transposed& each) { return static_cast<bool>(each.value); });
   if (found == inner.end() || found->value.rank() != value.rank()) return {};
   Tensors operands;
   for (size_t i = 0; i < inner.size(); ++i) {
@@ -382,9 +392,14 @@ Transposed channels_first(Tensor value, const std::unordered_set<Tensor>& walls,
   return {emit(*node.def, operands, node.params), found->order};
 }
 
-Tensor Matcher::respelt(Tensor value) {
-  if (const auto found = spellings_.find(value); found != spellings_.end()) return found->second;
-  return spellings_[value] = value.has_rank() ? respell(value->producer()) : Tensor();
+const Tensors& Matcher::spellings_of(Tensor value) {
+  const ir::Node& node = value->producer();
+  const auto [entry, is_new] = spellings_.try_emplace(value);
+  if (is_new && value.has_rank() && std::ranges::all_of(node.inputs(), &Tensor::has_rank)) {
+    entry->second = {respell(node), respell_as_published(node)};
+    std::erase(entry->second, Tensor());
+  }
+  return entry->second;
 }
 
 }  // namespace regraft

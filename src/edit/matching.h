@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -50,10 +51,10 @@ class Matcher {
  private:
   class Search;
 
-  /// The same value in simpler ops, which are added to its graph. Null if there is no other spelling.
-  Tensor respelt(Tensor value);
+  /// The same value in simpler ops, which are added to its graph.
+  const Tensors& spellings_of(Tensor value);
 
-  ir::TensorMap spellings_;
+  std::unordered_map<Tensor, Tensors> spellings_;
 };
 
 }  // namespace regraft

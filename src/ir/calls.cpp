@@ -204,7 +204,7 @@ const Operation* opened_call(const Node& node) {
   return node.is(return_op) ? &node.params.as<Return>().opening->call : nullptr;
 }
 
-void open_with(Node& node, std::shared_ptr<const Graph> body, const Tensors& arguments) {
+void open_with(Node& node, const std::shared_ptr<const Graph>& body, const Tensors& arguments) {
   TensorMap mapping;
   for (size_t i = 0; i < body->parameters().size(); ++i)
     mapping[body->parameters()[i]] = i < arguments.size() ? arguments[i] : Tensor();

@@ -21,7 +21,7 @@ const Operation* opened_call(const Node& node);
 
 /// Copies `body` beside `node`, under its name, with `arguments` for its parameters, and makes the node return its
 /// results.
-void open_with(Node& node, std::shared_ptr<const Graph> body, const Tensors& arguments);
+void open_with(Node& node, const std::shared_ptr<const Graph>& body, const Tensors& arguments);
 
 /// Closes the calls that are unedited, and whose inner tensors only their own nodes read. `wanted` count as read. With
 /// `needed`, the core nodes that are not in it do not count, and lose such operands.

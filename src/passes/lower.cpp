@@ -129,7 +129,8 @@ std::shared_ptr<ir::Graph> snapshot_of_everything(const ir::Graph& graph) {
       if (outputs.empty()) targets.push_back(node);
     }
   }
-  std::ranges::copy_if(graph.results(), std::back_inserter(fetches), [](Tensor result) { return bool(result); });
+  std::ranges::copy_if(graph.results(), std::back_inserter(fetches),
+                       [](Tensor result) { return static_cast<bool>(result); });
   std::ranges::copy(graph.exit().control_inputs(), std::back_inserter(targets));
   return ir::snapshot(graph, feeds, fetches, targets);
 }

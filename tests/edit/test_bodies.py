@@ -92,6 +92,7 @@ def test_bodies_are_walked(model):
     assert graph["x"].node in rg.backward_walk(tanh)
     (branch,) = [node for node in graph.select() if any(tanh in body.nodes for body in graph.bodies(node))]
     assert [body.outputs[0].shape for body in graph.bodies(branch)] == [(2, 2), (2, 2)]
+    assert graph.to_dot(highlight=tanh) != graph.to_dot()
     with pytest.raises(rg.InvalidError, match="inside a loop or a branch"):
         graph.run(tanh.outputs[0], {"x": X})
 

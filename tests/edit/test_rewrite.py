@@ -38,6 +38,11 @@ SPELLINGS = [
     (lambda x: ops.gelu(x), ERF_GELU),
     (lambda x: ops.gelu(x), "d = Mul(inverse_root, x) e = Erf(d) s = Add(one, e) h = Mul(x, half) y = Mul(s, h)"),
     (lambda x: 0.5 * x * (1 + ops.erf(x / 2**0.5)), "y = Gelu(x)"),
+    (
+        lambda x: ops.gelu(x, approximate=True),
+        "p = Pow(x, three) c = Mul(cubic, p) a = Add(x, c) m = Mul(slope, a) t = Tanh(m) s = Add(one, t)"
+        " h = Mul(half, x) y = Mul(h, s)",
+    ),
     (lambda x, w, b: x @ w + b, "y = Gemm(x, w, b)"),
     (lambda x, w, b: x @ w + b, "y = Gemm<transB = 1>(x, w, b)"),
     (lambda x, w, b: x @ w + b, "p = MatMul(x, w) y = Add(b, p)"),
@@ -181,6 +186,14 @@ def test_the_parts_of_a_fused_layer_are_found(format, tmp_path):
     assert graph.rewrite(lambda x, w, b: x @ w + b, lambda x, w, b: -(x @ w + b)) == 1
     assert graph.rewrite(lambda x: x * ops.sigmoid(x), lambda x: x) == 1
     assert_close(graph.run("y", {"x": X}), np.maximum(-(X @ W + B), 0), 1e-5)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_tensorflows_gelu_is_found(approximate, tmp_path):
+    graph = graph_in("graphdef", tmp_path, lambda x: tf.nn.gelu(x, approximate))
+    assert graph.rewrite(lambda x: ops.gelu(x, approximate=not approximate), ops.exp) == 0
+    assert graph.rewrite(lambda x: ops.gelu(x, approximate=approximate), ops.exp) == 1
+    assert_close(graph.run("y", {"x": X}), np.exp(X))
 
 
 @pytest.mark.parametrize("format", ["graphdef", "tflite"])

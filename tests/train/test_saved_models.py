@@ -46,6 +46,14 @@ def test_penalties_and_constraints(training, tmp_path):
     assert_same_step(rg.load(tmp_path), model, training)
 
 
+def test_looking_into_the_call_changes_no_step(tmp_path):
+    model = regularised(lambda y: 0.05 * tf.reduce_sum(y**4))
+    model.save(tmp_path)
+    graph = rg.load(tmp_path)
+    assert len(graph.select("MatMul")) == 2
+    assert_same_step(graph, model)
+
+
 @pytest.mark.parametrize("form", ["own signature", "no traces", "in a module", "no signature"])
 def test_other_ways_to_save_keep_what_is_frozen_and_the_momentum(form, tmp_path):
     model = regularised()
