@@ -70,6 +70,14 @@ std::vector<std::string> missing_ops(const ir::Graph& snapshot) {
   return ops;
 }
 
+/// The start of a message about the model as a whole.
+std::string file_of(const ir::Graph& graph) {
+  for (const ir::Node* node : graph.nodes()) {
+    if (node->dialect) return node->dialect->file() + ": ";
+  }
+  return {};
+}
+
 bool has_vmap(const ir::Graph& snapshot) {
   return std::ranges::any_of(snapshot.nodes(), [](const ir::Node* outer) {
     return ir::holds_within(*outer, [](const ir::Node& node) { return node.is(ops::vmap_op); });
@@ -117,7 +125,7 @@ CompiledFunction::CompiledFunction(const ir::Graph& graph, const std::vector<Fet
       ir::check_member(graph, *targets.emplace_back(std::get<Node>(fetch).operator->()));
     }
   }
-  if (const auto advice = advice_on_strings(graph, results, inputs)) unsupported("{}", *advice);
+  if (const auto advice = advice_on_strings(graph, results, inputs)) unsupported("{}{}", file_of(graph), *advice);
   const RunSnapshot run = snapshot_run(graph, inputs, results, targets, options.training, options.keep);
   snapshot_ = run.graph;
   training_ = run.training;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "api/strings.h"
 #include "ir/order.h"
 #include "passes/cases.h"
 #include "regraft/graph.h"
@@ -38,7 +39,11 @@ class ObstacleSurvey : public CaseLowering {
   void survey(ir::Node& node, ir::TensorMap& mapping) {
     refusal_.reset();
     const auto is_there = [&](Tensor input) { return !input || mapping[input]; };
-    const bool is_lowered = std::ranges::all_of(node.inputs(), is_there) && try_lowering(node, mapping);
+    // Each input without a rank multiplies the cases to try.
+    const auto lacks_rank = [&](Tensor input) { return input && !mapping[input].has_rank(); };
+    const bool is_lowered = std::ranges::all_of(node.inputs(), is_there) &&
+                            (!node.regions.empty() || std::ranges::count_if(node.inputs(), lacks_rank) <= 2) &&
+                            try_lowering(node, mapping);
     if (is_lowered && !refusal_) return;
     const size_t known = found_.size();
     add_missing_ops(node, node, "");
@@ -130,8 +135,8 @@ std::vector<Obstacle> Graph::obstacles() const {
   std::vector<Obstacle> found = ObstacleSurvey(*graph_, scratch).run(*snapshot);
   for (const auto& [name, output] : graph_->outputs) {
     if (holds_strings(output->type()) && found.empty())
-      found.push_back(
-          {output.node(), "it gives strings, which no array can hold; fetch the numbers that they are made from"});
+      found.push_back({output.node(),
+                       advice_on_strings(*graph_, {output}, {}).value_or("it gives strings, which no array can hold")});
   }
   return found;
 }

@@ -52,7 +52,8 @@ class SplitTable {
     std::vector<double> entries;
     entries.reserve(4 * rows_.size());
     for (const auto& [threshold, feature, low, high] : rows_)
-      entries.insert(entries.end(), {threshold, double(feature), double(low), double(high)});
+      entries.insert(entries.end(),
+                     {threshold, static_cast<double>(feature), static_cast<double>(low), static_cast<double>(high)});
     return {entries, {std::ssize(rows_), 4}};
   }
 

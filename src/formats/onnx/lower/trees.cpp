@@ -14,7 +14,7 @@ using namespace ops;
 
 /// A list with an entry for each of `count` nodes or votes. One that is optional is zeros by default.
 Shape tree_column(const OnnxNode& n, const std::string& name, size_t count, bool is_optional = false) {
-  const Shape list = n.integers(name);
+  Shape list = n.integers(name);
   if (list.empty() && is_optional) return Shape(count);
   if (list.size() != count) fail("the attribute {} has {} entries, and not {}", quote(name), list.size(), count);
   return list;
