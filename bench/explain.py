@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from timing import peak_mib
 
 NETWORKS = ["ResNet-18", "ViT-B/16", "MiniLM"]
 
@@ -61,8 +61,7 @@ def measure(call: Callable[[], Any], result: Path) -> dict[str, float]:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return {"seconds": min(times), "peak": int(peak) / 1024}
+    return {"seconds": min(times), "peak": peak_mib()}
 
 
 def compare(name: str, folder: Path) -> None:

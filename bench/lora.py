@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from timing import wait_for_idle_threads
+from timing import peak_mib, wait_for_idle_threads
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-3
@@ -151,7 +151,7 @@ def take_step(batch: tuple[np.ndarray, np.ndarray]) -> tuple[float, float, float
     loss = own_step(*batch)
     seconds = time.perf_counter() - begin
     wait_for_idle_threads()
-    return loss, seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    return loss, seconds, peak_mib()
 
 
 def main() -> None:

@@ -2,12 +2,13 @@
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+from timing import peak_mib
 
 MIB = 1 << 20
 
@@ -47,8 +48,7 @@ def measure(gradients: Callable[[], list], facts: dict) -> dict:
         seconds = time.perf_counter() - start
         square = sum(float((result[:100] ** 2).sum()) for result in results)
         del results
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return facts | {"seconds": seconds, "peak": int(peak) / 1024, "square": square}
+    return facts | {"seconds": seconds, "peak": peak_mib(), "square": square}
 
 
 def draw(results: dict[str, dict], path: Path) -> None:

@@ -1,8 +1,10 @@
 """Times rivals in turns, so that a noisy machine treats them alike."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 
 def wait_for_idle_threads() -> None:
@@ -48,3 +50,8 @@ def time_in_turns(
 
 def in_ms(times: Mapping[str, float]) -> str:
     return ", ".join(f"{rival} {1000 * seconds:.1f} ms" for rival, seconds in times.items())
+
+
+def peak_mib() -> float:
+    """The most memory that this process has held. Unlike `getrusage`, this does not count its parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024

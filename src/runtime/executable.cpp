@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "array/memory_quota.h"
 #include "array/pool.h"
@@ -88,6 +89,14 @@ Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backen
   ir::Node* const suspension = suspension_of(*graph_);
   const ir::Nodes effects = exit.control_inputs();
   exit.clear_control_inputs();
+  std::unordered_set<const ir::Node*> resumed;
+  if (suspension) {
+    resumed.insert(suspension);
+    for (const ir::Node* node : ir::ancestors(effects)) {
+      if (std::ranges::any_of(node->inputs(), [&](Tensor input) { return resumed.contains(&input->producer()); }))
+        resumed.insert(node);
+    }
+  }
   std::unordered_map<const Cell*, const ir::Node*> assigner;
   for (ir::Node* effect : effects) {
     if (effect->is(ops::assign_op)) {
@@ -96,7 +105,7 @@ Executable::Executable(std::shared_ptr<ir::Graph> lowered, const Backend& backen
              first->second->describe(), effect->describe());
       }
       assigned_cells_.push_back(effect->cell);
-      if (suspension && std::ranges::count(ir::ancestors_of(effect->inputs()), suspension) > 0)
+      if (resumed.contains(&effect->input(0)->producer()))
         unsupported("{}: a variable cannot be assigned after a run has been suspended", effect->describe());
       (suspension ? *suspension : exit).add_input(effect->input(0));
     } else {
