@@ -286,3 +286,16 @@ def test_winograd_weights_are_packed_ahead_of_the_run(rng):
     x = rng.standard_normal((2, 64, 16, 16), "f")
     y = ops.conv(g.input("x", x.shape), g.variable("w", rng.standard_normal((64, 64, 3, 3), "f")), padding=1)
     assert "pack_weights" not in [op.op for op in g.compile(y).profile(x)]
+
+
+@pytest.mark.parametrize(("window", "stride", "groups"), [(1, 1, 1), (3, 1, 1), (3, 2, 1), (3, 1, 40)])
+def test_a_relu6_is_part_of_the_convolution(window, stride, groups, rng):
+    x, w = (rng.normal(size=shape).astype("float32") for shape in [(2, 40, 21, 23), (40, 40 // groups, window, window)])
+    x[0, 0, 5, 5] = np.nan
+    g = rg.Graph()
+    function = g.compile(ops.conv(g.input("x", x.shape), g.variable("w", w), stride, 0, 1, groups).clip(0, 6))
+    expected = torch.nn.functional.conv2d(
+        torch.tensor(x).double(), torch.tensor(w).double(), None, stride, 0, 1, groups
+    )
+    np.testing.assert_allclose(function(x), expected.clamp(0, 6), atol=2e-3)
+    assert "clip" not in {each.op for each in function.profile(x)}

@@ -143,6 +143,10 @@ bool extend_epilogue(ConvolutionProblem& problem, Tensors& operands, const ir::N
     return problem.method->has_epilogue && operand.shape() == node.output().shape();
   };
   if (node.is(ops::relu_op)) return epilogue.relu = problem.method->has_epilogue;
+  if (node.is(ops::clip_op) && side == 0 && number_in(node.input(1)) == 0 && number_in(node.input(2)) > 0) {
+    epilogue.ceiling = static_cast<float>(*number_in(node.input(2)));
+    return epilogue.relu = problem.method->has_epilogue;
+  }
   if (node.is(select_less_equal_op)) {
     operands.push_back(node.input(0));
     return epilogue.relu_mask =
@@ -173,7 +177,7 @@ constinit const OpDef tuned_conv_op{.name = "tuned_conv"};
 EpilogueArgs Epilogue::on(const Buffers& buffers) const {
   size_t operand = 2;
   const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
-  return {next_if(bias), next_if(addend), next_if(relu_mask), relu};
+  return {next_if(bias), next_if(addend), next_if(relu_mask), relu, ceiling};
 }
 
 void put_channels_last(ConvolutionProblem& problem) {

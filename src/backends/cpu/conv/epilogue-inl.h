@@ -22,9 +22,12 @@ HWY_INLINE void apply_epilogue_to_all(D d, const EpilogueArgs& epilogue, const F
   using V = hn::Vec<D>;
   if (const float* addend = epilogue.addend)
     for_each([=](V& results, int64_t at) HWY_ATTR { results = hn::Add(results, hn::LoadU(d, addend + at)); });
-  if (epilogue.relu)
-    for_each([=](V& results, int64_t)
-                 HWY_ATTR { results = hn::IfThenZeroElse(hn::Lt(results, hn::Zero(d)), results); });
+  if (epilogue.relu) {
+    for_each([d, ceiling = epilogue.ceiling](V& results, int64_t) HWY_ATTR {
+      results = hn::IfThenElse(hn::Gt(results, hn::Set(d, ceiling)), hn::Set(d, ceiling), results);
+      results = hn::IfThenZeroElse(hn::Lt(results, hn::Zero(d)), results);
+    });
+  }
   if (const float* mask = epilogue.relu_mask) {
     for_each([=](V& results, int64_t at)
                  HWY_ATTR { results = hn::IfThenZeroElse(hn::Le(hn::LoadU(d, mask + at), hn::Zero(d)), results); });

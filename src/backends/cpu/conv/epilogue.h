@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace regraft::cpu {
@@ -10,12 +11,13 @@ struct EpilogueArgs {
   const float* addend = nullptr;
   const float* relu_mask = nullptr;
   bool relu = false;
+  float ceiling = INFINITY;
 
   /// Whether there is more to it than the bias, which kernels add by themselves.
   bool is_needed() const { return addend || relu_mask || relu; }
 
   EpilogueArgs from(int64_t offset) const {
-    return {bias, addend ? addend + offset : nullptr, relu_mask ? relu_mask + offset : nullptr, relu};
+    return {bias, addend ? addend + offset : nullptr, relu_mask ? relu_mask + offset : nullptr, relu, ceiling};
   }
 };
 

@@ -13,6 +13,8 @@ struct Epilogue {
   bool bias = false;
   bool addend = false;
   bool relu = false;
+  /// Of the ReLU, as 6 is of a ReLU6.
+  float ceiling = INFINITY;
   /// Zeroes the result where the operand is not positive, as the derivative of a ReLU does.
   bool relu_mask = false;
 

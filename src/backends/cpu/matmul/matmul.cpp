@@ -106,6 +106,8 @@ struct OneDnnMatmul {
   /// costs nothing to call.
   static bool suits(const Problem& problem) {
     const MatmulShape& shape = problem.batch.shape;
+    // It reads what is to be added in a pass of its own, which only long sums make up for.
+    if (problem.start != Start::zeros && (shape.k <= 384 || shape.transpose_b)) return false;
     return problem.is_plain() && panel_width() > 16 && std::min({shape.m, shape.n, shape.k}) > 128;
   }
 
