@@ -1,4 +1,4 @@
-"""Times gradients beside PyTorch, and forward passes beside onnxruntime, after checking that the results agree."""
+"""Times gradients beside PyTorch, and forward passes beside onnxruntime and OpenVINO, if the results agree."""
 
 import argparse
 import copy
@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import openvino
 import torch
-from timing import in_ms, time_in_turns
+from timing import in_ms, take_turn, time_in_turns
 from workloads import Workload, build
 
 import regraft as rg
@@ -32,6 +33,21 @@ def torch_gradient(workload: Workload, seed: torch.Tensor, channels_last=False, 
     targets = [x.requires_grad_()] if workload.of_input else list(model.parameters())
     forward = torch.compile(model) if compiled else model
     return lambda: list(torch.autograd.grad(forward(x), targets, seed))
+
+
+def in_openvino(path: Path | str, x: np.ndarray) -> Callable[[], np.ndarray]:
+    """By default it would round to bfloat16 where the processor has that."""
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": rg.get_threads()}
+    request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
+    return lambda: request.infer({"x": x}, share_inputs=True, share_outputs=True)[0]
+
+
+def peak_rate() -> float:
+    """The FLOP/s of a large matmul at its best, which stands for the machine's peak."""
+    size, g = 2048, rg.Graph()
+    x, array = g.input("x", (size, size)), np.random.default_rng(0).random((size, size), np.float32)
+    square = g.compile(x @ x)
+    return 2 * size**3 / min(take_turn(lambda: square(array), 1))
 
 
 def measure(name: str, workload: Workload, seconds: float, compiled: bool) -> dict:
@@ -62,8 +78,14 @@ def measure(name: str, workload: Workload, seconds: float, compiled: bool) -> di
         check_agreement(f"{name}: the gradient of {rival}", rivals["regraft"](), rivals[rival]())
 
     forwards = {"regraft": lambda: forward(x), "onnxruntime": lambda: session.run(None, {"x": x})}
+    # It computes float64 in float32.
+    if x.dtype != np.float64:
+        forwards["OpenVINO"] = in_openvino(path, x)
+        check_agreement(f"{name}: the output of OpenVINO", [forwards["OpenVINO"]()], [y])
+    profiles = {"gradient": gradient.profile(x, seed.numpy()), "forward": forward.profile(x)}
     return {
         "title": workload.title,
+        "flops": {kind: sum(op.flops for op in ops) for kind, ops in profiles.items()},
         "gradient": time_in_turns(rivals, seconds),
         "forward": time_in_turns(forwards, seconds / 3),
     }
@@ -80,7 +102,7 @@ def draw(results: dict[str, dict], path: Path) -> None:
     rows = np.arange(len(results))
     for shift, kind, label in (
         (-0.2, "gradient", "gradient, against the best PyTorch"),
-        (0.2, "forward", "forward, against onnxruntime"),
+        (0.2, "forward", "forward, against onnxruntime and OpenVINO"),
     ):
         bars = axes.barh(rows + shift, [speedup(result[kind]) for result in results.values()], 0.4, label=label)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
@@ -93,12 +115,15 @@ def draw(results: dict[str, dict], path: Path) -> None:
 
 
 def gradients(options: argparse.Namespace, build: Callable[[str], Workload] = build) -> None:
-    results = {}
+    results, peak = {}, peak_rate()
+    print(f"The peak is {peak / 1e9:.0f} GFLOP/s.")
     for name in options.workloads:
         result = results[name] = measure(name, build(name), options.seconds, not options.no_compile)
         print(result["title"])
         for kind in ("gradient", "forward"):
-            print(f"  {kind:8} {speedup(result[kind]):5.2f} times the best rival's speed: {in_ms(result[kind])}")
+            times = result[kind]
+            share = result["flops"][kind] / times["regraft"] / peak
+            print(f"  {kind:8} {speedup(times):5.2f} times as fast, at {share:.0%} of the peak: {in_ms(times)}")
     networks = {name: result for name, result in results.items() if name != "loop"}
     for kind in ("gradient", "forward") if networks else ():
         mean = statistics.geometric_mean(speedup(result[kind]) for result in networks.values())
