@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "ir/graph.h"
-
 namespace regraft::ops {
 
 ir::Nodes nodes_before(ir::Nodes nodes) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/node.h"
+#include "ir/graph.h"
 
 // Terms that a model computes beside its outputs, as with Keras's `add_loss`.
 namespace regraft::ops {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <utility>
 
 #include "formats/keras/dialect.h"
 #include "regraft/graph.h"
@@ -55,7 +56,7 @@ char which_factor(const ir::Node& leaf) {
 }
 
 Array merged_value(const ir::Node& leaf) {
-  const Array value = leaf.cell->read();
+  Array value = leaf.cell->read();
   const auto [layer, slot] = adapted_reader(leaf);
   if (!layer || !input_named(*layer, factor_name(slot, 'a'))) return value;
   Graph scratch;

@@ -1,6 +1,7 @@
 #include "formats/tflite/builder.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace regraft::tflite {
 namespace {

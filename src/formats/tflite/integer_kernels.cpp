@@ -6,6 +6,7 @@
 #include <limits>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "array/narrow_dtypes.h"
 #include "formats/tflite/grids.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <unordered_set>
+#include <utility>
 
 #include "formats/tflite/raise/table.h"
 #include "ir/order.h"
