@@ -10,7 +10,7 @@ namespace regraft::cli {
 namespace {
 
 /// Those in calls, loops and branches too, but not the inputs and what is stored.
-std::map<std::string, int64_t> count_ops(const Graph& graph) {
+std::map<std::string, int64_t> count_computed(const Graph& graph) {
   std::map<std::string, int64_t> counts;
   for (const Node node : graph.select({})) {
     const bool is_leaf = !node.outputs().empty() && role_of(node.outputs()[0]) != TensorRole::computed;
@@ -47,11 +47,11 @@ void simplify(const SimplifyArguments& arguments) {
   const auto [feeds, sources] = load_feeds(graph, arguments.feeds);
   check_destination(arguments.output, 1, sources);
   destination_of(arguments.output, arguments.saving.format);
-  const std::map<std::string, int64_t> before = count_ops(graph);
+  const std::map<std::string, int64_t> before = count_computed(graph);
   const ConvertOptions& saving = arguments.saving;
   graph.simplify({.verify = saving.verify, .feeds = feeds, .rtol = saving.rtol, .atol = saving.atol});
   const std::string outcome = save_checked(graph, arguments.model, arguments.output, saving, feeds);
-  print_changes(before, count_ops(graph));
+  print_changes(before, count_computed(graph));
   print(outcome);
 }
 

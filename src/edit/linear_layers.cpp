@@ -18,8 +18,6 @@
 namespace regraft {
 namespace {
 
-using ops::Product;
-
 bool is_of_adapter(const ir::Node& node) {
   return !node.dialect && node.name().find(kAdapterMark) != std::string::npos;
 }
@@ -33,7 +31,7 @@ int64_t size_along(const Shape& shape, const ops::Axes& axes) {
 }
 
 /// A convolution without groups. Its window is checked with those of all other products.
-std::vector<Product> convolution_products(const ir::Node& node) {
+std::vector<ops::Product> convolution_products(const ir::Node& node) {
   const std::optional<LinearLayer> layer = as_linear(node);
   if (!layer || !node.input(0) || !node.input(1)->type().is_static() || node.input(1).rank() < 3) return {};
   const Shape shape = node.input(1)->type().static_shape();
@@ -51,14 +49,14 @@ std::vector<Product> convolution_products(const ir::Node& node) {
            .input_axis = layer->channel_axis}};
 }
 
-std::vector<Product> candidates_of(const ir::Node& node) {
+std::vector<ops::Product> candidates_of(const ir::Node& node) {
   if (is_of_adapter(node)) return {};
   if (node.is(ops::matmul_op)) {
     const auto& how = node.params.as<ops::Matmul>();
     return ops::matmul_products(node, how.transpose_a, how.transpose_b);
   }
   const ops::LayerRules* rules = ops::LayerRules::of(node);
-  const std::vector<Product> products = rules ? rules->products_of(node) : std::vector<Product>();
+  const std::vector<ops::Product> products = rules ? rules->products_of(node) : std::vector<ops::Product>();
   return products.empty() ? convolution_products(node) : products;
 }
 
@@ -83,7 +81,7 @@ class LinearFinder {
   explicit LinearFinder(const ir::Graph& graph) : graph_(graph), nodes_(ir::ancestors(graph.nodes())), names_(graph) {
     for (const ir::Node* node : nodes_) trace_stored(*node);
     for (ir::Node* node : graph.nodes()) {
-      for (const Product& product : candidates_of(*node)) add_if_layer(*node, product);
+      for (const ops::Product& product : candidates_of(*node)) add_if_layer(*node, product);
     }
     name_layers();
     mark_heads();
@@ -114,7 +112,7 @@ class LinearFinder {
            files_with_weights_.contains(leaf.dialect.get());
   }
 
-  void add_if_layer(ir::Node& node, Product product) {
+  void add_if_layer(ir::Node& node, ops::Product product) {
     const Tensor weight = leaf_of(node.input(product.weight_slot));
     if (!weight || leaves_.contains(product.input) || is_fixed_matrix(weight->producer())) return;
     const int64_t in_features = size_along(product.shape, product.in_axes);
@@ -128,7 +126,7 @@ class LinearFinder {
   }
 
   /// TensorFlow makes a matrix of the input first, and adds the bias once the result has its shape again.
-  void take_in_bias(Product& product, int64_t out_features) const {
+  void take_in_bias(ops::Product& product, int64_t out_features) const {
     Tensor input = product.input;
     Tensor output = product.output;
     const ir::Node* reader = only_reader(output);
