@@ -26,7 +26,7 @@ class ObstacleSurvey : public CaseLowering {
     for (ir::Node* node : ir::live_nodes(snapshot)) {
       if (node->role != ir::Role::input) {
         survey(*node, mapping);
-      } else if (holds_strings(node->output()->declared) && !node->output()->users().empty()) {
+      } else if (holds_strings(node->output()->source->declared) && !node->output()->users().empty()) {
         add(*node, "it takes strings, which cannot be fed; feed the numbers that are made of them");
       } else if (!mapping.contains(node->output())) {
         mapping[node->output()] = stand_in(node->output()->declared);

@@ -124,7 +124,7 @@ int64_t channel_axis_of(Tensor layer) {
     if (keeps_channels || has_resolution_of(layer, made, axis)) return carried_axis(made, axis, layer);
     break;
   }
-  fail("nothing tells along which axis {} has its channels; pass channel_axis", layer);
+  fail("nothing tells along which axis {} has its channels; pass channel_axis (--channel-axis)", layer);
 }
 
 }  // namespace regraft::explain

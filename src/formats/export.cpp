@@ -384,6 +384,24 @@ class Conversion {
   std::vector<std::pair<const Cell*, std::string>> state_;
 };
 
+/// What helps a run need not help a file.
+Error with_advice_for_saving(const Error& error, const std::optional<Error>& open_rank) {
+  std::string message = error.what();
+  if (error.kind() == Error::Kind::needs_constant) {
+    message += " in this format; replace what decides it by a constant, or if that is a size, fix it with input_shapes (--shape)";
+  } else if (open_rank && error.kind() == Error::Kind::invalid) {
+    message = text("{}. Without one: {}", open_rank->what(), message);
+  }
+  for (const std::string_view feeding : {"; feed its outputs, or replace or", "; feed or replace its outputs"}) {
+    if (const size_t start = message.find(feeding); start != std::string::npos) {
+      message.replace(start, feeding.size(),
+                      text("; replace its outputs, or make them inputs with input_shapes (--shape){}",
+                           feeding.ends_with("or") ? ", or" : ""));
+    }
+  }
+  return {error.kind(), message};
+}
+
 /// Those of `source` that are not `saved`. One that a kept node still reads must stay.
 void remove_inputs_of_losses(ir::Graph& prepared, const ir::Graph& source, const NamedTensors& saved) {
   std::erase_if(prepared.inputs, [&](const auto& input) {
@@ -407,14 +425,7 @@ std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& o
   try {
     Conversion(*selected, target).run();
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::needs_constant) {
-      unsupported(
-          "{}, and this format has no place for that; make it a constant, or give the model fixed shapes with "
-          "input_shapes (--shape)",
-          error.what());
-    }
-    if (open_rank && error.kind() == Error::Kind::invalid) fail("{}. Without one: {}", open_rank->what(), error.what());
-    throw;
+    throw with_advice_for_saving(error, open_rank);
   }
   if (!options.inputs && !options.scope) remove_inputs_of_losses(*selected, graph, inputs_to_save(graph, options));
   return selected;

@@ -324,9 +324,11 @@ bool call_saved_function(ModelFile& file, const Objects& objects, const std::opt
   constexpr std::string_view kAdvice = "save it with `signatures=`";
   if (method == methods.end()) {
     std::vector<std::string> names;
-    for (const Method& each : methods) names.push_back(each.name);
+    for (const Method& each : methods) {
+      if (each.traces.size() == 1) names.push_back(each.name);
+    }
     if (names.empty())
-      fail(Error::Kind::not_found, "this SavedModel has no signature, and no function that was ever called; {}",
+      fail(Error::Kind::not_found, "this SavedModel has no signature, and no function that was called with one kind of arguments; {}",
            kAdvice);
     fail(Error::Kind::not_found,
          "this SavedModel has no signature, and no function {}; name one of {} as the signature", quote(wanted),

@@ -3,7 +3,8 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -151,11 +152,13 @@ class Job:
         return model, storage
 
     def _to_bytes(self, options: Options) -> bytes:
-        return self.graph.to_bytes("onnx", inputs=self.inputs, outputs=self.outputs, opset=options.opset)
+        with _in_tf2onnx_terms():
+            return self.graph.to_bytes("onnx", inputs=self.inputs, outputs=self.outputs, opset=options.opset)
 
     def _write(self, options: Options, path: str | os.PathLike[str]) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        self.graph.save(path, "onnx", self.inputs, self.outputs, options.opset)
+        with _in_tf2onnx_terms():
+            self.graph.save(path, "onnx", self.inputs, self.outputs, options.opset)
 
     def as_nodes(self) -> dict[str, Any]:
         """The interface as options of Graph.save, under names that the nodes of a GraphDef can have."""
@@ -168,6 +171,17 @@ class Job:
         new = convert(self.inputs[key])
         self.graph.replace(old, new)
         self.outputs = {name: new if output is old else output for name, output in self.outputs.items()}
+
+
+@contextmanager
+def _in_tf2onnx_terms() -> Iterator[None]:
+    """An error may advise an option of regraft's, which goes by another name here."""
+    try:
+        yield
+    except rg.Error as error:
+        advice = "input_names and shape_override (--inputs NAME[1,2,3])"
+        error.args = (str(error).replace("input_shapes (--shape)", advice),)
+        raise
 
 
 def renamed(tensors: Mapping[str, rg.Tensor], names: Sequence[str]) -> dict[str, rg.Tensor]:
