@@ -388,7 +388,9 @@ class Conversion {
 Error with_advice_for_saving(const Error& error, const std::optional<Error>& open_rank) {
   std::string message = error.what();
   if (error.kind() == Error::Kind::needs_constant) {
-    message += " in this format; replace what decides it by a constant, or if that is a size, fix it with input_shapes (--shape)";
+    message +=
+        " in this format; replace what decides it by a constant, or if that is a size, fix it with input_shapes "
+        "(--shape)";
   } else if (open_rank && error.kind() == Error::Kind::invalid) {
     message = text("{}. Without one: {}", open_rank->what(), message);
   }

@@ -61,8 +61,7 @@ BatchSize batch_size_for(const Dataset& data, const FitOptions& options, int pro
     if (!shape || shape->empty() || !shape->front().is_static()) continue;
     const int64_t fixed = shape->front().size();
     if (fixed < 1 || options.batch_size.value_or(fixed) != fixed) {
-      fail("{} takes only batches of {}; leave the batch size out, or first free it with set_batch_size", input,
-           fixed);
+      fail("{} takes only batches of {}; leave the batch size out, or first free it with set_batch_size", input, fixed);
     }
     return {fixed * processes, true};
   }

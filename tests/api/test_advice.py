@@ -1,8 +1,6 @@
 """The step that an error advises is one that works."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import pytest
 import regraft as rg
 from regraft.compat import tf2onnx
 from support import assert_close
+from support.command import ROOT, succeed
 from support.models import load_onnx
 from support.onnx_models import parse
 from support.onnx_oracle import run_onnx
@@ -71,12 +70,13 @@ def test_an_input_of_strings_is_an_obstacle():
 
 
 def test_every_flag_that_a_message_names_exists():
-    def help_of(*words):
-        return subprocess.run(["regraft", *words, "--help"], capture_output=True, text=True, check=True).stdout
-
     flag = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
-    known = {found for name in re.findall(r"^  ([a-z]+)  ", help_of(), re.M) for found in flag.findall(help_of(name))}
-    sources = [path for path in (Path(__file__).parents[2] / "src").rglob("*.cpp") if path.name != "main.cpp"]
+    known = {
+        found
+        for name in re.findall(r"^  ([a-z]+)  ", succeed("--help").stdout, re.M)
+        for found in flag.findall(succeed(name, "--help").stdout)
+    }
+    sources = [path for path in (ROOT / "src").rglob("*.cpp") if path.name != "main.cpp"]
     texts = [text for path in sources for text in re.findall(r'"(?:[^"\\\n]|\\.)*"', path.read_text())]
     named = {found for text in texts for found in flag.findall(text)}
     assert len(named) > 20

@@ -328,8 +328,8 @@ bool call_saved_function(ModelFile& file, const Objects& objects, const std::opt
       if (each.traces.size() == 1) names.push_back(each.name);
     }
     if (names.empty())
-      fail(Error::Kind::not_found, "this SavedModel has no signature, and no function that was called with one kind of arguments; {}",
-           kAdvice);
+      fail(Error::Kind::not_found,
+           "this SavedModel has no signature, and no function that was called with one kind of arguments; {}", kAdvice);
     fail(Error::Kind::not_found,
          "this SavedModel has no signature, and no function {}; name one of {} as the signature", quote(wanted),
          quote_all(names));

@@ -575,3 +575,12 @@ def test_refusals_name_the_file_the_node_and_the_op(op, arrays, attributes, erro
     message = refusal(*one_node(op, arrays, **attributes), error)
     assert f"<bytes>: node 'it' ({op.rpartition('.')[2]}): " in message
     assert words in message
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+@pytest.mark.parametrize("shape", [(2,), (3, 30)])
+def test_n_grams_of_token_ids(mode, shape, rng):
+    pool = {"pool_int64s": [0, 2, 1, 1, 2, 0, 0, 1, 2], "ngram_counts": [0, 2, 6], "ngram_indexes": [4, 0, 3, 1, 2]}
+    lengths = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2}
+    tokens, weights = rng.integers(0, 3, shape), [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert_matches_onnxruntime(*one_node("TfIdfVectorizer", [tokens], mode=mode, weights=weights, **pool, **lengths))

@@ -1,4 +1,7 @@
 // Ops that read or write at computed positions.
+#include <algorithm>
+
+#include "base/limits.h"
 #include "formats/onnx/lower/table.h"
 #include "nn/all.h"
 
@@ -71,6 +74,54 @@ Tensor reverse_steps(const OnnxNode& n) {
   return reverse_sequence(n.input(0), n.input(1), batch_axis, n.attr("time_axis", 0));
 }
 
+/// How often each row of `grams` occurs along the last axis, with its items `stride` apart.
+Tensor count_grams(Tensor tokens, const Array& grams, int64_t stride) {
+  const int64_t length = grams.shape()[1];
+  const Tensor pool = constant(graph_of(tokens), grams);
+  const Tensor starts = iota(maximum(dim_of(tokens, -1) - (length - 1) * stride, 0));
+  Tensor matches;
+  for (int64_t k = 0; k < length; ++k) {
+    const Tensor agrees = equal(expand_dims(take(tokens, starts + k * stride, -1), {-1}), take(pool, k, 1));
+    matches = matches ? matches & agrees : agrees;
+  }
+  return sum(matches, {-2});
+}
+
+Tensor tf_idf_vectorizer(const OnnxNode& n) {
+  if (n.has("pool_strings")) unsupported("its n-grams are strings; feed or replace its outputs");
+  const Tensor tokens = as(n.input(0), DType::int64);
+  const auto pool = n.attr<Shape>("pool_int64s");
+  const auto columns = n.attr<Shape>("ngram_indexes");
+  const auto shortest = n.attr<int64_t>("min_gram_length");
+  const auto longest = n.attr<int64_t>("max_gram_length");
+  const auto most_skipped = n.attr<int64_t>("max_skip_count");
+  Shape bounds = n.attr<Shape>("ngram_counts");
+  bounds.push_back(std::ssize(pool));
+  if (columns.empty() || bounds[0] < 0 || !std::ranges::is_sorted(bounds))
+    fail("'ngram_counts' does not divide its pool");
+
+  std::vector<Operand> counts;
+  for (int64_t length = 1; length < std::ssize(bounds); ++length) {
+    const Shape items(pool.begin() + bounds[length - 1], pool.begin() + bounds[length]);
+    if (std::ssize(items) % length != 0) fail("{} items are no whole number of {}-grams", items.size(), length);
+    const Array grams = Array(items).reshaped({std::ssize(items) / length, length});
+    Tensor total = full(n.graph(), {dims_between(tokens, 0, tokens.rank() - 1), grams.shape()[0]}, 0, DType::int64);
+    const int64_t strides = length < shortest || length > longest ? 0 : length == 1 ? 1 : most_skipped + 1;
+    check_node_count(strides);
+    for (int64_t stride = 1; stride <= strides; ++stride) total = total + count_grams(tokens, grams, stride);
+    counts.emplace_back(total);
+  }
+  enum class Mode : uint8_t { frequency, presence, weighted };
+  const Mode mode =
+      n.choice<Mode>("mode", {{"TF", Mode::frequency}, {"IDF", Mode::presence}, {"TFIDF", Mode::weighted}});
+  const std::vector<double> weights = n.floats("weights");
+  Tensor terms = cast(concatenate(counts, -1), DType::float32);
+  if (mode == Mode::presence) terms = minimum(terms, 1);
+  if (mode != Mode::frequency && !weights.empty()) terms = terms * Array(weights);
+  const Sizes shape{dims_between(tokens, 0, tokens.rank() - 1), std::ranges::max(columns) + 1};
+  return put(full(n.graph(), shape, 0, DType::float32), Array(columns), terms, -1, Combine::add);
+}
+
 constexpr Lowering kIndexingOps[] = {
     {"Gather", 1, [](const OnnxNode& n) { return take(n.input(0), n.input(1), n.attr("axis", 0)); }, {0}},
     {"GatherElements",
@@ -82,6 +133,7 @@ constexpr Lowering kIndexingOps[] = {
     {"ScatterElements", 11, scatter_elements, {0, 2}},
     {"ScatterND", 11, lower_scatter_nd, {0, 2}},
     {"TensorScatter", 24, tensor_scatter, {0, 1}, kNoInputs, "b~w,b~w,b"},
+    {"TfIdfVectorizer", 9, tf_idf_vectorizer, kNoInputs},
     {"OneHot", 9, lower_one_hot, {2}},
     {"Compress", 9, lower_compress, {0}},
     {"NonZero", 9, [](const OnnxNode& n) { return reverse_axes(argwhere(n.input(0))); }, kNoInputs},
