@@ -13,6 +13,9 @@ namespace {
 
 /// The highest that a file serves, where it has a case for each rank.
 constexpr int kHighestCaseRank = 6;
+/// Cases multiply, so a node has at most so many inputs without a rank, and so many questions.
+constexpr int kMostUnrankedInputs = 3;
+constexpr size_t kMostAnswers = 6;
 
 /// One try at building a node.
 struct CaseAttempt {
@@ -113,7 +116,10 @@ Tensors build_with_answers(ir::Graph& graph, const Tensors& inputs, const NodeBu
     return build(inputs);
   } catch (const Error& error) {
     const bool may_need_rank = is_ill_typed(error) || error.kind() == Error::Kind::needs_constant;
-    if (!attempt.question && !(may_need_rank && unranked != inputs.end())) throw;
+    const auto count = std::ranges::count_if(inputs, lacks_rank);
+    if (attempt.question ? start.answers.size() == kMostAnswers
+                         : !may_need_rank || count == 0 || count > kMostUnrankedInputs)
+      throw;
   }
   if (attempt.question) {
     const auto answering = [&](int64_t answer) {

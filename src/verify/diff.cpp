@@ -100,7 +100,14 @@ class Inputs {
 
   /// The inputs that A's outputs need, and that are among the feeds, or with `fed` false are not.
   std::vector<OpenInput> needed(const Graph& a, const Feeds& feeds, bool fed) const {
-    Tensors tensors = upstream(a, values_of(a.outputs()), feeds);
+    // A signature may start inside the graph, as at the end of an input pipeline.
+    Feeds cuts = feeds;
+    for (const auto& [ours, theirs] : pairs_) {
+      if (!is_input(ours.second) && is_input(theirs.second) && !is_fed(ours.second, cuts) &&
+          std::ranges::count(values_of(a.inputs()), ours.second) > 0 && role_of(ours.second) == TensorRole::computed)
+        cuts.emplace_back(ours.second, Array());
+    }
+    Tensors tensors = upstream(a, values_of(a.outputs()), cuts);
     std::unordered_set<Tensor> unlisted(tensors.begin(), tensors.end());
     // A SavedModel's call takes all its inputs, even those that it does not read.
     for (const auto& [ours, theirs] : pairs_) {
@@ -108,7 +115,7 @@ class Inputs {
     }
     std::vector<OpenInput> inputs;
     for (const auto& [name, input] : a.inputs()) {
-      if (is_input(input) && is_fed(input, feeds) == fed && unlisted.erase(input) > 0)
+      if ((is_input(input) || is_fed(input, cuts)) && is_fed(input, feeds) == fed && unlisted.erase(input) > 0)
         inputs.push_back({input, common_shape(input, pairs_)});
     }
     return inputs;

@@ -21,6 +21,8 @@ struct Sizes {
   int64_t other_axes;
   /// For an input that has none. Old TensorFlow files mean a scalar by that, so 0 comes first.
   int rank = 0;
+  /// If it differs from the other axes.
+  std::optional<int64_t> last_axis = {};
 };
 
 struct ValueRange {
@@ -36,14 +38,14 @@ constexpr Sizes kSizes[] = {{2, 8}, {2, 64}, {8, 8}, {1, 1}, {1, 224}};
 constexpr ValueRange kValues[] = {{true, 1, 5}, {true, 0, 1}, {false, 1, 1}, {true, 1, 5, true}};
 /// Then signals, from a frame to ten seconds. Many models of audio take only multiples of their hop.
 constexpr int64_t kSignalLengths[] = {256, 512, 1024, 4096, 16'000, 16'384, 44'100, 48'000, 1 << 17, 160'000};
-/// The most elements of such an input: to get a model to run at all, and to get a more telling result.
-constexpr int64_t kLargestSignal = 1 << 21;
-constexpr int64_t kLargestOptionalSignal = 1 << 16;
+/// The most elements of such an input.
+constexpr double kLargestSignal = 1 << 21;
 
 std::vector<Sizes> sizes_to_try() {
   std::vector<Sizes> all(std::begin(kSizes), std::end(kSizes));
   for (const int rank : {2, 1, 3, 4}) all.push_back({2, 8, rank});
-  for (const int64_t length : kSignalLengths) all.insert(all.end(), {{2, length}, {1, length}, {length, 1}});
+  for (const int64_t length : kSignalLengths)
+    all.insert(all.end(), {{2, length}, {2, 2, 0, length}, {1, length}, {length, 1}});
   return all;
 }
 
@@ -62,8 +64,11 @@ Symbols symbols_bound_by(const Feeds& feeds) {
 
 Shape choose_shape(const PartialShape& like, const Sizes& sizes, Symbols& symbols) {
   Shape shape;
-  for (const Dim& dim : like.value_or(Dims(sizes.rank, Dim::unknown()))) {
-    const int64_t size = dim.is_static() ? dim.size() : shape.empty() ? sizes.first_axis : sizes.other_axes;
+  const Dims dims = like.value_or(Dims(sizes.rank, Dim::unknown()));
+  for (const Dim& dim : dims) {
+    const int64_t later =
+        shape.size() + 1 == dims.size() ? sizes.last_axis.value_or(sizes.other_axes) : sizes.other_axes;
+    const int64_t size = dim.is_static() ? dim.size() : shape.empty() ? sizes.first_axis : later;
     const std::optional<std::string> name = dim.name();
     shape.push_back(name ? symbols.emplace(*name, size).first->second : size);
   }
@@ -195,11 +200,14 @@ Feeds with_samples(const Graph& graph, const Tensors& outputs, const Feeds& give
     Symbols symbols = symbols_bound_by(given);
     std::vector<Shape> shapes;
     for (const OpenInput& input : open) shapes.push_back(choose_shape(input.shape, sizes, symbols));
-    const int64_t length = std::max(sizes.first_axis, sizes.other_axes);
-    const auto is_too_large = [&](const Shape& shape) {
-      return count_elements(shape) > static_cast<double>(runnable ? kLargestOptionalSignal : kLargestSignal);
+    const int64_t length = std::max({sizes.first_axis, sizes.other_axes, sizes.last_axis.value_or(0)});
+    // A picture in which nothing is detected would not tell more for being long.
+    const auto is_worthless = [&](const Shape& shape) {
+      const auto long_axes = std::ranges::count_if(shape, [](int64_t size) { return size > 2; });
+      return count_elements(shape) > kLargestSignal ||
+             (runnable && std::ranges::count(shape, length) > 0 && long_axes > 1);
     };
-    if ((length >= kSignalLengths[0] && std::ranges::any_of(shapes, is_too_large)) || !tried.insert(shapes).second)
+    if ((length >= kSignalLengths[0] && std::ranges::any_of(shapes, is_worthless)) || !tried.insert(shapes).second)
       continue;
     for (const ValueRange& values : kValues) {
       const std::optional<Feeds> feeds = draw_all(given, open, shapes, values, length, seed);

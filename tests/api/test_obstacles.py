@@ -56,6 +56,12 @@ def test_a_saved_model_has_obstacles_just_if_it_does_not_run(function, culprits,
         np.testing.assert_allclose(g.run("y", {"x": X}), function(2 * X), 1e-6)
 
 
+def test_a_node_of_many_inputs_without_a_rank_is_not_tried_for_every_combination():
+    with tf_models.building() as session:
+        tf.concat([v1.placeholder("float32", None) for _ in range(20)], 0)
+    assert rg.load(session.graph_def).obstacles() == []
+
+
 def test_the_saver_and_the_summaries_of_a_checkpoint_are_none(tmp_path):
     with tf_models.building() as session:
         y = tf.multiply(v1.placeholder("float32", [2], "x"), v1.Variable(X), "y")

@@ -9,7 +9,9 @@ import pytest
 from onnx.helper import make_node
 
 import regraft as rg
+from support import tf_models
 from support.command import save_model
+from support.tf_models import v1
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +111,10 @@ SIGNALS = {
     "a second": ("float[1, 1, t] x", "y = MaxPool<kernel_shape = [15600], strides = [7680]>(x)"),
     "whole frames": ("float[n, t] x", "s = Constant<value = int64[3]{0, -1, 480}>() y = Reshape(x, s)"),
     "no batch": ("float[t] x", "s = Constant<value = int64[3]{1, 1, -1}>() r = Reshape(x, s) y = Conv(r, window)"),
+    "with a state": (
+        "float[?, 1, ?] x, float[1, ?, 1] state",
+        "c = Conv(x, window) s = Transpose<perm = [1, 0, 2]>(state) m = ReduceMax(c, last) y = Concat<axis = 1>(m, s)",
+    ),
     "with its length": (
         "float[1, 1, t] x, int64[1] length",
         "zero = Constant<value = int64[1]{0}>() two = Constant<value = int64[1]{2}>() "
@@ -120,7 +126,11 @@ SIGNALS = {
 @pytest.mark.parametrize("name", SIGNALS)
 def test_inputs_are_found_for_a_model_of_audio(name, rng):
     inputs, body = SIGNALS[name]
-    model = parsed(f"f ({inputs}) => (float[?, ?, ?] y) {{ {body} }}", window=rng.normal(size=(2, 1, 400)).astype("f4"))
+    model = parsed(
+        f"f ({inputs}) => (float[?, ?, ?] y) {{ {body} }}",
+        window=rng.normal(size=(2, 1, 400)).astype("f4"),
+        last=np.int64([2]),
+    )
     result = rg.convert(model, "out.onnx", opset=17)
     feeds = {tensor.name: array for tensor, array in result.feeds.items()}
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
@@ -133,3 +143,11 @@ def test_an_input_that_is_no_scalar_and_has_no_rank(capfd):
     g.outputs["y"] = rg.ops.softmax(g.input("x", None))
     assert rg.convert(g, "out.onnx").outputs[0].value.ndim > 0
     assert "leaves the rank of 'x' open" in capfd.readouterr().err
+
+
+def test_inputs_at_the_end_of_a_pipeline_are_generated():
+    with tf_models.building() as session:
+        x = v1.data.make_one_shot_iterator(v1.data.Dataset.from_tensors(np.ones(3, "f4"))).get_next()
+        v1.saved_model.simple_save(session, "saved", {"x": x}, {"y": x * 2})
+    result = rg.convert("saved", "out.onnx")
+    np.testing.assert_array_equal(result.outputs[0].other_value, 2 * next(iter(result.feeds.values())))

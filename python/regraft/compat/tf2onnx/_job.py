@@ -16,7 +16,6 @@ from regraft.compat.tf2onnx.utils import ExternalTensorStorage, save_onnx_zip
 
 DEFAULT_OPSET = 15
 DEFAULT_DOMAIN = "ai.onnx.converters.tensorflow"
-_INPUT_OPS = ("Placeholder", "PlaceholderV2", "InputLayer", "Input")
 Shapes = Mapping[str, Sequence[int | None]]
 
 
@@ -60,17 +59,16 @@ class Job:
         """`read` takes the options of regraft.load. Without names, the interface is the model's own."""
         known = {name: [None if n is None or n < 0 else n for n in shape] for name, shape in (shapes or {}).items()}
         graph = read()
-        of_placeholders = {name: shape for name, shape in known.items() if _find(graph, name).node.op in _INPUT_OPS}
-        if of_placeholders:
-            graph = read(input_shapes={_find(graph, name).name: shape for name, shape in of_placeholders.items()})
-        job = Job(
+        inputs = list(graph.inputs if input_names is None else input_names)
+        if known:
+            listed = {name: _find(graph, name) for name in inputs}
+            keys = {name: _key_of(listed, graph, name, "inputs") for name in known}
+            graph = read(input_shapes={listed[keys[name]].name: shape for name, shape in known.items()})
+        return Job(
             graph,
-            {name: _find(graph, name) for name in (graph.inputs if input_names is None else input_names)},
+            {name: _find(graph, name) for name in inputs},
             {name: _find(graph, name) for name in (graph.outputs if output_names is None else output_names)},
         )
-        for name in known.keys() - of_placeholders.keys():
-            job._feed(_key_of(job.inputs, graph, name, "inputs"), known[name], lambda fed: fed)
-        return job
 
     def apply(self, options: Options) -> None:
         if options.custom_ops:
