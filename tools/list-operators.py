@@ -229,7 +229,8 @@ def tf_section(folder):
     rows = []
     for definition in tf_definitions():
         graph = probe_tf(definition, folder)
-        if is_missing(graph):
+        # The end of an input pipeline is no obstacle, as it is fed.
+        if is_missing(graph) or (graph is not None and "y" in graph.inputs):
             continue
         trials = []
         for node in spread([node for node in nodes[definition.name] if node.outputs]):
