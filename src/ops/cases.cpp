@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/save_and_restore.h"
+#include "ops/branch_ranks.h"
 #include "ops/control_flow.h"
 #include "ops/operands.h"
 #include "ops/shape.h"

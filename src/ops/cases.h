@@ -17,10 +17,6 @@ using NodeBuilder = std::function<Tensors(const Tensors& inputs)>;
 /// the functions below. Ill-typed cases are left out. A result whose rank depends on the case has none.
 Tensors build_by_cases(ir::Graph& graph, const Tensors& inputs, const NodeBuilder& build, Coincidences coincidences);
 
-/// As `cond`, but a result whose rank differs between the branches has none. Defined beside `cond`.
-Tensors cond_across_ranks(Tensor predicate, const std::function<Tensors()>& if_true,
-                          const std::function<Tensors()>& if_false);
-
 /// Whether all tensors that the node reads and gives have a rank. Rewrites that are optional leave any other alone.
 bool has_ranks(const ir::Node& node);
 

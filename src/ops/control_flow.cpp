@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/cases.h"
+#include "ops/branch_ranks.h"
 
 namespace regraft::ops {
 namespace {

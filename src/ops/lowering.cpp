@@ -5,8 +5,8 @@
 #include "base/limits.h"
 #include "base/save_and_restore.h"
 #include "ir/order.h"
+#include "ops/branch_ranks.h"
 #include "ops/builder.h"
-#include "ops/cases.h"
 #include "ops/control_flow.h"
 #include "ops/training.h"
 
