@@ -1,14 +1,19 @@
-"""XLA's plug-in for the CPU, which stands in for a card."""
+"""The device of the tests: XLA's plug-in for the CPU, which stands in for a card, or REGRAFT_TEST_DEVICE."""
 
 import contextlib
 import importlib.util
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import regraft as rg
 
-PLUGIN = Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
-DEVICE = f"pjrt:{PLUGIN}"
+
+def cpu_plugin():
+    return Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
+
+
+DEVICE = os.environ.get("REGRAFT_TEST_DEVICE") or f"pjrt:{cpu_plugin()}"
 
 
 @contextlib.contextmanager

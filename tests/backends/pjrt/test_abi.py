@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.devices import PLUGIN
+from support.devices import cpu_plugin
 
 OURS = Path(__file__).parents[3] / "src/backends/pjrt/abi.h"
 TENSORFLOW = Path(importlib.util.find_spec("tensorflow").origin).parent
@@ -19,7 +19,7 @@ def fields_of(body):
 
 @pytest.mark.parametrize(
     ("header", "has_all_fields"),
-    [(PLUGIN.parent / "include/pjrt_c_api.h", False), (TENSORFLOW / "include/xla/pjrt/c/pjrt_c_api.h", True)],
+    [(cpu_plugin().parent / "include/pjrt_c_api.h", False), (TENSORFLOW / "include/xla/pjrt/c/pjrt_c_api.h", True)],
     ids=["oldest", "newest"],
 )
 def test_every_field_and_function_lies_where_the_header_has_it(header, has_all_fields):
