@@ -2,15 +2,47 @@
 #include "edit/batch_axis.h"
 
 #include <algorithm>
+#include <map>
 
 #include "array/atoms.h"
 #include "edit/core_view.h"
 #include "edit/kinds.h"
-#include "ir/edit_rules.h"
-#include "ops/shape.h"
+#include "ops/all.h"
 
 namespace regraft {
 namespace {
+
+/// Enough that the new size is unlikely to be another axis's.
+constexpr int64_t kMoreExamples = 22;
+/// Of ops between a stored value and its reader.
+constexpr int kLongestChain = 6;
+
+bool is_array(Tensor value) { return value && value.has_rank() && !value->type().is_list(); }
+
+bool has_equal_slices(const Array& array, int axis) {
+  const Shape& shape = array.shape();
+  const auto inner = static_cast<size_t>(element_count({shape.begin() + axis + 1, shape.end()}));
+  const std::vector<double> numbers = array.view_as_real().to_doubles();
+  if (std::ssize(numbers) != array.size()) return false;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (i / inner % shape[axis] > 0 && numbers[i] != numbers[i - inner]) return false;
+  }
+  return true;
+}
+
+/// Whether a core value is known to be the same all along an axis.
+bool is_uniform(Tensor value, int axis, int depth = 0) {
+  if (axis < 0 || value->type().dim(axis) == 1) return true;
+  const ir::Node& part = value->producer();
+  if (value->known() || part.cell) return has_equal_slices(value->known() ? value->known() : part.cell->read(), axis);
+  const auto is_uniform_there = [&](Tensor x) {
+    return is_array(x) && is_uniform(x, axis - value.rank() + x.rank(), depth + 1);
+  };
+  if (depth == kLongestChain) return false;
+  if (part.is(ops::identity_op)) return is_uniform_there(part.input(value->index()));
+  if (part.is(ops::broadcast_to_op) || part.is(ops::slice_op)) return is_uniform_there(part.input(0));
+  return part.def->kind == OpKind::elementwise && std::ranges::all_of(part.inputs(), is_uniform_there);
+}
 
 class BatchFollower {
  public:
@@ -37,14 +69,23 @@ class BatchFollower {
     view_.bind(input, stand_in(view_.graph(), {type}));
   }
 
+  bool holds_batch(const Dim& size) const { return !size.is_static() && (size / batch_).is_static(); }
+
+  /// Whether the batch is among a core value's sizes, or among its elements if it is a shape.
+  bool follows_batch(Tensor value) const {
+    const auto is_batched = [&](const Dim& size) { return holds_batch(size); };
+    return is_array(value) && (std::ranges::any_of(value->type().dims(), is_batched) ||
+                               std::ranges::any_of(value->facts().elements.value_or(Dims()), is_batched));
+  }
+
   /// The one axis whose size is a multiple of the batch's.
   std::optional<int> batch_axis(Tensor tensor) const {
     const Tensor value = tensor ? view_.value_of(tensor) : Tensor();
-    if (!value || !value.has_rank() || value->type().is_list()) return {};
-    const auto holds_batch = [&](const Dim& size) { return !size.is_static() && (size / batch_).is_static(); };
+    if (!is_array(value)) return {};
+    const auto is_batched = [&](const Dim& size) { return holds_batch(size); };
     const Dims& sizes = value->type().dims();
-    if (std::ranges::count_if(sizes, holds_batch) != 1) return {};
-    return static_cast<int>(std::ranges::find_if(sizes, holds_batch) - sizes.begin());
+    if (std::ranges::count_if(sizes, is_batched) != 1) return {};
+    return static_cast<int>(std::ranges::find_if(sizes, is_batched) - sizes.begin());
   }
 
   /// An axis that holds more than the batch keeps its order through any op but a reshape.
@@ -115,30 +156,55 @@ class BatchFollower {
     return true;
   }
 
-  /// A concatenation does not broadcast what has one example.
-  bool repeat_operands(const ir::Node& node) {
-    const EditRules* rules = EditRules::of(node);
-    const std::optional<int64_t> joined = rules ? rules->concatenation_axis(node) : std::nullopt;
-    const Tensors& inputs = node.inputs();
-    const auto like = std::ranges::find_if(inputs, [&](Tensor x) { return batch_axis(x).has_value(); });
-    if (old_size_ != 1 || !joined || like == inputs.end()) return false;
-    const int axis = *batch_axis(*like);
-    if (*joined == axis || *joined == axis - like->rank()) return false;
-    Tensors operands;
-    std::vector<BatchPlan::Repeat> repeats;
-    for (const Tensor input : inputs) {
-      Tensor& value = operands.emplace_back(input ? view_.value_of(input) : input);
-      if (!value || !value.has_rank() || value.rank() != like->rank() || value->type().dim(axis) != 1) continue;
-      if (fed_apart_.contains(&input->producer())) return false;
-      value = repeated_along(axis, value, view_.value_of(*like));
-      repeats.push_back(
-          {graph_.find_node(node.name()), operands.size() - 1, static_cast<size_t>(like - inputs.begin()), axis});
+  /// Whether the node takes these operands at another batch size. With a symbol, that would be left to a run.
+  bool takes_another_batch(const ir::Node& node, Tensors operands) {
+    const auto resize = [&](Dims& sizes) {
+      for (Dim& size : sizes) size = holds_batch(size) ? size / batch_ * (old_size_ + kMoreExamples) : size;
+    };
+    for (Tensor& value : operands) {
+      if (!follows_batch(value)) continue;
+      Facts facts = value->facts();
+      resize(*facts.type.shape);
+      if (facts.elements) resize(*facts.elements);
+      value = stand_in(view_.graph(), facts);
     }
-    const Tensors results = repeats.empty() ? Tensors() : view_.try_out(node, operands);
-    if (results.empty()) return false;
-    view_.bind(node.output(), results[0]);
-    std::ranges::copy(repeats, std::back_inserter(plan.repeats));
-    return true;
+    return !view_.try_out(node, operands).empty();
+  }
+
+  /// A class token or an initial state is stored once for each example, and most ops do not broadcast it.
+  bool repeat_operands(const ir::Node& node) {
+    const Tensors& inputs = node.inputs();
+    Tensors values;
+    for (const Tensor input : inputs) {
+      if (!values.emplace_back(input ? view_.value_of(input) : input) && input) return false;
+    }
+    if (std::ranges::none_of(values, [&](Tensor x) { return follows_batch(x); })) return false;
+    const auto like = std::ranges::find_if(inputs, [&](Tensor x) { return batch_axis(x).has_value(); });
+    const BatchPlan::Source source =
+        like == inputs.end() ? BatchPlan::Source()
+                             : BatchPlan::Source{static_cast<size_t>(like - inputs.begin()), *batch_axis(*like)};
+    const Dim rows = source.input ? values[*source.input]->type().dim(source.axis) / batch_ * old_size_ : old_size_;
+
+    std::map<int, std::vector<BatchPlan::Repeat>> by_axis;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Tensor value = values[i];
+      if (!is_array(value) || follows_batch(value) || fed_apart_.contains(&inputs[i]->producer())) continue;
+      for (int axis = 0; axis < value.rank(); ++axis) {
+        if (value->type().dim(axis) == rows && is_uniform(value, axis))
+          by_axis[axis].push_back({graph_.find_node(node.name()), i, axis, source});
+      }
+    }
+    if (by_axis.empty() || takes_another_batch(node, values)) return false;
+    for (const auto& [axis, repeats] : by_axis) {
+      Tensors operands = values;
+      for (const BatchPlan::Repeat& repeat : repeats) operands[repeat.input] = repeated(repeat, values);
+      const Tensors results = takes_another_batch(node, operands) ? view_.try_out(node, operands) : Tensors();
+      if (results.empty()) continue;
+      for (const Tensor output : node.outputs()) view_.bind(output, results[output->index()]);
+      std::ranges::copy(repeats, std::back_inserter(plan.repeats));
+      return true;
+    }
+    return false;
   }
 
   ir::Graph& graph_;
@@ -157,9 +223,13 @@ BatchPlan follow_batch(ir::Graph& graph, const Tensors& inputs) {
   return inputs[0]->declared.dim(0) == 0 ? BatchPlan() : BatchFollower(graph, inputs).plan;
 }
 
-Tensor repeated_along(int axis, Tensor x, Tensor like) {
-  return ops::broadcast_to(
-      x, {ops::dims_between(x, 0, axis), ops::dims_of(like, {axis}), ops::dims_between(x, axis + 1, x.rank())});
+Tensor repeated(const BatchPlan::Repeat& repeat, const Tensors& operands) {
+  const int axis = repeat.axis;
+  Tensor x = operands[repeat.input];
+  if (!x.has_rank() || x->type().dim(axis) != 1) x = ops::take(x, Array(Shape{0}), axis);
+  if (!repeat.source.input) return x;
+  const Tensor size = ops::dims_of(operands[*repeat.source.input], {repeat.source.axis});
+  return ops::broadcast_to(x, {ops::dims_between(x, 0, axis), size, ops::dims_between(x, axis + 1, x.rank())});
 }
 
 }  // namespace regraft

@@ -146,10 +146,8 @@ void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
   if (old_size.is_static() && old_size != 0 && size != old_size && size != 0) check = prepare(batched, old_size.size());
 
   Transaction edit(edited);
-  for (const BatchPlan::Repeat& repeat : plan.repeats) {
-    const auto& [node, input, like, axis] = repeat;
-    edit.set_input(*node, input, repeated_along(axis, node->input(input), node->input(like)));
-  }
+  for (const BatchPlan::Repeat& repeat : plan.repeats)
+    edit.set_input(*repeat.node, repeat.input, repeated(repeat, repeat.node->inputs()));
   for (const Tensor input : batched) set_first_size(edit, input, size);
   ir::Nodes old_shapes;
   const auto set_shape = [&](ir::Node& reshape, const Shape& sizes) {

@@ -85,3 +85,36 @@ def test_exported_attention(tmp_path, heads):
         graph.save(tmp_path / "resized.onnx")
         for got, expected in zip(run(tmp_path / "resized.onnx", {"x": x[:size].numpy()}), net(x[:size])):
             np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
+
+
+class Recurrent(torch.nn.Module):
+    """At a batch of 2, its initial state has as many examples as directions."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return (self.lstm(x)[0],)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("old_size", "simplified"), [(2, False), (3, True)])
+@pytest.mark.parametrize("make", [Recurrent, lambda: Attending(2)], ids=["lstm", "token"])
+def test_what_is_stored_for_each_example_is_repeated(tmp_path, make, old_size, simplified):
+    torch.manual_seed(0)
+    net, x = make().eval(), torch.randn(5, 3, 8)
+    torch.onnx.export(net, (x[:old_size],), tmp_path / "m.onnx", input_names=["x"], dynamo=False, opset_version=17)
+    graph = rg.load(tmp_path / "m.onnx")
+    if simplified:
+        graph.simplify()
+    graph.set_batch_size(None)
+    graph.save(tmp_path / "resized.onnx")
+    for got, expected in zip(run(tmp_path / "resized.onnx", {"x": x.numpy()}), net(x)):
+        np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
+
+
+def test_stored_examples_that_differ_are_not_repeated(tmp_path):
+    model = "g (float[2, 1] x) => (float[2, 2] y) <float[2, 1] c = {1, 2}> { y = Concat<axis = 1>(x, c) }"
+    with pytest.raises(rg.InvalidError, match="cannot join"):
+        rg.load(write_onnx(tmp_path / "m.onnx", model)).set_batch_size(None)
