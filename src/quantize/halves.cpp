@@ -3,9 +3,11 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "array/narrow_dtypes.h"
 #include "ir/order.h"
 #include "ops/all.h"
 #include "ops/families.h"
+#include "ops/surrogate.h"
 #include "quantize/schemes.h"
 
 namespace regraft::quantization {
@@ -53,11 +55,53 @@ bool fits_halves(const Array& stored) {
   return largest == 0 || (largest >= kLeastNormalHalf && largest <= kLargestSafeHalf);
 }
 
+bool is_product(const ir::Node& node) { return is_among(node, {&matmul_op, &conv_op, &conv_input_grad_op}); }
+
+bool holds_levels(Tensor x) {
+  return (is_integer(x.dtype()) && size_of(x.dtype()) <= 2) || is_storage_integer(x.dtype());
+}
+
+bool rounds_to_levels(const ir::Node& node) {
+  return node.is(cast_op) && holds_levels(node.output()) && is_float(node.input(0).dtype());
+}
+
+/// The tensors of the layers that are quantised already. In float16 they would round to other levels.
+std::unordered_set<Tensor> find_quantized(const ir::Nodes& nodes) {
+  // Levels, and what follows from them before the next product.
+  std::unordered_set<Tensor> found;
+  const auto is_found = [&](Tensor x) { return found.contains(x); };
+  const auto adds_no_floats = [&](Tensor x) { return is_found(x) || !is_float(x.dtype()) || stored_value(x); };
+  for (const ir::Node* node : nodes) {
+    if (node->output_count() != 1 || is_product(*node) || node->is(shape_of_op)) continue;
+    const Tensors inputs = has_surrogate(*node) ? Tensors{node->input(0)} : node->inputs();
+    const bool follows = std::ranges::any_of(inputs, is_found) && std::ranges::all_of(inputs, adds_no_floats);
+    if (follows || rounds_to_levels(*node) || (node->cell && holds_levels(node->output())))
+      found.insert(node->output());
+  }
+  // What leads to a rounding, through one product at most.
+  std::unordered_set<Tensor> after_product;
+  std::unordered_set<Tensor> before_product;
+  for (auto each = nodes.rbegin(); each != nodes.rend(); ++each) {
+    const ir::Node& node = **each;
+    if (node.output_count() != 1 || node.is(shape_of_op)) continue;
+    const Tensors& inputs = node.inputs();
+    if (rounds_to_levels(node) || after_product.contains(node.output())) {
+      (is_product(node) ? before_product : after_product).insert(inputs.begin(), inputs.end());
+    } else if (before_product.contains(node.output()) && !is_product(node)) {
+      before_product.insert(inputs.begin(), inputs.end());
+    }
+  }
+  found.merge(after_product);
+  found.merge(before_product);
+  return found;
+}
+
 class Halves final : public Scheme {
  public:
   Halves(const Network& network, const std::vector<Batch>& batches) : network_(network) {
     const ir::Nodes nodes = ir::live_nodes(network.graph());
     const std::unordered_set<Tensor> large = find_large(nodes, batches);
+    wide_ = find_quantized(nodes);
     std::unordered_set<Tensor> at_risk;
     const auto is_at_risk = [&](Tensor x) { return at_risk.contains(x); };
     for (const ir::Node* node : nodes) {

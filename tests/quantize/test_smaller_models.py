@@ -278,3 +278,14 @@ def test_the_command_calibrates_on_a_folder_of_pictures(rng, tmp_path):
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "small.onnx").graph.node}
     assert "on generated inputs" in succeed(*arguments, "--precision", "float16").stdout
     assert "--precision" in complaint(*arguments, "--calibration", tmp_path / "photos", status=2)
+
+
+@pytest.mark.parametrize("saved_as", ["onnx", "tflite"])
+def test_float16_leaves_quantised_layers_as_they_are(saved_as, rng):
+    feeds = {"image": normal(rng, 4, 3, 64, 64)}
+    small = rg.load(rg.load(EXAMPLES / "shapes.onnx").quantize("int8", feeds).to_bytes(saved_as))
+    expected = small.run("logits", feeds)
+    small.outputs["more"] = rg.ops.tanh(rg.ops.softmax(small["logits"]) @ normal(rng, 5, 5))
+    halved = small.to_precision("float16", feeds)
+    np.testing.assert_allclose(halved.run("logits", feeds), expected, atol=1e-3 * abs(expected).max())
+    assert 0 < halved.report.errors["more"] < BOUNDS["float16"]
