@@ -416,13 +416,14 @@ void remove_inputs_of_losses(ir::Graph& prepared, const ir::Graph& source, const
   });
 }
 
-}  // namespace
-
-std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target) {
+/// With `settles_all`, even an input that the format could leave without a rank gets one.
+std::shared_ptr<ir::Graph> convert_selection(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target,
+                                             bool settles_all) {
   std::shared_ptr<ir::Graph> selected = select_for_saving(graph, options, target.keeps_unneeded);
-  const std::optional<Error> open_rank = target.needs_ranks ? settle_ranks(*selected, target.keeps) : std::nullopt;
+  std::optional<Error> open_rank = target.needs_ranks ? settle_ranks(*selected, target.keeps) : std::nullopt;
   const auto is_gradient = [](const ir::Node* node) { return node->is(gradient_op); };
   if (open_rank && (!target.has_cases || std::ranges::any_of(selected->nodes(), is_gradient))) throw Error(*open_rank);
+  if (settles_all) open_rank = settle_ranks(*selected, [](const ir::Node&) { return false; });
   selected->refresh_facts();
   try {
     Conversion(*selected, target).run();
@@ -431,6 +432,20 @@ std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& o
   }
   if (!options.inputs && !options.scope) remove_inputs_of_losses(*selected, graph, inputs_to_save(graph, options));
   return selected;
+}
+
+}  // namespace
+
+std::shared_ptr<ir::Graph> prepare_export(ir::Graph& graph, const SaveOptions& options, const ExportTarget& target) {
+  try {
+    return convert_selection(graph, options, target, false);
+  } catch (const Error& error) {
+    const auto lacks_rank = [](const auto& input) { return !input.second->declared.shape; };
+    if (error.kind() != Error::Kind::invalid || target.has_cases || std::ranges::none_of(graph.inputs, lacks_rank))
+      throw;
+  }
+  // A file's own nodes do without ranks, but those that an edit has made it lower may not.
+  return convert_selection(graph, options, target, true);
 }
 
 }  // namespace regraft

@@ -20,7 +20,7 @@ Node Tensor::node() const { return Node(&(*this)->producer()); }
 
 int Tensor::rank() const {
   if (has_rank()) return value_->type().rank();
-  const std::string context = text("the rank of {} is unknown", quote(name()));
+  const std::string context = text("the rank of {} is unknown", name().empty() ? "an operand" : quote(name()));
   if (value_->failure) throw value_->failure->within(context);
   fail("{}; declare the shapes of the graph's inputs (input_shapes, when loading)", context);
 }

@@ -135,3 +135,19 @@ def test_a_saved_model_is_opened_up_for_editing(tmp_path, rng):
     graph.rename("w", "kernel")
     assert (list(graph.inputs), list(graph.weights), graph["y"].shape) == (["features"], ["kernel"], (4, 2))
     assert_close(graph.run("y", {"features": x}), x @ w)
+
+
+def test_a_loop_with_a_setting_of_unknown_rank_is_saved_after_a_rewrite(source, frames, load):
+    x, limit = v1.placeholder(tf.float32, (3,), "x"), v1.placeholder(tf.float32, None, "limit")
+    _, last = tf.while_loop(lambda i, h: i < limit, lambda i, h: (i + 1, tf.nn.relu(h - 1)), (0.0, x))
+    tf.identity(last, "y")
+    free = load(source.as_graph_def())
+    tf.stack([limit, 1.0], name="needs_a_scalar")
+    graph = load(source.as_graph_def())
+    for each in (free, graph):
+        assert each.rewrite(lambda h: rg.ops.relu(h), lambda h: abs(h)) == 1
+    with pytest.raises(rg.InvalidError, match="the rank of the input 'limit' is unknown; give it a shape"):
+        free.to_bytes("graphdef")
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(v1.GraphDef.FromString(graph.to_bytes("graphdef")), name="")
+        assert_close(session.run("y:0", {"x:0": [0, 1, 5], "limit:0": 2}), np.float32([0, 1, 3]))
