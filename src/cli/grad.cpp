@@ -18,12 +18,14 @@ bool is_discrete(Tensor tensor) { return !is_inexact(tensor.dtype()) && tensor.d
 NamedTensors choose(const Graph& graph, std::string_view option, const std::vector<std::string>& names,
                     std::string_view kind, NamedTensors defaults) {
   if (names.empty()) {
+    for (auto& named : defaults) named = as_floats(graph, named);
     std::erase_if(defaults, [](const auto& named) { return is_discrete(named.second); });
     if (defaults.size() == 1) return defaults;
     throw UsageError(
         text("choose a tensor with {}; the model's float {} are: {}", option, kind, quote_names(defaults)));
   }
   NamedTensors chosen = look_up(graph, names);
+  for (auto& named : chosen) named = as_floats(graph, named);
   for (const auto& [name, tensor] : chosen) {
     if (is_discrete(tensor)) {
       fail(Error::Kind::dtype, "{} {}: expected a float tensor, got {}", option, quote(name), tensor.dtype());

@@ -70,6 +70,11 @@ Graph load_model(const ModelArguments& arguments) {
   return load(arguments.path, options);
 }
 
+NamedTensors::value_type as_floats(const Graph& graph, const NamedTensors::value_type& named) {
+  const std::string name = named.first + "/dequantized";
+  return is_integer(named.second.dtype()) && graph.contains(name) ? std::pair(name, graph[name]) : named;
+}
+
 NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches) {
   NamedTensors outputs = fetches.empty() ? graph.outputs() : look_up(graph, fetches);
   if (outputs.empty()) throw UsageError("the model declares no outputs; name a tensor with --fetch");

@@ -19,6 +19,9 @@ Graph load_model(const ModelArguments& arguments);
 /// Those that `--fetch` names, or else the model's outputs, of which there must be some.
 NamedTensors choose_outputs(const Graph& graph, const std::vector<std::string>& fetches);
 
+/// A quantised model's input or output as the floats that it stands for. Any other tensor stays as it is.
+NamedTensors::value_type as_floats(const Graph& graph, const NamedTensors::value_type& named);
+
 /// Splits each [NAME=]FILE.
 std::vector<data::InputFile> parse_files(const Graph& graph, const std::vector<std::string>& arguments);
 

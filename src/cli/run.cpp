@@ -31,9 +31,12 @@ void run(const RunArguments& arguments) {
     throw UsageError(
         text("--top and --labels are for one tensor; choose it with --fetch from {}", quote_names(fetches)));
   const auto labels = arguments.labels ? data::read_labels(*arguments.labels) : std::vector<std::string>();
-  const NamedArrays arrays = compute(graph, fetches, feeds, arguments.run);
-  const auto examples = explain::top_classes(fetches[0].second, arrays[0].second, arguments.top.value_or(5), labels);
-  if (arguments.output) deliver(arrays, arguments.output);
+  NamedTensors wanted = fetches;
+  if (const auto floats = as_floats(graph, fetches[0]); floats != fetches[0]) wanted.push_back(floats);
+  const NamedArrays arrays = compute(graph, wanted, feeds, arguments.run);
+  const auto examples =
+      explain::top_classes(wanted.back().second, arrays.back().second, arguments.top.value_or(5), labels);
+  if (arguments.output) deliver({arrays[0]}, arguments.output);
   for (size_t i = 0; i < examples.size(); ++i) {
     if (examples.size() > 1) print(text("example {} of {}:", i + 1, examples.size()));
     for (const explain::Prediction& prediction : examples[i]) print(to_string(prediction));

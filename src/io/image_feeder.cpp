@@ -56,7 +56,8 @@ Array per_channel(std::string_view option, const std::vector<double>& values, in
 Array to_whole_levels(const Array& levels, Tensor input) {
   Array converted = levels.cast(input.dtype());
   if (converted.to_doubles() != levels.to_doubles()) {
-    fail("the pixel values do not fit {}; choose their range with --scale and --mean", input);
+    fail("the pixel values do not fit {}; choose their range with --scale and --mean{}", input,
+         input.dtype() == DType::int8 ? " (most int8 models take --mean 128)" : "");
   }
   return converted;
 }

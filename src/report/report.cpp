@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "io/image.h"
+#include "nn/qdq.h"
 #include "regraft/explain.h"
 #include "regraft/inspect.h"
 #include "regraft/named.h"
@@ -80,9 +81,17 @@ const Method& find_method(std::string name) {
   throw UsageError(text("there is no method {}; they are {}", quote(name), quote_all(names)));
 }
 
+/// The floats that a quantised tensor stands for. An input has no quantiser before it, but its reader names them.
+Tensor floats_of(Tensor x) {
+  const std::string name = x.name() + "/dequantized";
+  return is_integer(x.dtype()) && x.graph().contains(name) ? x.graph()[name] : dequantized(x);
+}
+
+bool lacks_floats(const NamedTensors::value_type& named) { return !is_float(floats_of(named.second).dtype()); }
+
 Tensor only_output(const Graph& graph) {
   NamedTensors outputs = graph.outputs();
-  if (outputs.size() > 1) std::erase_if(outputs, [](const auto& output) { return !is_float(output.second.dtype()); });
+  if (outputs.size() > 1) std::erase_if(outputs, lacks_floats);
   if (outputs.size() == 1) return outputs[0].second;
   throw UsageError(text("choose an output with --of; the model's are: {}", quote_names(graph.outputs())));
 }
@@ -90,7 +99,7 @@ Tensor only_output(const Graph& graph) {
 Tensors explained_inputs(const Graph& graph, Tensor output, const data::Inputs& inputs) {
   if (inputs.pictures.size() == 1) return {inputs.pictures.begin()->first};
   NamedTensors needed = missing_inputs(graph, {output});
-  if (needed.size() > 1) std::erase_if(needed, [](const auto& input) { return !is_float(input.second.dtype()); });
+  if (needed.size() > 1) std::erase_if(needed, lacks_floats);
   if (needed.empty())
     throw UsageError("no input holds floats; choose a tensor with --wrt, such as the embeddings, or tokens to occlude");
   return values_of(needed);
@@ -118,8 +127,9 @@ class Reporter {
   Report run() {
     std::vector<std::string> methods = options_.methods;
     for (const std::string& name : methods) find_method(name);
-    const Tensor of = options_.of ? options_.of : only_output(model_);
-    sources_ = options_.wrt ? Tensors{options_.wrt} : explained_inputs(model_, of, inputs_);
+    const Tensor of = floats_of(options_.of ? options_.of : only_output(model_));
+    chosen_ = options_.wrt ? Tensors{options_.wrt} : explained_inputs(model_, of, inputs_);
+    std::ranges::transform(chosen_, std::back_inserter(sources_), floats_of);
 
     std::vector<Fetch> fetches = {copy_[of]};
     for (const Tensor source : sources_) fetches.emplace_back(copy_[source]);
@@ -194,14 +204,15 @@ class Reporter {
       const Tensor level = graph_.constant(Array::scalar(std::get<double>(options_.baseline)));
       return as_rows(broadcast_to(level, row), source);
     }
-    const auto given = std::ranges::find(*feeds, sources_[source], &Feeds::value_type::first);
+    const auto given = std::ranges::find(*feeds, chosen_[source], &Feeds::value_type::first);
     if (given == feeds->end()) fail("the baseline has no value for {}", sources_[source]);
     const Shape& shape = given->second.shape();
     const bool fits = sources_.size() > 1 || row.size() == 1 ||
                       (shape.size() >= row.size() && std::equal(row.rbegin(), row.rend(), shape.rbegin()));
     if (!fits || given->second.size() == 0 || given->second.size() % element_count(row) != 0)
       fail("the baseline is {}, but an example of {} is {}", given->second, quote(sources_[source].name()), row);
-    return as_rows(graph_.constant(given->second.cast(DType::float64)), source);
+    const Array value = chosen_[source] == sources_[source] ? given->second : model_.run(sources_[source], {*given});
+    return as_rows(graph_.constant(value.cast(DType::float64)), source);
   }
 
   /// Inputs that are several, or are no batch, are first made into one batch, so that a method moves them together.
@@ -238,8 +249,7 @@ class Reporter {
   void describe(Subject& subject, Report& report) const {
     report.inputs = subject.value;
     const Shape& shape = subject.value.shape();
-    if (const auto found = inputs_.pictures.find(sources_[0]);
-        found != inputs_.pictures.end() && sources_.size() == 1) {
+    if (const auto found = inputs_.pictures.find(chosen_[0]); found != inputs_.pictures.end() && sources_.size() == 1) {
       const Shape& sizes = found->second.shape();
       report.pictures = found->second.reshaped({1, sizes[0], sizes[1], sizes[2]});
       if (shape.size() == 4)
@@ -253,7 +263,7 @@ class Reporter {
   }
 
   void add_features(size_t source, std::vector<std::string>& features) const {
-    const Tensor input = sources_[source];
+    const Tensor input = chosen_[source];
     const auto read = inputs_.column_names.find(input);
     std::vector<std::string> names = read == inputs_.column_names.end() ? std::vector<std::string>() : read->second;
     if (names.empty()) names = column_names(input);
@@ -283,7 +293,8 @@ class Reporter {
   Graft copy_;
   Feeds feeds_;
   RunOptions run_;
-  /// The model's own tensors that are explained, and their values.
+  /// The model's own tensors that are explained; the same, but floats in place of levels; and the values of those.
+  Tensors chosen_;
   Tensors sources_;
   std::vector<Array> values_;
   int64_t examples_ = 0;

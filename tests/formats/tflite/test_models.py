@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import regraft as rg
 from support import tflite
+from support.command import succeed
 from support.compare import assert_close
 from support.tf_cases import Draw
 from support.tflite import interpret, one_op, pack, schema, table, unpack
@@ -335,3 +336,25 @@ def test_a_file_that_is_cut_short_or_scrambled_loads_or_is_refused():
         scrambled[r.ints([3], 8, len(content) - 1)] = r.ints([3], 0, 255)
         with contextlib.suppress(rg.Error):
             rg.load(scrambled.tobytes()).obstacles()
+
+
+def test_the_command_reads_integer_inputs_and_outputs_as_floats(tmp_path):
+    ends = {"inference_input_type": tf.int8, "inference_output_type": tf.int8}
+    weights = r.floats([5, 3])
+    rows = r.floats([64, 5], -1, 1)
+    calibrated = CALIBRATED | {"representative_dataset": lambda: ([row[None]] for row in rows)}
+    content = tflite.convert(lambda x: {"y": x @ weights}, {"x": rows[:1]}, **calibrated, **ends)
+    (tmp_path / "m.tflite").write_bytes(content)
+    runner = tflite.interpreter(content).get_signature_runner()
+    scale, zero_point = runner.get_input_details()["x"]["quantization"]
+    levels = np.int8([[10, -20, 30, 5, -40]])
+    np.save(tmp_path / "x.npy", levels)
+    np.save(tmp_path / "start.npy", levels // 2)
+    x, common = (levels[0] - zero_point) * scale, [tmp_path / "m.tflite", "-i", tmp_path / "x.npy"]
+    best = np.argmax(x @ weights)
+    assert f"%  class {best} " in succeed("run", *common, "--top", "1").stdout
+    succeed("grad", *common, "--index", "1", "-o", tmp_path / "slope.npz")
+    np.testing.assert_allclose(np.load(tmp_path / "slope.npz")["x/dequantized"][0], weights[:, 1], atol=0.02)
+    succeed("explain", *common, "--baseline", tmp_path / "start.npy", "-o", tmp_path / "shares.npz")
+    (shares,) = np.load(tmp_path / "shares.npz").values()
+    np.testing.assert_allclose(shares[0], (levels - levels // 2)[0] * np.float32(scale) * weights[:, best], atol=0.02)
