@@ -237,7 +237,7 @@ def test_the_batch_size_reaches_constant_reshapes(load, rng, size):
 
 def test_a_batch_size_that_the_model_cannot_take(load, unchanged):
     joined = [make_node("Concat", ["x", "tokens"], ["y"], "join", axis=1)]
-    graph = load(onnx_model(joined, {"x": [3, 3]}, ["y"], {"tokens": np.ones((3, 1), np.float32)}))
+    graph = load(onnx_model(joined, {"x": [3, 3]}, ["y"], {"tokens": np.float32([[1], [2], [3]])}))
     with unchanged(graph), pytest.raises(rg.InvalidError, match="batch size to 2.*'join'"):
         graph.set_batch_size(2)
 
