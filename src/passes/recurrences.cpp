@@ -121,21 +121,24 @@ class CellFinder {
     next_ = choice->input(lengths_ ? 2 : 1);
   }
 
-  /// What replaces the loop's outputs, or nothing.
-  Tensors replacements() {
-    if (!hidden_->type().dim(1).is_static() || unmasked_next(variable_) != next_) return {};
+  /// Builds the layer, if the variable is the state of one. It may be stacked on one of those `below`.
+  bool find(const std::vector<CellFinder>& below) {
+    if (!hidden_->type().dim(1).is_static() || unmasked_next(variable_) != next_) return false;
     const ir::Node* longest = scan_.early_end() ? scan_.early_end()->produced_by(max_op) : nullptr;
-    if (scan_.early_end() && (!longest || longest->input(0) != lengths_)) return {};
+    if (scan_.early_end() && (!longest || longest->input(0) != lengths_)) return false;
     units_ = hidden_->type().dim(1).size();
     std::optional<FoundCell> cell = find_lstm();
     if (!cell) cell = find_gru();
     if (!cell) cell = find_simple();
-    if (!build_layer(*cell)) return {};
-    Tensors outputs;
-    for (size_t i = 0; i < scan_.end(); ++i) {
-      if (!outputs.emplace_back(i > 0 && i == cell->memory ? layer_.memory : final_value(i))) return {};
-    }
-    return outputs;
+    memory_ = cell->memory;
+    return build_layer(*cell, below);
+  }
+
+  bool is_masked() const { return static_cast<bool>(counts_); }
+
+  /// What replaces an output of the loop. Null unless it follows from this layer.
+  Tensor replacement(size_t variable) const {
+    return variable > 0 && variable == memory_ ? layer_.memory : final_value(variable);
   }
 
  private:
@@ -320,7 +323,15 @@ class CellFinder {
     return source ? transpose(all, {1, 0}) : all;
   }
 
-  bool build_layer(FoundCell cell) {
+  /// What `step` is in all steps, or null. A layer below will do if the same steps count for it.
+  Tensor sequence_of(Tensor step, const std::vector<CellFinder>& below) const {
+    for (const CellFinder& cell : below) {
+      if (cell.next_ == step && cell.mask_ == mask_) return cell.layer_.sequence;
+    }
+    return step ? scan_.sequence(step) : Tensor();
+  }
+
+  bool build_layer(FoundCell cell, const std::vector<CellFinder>& below) {
     Tensor step;
     for (const Sum& sum : cell.sums) {
       for (const Term& term : sum) {
@@ -329,7 +340,7 @@ class CellFinder {
       }
     }
     const auto is_recalled = [&](const Term& term) { return term.weights && (!term.source || term.source == hidden_); };
-    RecurrentInputs inputs{.x = step ? scan_.sequence(step) : Tensor(), .input_weights = {}, .recurrent_weights = {}};
+    RecurrentInputs inputs{.x = sequence_of(step, below), .input_weights = {}, .recurrent_weights = {}};
     if (!inputs.x || !std::ranges::all_of(cell.recalled, is_recalled)) return false;
     inputs.hidden = scan_.initial(variable_);
     if (cell.memory != 0) inputs.memory = scan_.initial(cell.memory);
@@ -345,6 +356,13 @@ class CellFinder {
       counts_ = scan_.sequence(mask_);
       if (!counts_ || counts_.shape() != Dims{scan_.length(), state.dim(0), 1}) return false;
       inputs.mask = squeeze(counts_, {2});
+    }
+    // Keras leaves the batch of a stateful layer's input open, and the loop would broadcast a single example.
+    if (const Dim batch = inputs.hidden->type().dim(0); batch.is_static() && !state.dim(0).is_static()) {
+      const Tensor steps = dim_of(inputs.x, 0);
+      inputs.x = broadcast_to(inputs.x, {steps, batch.size(), dim_of(inputs.x, 2)});
+      if (inputs.mask) inputs.mask = broadcast_to(inputs.mask, {steps, batch.size()});
+      if (inputs.lengths) inputs.lengths = broadcast_to(inputs.lengths, {batch.size()});
     }
 
     inputs.input_weights = rows_for(cell.sums, step, {dim_of(inputs.x, 2), units_});
@@ -426,6 +444,8 @@ class CellFinder {
 
   const Scan& scan_;
   size_t variable_;
+  /// The variable of an LSTM's memory, else 0.
+  size_t memory_ = 0;
   Tensor hidden_;
   Tensor next_;
   /// What tells in the body whether a step counts. Null if all do.
@@ -439,14 +459,31 @@ class CellFinder {
 
 }  // namespace
 
-Tensors recognize_recurrence(const ir::Node& node) {
+Tensors recognize_recurrence(const ir::Node& node, bool with_masks) {
   const std::optional<Scan> scan = Scan::of(node);
-  for (size_t i = 1; scan && i < scan->end(); ++i) {
+  if (!scan) return {};
+  std::vector<size_t> states;
+  for (size_t i = 1; i < scan->end(); ++i) {
     const Type& type = scan->current(i)->type();
-    if (type.is_list() || !is_float(type.dtype) || !type.shape || type.rank() != 2) continue;
-    if (Tensors outputs = CellFinder(*scan, i).replacements(); !outputs.empty()) return outputs;
+    if (!type.is_list() && is_float(type.dtype) && type.shape && type.rank() == 2) states.push_back(i);
   }
-  return {};
+  std::vector<CellFinder> layers;
+  const auto add_layer = [&](size_t variable) {
+    CellFinder cell(*scan, variable);
+    if (!cell.find(layers) || (cell.is_masked() && !with_masks)) return false;
+    layers.push_back(cell);
+    return true;
+  };
+  // The states of stacked cells may come in any order.
+  while (std::erase_if(states, add_layer) > 0) {
+  }
+
+  Tensors outputs(scan->end());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    for (size_t layer = 0; layer < layers.size() && !outputs[i]; ++layer) outputs[i] = layers[layer].replacement(i);
+    if (!outputs[i]) return {};
+  }
+  return outputs;
 }
 
 }  // namespace regraft

@@ -16,13 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 UNITS, FEATURES = 4, 3
 
 
-def check_saved(function, shapes, arrays, expected_ops, tmp_path):
+def check_saved(function, shapes, arrays, expected_ops, tmp_path, opset=18):
     concrete = tf.function(function).get_concrete_function(*(tf.TensorSpec(shape) for shape in shapes))
     root = tf.Module()
     root.weights = list(concrete.variables)
     tf.saved_model.save(root, str(tmp_path), signatures=concrete)
     g = rg.load(tmp_path)
-    saved = g.to_bytes("onnx")
+    saved = g.to_bytes("onnx", opset=opset)
     kinds = [node.op_type for node in onnx.load_from_string(saved).graph.node]
     assert [kind for kind in kinds if kind in ("LSTM", "GRU", "RNN", "Loop")] == expected_ops
     expected = tf.nest.flatten(function(*map(tf.constant, arrays)))
@@ -77,6 +77,40 @@ def test_stacked_and_bidirectional_layers(shape, rng, tmp_path):
     check_saved(lambda x: model(x), [shape], [with_holes(rng)], ["LSTM", "LSTM", "GRU"], tmp_path)
 
 
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize(("library", "return_sequences"), [(keras, True), (keras, False), (tf_keras, True)])
+def test_stacked_cells(library, return_sequences, is_masked, rng, tmp_path):
+    layers = library.layers
+    cells = [layers.LSTMCell(5), layers.GRUCell(UNITS), layers.LSTMCell(UNITS)]
+    layer = layers.RNN(cells, return_sequences=return_sequences, return_state=True)
+    layer(tf.zeros((1, 1, FEATURES)))
+    randomize(layer, rng)
+
+    def function(x):
+        return tf.nest.flatten(layer(x, mask=tf.reduce_any(x != 0, -1) if is_masked else None))
+
+    check_saved(function, [(None, None, FEATURES)], [with_holes(rng)], ["LSTM", "GRU", "LSTM"], tmp_path)
+
+
+def test_a_masked_layer_stays_a_loop_in_an_opset_without_a_running_sum(rng, tmp_path):
+    model = keras.Sequential([keras.Input((None, FEATURES)), keras.layers.Masking(), keras.layers.LSTM(UNITS)])
+    check_saved(lambda x: model(x), [(None, None, FEATURES)], [with_holes(rng)], ["Loop"], tmp_path, opset=10)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_an_open_batch_with_a_state_of_fixed_size(batch, is_masked, rng, tmp_path):
+    """As Keras exports a stateful layer."""
+    layer = keras.layers.GRU(UNITS, return_sequences=True)
+    layer(tf.zeros((1, 1, FEATURES)))
+    state = rng.normal(size=(4, UNITS)).astype("float32")
+
+    def function(x):
+        return layer(x, initial_state=[tf.constant(state)], mask=tf.reduce_any(x != 0, -1) if is_masked else None)
+
+    check_saved(function, [(None, None, FEATURES)], [with_holes(rng)[:batch]], ["GRU"], tmp_path)
+
+
 def joined_lstm(x, h, c, w):
     """As TensorFlow 1 has it."""
     i, j, f, o = tf.split(tf.concat([x, h], 1) @ w[:, : 4 * UNITS] + w[0], 4, 1)
@@ -129,13 +163,16 @@ def test_a_loop_that_does_not_read_each_step_once_stays_one(options, rng, tmp_pa
 
 @pytest.mark.parametrize("control_flow", [1, 2])
 @pytest.mark.parametrize("has_lengths", [False, True])
-@pytest.mark.parametrize(("cell", "op"), [("LSTMCell", "LSTM"), ("GRUCell", "GRU")])
+@pytest.mark.parametrize(("cell", "op"), [("LSTMCell", "LSTM"), ("GRUCell", "GRU"), ("stacked", "LSTM")])
 def test_dynamic_rnn(cell, op, has_lengths, control_flow, rng, tmp_path):
     feeds = {"x:0": with_holes(rng)} | ({"lengths:0": np.int32([2, 5, 0, 1])} if has_lengths else {})
     with tf_models.building(control_flow) as session:
         x = tf_models.v1.placeholder("float32", (None, None, FEATURES), "x")
         lengths = tf_models.v1.placeholder("int32", (None,), "lengths") if has_lengths else None
-        stepper = getattr(legacy_cells, cell)(UNITS)
+        if cell == "stacked":
+            stepper = legacy_cells.MultiRNNCell([legacy_cells.GRUCell(5), legacy_cells.LSTMCell(UNITS)])
+        else:
+            stepper = getattr(legacy_cells, cell)(UNITS)
         outputs = tf.nest.flatten(tf_models.v1.nn.dynamic_rnn(stepper, x, lengths, dtype=tf.float32))
         g = tf_models.load(session, tmp_path)
         expected = session.run(outputs, feeds)

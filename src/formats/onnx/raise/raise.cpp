@@ -78,7 +78,8 @@ void raise_layers(ir::Graph& graph, Target& target) {
   const Pipeline passes{
       {"drop-checks", drop_checks},
       rewriting("recognize", recognize),
-      rewriting("recognize-recurrences", recognize_recurrence),
+      rewriting("recognize-recurrences",
+                [&](const ir::Node& node) { return recognize_recurrence(node, target.opset >= 11); }),
       rewriting("absorb-padding", absorb_padding),
       rewriting("shorten-idioms", shorten_idioms),
       {"layout", [](ir::Graph& lowered) { assign_layouts(lowered, lay_out); }},
