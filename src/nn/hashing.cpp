@@ -28,12 +28,15 @@ class Spelling {
 
   Tensor length() const { return length_; }
 
+  Tensor word(int64_t first, int64_t count) const { return word(to_indices(graph_of(length_), first), count); }
+
   /// So many characters as a little-endian number. Past either end it is of no meaning.
-  Tensor word(const Operand& first, int64_t count) const {
+  Tensor word(Tensor first, int64_t count) const {
+    // By halves: onnxruntime sums int64 as doubles.
+    if (count > 4) return word(first, 4) + left_shift(word(first + 4, count - 4), 32);
     const Tensor steps = iota(to_indices(graph_of(length_), count));
     const Tensor places = expand_dims(kLongestSpelling - length_ + first, {-1}) + steps;
     const Tensor bytes = take_along_axis(characters_, clip(places, 0, kLongestSpelling - 1), -1);
-    // Characters have seven bits, so the sum stays positive.
     Shape weights{1};
     while (std::ssize(weights) < count) weights.push_back(weights.back() * 256);
     return cast(sum(bytes * Array(weights), {-1}), DType::uint64);
@@ -83,6 +86,11 @@ Tensor fingerprint_cross(const Tensors& features) {
     hash = fold_high_bits(fold_high_bits((hash ^ kFactor ^ mixed) * kFactor) * kFactor);
   }
   return hash;
+}
+
+Tensor bin_of(Tensor hash, int64_t bins) {
+  // By halves: some runtimes have no uint64 to divide.
+  return mod(mod(cast(right_shift(hash, 1), DType::int64), bins) * 2 + cast(hash & 1, DType::int64), bins);
 }
 
 }  // namespace regraft::ops

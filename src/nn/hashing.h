@@ -11,4 +11,7 @@ Tensor fingerprint_decimal(Tensor x);
 /// One hash for the integers at each position of the features, as in a sparse cross.
 Tensor fingerprint_cross(const Tensors& features);
 
+/// The remainder of such a hash, as int64.
+Tensor bin_of(Tensor hash, int64_t bins);
+
 }  // namespace regraft::ops

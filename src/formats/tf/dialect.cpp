@@ -23,6 +23,12 @@ std::optional<std::string> missing_function(const ir::Node& node) {
   return "a function that it uses is missing from the file, or calls itself";
 }
 
+/// Whether an AsString gives what `fingerprint_decimal` hashes.
+bool spells_plain_integers(const ir::Node& node) {
+  const DType dtype = attribute_or(node, "T", DType::unknown);
+  return is_integer(dtype) && dtype != DType::uint64 && attribute_or(node, "width", int64_t{-1}) <= 0;
+}
+
 Tensors in_known_order(const ir::Node& node, Tensors outputs) {
   if (outputs.size() > 1 && node.attrs.contains(kOutputsByName)) {
     unsupported("a function reads its outputs by name, and the file does not say their order; load the SavedModel");
@@ -71,6 +77,8 @@ std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {
   if (is_variable(node)) return "this variable has no value; load the model with the option 'checkpoint'";
   if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace or register it";
   if (is_table(node)) return why_unfilled(node);
+  if (node.op == "AsString" && !spells_plain_integers(node))
+    return "only plain integers can be spelt, for a hash; feed or replace the numbers that are made of its strings";
   return missing_function(node);
 }
 

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -115,6 +116,31 @@ def test_integer_lookup_before_an_embedding(library, tmp_path):
     actual, gradient = graph.run([y, *graph.gradients(y, embedding)], {"ids": IDS})
     assert_close(actual, expected.numpy())
     assert_close(gradient, tf.convert_to_tensor(tape.gradient(expected, model.trainable_variables)[0]).numpy())
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "keras2"])
+def test_hashed_integers(library, tmp_path):
+    function = saved(tmp_path, library.layers.Hashing(1009, mask_value=7))
+    graph = rg.load(tmp_path)
+    assert graph.obstacles() == []
+    ids = np.int64([[-7, 7, 1234567], [12345678, -123456789012, 2**62 + 7], [-(2**63), 10**15, 10**16 + 1]])
+    assert_close(graph.run("y", {"ids": ids}), function(ids))
+    assert_close(onnxruntime.InferenceSession(graph.to_bytes("onnx")).run(None, {"ids": ids})[0], function(ids))
+
+
+def test_a_vocabulary_with_buckets_for_other_keys(tmp_path):
+    table = tf.lookup.StaticVocabularyTable(tf.lookup.KeyValueTensorInitializer(KEYS, KEYS % 5), 1009)
+    function = saved(tmp_path, table.lookup, table=table)
+    graph = rg.load(tmp_path)
+    assert_close(graph.run("y", {"ids": IDS}), function(IDS))
+    assert_close(onnxruntime.InferenceSession(graph.to_bytes("onnx")).run(None, {"ids": IDS})[0], function(IDS))
+
+
+@pytest.mark.parametrize("spell", [lambda x: tf.as_string(x, width=4), lambda x: tf.as_string(x / 2)])
+def test_other_spellings_are_not_hashed(spell, tmp_path):
+    saved(tmp_path, lambda ids: tf.strings.to_hash_bucket_fast(spell(ids), 9))
+    with pytest.raises(rg.UnsupportedError, match="AsString"):
+        rg.load(tmp_path).run("y", {"ids": IDS})
 
 
 def test_a_model_with_a_table_of_strings_too_keeps_both_when_it_is_edited(tmp_path):

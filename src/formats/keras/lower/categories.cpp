@@ -57,11 +57,6 @@ Tensor integers_in(Tensor x) {
   return as(x, DType::int64);
 }
 
-/// The remainder, by halves: some runtimes have no uint64 to divide.
-Tensor bin_of(Tensor hash, int64_t bins) {
-  return mod(mod(cast(right_shift(hash, 1), DType::int64), bins) * 2 + cast(hash & 1, DType::int64), bins);
-}
-
 Tensor hash_to_bins(const Call& n, Tensor x, int64_t bins) {
   if (n.has("salt")) unsupported("a hash with a salt is not supported");
   return bin_of(fingerprint_decimal(x), bins);

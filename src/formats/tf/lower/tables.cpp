@@ -1,7 +1,9 @@
-// Lookup tables. A handle stands for the table's contents; see tf/tables.h.
+// Lookup tables and hashed bins. A handle stands for the table's contents; see tf/tables.h.
 #include "formats/tf/tables.h"
 
 #include "formats/tf/lower/common.h"
+#include "formats/unusable.h"
+#include "nn/hashing.h"
 #include "nn/lookup.h"
 
 namespace regraft::tf {
@@ -50,7 +52,38 @@ Tensors already_filled(const TfNode& n) {
   return {};
 }
 
+/// Integers as strings, which is how TensorFlow hashes them. Nothing but a hash can read these.
+constinit const OpDef decimal_op{
+    .name = "decimal",
+    .infer =
+        [](const InferArgs& op) {
+          return Types{{DType::string, op.input(0).shape}};
+        },
+    .decompose =
+        [](const OpArgs& op) {
+          const Tensor x = op.input(0);
+          return Tensors{unusable(graph_of(x), {DType::string, x->type().shape}, "strings are not supported")};
+        },
+};
+
+/// The dialect has refused all but plain integers.
+Tensor as_string(const TfNode& n) {
+  const Tensor x = n.input(0);
+  // `emit` would try to fold it.
+  return emit_typed(n.graph(), {.def = &decimal_op}, {x}, {facts_for({DType::string, x->type().shape})}).output();
+}
+
+Tensor hash_to_bucket(const TfNode& n) {
+  const ir::Node* decimal = n.input(0)->produced_by(decimal_op);
+  if (!decimal) unsupported("of strings, only those that AsString makes of integers can be hashed; feed its output");
+  const auto buckets = n.attr<int64_t>("num_buckets");
+  if (buckets < 1) fail("expected at least one bucket, got {}", buckets);
+  return bin_of(fingerprint_decimal(decimal->input(0)), buckets);
+}
+
 constexpr Lowering kTables[] = {
+    {"AsString", as_string, kNoInputs},
+    {"StringToHashBucketFast", hash_to_bucket, kNoInputs},
     {"HashTable HashTableV2 MutableHashTable MutableHashTableV2", unfilled_table},
     {"MutableHashTableOfTensors MutableHashTableOfTensorsV2", unfilled_table},
     {"InitializeTable InitializeTableV2 LookupTableImport LookupTableImportV2", already_filled, kNoInputs, ""},
