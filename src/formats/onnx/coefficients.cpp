@@ -78,6 +78,11 @@ bool is_classical(const ir::Node& node, std::string_view op) {
   return node.op == op && record && record->domain == "ai.onnx.ml" && !record->is_call;
 }
 
+bool is_estimator(const ir::Node& node) {
+  const Coefficients* row = coefficients_of(node);
+  return row && !row->trained.empty();
+}
+
 size_t slot_of_coefficients(const ir::Node& node, std::string_view attribute) {
   const std::vector<std::string_view> names = attributes_by_slot(node);
   return 1 + (std::ranges::find(names, attribute) - names.begin());

@@ -11,6 +11,9 @@ namespace regraft::onnx {
 
 bool is_classical(const ir::Node& node, std::string_view op);
 
+/// Whether it is a linear model, an SVM or a tree ensemble.
+bool is_estimator(const ir::Node& node);
+
 /// The input that stands for such an attribute.
 size_t slot_of_coefficients(const ir::Node& node, std::string_view attribute);
 /// The value of a list of floats, or of a tensor, which may have `_as_tensor` after the name. Null if there is none.

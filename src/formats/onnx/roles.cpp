@@ -5,6 +5,7 @@
 
 #include "array/arrangement.h"
 #include "formats/fixed_values.h"
+#include "formats/onnx/coefficients.h"
 #include "formats/onnx/dialect.h"
 #include "formats/onnx/dtypes.h"
 #include "formats/onnx/lower/table.h"
@@ -177,7 +178,12 @@ class RoleInference {
     const auto is_of_layer = [&](const ir::Node* node) {
       return node->cell && uses_.use_of(node->output()) > Use::bias;
     };
-    if (std::ranges::any_of(nodes, is_of_layer)) normalizers_ = input_normalizers(nodes, arithmetic_of);
+    if (std::ranges::any_of(nodes, is_of_layer)) {
+      normalizers_ = input_normalizers(nodes, arithmetic_of);
+    } else if (std::ranges::any_of(nodes, [](const ir::Node* node) { return is_estimator(*node); })) {
+      // The arithmetic around an estimator is that of its pipeline's scalers.
+      normalizers_.insert(nodes.begin(), nodes.end());
+    }
   }
 
   ir::Role role_of(const ir::Node& leaf) const {

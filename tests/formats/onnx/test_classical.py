@@ -284,6 +284,26 @@ def test_a_pipeline_is_trained_and_saved_with_its_maps(labels):
     assert_close(graph.run("maps", {"x": X}), as_matrix(maps, labels))
 
 
+def test_a_simplified_pipeline_still_gives_maps():
+    model = pipeline([7, 3, 5])
+    graph = load(model)
+    graph.simplify()
+    _, maps = run_onnxruntime(onnx_export.saved(graph, full_check=False), {"x": X})
+    assert_close(as_matrix(maps, [7, 3, 5]), graph.run("maps", {"x": X}))
+
+
+def test_a_scaler_that_is_spelt_out_is_not_trained():
+    text = """
+    <ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 1]>
+    line (float[n, 2] x) => (float[n, 1] y) <float[2] a = {0.5, 0.2}, float[2] b = {0.3, 0.7}> {
+        scaled = Mul(x, a)
+        moved = Add(scaled, b)
+        [fit] y = ai.onnx.ml.LinearRegressor<coefficients = [2.0, -1.0], intercepts = [0.5]>(moved)
+    }
+    """
+    assert list(rg.load(onnx.parser.parse_model(text)).weights) == ["fit.coefficients", "fit.intercepts"]
+
+
 def test_a_cross_entropy_takes_the_results_for_probabilities():
     models = [(pipeline([0, 1, 2], how), {"x": X}) for how in ("SOFTMAX", "LOGISTIC")]
     for model, feeds in [*models, CASES["binary boosted"], CASES["svc probabilities"]]:
