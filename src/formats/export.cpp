@@ -70,6 +70,18 @@ bool reads_from_a_branch(const NodeSet& foreign) {
                              [&](const ir::Node* node) { return std::ranges::any_of(node->inputs(), is_guarded); });
 }
 
+/// Whether a control edge orders one of `foreign` before or after an assignment. Lowering them alone would lose it.
+bool is_ordered_around(const ir::Nodes& assignments, const NodeSet& foreign) {
+  const auto waits_for = [](const ir::Node* node, const NodeSet& others) {
+    return std::ranges::any_of(node->control_inputs(), [&](const ir::Node* other) { return others.contains(other); });
+  };
+  NodeSet later(assignments.begin(), assignments.end());
+  add_descendants(later);
+  return std::ranges::any_of(foreign, [&](const ir::Node* node) { return waits_for(node, later); }) ||
+         std::ranges::any_of(ir::ancestors(assignments),
+                             [&](const ir::Node* node) { return waits_for(node, foreign); });
+}
+
 /// The attributes of a weight that is to be stored as `view` reads it.
 Attributes with_arrangement(Attributes attrs, const ir::Node& view, const Shape& from, const Shape& to) {
   Arrangement arrangement = Arrangement::of(attrs);
@@ -169,8 +181,12 @@ class Conversion {
     // And the reads of a variable are ordered around an assignment by edges that lowering must see.
     const auto involves_all = [&](const ir::Node* node) { return node->is(gradient_op) || target_.assigns(*node); };
     writes_pairs_ = !target_.has_complex && !foreign_.empty() && has_complex_values(graph_);
-    const bool lowers_all = writes_pairs_ || std::ranges::any_of(foreign_, involves_all) ||
-                            may_lie_on_a_cycle(needed, foreign_) || reads_from_a_branch(foreign_);
+    ir::Nodes assignments;
+    std::ranges::copy_if(needed, std::back_inserter(assignments),
+                         [&](const ir::Node* node) { return !foreign_.empty() && target_.assigns(*node); });
+    const bool lowers_all = writes_pairs_ || is_ordered_around(assignments, foreign_) ||
+                            std::ranges::any_of(foreign_, involves_all) || may_lie_on_a_cycle(needed, foreign_) ||
+                            reads_from_a_branch(foreign_);
     for (const ir::Node* node : needed) {
       if (lowers_all && !is_leaf(*node)) foreign_.insert(node);
     }

@@ -151,3 +151,31 @@ def test_a_loop_with_a_setting_of_unknown_rank_is_saved_after_a_rewrite(source, 
     with tf.Graph().as_default(), v1.Session() as session:
         tf.import_graph_def(v1.GraphDef.FromString(graph.to_bytes("graphdef")), name="")
         assert_close(session.run("y:0", {"x:0": [0, 1, 5], "limit:0": 2}), np.float32([0, 1, 3]))
+
+
+@pytest.mark.parametrize("assigns_first", [True, False])
+def test_an_edited_loop_keeps_its_place_around_an_assignment(assigns_first, tmp_path):
+    def make(activation):
+        module = tf.Module()
+        module.count = tf.Variable(1.0, trainable=False, name="count")
+
+        def step(x):
+            if assigns_first:
+                module.count.assign_add(1.0)
+            _, y = tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, activation(h) + module.count), (0, x))
+            if not assigns_first:
+                module.count.assign_add(1.0)
+            return {"y": y}
+
+        module.step = tf.function(step, [tf.TensorSpec([2], name="x")], autograph=False)
+        return module
+
+    module, x = make(tf.nn.relu), np.float32([-1, 2])
+    tf.saved_model.save(module, tmp_path / "source", {"serving_default": module.step})
+    graph = rg.load(tmp_path / "source")
+    assert graph.rewrite(lambda h: rg.ops.relu(h), lambda h: rg.ops.tanh(h)) == 1
+    graph.save(tmp_path / "edited")
+    loaded = tf.saved_model.load(tmp_path / "edited")
+    results = loaded.signatures["serving_default"](x=x, count=np.float32(1))
+    assert_close(results["y"].numpy(), make(tf.tanh).step(x)["y"].numpy())
+    assert results["next/count"] == 2
