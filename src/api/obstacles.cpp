@@ -27,7 +27,7 @@ class ObstacleSurvey : public CaseLowering {
       if (node->role != ir::Role::input) {
         survey(*node, mapping);
       } else if (holds_strings(node->output()->source->declared) && !node->output()->users().empty()) {
-        add(*node, "it takes strings, which cannot be fed; feed the numbers that are made of them");
+        add(*node, advice_on_inputs());
       } else if (!mapping.contains(node->output())) {
         mapping[node->output()] = stand_in(node->output()->declared);
       }
@@ -36,6 +36,17 @@ class ObstacleSurvey : public CaseLowering {
   }
 
  private:
+  /// Names the numbers to feed in place of strings.
+  const std::string& advice_on_inputs() {
+    if (input_advice_.empty()) {
+      Tensors numbers = values_of(source_.outputs);
+      std::erase_if(numbers, [](Tensor output) { return holds_strings(output->declared); });
+      input_advice_ = advice_on_strings(source_, numbers, {})
+                          .value_or("it takes strings, which cannot be fed; feed the numbers that are made of them");
+    }
+    return input_advice_;
+  }
+
   void survey(ir::Node& node, ir::TensorMap& mapping) {
     refusal_.reset();
     const auto is_there = [&](Tensor input) { return !input || mapping[input]; };
@@ -109,6 +120,7 @@ class ObstacleSurvey : public CaseLowering {
 
   const ir::Graph& source_;
   std::vector<Obstacle> found_;
+  std::string input_advice_;
   /// Why the node at hand fails.
   std::optional<std::string> refusal_;
   std::unordered_set<const ir::Graph*> surveyed_;

@@ -144,6 +144,6 @@ def test_a_model_of_text_is_usable_from_its_tokens_on(package, layer, tmp_path):
     graph, ids = load(model, tmp_path / "m.keras"), tokens(words).numpy()
     assert_near(graph.run("y", {"ids": ids}), model(words))
     assert_near(graph.extract(["ids"], ["y"]).run("y", {"ids": ids}), model(words))
-    assert "feed its output" in graph.obstacles()[0][1]
+    assert "feed the numbers that it makes of them as 'ids'" in graph.obstacles()[0][1]
     graph.save(tmp_path / "again.keras")
     assert_near(k.models.load_model(tmp_path / "again.keras")(words).numpy(), model(words))
