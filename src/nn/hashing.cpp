@@ -78,9 +78,8 @@ Tensor fingerprint_decimal(Tensor x) {
 }
 
 Tensor fingerprint_cross(const Tensors& features) {
-  constexpr uint64_t kKey = 0xdecafcaffe;
   constexpr uint64_t kFactor = 0xc6a4a7935bd1e995;
-  Tensor hash = to_tensor(graph_of(features[0]), kKey, DType::uint64);
+  Tensor hash = to_tensor(graph_of(features[0]), kCrossKey, DType::uint64);
   for (const Tensor feature : features) {
     const Tensor mixed = fold_high_bits(cast(cast(feature, DType::int64), DType::uint64) * kFactor) * kFactor;
     hash = fold_high_bits(fold_high_bits((hash ^ kFactor ^ mixed) * kFactor) * kFactor);

@@ -8,6 +8,9 @@ namespace regraft::ops {
 /// FarmHash's 64-bit fingerprint of each integer's decimal spelling.
 Tensor fingerprint_decimal(Tensor x);
 
+/// What a cross starts from, unless it is given another key.
+constexpr int64_t kCrossKey = 0xdecafcaffe;
+
 /// One hash for the integers at each position of the features, as in a sparse cross.
 Tensor fingerprint_cross(const Tensors& features);
 

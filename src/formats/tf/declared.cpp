@@ -35,7 +35,7 @@ constexpr OutputDtype kOutputDtypes[] = {
     {"HistogramFixedWidth", DType::int32, "dtype"},
     {"ArgMax ArgMin", DType::int64, "output_type"},
     {"Multinomial StatelessMultinomial", DType::int64, "output_dtype"},
-    {"SparseReorder SparseAdd SparseConcat SparseSlice", DType::int64},
+    {"SparseReorder SparseAdd SparseConcat SparseSlice SparseCross", DType::int64},
     {"Dequantize", DType::float32, "dtype"},
     {"Where LookupTableSize LookupTableSizeV2", DType::int64},
     {"RngReadAndSkip StringToHashBucketFast", DType::int64},

@@ -128,6 +128,20 @@ def test_hashed_integers(library, tmp_path):
     assert_close(onnxruntime.InferenceSession(graph.to_bytes("onnx")).run(None, {"ids": ids})[0], function(ids))
 
 
+CROSSES = {
+    "layer": lambda ids: keras.layers.HashedCrossing(1009)((ids[:, :1], ids[:, 2:])),
+    "several columns": lambda ids: tf.sparse.to_dense(tf.sparse.cross_hashed([ids, ids[:, :1], ids[:, 1:] + 1], 1009)),
+}
+
+
+@pytest.mark.parametrize("kind", CROSSES)
+def test_crossed_integers(kind, tmp_path):
+    function = saved(tmp_path, CROSSES[kind])
+    graph = rg.load(tmp_path)
+    assert_close(graph.run("y", {"ids": IDS}), function(IDS))
+    assert_close(onnxruntime.InferenceSession(graph.to_bytes("onnx")).run(None, {"ids": IDS})[0], function(IDS))
+
+
 def test_a_vocabulary_with_buckets_for_other_keys(tmp_path):
     table = tf.lookup.StaticVocabularyTable(tf.lookup.KeyValueTensorInitializer(KEYS, KEYS % 5), 1009)
     function = saved(tmp_path, table.lookup, table=table)

@@ -1,6 +1,8 @@
 // Lookup tables and hashed bins. A handle stands for the table's contents; see tf/tables.h.
 #include "formats/tf/tables.h"
 
+#include <algorithm>
+
 #include "formats/tf/lower/common.h"
 #include "formats/unusable.h"
 #include "nn/hashing.h"
@@ -81,7 +83,26 @@ Tensor hash_to_bucket(const TfNode& n) {
   return bin_of(fingerprint_decimal(decimal->input(0)), buckets);
 }
 
+/// Every combination of one column from each dense feature, as a sparse tensor.
+Tensors cross_features(const TfNode& n) {
+  const auto is_dense_feature = [](Tensor x) { return x.dtype() == DType::int64 && x.rank() == 2; };
+  if (n.attr("N", 0) != 0 || !n.attr<bool>("hashed_output") || n.attr<int64_t>("hash_key") != kCrossKey ||
+      !std::ranges::all_of(n.inputs(), is_dense_feature))
+    unsupported("only dense integers can be crossed, and hashed with the default key; feed or replace its outputs");
+  const Tensor rows = dim_of(n.input(0), 0);
+  const int64_t count = std::ssize(n.inputs());
+  Tensors features;
+  for (int64_t i = 0; i < count; ++i) features.push_back(expand_dims(n.input(i), all_but({0, i + 1}, count + 1)));
+  const auto buckets = n.attr<int64_t>("num_buckets");
+  if (buckets < 1) unsupported("a cross without buckets is not supported; feed or replace its outputs");
+  const Tensor bins = merge_axes(bin_of(fingerprint_cross(features), buckets), 1, count + 1);
+  const Tensor columns = dim_of(bins, 1);
+  const Tensor places = iota(rows * columns);
+  return {stack({truncate_divide(places, columns), fmod(places, columns)}, 1), reshape(bins, {-1}), shape_of(bins)};
+}
+
 constexpr Lowering kTables[] = {
+    {"SparseCross", cross_features, kNoInputs, "output_indices output_values output_shape"},
     {"AsString", as_string, kNoInputs},
     {"StringToHashBucketFast", hash_to_bucket, kNoInputs},
     {"HashTable HashTableV2 MutableHashTable MutableHashTableV2", unfilled_table},
