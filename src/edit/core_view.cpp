@@ -92,8 +92,7 @@ bool CoreView::must_be_opaque(const ir::Node& node) const {
   if (node.role == ir::Role::input || node.output_count() == 0 || (rules && rules->is_default(node))) return true;
   if (std::ranges::any_of(node.outputs(), is_differentiated_against)) return true;
   if (node.cell) return assigned_.contains(node.output());
-  // It is a copy here, but gives maps in a file.
-  if (purpose_ == Purpose::inference && node.dialect && node.op == "ZipMap") return true;
+  if (purpose_ == Purpose::inference && rules && rules->has_own_form(node)) return true;
   const bool is_plain_core = node.def && (node.def->kind != OpKind::structural || node.is(ops::identity_op) ||
                                           ir::opened_call(node) || node.def->name == "deferred");
   const auto is_unseen = [&](Tensor input) { return input && (!value_of(input) || assigned_.contains(input)); };

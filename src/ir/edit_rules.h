@@ -17,6 +17,8 @@ class EditRules {
   virtual bool is_default(const ir::Node& /*node*/) const { return false; }
   /// Whether a stored tensor takes a node of the file, which it need not.
   virtual bool is_needless_node(const ir::Node& /*leaf*/) const { return false; }
+  /// Whether a file gives the node's result in another form than a run here does, as a map for a matrix.
+  virtual bool has_own_form(const ir::Node& /*node*/) const { return false; }
   /// Whether the node only moves the pixels of its first input, whose channels come last.
   virtual bool moves_pixels(const ir::Node& /*node*/) const { return false; }
   /// The axis along which the node joins those of its inputs that are floats, if that is what it does.

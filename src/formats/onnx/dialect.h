@@ -36,6 +36,7 @@ class OnnxDialect : public Dialect, public ops::TrainingRules, public ops::Layer
   std::string module_name(const ir::Node& node) const override;
   void adapt_attributes(const ir::Node& node, Attributes& attrs) const override;
   bool is_needless_node(const ir::Node& leaf) const override { return is_standard(leaf, "Constant"); }
+  bool has_own_form(const ir::Node& node) const override { return node.op == "ZipMap"; }
   std::optional<int64_t> concatenation_axis(const ir::Node& node) const override;
   std::optional<ir::Operation> with_bias(const ir::Node& product) const override;
 
