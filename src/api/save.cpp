@@ -63,11 +63,13 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
     // An error about a file names it already.
     if (error.kind() == Error::Kind::file || error.kind() == Error::Kind::missing_file) throw;
     const Tensors outputs = values_of(options.outputs.value_or(graph_->outputs));
-    if (const auto advice =
-            error.kind() == Error::Kind::unsupported
-                ? advice_on_strings(*graph_, outputs, values_of(options.inputs.value_or(NamedTensors())))
-                : std::nullopt)
-      unsupported("cannot save {}: {}", destination.path, *advice);
+    const Tensors inputs = values_of(options.inputs.value_or(NamedTensors()));
+    const bool is_refusal = error.kind() == Error::Kind::unsupported;
+    if (const auto advice = is_refusal ? advice_on_strings(*graph_, outputs, inputs) : std::nullopt) {
+      // Another opset may take the nodes for strings as they are.
+      const std::string cause = options.opset ? text("{}; besides, ", error.what()) : "";
+      unsupported("cannot save {}: {}{}", destination.path, cause, *advice);
+    }
     throw error.within("cannot save " + destination.path);
   }
 }

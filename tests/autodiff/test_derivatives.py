@@ -21,7 +21,7 @@ from support.models import load_onnx
 WITHOUT_DERIVATIVE = {
     *("equal", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
     *("shape_of", "iota", "argwhere", "ravel_index", "arg_extreme", "arg_top", "max_pool_indices", "run_key", "mix"),
-    *("stop_gradient", "integer_matmul"),
+    *("stop_gradient", "integer_matmul", "bitcast", "find_leaves"),
 }
 # Lowering or the runtime carries these out, as it does the list ops; test_control_flow.py differentiates through them.
 STRUCTURAL = {"if", "while", "fail", "deferred", "layer", "batch_norm", "assign", "step", "move", "suspend"}

@@ -300,7 +300,7 @@ def half_invalid():
 
 
 # Only quantisers and fake quantisation make these. tests/quantize differentiates them, and saves them in each format.
-QDQ_OPS = {"quantize_dequantize", "fake_quantize", "dequantize_channels", "dequantize_blocks"}
+QDQ_OPS = {"quantize_dequantize", "fake_quantize", "dequantize_channels", "dequantize_blocks", "quantizable"}
 # Only a file makes these. The tests of its ops run them, and save them in each format.
 FILE_OPS = {"bitcast", "find_leaves"}
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 
 import numpy as np
 import pytest
@@ -298,4 +299,5 @@ def test_a_relu6_is_part_of_the_convolution(window, stride, groups, rng):
         torch.tensor(x).double(), torch.tensor(w).double(), None, stride, 0, 1, groups
     )
     np.testing.assert_allclose(function(x), expected.clamp(0, 6), atol=2e-3)
-    assert "clip" not in {each.op for each in function.profile(x)}
+    is_optimized = os.environ.get("REGRAFT_OPTIMIZE") != "0"
+    assert ("clip" not in {each.op for each in function.profile(x)}) == is_optimized
