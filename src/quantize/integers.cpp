@@ -44,7 +44,7 @@ std::optional<int> scaled_axis(const ir::Node& node, size_t slot) {
   return static_cast<int>(std::ranges::max_element(weights.shape()) - weights.shape().begin());
 }
 
-bool is_product(const ir::Node& node) { return channels_of(node) && scaled_axis(node, 1); }
+bool is_weighted_layer(const ir::Node& node) { return channels_of(node) && scaled_axis(node, 1); }
 
 /// Whether the op's result lies on the grid of its first operand.
 bool keeps_grid(const ir::Node& node) {
@@ -115,7 +115,7 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
   for (ir::Node* node : nodes) {
     if (node->output_count() != 1 || !is_single_precision(node->output()) || is_kept(*node)) continue;
     Tensor result = node->output();
-    if (is_product(*node)) {
+    if (is_weighted_layer(*node)) {
       placement.products.push_back(node);
       if (!node->is(conv_op)) continue;
       if (const ir::Node* sum = bias_after(*node)) result = sum->output();
