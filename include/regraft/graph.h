@@ -293,7 +293,7 @@ class Graph {
   NamedTensors state() const;
   /// Every product with a weight, however its format spells or quantises it, in the graph's order.
   std::vector<Linear> linear_layers() const;
-  /// Every node that regraft cannot run, found without running anything.
+  /// The nodes that stop an output, or any node if there is none, found without running anything.
   std::vector<Obstacle> obstacles() const;
 
   Tensor input(const std::string& name, const PartialShape& shape, DType dtype = DType::float32);
