@@ -282,10 +282,15 @@ Tensor drop_overwritten_list(const ir::Node& node) {
   return node.input(0)->type().length == count->front() && source->type().length == count->front() ? source : Tensor();
 }
 
-/// Whether a `take` or a `put` has the one index of an axis of size 1, as for the one direction of an ONNX LSTM.
+/// Whether an index is one that an axis of size 1 has.
+bool is_only_index(Tensor index) {
+  const double number = index.rank() == 0 ? number_in(index).value_or(1) : 1;
+  return number == 0 || number == -1;
+}
+
+/// Whether a `take` or a `put` covers its axis, as for the one direction of an ONNX LSTM.
 bool picks_all(const ir::Node& node, int axis) {
-  const std::optional<double> index = node.input(1).rank() == 0 ? number_in(node.input(1)) : std::nullopt;
-  return all_static(node.inputs()) && node.input(0)->type().dim(axis) == 1 && (index == 0 || index == -1);
+  return all_static(node.inputs()) && node.input(0)->type().dim(axis) == 1 && is_only_index(node.input(1));
 }
 
 Tensor take_by_reshaping(const ir::Node& node) {
@@ -301,8 +306,7 @@ Tensor put_by_reshaping(const ir::Node& node) {
 /// The one element along an axis that was just added.
 Tensor cancel_expansion(const ir::Node& node) {
   const ir::Node* expansion = node.input(0)->produced_by(expand_dims_op);
-  const std::optional<double> index = node.input(1).rank() == 0 ? number_in(node.input(1)) : std::nullopt;
-  if (!expansion || (index != 0 && index != -1)) return {};
+  if (!expansion || !is_only_index(node.input(1))) return {};
   return expansion->params.as<OnAxes>().axes == Axes{node.params.as<OnAxis>().axis} ? expansion->input(0) : Tensor();
 }
 
