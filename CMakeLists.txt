@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(regraft VERSION 0.1.0 LANGUAGES CXX)
+project(regraft VERSION 0.2.0 LANGUAGES CXX)
 
 option(REGRAFT_PYTHON "Build the Python extension" OFF)
 option(REGRAFT_TESTS "Build the C++ tests" OFF)

@@ -16,5 +16,6 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/regraft TYPE INCLUDE)
 # The headers need only the standard library, so the exported targets are the whole package.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/regraft)
 install(EXPORT regraft NAMESPACE regraft:: FILE regraft-config.cmake DESTINATION ${package_dir})
-write_basic_package_version_file(regraft-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A project that asks for an earlier minor release is compiled again, so the binary interface does not matter to it.
+write_basic_package_version_file(regraft-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/regraft-config-version.cmake DESTINATION ${package_dir})
