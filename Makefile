@@ -78,8 +78,11 @@ test-cuda: build
 	test -d build/cuda || $(PYTHON) -m pip install --quiet --no-deps --target build/cuda $(shell grep -o 'jax-cuda[^"]*' pyproject.toml)
 	PYTHONPATH=$(CURDIR)/$(BUILD)/python:$(CURDIR)/build/cuda $(PYTHON) -m pytest -q --capture=no tests/cuda
 
-wheel: venv
-	$(PYTHON) tools/make-wheel.py dist
+# It needs only the first group of the requirements, and so is spared gigabytes of oracles.
+wheel: deps
+	@mkdir -p build && sed -n '/^# Building/,/^$$/p' tests/requirements.txt >build/wheel-requirements.txt
+	@tools/make-venv build/wheel-requirements.txt build/wheel-venv
+	build/wheel-venv/bin/python tools/make-wheel.py dist
 
 test-wheel: venv
 	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR)
