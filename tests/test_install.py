@@ -5,7 +5,9 @@ import subprocess
 
 import numpy as np
 import onnxruntime
+import pytest
 
+import regraft as rg
 from support.command import BUILD, EXAMPLES, ROOT
 
 
@@ -49,3 +51,20 @@ def test_the_library_exports_only_what_the_public_headers_declare():
     assert len(names) > 100 and all(names)
     assert [name[0] for name in names if not declared.issuperset(re.findall(r"\w+", name[0]))] == []
     assert [name[0] for name in names if re.search(r"::(ir|Impl)::", name[0])] == []
+
+
+@pytest.mark.parametrize(("wanted", "found"), [("0.1", True), (rg.__version__, True), ("0.99", False), ("1", False)])
+def test_the_package_serves_projects_that_ask_for_this_release_or_an_earlier_one(wanted, found, tmp_path):
+    output_of("cmake", "--install", BUILD, "--prefix", tmp_path / "installed")
+    (tmp_path / "CMakeLists.txt").write_text(
+        f"""cmake_minimum_required(VERSION 3.22)
+        project(app LANGUAGES NONE)
+        find_package(regraft {wanted} CONFIG PATHS {tmp_path / "installed"} NO_DEFAULT_PATH)
+        message(STATUS "found: ${{regraft_VERSION}}.")"""
+    )
+    printed = output_of("cmake", "-S", tmp_path, "-B", tmp_path / "app", "-GNinja")
+    assert f"found: {rg.__version__ if found else ''}." in printed
+
+
+def test_the_changelog_has_this_release():
+    assert f"\n## {rg.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
