@@ -1,6 +1,6 @@
 """Tunes a chat model's ONNX file on a JSONL file of chats with LoRA, saves it, and generates from it.
 
-    pip install tokenizers
+    pip install "tokenizers<1"
     python examples/chat.py model.onnx tokenizer.json examples/chats.jsonl -o tuned.onnx
 
 The model is an export with a key-value cache, such as Optimum's of HuggingFaceTB/SmolLM2-135M-Instruct. Each line of
