@@ -82,7 +82,7 @@ test-cuda: build
 wheel: deps
 	@mkdir -p build && sed -n '/^# Building/,/^$$/p' tests/requirements.txt >build/wheel-requirements.txt
 	@tools/make-venv build/wheel-requirements.txt build/wheel-venv
-	build/wheel-venv/bin/python tools/make-wheel.py dist
+	build/wheel-venv/bin/python tools/make-wheel.py dist --verbose
 
 test-wheel: venv
 	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR)

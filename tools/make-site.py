@@ -26,7 +26,7 @@ TOPICS = """python cpp command frameworks migrating layers signals editing custo
     transfer lora language-models memory gpu limits onnx tensorflow tensorflow-ops keras tflite stablehlo saving
     quantization operators"""
 PARTS = {
-    "Tutorial": ["docs/tutorial"],
+    "Start": ["docs/install", "docs/tutorial"],
     "Recipes": [f"docs/recipes/{name}" for name in RECIPES],
     "Reference": [*(f"docs/{name}" for name in TOPICS.split()), "api/python", "api/cpp"],
     "How it works": ["docs/architecture", "docs/performance", "CONTRIBUTING", "CHANGELOG"],
