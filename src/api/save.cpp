@@ -76,7 +76,7 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
 
 std::vector<std::byte> Graph::to_bytes(const std::string& format, const SaveOptions& options) const {
   const Format& chosen = format_to_write({}, format);
-  if (!chosen.encode) fail("the format {} is more than one file, so it has no bytes; save it to a path", quote(format));
+  if (!chosen.encode) fail("the format {} cannot be given as bytes; save it to a path", quote(format));
   if (options.format.value_or(format) != format) fail("the options name another format than {}", quote(format));
   std::vector<std::byte> bytes;
   const auto append = [&](std::string_view piece) {

@@ -103,6 +103,6 @@ def test_what_cannot_be_done_says_why():
     ]:
         with pytest.raises(rg.Error, match=reason):
             rg.load(source)
-    for format, reason in [("savedmodel", "more than one file"), ("gguf", "no format 'gguf'")]:
+    for format, reason in [("savedmodel", "cannot be given as bytes"), ("gguf", "no format 'gguf'")]:
         with pytest.raises(rg.Error, match=reason):
             product().to_bytes(format)
