@@ -49,6 +49,13 @@ SETTINGS = {
     "autodoc_member_order": "groupwise",
     "maximum_signature_line_length": 90,
 }
+# For code of 120 columns, as far as the two sidebars leave room.
+WIDE = """
+@media (min-width: 82em) {
+  .sidebar-drawer { width: calc(50% - 34em); }
+  .content { width: min(62em, 100vw - 37em); }
+}
+"""
 # nanobind starts the docstring of a property with its signature, and allows None wherever regraft checks a type itself.
 HOOKS = r"""
 import re
@@ -105,8 +112,7 @@ def generated_pages() -> dict[str, str]:
             "api/python.md": "# Python API\n" + toctree([f"/{path}" for path in modules], ":maxdepth: 1"),
             "api/cpp.md": "# C++ API\n" + toctree([f"/{path}" for path in headers], ":maxdepth: 1"),
             "conf.py": "".join(f"{key} = {value!r}\n" for key, value in SETTINGS.items()) + HOOKS,
-            # For code of 120 columns.
-            "static/wide.css": ".content { width: 62em; }",
+            "static/wide.css": WIDE,
         }
         | modules
         | headers
