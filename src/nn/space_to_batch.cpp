@@ -7,6 +7,7 @@
 #include "nn/convolution.h"
 #include "ops/all.h"
 #include "ops/arrays.h"
+#include "ops/lowering.h"
 #include "ops/operands.h"
 
 namespace regraft::ops {
@@ -134,6 +135,9 @@ struct Dilation {
   Tensor whole(Tensor x, const Splits& splits, int depth = 16) const {
     const ir::Node& node = x->producer();
     if (depth == 0 || node.inputs().empty() || !node.input(0).has_rank()) return {};
+    // A gradient against a value in between would find no path around it.
+    if (node.is(identity_op))
+      return node.op == kGradientTarget ? Tensor() : whole(node.input(x->index()), splits, depth - 1);
     if (node.is(space_to_batch_op)) {
       if (node.params.as<SpaceToBatch>().block != block || !node.input(1)->type().is_static() ||
           splits != first_splits(x.rank()))
@@ -175,7 +179,7 @@ struct Dilation {
       return unsqueezed;
     }
     const bool keeps = node.is(conv_op) ? slides_freely(node.params.as<Convolution>().window, splits)
-                                        : node.is(identity_op) || treats_pixels_alike(node, splits);
+                                        : treats_pixels_alike(node, splits);
     return keeps ? std::optional(splits) : std::nullopt;
   }
 

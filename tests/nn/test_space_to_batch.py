@@ -24,6 +24,7 @@ CASES = {
     "depthwise": (lambda x, w: tf.nn.depthwise_conv2d(x, w, [1] * 4, "VALID", dilations=[2, 3]), True),
     "a sequence": (lambda x, w: tf.nn.convolution(x[:, 0], w[0], padding="SAME", dilations=4), True),
     "two layers": (between_blocks(lambda x, w: valid(tf.tanh(valid(x, w) + w[0, 0, 0]), w)), True),
+    "copied": (between_blocks(lambda x, w: tf.identity(valid(tf.identity(x), w))), True),
     "padded inside": (between_blocks(lambda x, w: tf.nn.conv2d(x, w, 1, "SAME")), False),
     "strided": (between_blocks(lambda x, w: tf.nn.conv2d(x, w, 2, "VALID")), False),
     "another block": (between_blocks(valid, [3, 2]), False),
@@ -50,3 +51,15 @@ def test_values_gradients_and_the_saved_ops(name, shape, rng, tmp_path):
     dilations = [max(each.ints) for node in nodes for each in node.attribute if each.name == "dilations"]
     assert (max(dilations, default=1) > 1) == is_one_op
     assert len(nodes) <= 10 or not is_one_op
+
+
+@pytest.mark.parametrize("op", ["SpaceToBatchND", "Conv2D"])
+def test_a_gradient_against_the_blocks(op, rng, tmp_path):
+    array = rng.normal(size=(1, 8, 8, 2)).astype("float32")
+    with tf_models.building() as session:
+        x = tf_models.v1.placeholder("float32", array.shape, "x")
+        y = tf.sin(tf.nn.atrous_conv2d(x, rng.normal(size=(3, 3, 2, 2)).astype("float32"), 2, "SAME"), "y")
+        (inner,) = (node.outputs[0] for node in session.graph.get_operations() if node.type == op)
+        g = tf_models.load(session, tmp_path)
+        expected = session.run(tf.gradients(y, inner)[0], {x: array})
+    assert_close(g.run(g.gradients("y", inner.name)[0], {"x": array}), expected, 1e-4)
