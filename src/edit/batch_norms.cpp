@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "array/narrow_dtypes.h"
 #include "autodiff/dependence.h"
 #include "edit/bodies.h"
 #include "edit/calls.h"
@@ -216,6 +217,17 @@ std::optional<LinearLayer> as_product(const ir::Node& node, const Variables& ass
   return node.input(1)->type().is_static() && !fixed_sources(node.input(1), assigned).empty() ? layer : std::nullopt;
 }
 
+/// Whether the product's weights are sure to stay finite under any of these factors. Those in float16 end at 65504.
+bool can_scale(const ir::Node& product, const Values& scale) {
+  if (product.input(1).dtype() != DType::float16) return true;
+  const auto largest = [](const Values& values) {
+    double found = 0;
+    for (const double value : values) found = std::max(found, std::abs(value));
+    return found;
+  };
+  return largest(fixed_value(product.input(1)).to_doubles()) * largest(scale) <= limits_of(DType::float16).highest;
+}
+
 class BatchNormFolder {
  public:
   /// With `takes_any`, a shift or a single factor is folded too if that saves a node.
@@ -263,7 +275,7 @@ class BatchNormFolder {
     const Tensor bias = node.inputs().size() > 2 ? node.input(2) : Tensor();
     const std::optional<ChannelAffine> run =
         ChannelAffine::after(node.output(), product->channel_axis, assigned_, bias);
-    if (!run) return false;
+    if (!run || !can_scale(node, run->scale())) return false;
     const bool saves_a_node = product->takes_bias || is_zero(run->shift()) || run->nodes().size() > 1;
     if (takes_any_ ? !saves_a_node || !has_own_weights(node, *run) : !run->scales_channels()) return false;
 
@@ -358,9 +370,10 @@ class BatchNormFolder {
     std::vector<Share> shares;
     if (!run || !run->scales_channels() || !find_shares(node.output(), axis, 0, shares)) return false;
     if (takes_any_ && run->nodes().size() == 1 && !as_batch_norm(*run->nodes()[0])) return false;
-    if (takes_any_ &&
-        !std::ranges::all_of(shares, [&](const Share& each) { return has_own_weights(*each.node, *run); }))
-      return false;
+    const auto can_take_it = [&](const Share& each) {
+      return can_scale(*each.node, run->scale()) && (!takes_any_ || has_own_weights(*each.node, *run));
+    };
+    if (!std::ranges::all_of(shares, can_take_it)) return false;
 
     for (const auto& [product, out_axis, first, channels] : shares) {
       const Values scale(run->scale().begin() + first, run->scale().begin() + first + channels);
@@ -396,7 +409,7 @@ class BatchNormFolder {
         node && node->input(0) == operand ? as_product(*node, assigned_) : std::nullopt;
     const Values& scale = run->scale();
     if (!product || product->channel_axis != axis || node->output().rank() != x.rank()) return false;
-    if (node->input(1)->type().dim(product->in_axis) != std::ssize(scale)) return false;
+    if (node->input(1)->type().dim(product->in_axis) != std::ssize(scale) || !can_scale(*node, scale)) return false;
     if (std::ranges::any_of(scale, [&](double factor) { return activation ? factor <= 0 : factor == 0; })) return false;
 
     const auto unscaled = [&](const char* suffix, Values values) {

@@ -122,3 +122,14 @@ def test_folding_into_the_next_product(load, rng, sign, between, count):
     assert len(graph.select("BatchNormalization")) == 1 - count
     feeds = {"x": normal(rng, 1, 4, 4, 4)}
     assert_close(graph.run("y", feeds), run_onnx(model, feeds)[0])
+
+
+@pytest.mark.parametrize("into", ["previous", "next"])
+def test_weights_that_would_overflow_are_not_folded(into):
+    graph = rg.Graph()
+    x, large = graph.input("x", (1, 2), "float16"), np.full(2, 300, "float16")
+    weights = graph.variable("w", np.diag(large))
+    graph.outputs["y"] = (x @ weights) * large if into == "previous" else (x * large) @ weights
+    graph = rg.load(graph.to_bytes("onnx"))
+    assert graph.fold_batch_norms(into) == 0
+    assert graph.run("y", {"x": [[2**-10, 0]]}).tolist() == [[np.float16(90000 / 1024), 0]]
