@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/lowering.h"
+#include "formats/onnx/dtypes.h"
 #include "formats/onnx/record.h"
 #include "ir/emit.h"
 #include "ir/order.h"
@@ -67,6 +68,14 @@ bool holds_shares(const ir::Node& node) {
          has_only_positive_votes(node);
 }
 
+/// The leaves of an isolation forest hold their own numbers, which are looked up next.
+bool holds_indices(const ir::Node& node) {
+  if (node.output_count() != 1 || ir::is_declared_output(node.output()) || node.output()->users().empty()) return false;
+  return std::ranges::all_of(node.output()->users(), [](const ir::Node* user) {
+    return is_standard(*user, "Cast") && is_integer(dtype_of_code(attribute_or(*user, "to", int64_t{0})));
+  });
+}
+
 bool is_nowhere_negative(const Array& values) {
   return !values || std::ranges::none_of(values.to_doubles(), [](double value) { return value < 0; });
 }
@@ -103,7 +112,8 @@ bool has_only_positive_votes(const ir::Node& node) {
 void lift_coefficients(ir::Graph& graph) {
   for (ir::Node* node : graph.nodes()) {
     if (!coefficients_of(*node) || node->inputs().size() != 1) continue;
-    const size_t trained = holds_shares(*node) ? 0 : split_words(coefficients_of(*node)->trained).size();
+    const bool is_fixed = holds_shares(*node) || holds_indices(*node);
+    const size_t trained = is_fixed ? 0 : split_words(coefficients_of(*node)->trained).size();
     for (const std::string_view attribute : attributes_by_slot(*node)) {
       Array value = floats_among(node->attrs, attribute);
       if (value.size() == 0) continue;

@@ -178,11 +178,15 @@ class RoleInference {
     const auto is_of_layer = [&](const ir::Node* node) {
       return node->cell && uses_.use_of(node->output()) > Use::bias;
     };
-    if (std::ranges::any_of(nodes, is_of_layer)) {
-      normalizers_ = input_normalizers(nodes, arithmetic_of);
-    } else if (std::ranges::any_of(nodes, [](const ir::Node* node) { return is_estimator(*node); })) {
-      // The arithmetic around an estimator is that of its pipeline's scalers.
+    const bool has_layer = std::ranges::any_of(nodes, is_of_layer);
+    const auto is_of_pipeline = [&](const ir::Node* node) {
+      return has_layer ? record_of(*node) && model_of(*node).producer_name() == "skl2onnx" : is_estimator(*node);
+    };
+    if (std::ranges::any_of(nodes, is_of_pipeline)) {
+      // The arithmetic around an estimator, or around scikit-learn's layers, is that of its pipeline's scalers.
       normalizers_.insert(nodes.begin(), nodes.end());
+    } else if (has_layer) {
+      normalizers_ = input_normalizers(nodes, arithmetic_of);
     }
   }
 

@@ -304,6 +304,30 @@ def test_a_scaler_that_is_spelt_out_is_not_trained():
     assert list(rg.load(onnx.parser.parse_model(text)).weights) == ["fit.coefficients", "fit.intercepts"]
 
 
+def test_a_scaler_before_scikit_learns_layers_is_not_trained():
+    text = """
+    <ir_version: 10, opset_import: ["": 18], producer_name: "skl2onnx">
+    mlp (float[n, 2] x) => (float[n, 2] y)
+    <float[2] a = {0.5, 0.2}, float[2] b = {0.3, 0.7}, float[2, 2] w = {1, 2, 3, 4}, float[1, 2] c = {5, 6}> {
+        scaled = Mul(x, a)
+        moved = Add(scaled, b)
+        product = MatMul(moved, w)
+        y = Add(product, c)
+    }
+    """
+    assert list(rg.load(onnx.parser.parse_model(text)).weights) == ["w", "c"]
+    assert list(rg.load(onnx.parser.parse_model(text.replace("skl2onnx", "other"))).weights) == ["a", "b", "w", "c"]
+
+
+def test_leaves_that_hold_their_own_numbers_are_not_trained():
+    model = regressor(X, 1, to_all(1))[0]
+    assert rg.load(model).weights
+    (output,) = model.graph.output
+    model.graph.node.append(helper.make_node("Cast", [output.name], ["leaf"], to=onnx.TensorProto.INT64))
+    output.CopyFrom(helper.make_tensor_value_info("leaf", onnx.TensorProto.INT64, None))
+    assert not rg.load(model).weights
+
+
 def test_a_cross_entropy_takes_the_results_for_probabilities():
     models = [(pipeline([0, 1, 2], how), {"x": X}) for how in ("SOFTMAX", "LOGISTIC")]
     for model, feeds in [*models, CASES["binary boosted"], CASES["svc probabilities"]]:
