@@ -54,6 +54,23 @@ def test_looking_into_the_call_changes_no_step(tmp_path):
     assert_same_step(graph, model)
 
 
+def test_fit_says_when_an_edit_has_lost_the_training_functions(tmp_path, capfd):
+    regularised().save(tmp_path)
+    edits = {
+        None: lambda graph: graph.select("Tanh"),
+        "have been edited": lambda graph: graph.bypass(*graph.select("Tanh")),
+        "has been inlined": rg.Graph.inline_calls,
+    }
+    for cause, edit in edits.items():
+        graph = rg.load(tmp_path)
+        edit(graph)
+        (y,) = graph.outputs.values()
+        loss = (y * y).mean()
+        rg.train.fit(rg.optim.SGD(0.1).minimize(loss), loss, dict.fromkeys(graph.inputs, X), steps=1)
+        notes = [line for line in capfd.readouterr().err.splitlines() if "holds for training" in line]
+        assert [cause in note for note in notes] == ([True] if cause else [])
+
+
 @pytest.mark.parametrize("form", ["own signature", "no traces", "in a module", "no signature"])
 def test_other_ways_to_save_keep_what_is_frozen_and_the_momentum(form, tmp_path):
     model = regularised()

@@ -229,14 +229,26 @@ void use_saved_functions(const ir::Graph& graph, ir::Graph& snapshot, bool train
 }
 
 std::vector<std::string> notes_on_open_calls(const ir::Graph& snapshot, bool training) {
+  const auto matters = [&](const TrainingRecord* record) {
+    return record && (has_penalties(*record) || (training && record->training));
+  };
   std::vector<std::string> notes;
-  for (const ir::Node* node : snapshot.nodes()) {
-    const TrainingRecord* record = record_of_opened_call(*node);
-    if (!record || !(has_penalties(*record) || (training && record->training))) continue;
+  const auto add = [&](const std::string& cause, const Dialect& dialect) {
     notes.push_back(
-        text("nodes inside {} have been edited or are read, so the functions that {} holds for training, "
-             "with their dropout and regularisers, are left out",
-             quote(node->name()), ir::opened_call(*node)->dialect->file()));
+        text("{}, so the functions that {} holds for training, with their dropout and regularisers, are left out",
+             cause, dialect.file()));
+  };
+  std::unordered_set<const Dialect*> seen;
+  for (const ir::Node* node : snapshot.nodes()) {
+    const ir::Operation* opened = ir::opened_call(*node);
+    if (calls_saved_function(*node) || record_of_call(*node) || record_of_opened_call(*node))
+      seen.insert((opened ? opened->dialect : node->dialect).get());
+    if (matters(record_of_opened_call(*node)))
+      add(text("nodes inside {} have been edited or are read", quote(node->name())), *opened->dialect);
+  }
+  for (const ir::Node* node : snapshot.nodes()) {
+    if (node->role == ir::Role::computed && matters(record_of(*node)) && seen.insert(node->dialect.get()).second)
+      add("the model's call has been inlined", *node->dialect);
   }
   return notes;
 }

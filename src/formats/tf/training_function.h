@@ -16,7 +16,8 @@ std::vector<std::pair<Tensor, double>> saved_momenta(const ir::Node& node);
 /// snapshot asks for. It must not have been restructured yet.
 void use_saved_functions(const ir::Graph& graph, ir::Graph& snapshot, bool training);
 
-/// What training loses for each signature's call that the snapshot could not close; see ir/calls.h.
+/// What training loses for each signature's call that has been inlined, or that the snapshot could not close; see
+/// ir/calls.h.
 std::vector<std::string> notes_on_open_calls(const ir::Graph& snapshot, bool training);
 
 /// Whether the node has become such a call.
