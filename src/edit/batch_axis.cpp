@@ -46,7 +46,8 @@ bool is_uniform(Tensor value, int axis, int depth = 0) {
 
 class BatchFollower {
  public:
-  BatchFollower(ir::Graph& graph, const Tensors& inputs) : graph_(graph), old_size_(inputs[0]->declared.dim(0).size()) {
+  BatchFollower(ir::Graph& graph, const Tensors& inputs, bool may_move)
+      : graph_(graph), old_size_(inputs[0]->declared.dim(0).size()), may_move_(may_move && old_size_ == 1) {
     for (const ir::Node* node : in_order(graph)) {
       if (node->output_count() == 1 && std::ranges::count(inputs, node->output()) > 0) {
         start_at(node->output());
@@ -126,19 +127,39 @@ class BatchFollower {
     return fitting.back() + 1 == to.size() ? fitting.front() : fitting.back();
   }
 
+  /// Simplifiers and converters make a reshape of a transpose that only moves an axis of size 1. This puts that back
+  /// into `operand`, for the first such axis that the batch can be brought to, and returns the axis.
+  std::optional<size_t> move_batch(const ir::Node& reshape, const Shape& to, int64_t& stride, Tensor& operand) {
+    for (size_t axis = 0; axis + 1 < to.size(); ++axis) {
+      const int64_t inner = element_count({to.begin() + static_cast<ptrdiff_t>(axis) + 1, to.end()});
+      const auto [near, far] = std::minmax({inner, stride});
+      if (to[axis] != 1 || far % near != 0) continue;
+      Shape sizes{element_count(to) / far, -1, far / near, near};
+      if (stride == near) std::swap(sizes[1], sizes[2]);
+      operand = moved(plan.moves.emplace_back(BatchPlan::Move{graph_.find_node(reshape.name()), sizes}), operand);
+      stride = inner;
+      return axis;
+    }
+    return {};
+  }
+
   bool restate(const ir::Node& node) {
     if (kind_of(node) != NodeKind::reshape || node.inputs().size() != 2 || !node.input(1)) return false;
     const std::optional<int> from = batch_axis(node.input(0));
     const Tensor shape = view_.value_of(node.input(1));
     if (!from || !shape || !node.output()->type().is_static() || node.output()->type().element_count() == 0)
       return false;
-    const std::optional<int64_t> stride = elements_between_examples(node.input(0), *from);
+    std::optional<int64_t> stride = elements_between_examples(node.input(0), *from);
     Shape sizes = node.output()->type().static_shape();
-    std::optional<size_t> axis = stride ? choose_axis(sizes, *stride) : std::nullopt;
+    if (!stride) return false;
+    std::optional<size_t> axis = choose_axis(sizes, *stride);
+    Tensors operands{view_.value_of(node.input(0)), shape};
+    if (may_move_ && shape->known() && (!axis || sizes[*axis] != 1)) {
+      if (const std::optional<size_t> own = move_batch(node, sizes, *stride, operands[0])) axis = own;
+    }
     if (!axis) return false;
     plan.reached.insert(&node);
 
-    Tensors operands{view_.value_of(node.input(0)), shape};
     const Shape to = sizes;
     sizes[*axis] = -1;
     if (shape->known()) {
@@ -209,6 +230,7 @@ class BatchFollower {
 
   ir::Graph& graph_;
   int64_t old_size_;
+  bool may_move_;
   Dim batch_ = Atoms::fresh();
   CoreView view_{graph_, CoreView::Purpose::inference};
   /// What follows from the other inputs.
@@ -219,9 +241,11 @@ class BatchFollower {
 
 }  // namespace
 
-BatchPlan follow_batch(ir::Graph& graph, const Tensors& inputs) {
-  return inputs[0]->declared.dim(0) == 0 ? BatchPlan() : BatchFollower(graph, inputs).plan;
+BatchPlan follow_batch(ir::Graph& graph, const Tensors& inputs, bool may_move) {
+  return inputs[0]->declared.dim(0) == 0 ? BatchPlan() : BatchFollower(graph, inputs, may_move).plan;
 }
+
+Tensor moved(const BatchPlan::Move& move, Tensor x) { return ops::swapaxes(ops::reshape(x, move.sizes), 1, 2); }
 
 Tensor repeated(const BatchPlan::Repeat& repeat, const Tensors& operands) {
   const int axis = repeat.axis;

@@ -60,6 +60,8 @@ bool holds_reshape(const ir::Node& call) {
 
 bool has_first_axis(const Type& type) { return type.shape && !type.shape->empty() && !type.is_list(); }
 
+Dim first_size_of(Tensor input) { return has_first_axis(input->declared) ? input->declared.dim(0) : Dim::unknown(); }
+
 /// The inputs that start with the same size as the first one that has any.
 Tensors batched_inputs(const ir::Graph& graph) {
   Tensors inputs;
@@ -118,36 +120,20 @@ void check_batch_comes_first(const PinnedReshape& reshape, const std::string& co
          reshape.node->describe(), from);
 }
 
-}  // namespace
-
-Error mixing_error(const std::string& output, const std::string& where) {
-  return {Error::Kind::invalid, text("the output {} would mix the examples of a batch{}; run the model on batches of "
-                                     "its own size, or export it again with a dynamic batch",
-                                     quote(output), where)};
-}
-
-void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
-                  const std::function<BatchTrial(const Tensors&, int64_t)>& prepare) {
+/// Edits the graph, unless that fails `check`, which may be null.
+void carry_out(const BatchPlan& plan, Graph& graph, const Dim& size, const Tensors& batched, const BatchTrial& check,
+               const std::string& context) {
   ir::Graph& edited = *graph.operator->();
-  const std::string context = text("cannot set the batch size to {}", size);
-  if (size.is_static() && size.size() < 0) fail("{}; a dynamic size is a name, or unknown (None)", context);
-  for (const Tensor input : inputs) ir::check_member(edited, input);
-  const Tensors batched = inputs.empty() ? batched_inputs(edited) : inputs;
-  check_editable(edited);
-  const bool is_fixed = has_first_axis(batched[0]->declared) && batched[0]->declared.dim(0).is_static();
-  if (is_fixed && size != batched[0]->declared.dim(0)) open_calls(edited, holds_reshape);
-  const BatchPlan plan = is_fixed ? follow_batch(edited, batched) : BatchPlan();
+  const Dim old_size = first_size_of(batched[0]);
   // Behind a loop or an unknown op, the batch can only be guessed at.
-  std::vector<PinnedReshape> reshapes = is_fixed ? find_pinned_reshapes(batched) : std::vector<PinnedReshape>();
+  std::vector<PinnedReshape> reshapes;
+  if (old_size.is_static()) reshapes = find_pinned_reshapes(batched);
   std::erase_if(reshapes, [&](const PinnedReshape& reshape) { return plan.reached.contains(reshape.node); });
-
-  BatchTrial check;
-  const Dim old_size = has_first_axis(batched[0]->declared) ? batched[0]->declared.dim(0) : Dim::unknown();
-  if (old_size.is_static() && old_size != 0 && size != old_size && size != 0) check = prepare(batched, old_size.size());
 
   Transaction edit(edited);
   for (const BatchPlan::Repeat& repeat : plan.repeats)
     edit.set_input(*repeat.node, repeat.input, repeated(repeat, repeat.node->inputs()));
+  for (const BatchPlan::Move& move : plan.moves) edit.set_input(*move.reshape, 0, moved(move, move.reshape->input(0)));
   for (const Tensor input : batched) set_first_size(edit, input, size);
   ir::Nodes old_shapes;
   const auto set_shape = [&](ir::Node& reshape, const Shape& sizes) {
@@ -183,6 +169,40 @@ void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
   }
   edit.commit(context);
   remove_unused(edited, old_shapes);
+}
+
+}  // namespace
+
+Error mixing_error(const std::string& output, const std::string& where) {
+  return {Error::Kind::invalid, text("the output {} would mix the examples of a batch{}; run the model on batches of "
+                                     "its own size, or export it again with a dynamic batch",
+                                     quote(output), where)};
+}
+
+void resize_batch(Graph& graph, const Dim& size, const Tensors& inputs,
+                  const std::function<BatchTrial(const Tensors&, int64_t)>& prepare) {
+  ir::Graph& edited = *graph.operator->();
+  const std::string context = text("cannot set the batch size to {}", size);
+  if (size.is_static() && size.size() < 0) fail("{}; a dynamic size is a name, or unknown (None)", context);
+  for (const Tensor input : inputs) ir::check_member(edited, input);
+  const Tensors batched = inputs.empty() ? batched_inputs(edited) : inputs;
+  check_editable(edited);
+  const Dim old_size = first_size_of(batched[0]);
+  const bool is_fixed = old_size.is_static();
+  if (is_fixed && size != old_size) open_calls(edited, holds_reshape);
+
+  BatchTrial check;
+  if (is_fixed && old_size != 0 && size != old_size && size != 0) check = prepare(batched, old_size.size());
+
+  const auto apply = [&](const BatchPlan& plan) { carry_out(plan, graph, size, batched, check, context); };
+  try {
+    apply(is_fixed ? follow_batch(edited, batched) : BatchPlan());
+  } catch (const Error&) {
+    // Only a trial can tell which reshapes were transposes.
+    const BatchPlan moving = check ? follow_batch(edited, batched, true) : BatchPlan();
+    if (moving.moves.empty()) throw;
+    apply(moving);
+  }
 }
 
 }  // namespace regraft

@@ -42,6 +42,7 @@ def test_mixing_is_refused(body, size, tmp_path):
         ("f = Reshape(x, flat) y = Softmax(f)", 0),
         ("r = Reshape(x, rows) y = Softmax(r)", 0),
         ("t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, steps_first)", 1),
+        ("t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, flat)", 0),
         ("t = Transpose<perm = [1, 0, 2]>(x) y = CumSum(t, zero)", 1),
     ],
 )
@@ -54,8 +55,8 @@ def test_examples_that_stay_apart_are_accepted(body, axis, size, tmp_path, rng):
 
 
 def test_a_dynamic_size_is_refused_if_the_model_runs_at_no_other(tmp_path):
-    _, graph = load(tmp_path, "t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, flat)")
-    with pytest.raises(rg.InvalidError, match="cannot reshape"):
+    _, graph = load(tmp_path, "first = Constant<value_ints = [0]>() y = Squeeze(x, first)")
+    with pytest.raises(rg.InvalidError, match="Squeeze"):
         graph.set_batch_size(None)
 
 
@@ -99,7 +100,7 @@ class Recurrent(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("old_size", "simplified"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("old_size", "simplified"), [(2, False), (3, True), (1, True)])
 @pytest.mark.parametrize("make", [Recurrent, lambda: Attending(2)], ids=["lstm", "token"])
 def test_what_is_stored_for_each_example_is_repeated(tmp_path, make, old_size, simplified):
     torch.manual_seed(0)
