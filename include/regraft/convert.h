@@ -40,6 +40,24 @@ Graph with_channels_last(const Graph& model, const std::vector<std::string>& nam
 /// Throws what `graph.save(path)` would, and leaves nothing behind. It is for asking before hours of training.
 void check_save(const Graph& graph, const std::string& path);
 
+/// What a model is used by, under the names by which a copy of it must have them.
+struct ModelParts {
+  NamedTensors inputs;
+  NamedTensors outputs;
+  NamedTensors variables;
+};
+
+struct IntactFile {
+  /// Of the file or the folder that `load` takes.
+  std::string name;
+  /// Outputs that the file has only so that it keeps variables as they are.
+  std::vector<std::string> added_outputs;
+};
+
+/// Saves into a folder that exists, in the first format that gives back the parts and all that training needs. The
+/// graph's own is tried first. If none does, the Error has the reason for each.
+IntactFile save_intact(const Graph& graph, const std::string& folder, const ModelParts& parts);
+
 }  // namespace regraft
 
 #pragma GCC visibility pop

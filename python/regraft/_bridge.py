@@ -3,22 +3,19 @@
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from regraft._core import Graph, Node, Tensor, backward_walk, load
-from regraft._errors import DTypeError, Error, InvalidError, UnsupportedError
+from regraft._core import Graph, Node, Tensor, _save_intact, backward_walk, load
+from regraft._errors import DTypeError, InvalidError, UnsupportedError
 from regraft._program import Mode, Moving, Precision, Program, is_float
 from regraft._typing import Keys
 
 T = TypeVar("T")
-
-#: What to save a graph as, by the dialect of its nodes.
-_FILES = {"onnx": "model.onnx", "keras": "model.keras", "tf": "saved_model", "tflite": "model.tflite"}
 
 
 class Bridge:
@@ -81,59 +78,25 @@ class Bridge:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a file, in the first format that gives all of the model back. The graph's own is tried first."""
+        """As a file that gives all of the model back."""
         if self._current_wiring() != self._wiring:
             raise UnsupportedError("the graph has been edited since this module was made, so save its state_dict")
         mode = self._mode
-        dialects = {node.dialect for node in self.graph.nodes}
         names = [list(group) for group in (self.inputs, self.outputs, self.weights)]
         arguments = (*names, mode.memory_budget, mode.precision, mode.device, list(self.state))
-        faults = {}
-        # A TFLite file does not note what it lacks.
-        usable = [dialect for dialect in _FILES if dialect != "tflite" or dialects == {"tflite"}]
-        for dialect in sorted(usable, key=lambda dialect: (dialect not in dialects, dialect != "tf")):
-            for interface in self._interfaces(dialect):
-                try:
-                    state: tuple[Any, ...] = (self._archive(_FILES[dialect], interface), _FILES[dialect], *arguments)
-                    self._check_twin(_restore(*state), dialect)
-                    return _restore, state
-                except Error as error:
-                    faults[dialect] = f"as {_FILES[dialect]}, {error}"
-        raise UnsupportedError(f"no file holds all of this model, so save its state_dict: {'; '.join(faults.values())}")
+        with tempfile.TemporaryDirectory() as folder:
+            saved = Path(folder, "saved")
+            saved.mkdir()
+            try:
+                name, added = _save_intact(self.graph, saved, self.inputs, self.outputs, self.weights | self.state)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"save the module's state_dict, as {error}") from None
+            archive = Path(shutil.make_archive(f"{folder}/archive", "tar", saved)).read_bytes()
+        return _restore, (archive, name, added, *arguments)
 
     def _current_wiring(self) -> dict[Node, list[Tensor | None]]:
         nodes = backward_walk(self.outputs.values(), stop_at=self.inputs.values(), control_edges=True, bodies=False)
         return {node: list(node.inputs) for node in nodes}
-
-    def _interfaces(self, dialect: str) -> Iterator[dict[str, Any]]:
-        """What to give `save`, in order of preference."""
-        is_whole = (self.inputs, self.outputs) == (dict(self.graph.inputs), dict(self.graph.outputs))
-        if not is_whole:
-            yield {"inputs": self.inputs, "outputs": self.outputs}
-        # Keras cannot cut a model, but keeps the names by which to find a part again.
-        named = [*self.inputs.items(), *self.outputs.items()]
-        if is_whole or all(name in self.graph and self.graph[name] == tensor for name, tensor in named):
-            yield {}
-        # A conversion does not rearrange a variable that is an output too.
-        # ONNX would give the variable that output's name, while a signature's key would hide it.
-        prefix = "" if dialect == "onnx" else "pinned_"
-        pins = {prefix + name: tensor for name, tensor in (self.weights | self.state).items()}
-        yield {"inputs": self.inputs, "outputs": self.outputs | pins}
-
-    def _archive(self, name: str, interface: Mapping[str, Any]) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            self.graph.save(Path(folder, name), **interface)
-            return Path(shutil.make_archive(f"{folder}/archive", "tar", folder, name)).read_bytes()
-
-    def _check_twin(self, twin: "Bridge", dialect: str) -> None:
-        for ours, theirs in ((self.weights, twin.weights), (self.state, twin.state)):
-            if [(t.shape, t.dtype) for t in ours.values()] != [(t.shape, t.dtype) for t in theirs.values()]:
-                raise UnsupportedError("its variables have other shapes")
-        # A file notes on its weights what it lacks, so without any only a SavedModel is sure to have all derivatives.
-        lost = [node for node in twin.graph.nodes if "_regraft_lost_terms" in node.attrs]
-        is_converted = any(node.dialect != dialect for node in self.graph.nodes)
-        if is_converted and (lost or (not twin.graph.weights and dialect != "tf")):
-            raise UnsupportedError("it lacks dropout, a regulariser or a custom gradient")
 
     def arguments(self, positional: Sequence[T], named: Mapping[str, T]) -> list[T]:
         """One for each input, in order."""
@@ -154,14 +117,13 @@ class Bridge:
         return self.graph
 
 
-def _restore(archive: bytes, name: str, *arguments: Any) -> Bridge:
+def _restore(archive: bytes, name: str, added_outputs: list[str], *arguments: Any) -> Bridge:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "archive.tar").write_bytes(archive)
         shutil.unpack_archive(Path(folder, "archive.tar"), folder, filter="data")
         graph = load(Path(folder, name))
-    _, outputs, weights, *_, state = arguments
-    for pin in {prefix + variable for variable in weights + state for prefix in ("", "pinned_")} - {*outputs}:
-        graph.outputs.pop(pin, None)
+    for output in added_outputs:
+        del graph.outputs[output]
     return Bridge(graph, *arguments)
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gil.h"
+#include "regraft/convert.h"
 #include "regraft/message.h"
 
 namespace regraft::python {
@@ -71,6 +72,15 @@ nb::bytes encode(Held<Graph>& graph, const std::string& format, Interface inputs
   return nb::bytes(bytes.data(), bytes.size());
 }
 
+Returns<"tuple[str, list[str]]"> save_parts(const Graph& graph, Path folder, Interface inputs, Interface outputs,
+                                            Interface variables) {
+  const IntactFile file =
+      save_intact(graph, to_path(folder),
+                  {to_named_tensors(graph, inputs, "inputs"), to_named_tensors(graph, outputs, "outputs"),
+                   to_named_tensors(graph, variables, "variables")});
+  return nb::make_tuple(file.name, to_python(file.added_outputs));
+}
+
 }  // namespace
 
 void bind_files(nb::module_& module, nb::class_<Held<Graph>>& type) {
@@ -78,6 +88,7 @@ void bind_files(nb::module_& module, nb::class_<Held<Graph>>& type) {
       "load", load_source, "source"_a.none(), nb::kw_only(), optional("checkpoint"), optional("signature"),
       optional("tags"), optional("input_shapes"), optional("input_dtypes"),
       "Reads a model from a path, bytes, a binary file or a protobuf message, and tells its format from its content.");
+  module.def("_save_intact", save_parts, "graph"_a, "folder"_a, "inputs"_a, "outputs"_a, "variables"_a);
   type.def("save", save, "path"_a, optional("format"), optional("inputs"), optional("outputs"), optional("opset"),
            optional("scope"),
            "Writes the graph as 'onnx', 'graphdef', 'keras', 'metagraph', 'savedmodel', 'stablehlo', 'tensorboard' or "
