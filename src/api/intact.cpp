@@ -23,7 +23,7 @@ std::vector<Container> containers_for(const std::set<std::string>& dialects) {
   std::vector<Container> all{{"tf", "saved_model"}, {"onnx", "model.onnx"}, {"keras", "model.keras"}};
   // A TFLite file does not note what it lacks.
   if (dialects == std::set<std::string>{"tflite"}) all.push_back({"tflite", "model.tflite"});
-  std::ranges::stable_partition(all, [&](const Container& each) { return dialects.contains(each.dialect); });
+  std::stable_partition(all.begin(), all.end(), [&](const Container& each) { return dialects.contains(each.dialect); });
   return all;
 }
 
