@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,6 +35,21 @@ Tensors fetchable(const Graph& graph, const Tensors& candidates, const Feeds& fe
 
 /// Whether a run of the tensors assigns to a variable.
 bool changes_variables(const Graph& graph, const Tensors& tensors, const Feeds& feeds);
+
+/// What the rules of a graph's ops say of shapes for its inputs.
+struct ShapeTrial {
+  bool is_refused = false;
+  /// How far they got.
+  int64_t nodes_passed = 0;
+  /// The shapes that the refusing op was given, as those of its operands or as their values.
+  std::vector<Shape> clues = {};
+  /// The named sizes that an op takes to have one value, as a convolution does its channels.
+  std::map<std::string, int64_t> demanded = {};
+};
+
+/// Computes nothing. `shapes` are for the inputs that `feeds` lack.
+ShapeTrial try_shapes(const Graph& graph, const Tensors& outputs, const Feeds& feeds,
+                      const std::vector<std::pair<Tensor, Dims>>& shapes);
 
 struct DryRunOptions {
   int calls = 1;

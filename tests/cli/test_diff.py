@@ -150,13 +150,14 @@ def test_generated_inputs_suit_the_model():
     for compute, shape, dtype in [
         (lambda x: rg.ops.take(x.graph.constant([1.0, 2.0]), x), (30,), "int64"),
         (lambda x: rg.ops.reshape(x, (-1, 32)), (None, None), "float32"),
+        (lambda x: rg.ops.reshape(x, (13,)), (None,), "float32"),
         (lambda x: rg.ops.while_loop(lambda v: rg.ops.min(v) < 9, lambda v: [v * 2], [x])[0], (20,), "float32"),
     ]:
         assert not rg.diff(graph_of(compute, shape, dtype), graph_of(compute, shape, dtype))
-    stubborn = graph_of(lambda x: rg.ops.reshape(x, (13,)), (None,))
+    stubborn = graph_of(lambda x: rg.ops.take(x.graph.constant([1.0, 2.0]), x - 13), (3,), "int64")
     with pytest.raises(rg.Error, match="generated inputs"):
         rg.diff(stubborn, stubborn)
-    assert not rg.diff(stubborn, stubborn, {"x": np.ones(13)})
+    assert not rg.diff(stubborn, stubborn, {"x": np.full(3, 13)})
 
 
 def test_random_tensors_are_no_difference():

@@ -138,6 +138,60 @@ def test_inputs_are_found_for_a_model_of_audio(name, rng):
     np.testing.assert_allclose(result.outputs[0].other_value, expected, atol=1e-3)
 
 
+def valid_conv(x, *window):
+    return v1.nn.conv2d(x, np.random.default_rng(0).normal(size=window).astype("f4"), [1] * 4, "VALID")
+
+
+def frames(x):
+    return valid_conv(x[None, None], 1, 150, 13, 4)
+
+
+def rows_and_a_rate(x, rate):
+    state = v1.zeros([v1.shape(x)[0], 3])
+    return v1.concat([v1.reshape(x, [-1, 5, 7])[:, 0], state], 1) * v1.reshape(rate, [])
+
+
+def enlarged(small, large):
+    return v1.depth_to_space(v1.tile(small, [1, 1, 1, 9]), 3) - large
+
+
+def flattened(x):
+    pooled = v1.nn.avg_pool(valid_conv(x, 1, 1, 3, 2), [1, 2, 2, 1], [1, 2, 2, 1], "VALID")
+    return v1.reshape(pooled, [v1.shape(x)[0], -1]) @ np.ones((11 * 11 * 2, 5), "f4")
+
+
+OPEN_SIZES = {
+    "channels that could be groups": (lambda x: valid_conv(x, 3, 3, 1, 16), [None]),
+    "long frames of open width": (frames, [None]),
+    "ranks that differ": (rows_and_a_rate, [None, None]),
+    "a size in proportion to another": (enlarged, [[None, None, None, 1]] * 2),
+    "sides that a dense layer fixes": (flattened, [[None] * 4]),
+}
+
+
+@pytest.mark.parametrize("name", OPEN_SIZES)
+def test_open_sizes_are_found_by_the_rules_of_the_ops(name):
+    function, shapes = OPEN_SIZES[name]
+    with tf_models.building() as session:
+        inputs = {f"x{i}": v1.placeholder("float32", shape, f"x{i}") for i, shape in enumerate(shapes)}
+        y = function(*inputs.values())
+        v1.saved_model.simple_save(session, "saved", inputs, {"y": y})
+        result = rg.convert("saved", "out.onnx")
+        expected = session.run(y, {tensor.name: array for tensor, array in result.feeds.items()})
+    assert expected.size > 0
+    np.testing.assert_allclose(result.outputs[0].other_value, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_a_model_that_takes_no_size_says_which_op_refuses():
+    model = parsed(
+        "f (float[?, ?] x) => (float[?, ?] y) { a = MatMul(x, three) b = MatMul(x, five) y = Add(a, b) }",
+        three=np.ones((3, 2), "f4"),
+        five=np.ones((5, 2), "f4"),
+    )
+    with pytest.raises(rg.InvalidError, match="does not run on generated inputs.*MatMul"):
+        rg.convert(model, "out.onnx")
+
+
 def test_an_input_that_is_no_scalar_and_has_no_rank(capfd):
     g = rg.Graph()
     g.outputs["y"] = rg.ops.softmax(g.input("x", None))
