@@ -10,6 +10,7 @@
 #include "ops/state.h"
 #include "ops/suspend.h"
 #include "passes/specialize.h"
+#include "regraft/limits.h"
 #include "runtime/block.h"
 #include "runtime/budget.h"
 #include "runtime/frame.h"
@@ -19,8 +20,8 @@
 namespace regraft {
 namespace {
 
-/// A dry run may take this much under any budget, so that even one of 0 is told what would do.
-constexpr int64_t kDryRunBudget = int64_t{64} << 20;
+/// What a dry run may take. It exceeds the budget only where it then refuses that, to tell what would do.
+int64_t dry_run_allowance(int64_t budget) { return std::max(budget, get_limits().memory / 4); }
 
 template <class Test>
 int64_t count_steps(Program& program, Test test) {
@@ -167,7 +168,7 @@ std::optional<Executable::BudgetSplit> Executable::dry_run(const std::vector<Dat
   const std::optional<int64_t> peak = unless_out_of_memory([&] {
     Frame frame(*leanest->program);
     for (size_t i = 0; i < arguments.size(); ++i) frame.parameter(i) = arguments[i];
-    MemoryQuota quota(std::max(*budget_, kDryRunBudget), written);
+    MemoryQuota quota(dry_run_allowance(*budget_), written);
     frame.execute(run);
     return quota.peak();
   });

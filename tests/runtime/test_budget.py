@@ -220,12 +220,20 @@ def test_sizes_that_depend_on_the_data_count_against_the_budget():
     assert g.run(total, every, needed) == 4 * MIB
 
 
-def test_a_size_that_takes_more_than_the_budget_to_learn_gives_a_lower_bound():
+def test_a_size_that_takes_more_than_the_budget_to_learn():
     g = rg.Graph()
-    x = g.input("x", (8192,))
+    x = g.input("x", (4096,))
     products = x[x > 0][:, None] * x
-    with pytest.raises(MemoryError, match="needs at least"):
-        g.run(ops.sum(products[products > 2]), {x: np.ones(8192)}, "8MiB")
+    total, feeds = ops.sum(products[products > 2]), {x: np.where(np.arange(4096) < 10, 2, 1)}
+    needed = smallest_budget(g, total, feeds, "8MiB")
+    assert needed > 64 * MIB and g.run(total, feeds, needed) == 400
+    before = rg.get_limits()["memory"]
+    rg.set_limits(memory="256MiB")
+    try:
+        with pytest.raises(MemoryError, match="needs at least"):
+            g.run(total, feeds, "8MiB")
+    finally:
+        rg.set_limits(memory=before)
 
 
 def test_the_process_stays_within_the_budget_over_4000_iterations_of_a_mebibyte():
