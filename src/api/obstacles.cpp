@@ -12,8 +12,6 @@
 namespace regraft {
 namespace {
 
-bool holds_strings(const Type& type) { return type.dtype == DType::string; }
-
 /// Lowers a snapshot as far as it can be, and notes what fails for reasons of its own.
 class ObstacleSurvey : public CaseLowering {
  public:
@@ -26,7 +24,7 @@ class ObstacleSurvey : public CaseLowering {
     for (ir::Node* node : ir::live_nodes(snapshot)) {
       if (node->role != ir::Role::input) {
         survey(*node, mapping);
-      } else if (holds_strings(node->output()->source->declared) && !node->output()->users().empty()) {
+      } else if (holds_strings(node->output()->source) && !node->output()->users().empty()) {
         add(*node, advice_on_inputs());
       } else if (!mapping.contains(node->output())) {
         mapping[node->output()] = stand_in(node->output()->declared);
@@ -40,7 +38,7 @@ class ObstacleSurvey : public CaseLowering {
   const std::string& advice_on_inputs() {
     if (input_advice_.empty()) {
       Tensors numbers = values_of(source_.outputs);
-      std::erase_if(numbers, [](Tensor output) { return holds_strings(output->declared); });
+      std::erase_if(numbers, holds_strings);
       input_advice_ = advice_on_strings(source_, numbers, {})
                           .value_or("it takes strings, which cannot be fed; feed the numbers that are made of them");
     }
@@ -88,7 +86,7 @@ class ObstacleSurvey : public CaseLowering {
 
   /// Null if nothing can be built on a value of this type.
   Tensor stand_in(const Type& type) {
-    if (type.dtype == DType::unknown || holds_strings(type)) return {};
+    if (type.dtype == DType::unknown || type.dtype == DType::string) return {};
     return emit_typed(graph(), {.def = &ir::input_op}, {}, {facts_for(type)}).output();
   }
 
@@ -146,7 +144,7 @@ std::vector<Obstacle> Graph::obstacles() const {
   ir::Graph scratch(graph_->evaluator(), ir::Graph::Stage::lowered);
   std::vector<Obstacle> found = ObstacleSurvey(*graph_, scratch).run(*snapshot);
   for (const auto& [name, output] : graph_->outputs) {
-    if (holds_strings(output->type()) && found.empty())
+    if (output.dtype() == DType::string && found.empty())
       found.push_back({output.node(),
                        advice_on_strings(*graph_, {output}, {}).value_or("it gives strings, which no array can hold")});
   }

@@ -14,10 +14,8 @@ namespace {
 
 using TensorSet = std::unordered_set<Tensor>;
 
-bool is_text(Tensor tensor) { return tensor && tensor->declared.dtype == DType::string; }
-
 bool needs_text(const ir::Node& node) {
-  return std::ranges::any_of(node.inputs(), is_text) || std::ranges::any_of(node.outputs(), is_text) ||
+  return std::ranges::any_of(node.inputs(), holds_strings) || std::ranges::any_of(node.outputs(), holds_strings) ||
          (node.dialect && node.dialect->obstacle(node));
 }
 
@@ -82,7 +80,7 @@ std::string quote_tensors(const Tensors& tensors) {
 /// In order. A feed of strings counts as none.
 ir::Nodes needed_for(const Tensors& results, const Tensors& feeds) {
   TensorSet fed(feeds.begin(), feeds.end());
-  std::erase_if(fed, is_text);
+  std::erase_if(fed, holds_strings);
   ir::Nodes roots;
   for (const Tensor result : results) {
     if (!fed.contains(result)) roots.push_back(&result->producer());
@@ -93,16 +91,18 @@ ir::Nodes needed_for(const Tensors& results, const Tensors& feeds) {
 NamedTensors inputs_of_text(const ir::Graph& graph, const ir::Nodes& needed) {
   NamedTensors inputs = graph.inputs;
   std::erase_if(inputs, [&](const auto& input) {
-    return !is_text(input.second) || std::ranges::count(needed, &input.second->producer()) == 0;
+    return !holds_strings(input.second) || std::ranges::count(needed, &input.second->producer()) == 0;
   });
   return inputs;
 }
 
 }  // namespace
 
+bool holds_strings(Tensor tensor) { return tensor && tensor->declared.dtype == DType::string; }
+
 std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tensors& results, const Tensors& feeds) {
-  const auto takes_text = [](const auto& input) { return is_text(input.second); };
-  if (std::ranges::none_of(results, is_text) &&
+  const auto takes_text = [](const auto& input) { return holds_strings(input.second); };
+  if (std::ranges::none_of(results, holds_strings) &&
       (std::ranges::none_of(graph.inputs, takes_text) || inputs_of_text(graph, needed_for(results, feeds)).empty()))
     return {};
   // The tensors inside calls get the same names in a copy.
@@ -119,7 +119,7 @@ std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tenso
   const Tensors ends = values_of(copy->outputs);
   const Tensors wanted(ends.begin(), ends.begin() + std::ssize(results));
 
-  if (const auto labels = std::ranges::find_if(results, is_text); labels != results.end()) {
+  if (const auto labels = std::ranges::find_if(results, holds_strings); labels != results.end()) {
     const auto& [name, tensor] = copy->outputs[labels - results.begin()];
     const Tensors numbers = numbers_before(tensor);
     return text("{} holds strings, which are not supported{}", quote(name),
