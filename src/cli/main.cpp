@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "cli/advice.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/parsing.h"
@@ -112,7 +113,8 @@ void add_limit(CLI::App& command, const std::string& flag, int64_t Limits::*limi
 }
 
 void add_model_options(CLI::App& command, ModelArguments& model) {
-  add(command, "MODEL", "", model.path, "An ONNX, TensorFlow or Keras file, or a SavedModel folder")->required();
+  add(command, "MODEL", "", model.path, "An ONNX, TensorFlow, Keras or TFLite file, or a SavedModel folder")
+      ->required();
   command.add_option_function<int>("--threads", set_threads, "Default: REGRAFT_THREADS, or every core")
       ->type_name("N")
       ->check(number("a count of 1 or more", [](double count) { return count >= 1; }));
@@ -471,7 +473,7 @@ void add_command(CLI::App& app, const char* name, const char* help, void (*add_o
 }
 
 void parse_and_run(int argc, char** argv) {
-  CLI::App app("Runs, differentiates, trains and converts ONNX, TensorFlow and Keras models, without their frameworks.",
+  CLI::App app("Runs, differentiates, explains, trains and converts ONNX, TensorFlow, Keras and TFLite models.",
                "regraft");
   app.set_version_flag("--version", "regraft " + version(), "Print the version and exit");
   app.require_subcommand(0, 1);
@@ -518,16 +520,17 @@ void parse_and_run(int argc, char** argv) {
 int main(int argc, char** argv) {
   using namespace regraft;
   using namespace regraft::cli;
+  const char* const command = argc > 1 ? argv[1] : "";
   try {
     parse_and_run(argc, argv);
     return 0;
   } catch (const UsageError& error) {
-    print_error(error.what());
+    print_error(in_terms_of(command, error.what()));
     return kUsage;
   } catch (const std::bad_alloc&) {
     print_error("out of memory");
   } catch (const std::exception& error) {
-    print_error(error.what());
+    print_error(in_terms_of(command, error.what()));
   }
   return kFailure;
 }

@@ -38,8 +38,8 @@ void print_changes(const std::map<std::string, int64_t>& before, const std::map<
 
 void simplify(const SimplifyArguments& arguments) {
   Graph graph = load_model(arguments.model);
+  const NamedTensors outputs = choose_outputs(graph, arguments.fetches);
   if (!arguments.fetches.empty()) {
-    const NamedTensors outputs = choose_outputs(graph, arguments.fetches);
     for (const auto& [name, output] : graph.outputs()) graph.remove_output(name);
     for (const auto& [name, output] : outputs) graph.set_output(name, output);
     graph.prune();

@@ -17,8 +17,12 @@ void check_unread(Tensor tensor, const NodeSet& removed) {
   const std::string context = "cannot remove " + tensor->producer().describe();
   for (const ir::Node* user : tensor->users()) {
     if (user == &tensor->graph().exit()) fail("{}: it computes one of its body's outputs", context);
-    if (!removed.contains(user))
-      fail("{}: {} reads its output; replace that first, or use bypass", context, quote(user->name()));
+    if (removed.contains(user)) continue;
+    const bool can_bypass = tensor->index() == 0 && std::ranges::any_of(tensor->producer().inputs(), [&](Tensor input) {
+                              return input && compatible(input->type(), tensor->type());
+                            });
+    fail("{}: {} reads its output; replace that first{}", context, quote(user->name()),
+         can_bypass ? ", or use bypass" : "");
   }
   if (ir::is_declared_output(tensor)) fail("{}: it computes one of the graph's outputs", context);
 }

@@ -410,12 +410,11 @@ Error with_advice_for_saving(const Error& error, const std::optional<Error>& ope
   } else if (open_rank && error.kind() == Error::Kind::invalid) {
     message = text("{}. Without one: {}", open_rank->what(), message);
   }
-  for (const std::string_view feeding : {"; feed its outputs, or replace or", "; feed or replace its outputs"}) {
-    if (const size_t start = message.find(feeding); start != std::string::npos) {
-      message.replace(start, feeding.size(),
-                      text("; replace its outputs, or make them inputs with input_shapes (--shape){}",
-                           feeding.ends_with("or") ? ", or" : ""));
-    }
+  constexpr std::string_view kFeeding = "; feed or replace ";
+  if (const size_t start = message.rfind(kFeeding); start != std::string::npos) {
+    message.insert(std::min(message.find(", or ", start), message.size()),
+                   ", or make them inputs with input_shapes (--shape)");
+    message.replace(start, kFeeding.size(), "; replace ");
   }
   return {error.kind(), message};
 }

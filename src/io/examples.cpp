@@ -56,7 +56,7 @@ Array load_images(const Examples& examples, const std::vector<int64_t>& indices,
       shape[0] = std::ssize(indices);
       if (!batch) batch = Array::empty(image.dtype(), shape);
       if (shape != batch.shape())
-        fail("its size differs from that of {}; choose one with --shape", examples.images[indices[0]]);
+        fail("its size differs from that of {}; choose one with size (--shape)", examples.images[indices[0]]);
       std::memcpy(static_cast<char*>(batch.mutable_data()) + i * image.bytes(), image.data(), image.bytes());
     });
   }

@@ -81,3 +81,13 @@ def test_every_flag_that_a_message_names_exists():
     named = {found for text in texts for found in flag.findall(text)}
     assert len(named) > 20
     assert named <= known
+
+
+def test_a_bypass_is_advised_only_where_there_is_a_way_round():
+    g = load_onnx("g (float[2] x) => (float[2] y) { h = Abs(x) y = Mul(h, w) }", w=X)
+    with pytest.raises(rg.InvalidError, match="replace that first$"):
+        g.remove([g["w"].node])
+    with pytest.raises(rg.InvalidError, match="or use bypass"):
+        g.remove([g["h"].node])
+    g.bypass(g["h"].node)
+    assert_close(g.run("y", {"x": -X}), -X * X)

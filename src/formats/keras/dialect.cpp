@@ -31,7 +31,7 @@ std::optional<std::string> check_option(const ir::Node& node, const std::string&
     return text("the activation {} is not one of Keras's own; write a SavedModel with model.export()", quote(*word));
   if (!row || value == Attribute(false) || is_common(option) || row->has_option(option)) return std::nullopt;
   if (option == "stateful")
-    return "a stateful layer is not supported; to start each run from zeros, remove the attribute";
+    return "a stateful layer is not supported; to start each run from zeros, remove the attribute 'stateful'";
   return text("the option {} is not supported; if the layer is a custom one, write a SavedModel with model.export()",
               quote(name));
 }

@@ -42,7 +42,8 @@ std::optional<std::string> OnnxDialect::obstacle(const ir::Node& node) const {
   if (!record.obstacle.empty()) return record.obstacle;
   if (node.role != ir::Role::computed || record.is_call || find_registered(node, record.domain)) return std::nullopt;
   for (const char* strings : {"cats_strings", "keys_strings", "values_strings"}) {
-    if (node.attrs.contains(strings)) return "strings are not supported; feed its output, or fetch its input";
+    if (node.attrs.contains(strings))
+      return "strings are not supported; feed or replace its outputs, or fetch its inputs";
   }
   if (find_lowering(node)) return std::nullopt;
   const std::string domain = quote(record.domain.empty() ? "ai.onnx" : record.domain);

@@ -75,7 +75,7 @@ Tensors TfDialect::lower(const ir::Node& node, const Tensors& inputs, Lowerer& l
 std::optional<std::string> TfDialect::obstacle(const ir::Node& node) const {
   if (node.role != ir::Role::computed || is_call(node) || find_registered(node)) return std::nullopt;
   if (is_variable(node)) return "this variable has no value; load the model with the option 'checkpoint'";
-  if (!find_lowering(node.op)) return "this op is not supported; feed its outputs, or replace or register it";
+  if (!find_lowering(node.op)) return "this op is not supported; feed or replace its outputs, or register it";
   if (is_table(node)) return why_unfilled(node);
   if (node.op == "AsString" && !spells_plain_integers(node))
     return "only plain integers can be spelt, for a hash; feed or replace the numbers that are made of its strings";

@@ -208,7 +208,7 @@ std::string why_unfilled(const ir::Node& table) {
   const std::string reason = fault != faults.end()        ? fault->second
                              : is_table_of_numbers(table) ? "nothing in the file fills this table"
                                                           : "only a table from integers to numbers is supported";
-  return reason + "; feed or replace what is looked up in it";
+  return reason + "; feed or replace the values that are looked up in it";
 }
 
 ir::Node* table_behind(Tensor handle) {

@@ -80,8 +80,7 @@ struct Lowering {
 
 using Lowerings = std::span<const Lowering>;
 
-inline constexpr std::string_view kNoStrings =
-    "strings are not supported; feed its output, or make that an input with extract";
+inline constexpr std::string_view kNoStrings = "strings are not supported; feed or replace its outputs";
 
 // These give null for what regraft cannot run.
 

@@ -77,7 +77,8 @@ Tensor as_string(const TfNode& n) {
 
 Tensor hash_to_bucket(const TfNode& n) {
   const ir::Node* decimal = n.input(0)->produced_by(decimal_op);
-  if (!decimal) unsupported("of strings, only those that AsString makes of integers can be hashed; feed its output");
+  if (!decimal)
+    unsupported("of strings, only those that AsString makes of integers can be hashed; feed or replace its outputs");
   const auto buckets = n.attr<int64_t>("num_buckets");
   if (buckets < 1) fail("expected at least one bucket, got {}", buckets);
   return bin_of(fingerprint_decimal(decimal->input(0)), buckets);
