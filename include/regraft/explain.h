@@ -16,7 +16,7 @@ Tensor class_score(Tensor outputs, const std::optional<ops::Operand>& target = {
 
 /// The size of the gradient.
 Tensor saliency(Tensor score, Tensor x);
-/// The gradient, with its negative part dropped at each ReLU.
+/// The gradient, with its negative part dropped at each ReLU and ReLU6.
 Tensor guided_backprop(Tensor score, Tensor x);
 /// The mean saliency under Gaussian noise of this standard deviation.
 Tensor smooth_grad(Tensor score, Tensor x, int64_t samples = 25, double noise = 0.15);

@@ -32,7 +32,7 @@ void bind_explain(nb::module_& module) {
            "Each example's output for its class in `target`; by default for the class that it gets.")
       .def("saliency", explain::saliency, "score"_a, "x"_a, "The size of the gradient.")
       .def("guided_backprop", explain::guided_backprop, "score"_a, "x"_a,
-           "The gradient, with its negative part dropped at each ReLU.")
+           "The gradient, with its negative part dropped at each ReLU and ReLU6.")
       .def("smooth_grad", explain::smooth_grad, "score"_a, "x"_a, "samples"_a = 25, "noise"_a = 0.15,
            "The mean saliency under Gaussian noise of this standard deviation.")
       .def("integrated_gradients", explain::integrated_gradients, "score"_a, "x"_a, "baseline"_a = 0, "steps"_a = 50,
