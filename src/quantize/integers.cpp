@@ -7,6 +7,7 @@
 #include "ir/order.h"
 #include "nn/qdq.h"
 #include "ops/all.h"
+#include "ops/families.h"
 #include "passes/patterns.h"
 #include "quantize/levels.h"
 #include "quantize/schemes.h"
@@ -54,7 +55,13 @@ bool keeps_grid(const ir::Node& node) {
 
 /// Whether runtimes have an integer kernel for the op, with a new grid for its result.
 bool joins_grids(const ir::Node& node) {
-  return node.is(add_op) || node.is(concatenate_op) || node.is(avg_pool_op) || node.is(mean_op);
+  return is_among(node, {&add_op, &multiply_op, &sigmoid_op, &tanh_op, &concatenate_op, &avg_pool_op, &mean_op});
+}
+
+/// TFLite's integer kernels of a sigmoid and a tanh have one grid each. That is worth a bit of precision, but no more.
+Grid grid_for_kernel(const ir::Node& node, Grid best) {
+  const Grid fixed = node.is(sigmoid_op) ? Grid{1.0F / 256, 0} : node.is(tanh_op) ? Grid{1.0F / 128, 128} : best;
+  return fixed.scale <= 2 * best.scale ? fixed : best;
 }
 
 /// The addition of a product's bias, or null.
@@ -117,7 +124,7 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
     Tensor result = node->output();
     if (is_weighted_layer(*node)) {
       placement.products.push_back(node);
-      if (!node->is(conv_op)) continue;
+      if (node->is(matmul_op)) continue;
       if (const ir::Node* sum = bias_after(*node)) result = sum->output();
     } else if (keeps_grid(*node) && is_rounded(node->input(0))) {
       results[in_order.emplace_back(result)] = {node, placement.measured(node->input(0))};
@@ -134,7 +141,7 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
   std::ranges::reverse(in_order);
   for (const Tensor result : in_order) {
     const ir::Node& owner = *results.at(result).owner;
-    if (owner.is(conv_op) || needed.contains(result)) {
+    if (is_weighted_layer(owner) || needed.contains(result)) {
       needed.insert(owner.inputs().begin(), owner.inputs().end());
       // Parts that are rounded to the grid of the whole are only copied.
       for (const Tensor part : owner.is(concatenate_op) ? owner.inputs() : Tensors()) {
@@ -151,7 +158,7 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
 
 /// The axis of a product's input that it sums over.
 int input_axis(const ir::Node& product) {
-  if (product.is(conv_op)) return 1;
+  if (!product.is(matmul_op)) return 1;
   return product.input(0).rank() - (product.params.as<Matmul>().transpose_a ? 2 : 1);
 }
 
@@ -237,7 +244,7 @@ class IntegerCopy {
   }
 
   bool takes_blocks(const ir::Node& node, size_t slot, int axis) const {
-    if (bits_ != 4 || slot != 1 || !channels_of(node)) return false;
+    if (bits_ != 4 || slot != 1 || !channels_of(node) || node.is(conv_input_grad_op)) return false;
     const Tensor weights = node.input(1);
     const Array value = stored_value(weights);
     const bool is_table = std::ranges::any_of(weights->users(), [](const ir::Node* user) { return user->is(take_op); });
@@ -266,7 +273,13 @@ class IntegerCopy {
     const Tensor x = rounded(node, node.input(0));
     const int axis = channels_of(node).value_or(ChannelAxes{}).of_weights;
     const ir::Node* sum = bias_after(node);
-    if (!sum) return copy_.copy(node, {x, weights_of(node, 1, axis)});
+    const auto multiply_by = [&](Tensor weights) {
+      Tensors inputs = copy_.inputs_of(node);
+      inputs[0] = x;
+      inputs[1] = weights;
+      copy_.copy(node, inputs);
+    };
+    if (!sum) return multiply_by(weights_of(node, 1, axis));
 
     const Tensor weights = node.input(1);
     const Tensor old_bias = sum->input(sum->input(0) == node.output());
@@ -277,15 +290,18 @@ class IntegerCopy {
     Stored stored = channels_of_shared(weights, axis);
     if (!std::ranges::equal(least_scales, stored.scale->known().to_doubles(), std::less_equal<>()))
       stored = store(weights, round_channels(stored_value(weights), axis, least_scales));
-    copy_.copy(node, {x, copy_.gated(node, copy_[weights], dequantize_channels(stored.levels, stored.scale, axis))});
+    multiply_by(copy_.gated(node, copy_[weights], dequantize_channels(stored.levels, stored.scale, axis)));
 
     const Levels levels{stored.levels->known(), stored.scale->known()};
     const std::vector<double> losses = calibration_.means.at(&node).mean_losses(stored_value(weights), levels, axis);
-    std::ranges::transform(bias, losses, bias.begin(), std::plus<>());
+    // An output of a transposed convolution meets only one in so many cells of the filter.
+    const int64_t phases =
+        node.is(conv_input_grad_op) ? element_count(node.params.as<Convolution>().window.strides) : 1;
+    for (size_t c = 0; c < bias.size(); ++c) bias[c] += losses[c] / static_cast<double>(phases);
     // Kernels add it to their int32 sums, except in a batch of matrices, where runtimes expect a float.
     Tensor terms = node.is(matmul_op) && x.rank() > 2 ? copy_.store(Array(bias).cast(DType::float32), old_bias->label)
                                                       : integer_bias(old_bias, bias, levels.scale, input_scale);
-    if (node.is(conv_op)) terms = align_with_axis(terms, 1, x.rank());
+    if (!node.is(matmul_op)) terms = align_with_axis(terms, 1, x.rank());
     biases_[sum] = {copy_[node.output()], copy_.gated(node, constant(copy_.graph(), stored_value(old_bias)), terms)};
   }
 
@@ -356,7 +372,11 @@ class Integers final : public Scheme {
     });
     observe(network_, tensors, batches,
             [&](Tensor x, const Array& values) { distributions[x].add_to_histogram(values); });
-    for (const auto& [tensor, distribution] : distributions) calibration_.grids[tensor] = distribution.best_grid();
+    for (const auto& [tensor, distribution] : distributions) {
+      const Grid best = distribution.best_grid();
+      calibration_.grids[tensor] =
+          placement.results.contains(tensor) ? grid_for_kernel(tensor->producer(), best) : best;
+    }
     for (const Tensor head : placement.heads) calibration_.ranges[head] = distributions[head].whole_grid();
 
     observe(network_, tensors, batches, [&](Tensor x, const Array& values) {

@@ -77,7 +77,9 @@ void fold_channel_affine(const ir::Node& product, ChannelAxes axes) {
   const Tensor scaled = store_like(product.input(1), Array(values, weights.shape()).cast(DType::float32));
   const Tensor bias = store_like(product.input(1), Array(shift, aligned).cast(DType::float32));
   bias->label += "/bias";
-  ir::replace_uses(end, emit(*product.def, {product.input(0), scaled}, product.params) + bias);
+  Tensors inputs = product.inputs();
+  inputs[1] = scaled;
+  ir::replace_uses(end, emit(*product.def, inputs, product.params) + bias);
 }
 
 void fold_channel_affines(ir::Graph& graph) {
@@ -85,6 +87,19 @@ void fold_channel_affines(ir::Graph& graph) {
     if (const std::optional<ChannelAxes> axes = channels_of(*node)) fold_channel_affine(*node, *axes);
   }
   ir::remove_dead_nodes(graph);
+}
+
+/// TensorFlow convolves a signal as an image of one row, whose squeeze would hide the bias and the activation.
+Tensors convolve_as_signal(const ir::Node& node) {
+  const bool drops_rows = node.is(squeeze_op) && node.params.as<OnAxes>().axes == Axes{2};
+  const ir::Node* conv = drops_rows && node.input(0).rank() == 4 ? node.input(0)->produced_by(conv_op) : nullptr;
+  if (!conv || only_reader(conv->output()) != &node) return {};
+  auto [window, groups] = conv->params.as<Convolution>();
+  const auto has_one_row = [](Tensor x) { return x->type().dim(2) == 1; };
+  if (!std::ranges::all_of(conv->inputs(), has_one_row) || window.before[0] != 0 || window.after[0] != 0) return {};
+  for (Shape* sizes : {&window.strides, &window.dilations, &window.before, &window.after}) sizes->erase(sizes->begin());
+  const CursorScope beside(*conv);
+  return {convolve(squeeze(conv->input(0), {2}), squeeze(conv->input(1), {2}), {window, groups})};
 }
 
 /// A ReLU6 differs from a clip only in its slope at the bounds, but that would hide it from the layer before it.
@@ -135,9 +150,12 @@ Network::Network(const Graph& model, const Batch& example)
   for (const ir::Node* node : lowered_->nodes()) {
     if (node->is(variable_op)) node->output()->label = names[node->cell.get()];
   }
+  const Pass layout{"layout", [](ir::Graph& all) { assign_layouts(all, with_channels_first); }};
   run_passes(*lowered_, {rewriting("simplify", plain_clip),
                          rewriting("recognize", recognize_composite),
-                         {"layout", [](ir::Graph& all) { assign_layouts(all, with_channels_first); }},
+                         layout,
+                         rewriting("convolve-signals", convolve_as_signal),
+                         layout,
                          rewriting("simplify"),
                          {"fold-weights", fold_weights},
                          {"fold-channel-affines", fold_channel_affines}});
@@ -171,10 +189,11 @@ Tensor store_like(Tensor original, const Array& value) {
 bool is_single_precision(Tensor x) { return x.dtype() == DType::float32 && !x->type().is_list(); }
 
 std::optional<ChannelAxes> channels_of(const ir::Node& product) {
-  if (!product.is(conv_op) && !product.is(matmul_op)) return {};
+  const bool is_transposed = product.is(conv_input_grad_op) && product.params.as<Convolution>().groups == 1;
+  if (!product.is(conv_op) && !is_transposed && !product.is(matmul_op)) return {};
   const Array weights = stored_value(product.input(1));
   if (weights.dtype() != DType::float32 || weights.size() == 0 || !product.output().has_rank()) return {};
-  if (product.is(conv_op)) return ChannelAxes{0, 1};
+  if (!product.is(matmul_op)) return ChannelAxes{is_transposed ? 1 : 0, 1};
   if (weights.rank() != 2) return {};
   return ChannelAxes{product.params.as<Matmul>().transpose_b ? 0 : 1, product.output().rank() - 1};
 }

@@ -47,7 +47,8 @@ Tensor store_like(Tensor original, const Array& value);
 /// Whether it is a float32 tensor, and no list.
 bool is_single_precision(Tensor x);
 
-/// For a convolution, or a product with a matrix, whose second operand is stored: the axes of the output channels.
+/// For a convolution, a transposed one without groups or a product with a matrix, whose second operand is stored: the
+/// axes of the output channels.
 struct ChannelAxes {
   int of_weights;
   int of_result;

@@ -116,6 +116,60 @@ def test_int8_has_integer_kernels_from_end_to_end():
     assert_runs_as(content, FEEDS, net(torch.tensor(IMAGES)).detach().numpy(), 1.5 * small.report.errors["y"])
 
 
+class Gated(nn.Module):
+    def __init__(self, conv, channels):
+        super().__init__()
+        self.filter, self.gate, self.out = (conv(channels, channels, 3, padding=1) for _ in range(3))
+
+    def forward(self, x):
+        return self.out(torch.tanh(3 * self.filter(x)) * nn.functional.silu(self.gate(x)))
+
+
+def upsampling():
+    layers = [
+        nn.ConvTranspose2d(3, 16, 4, 2, 1),
+        nn.BatchNorm2d(16),
+        nn.LeakyReLU(),
+        nn.ConvTranspose2d(16, 3, 4, 2, 1),
+    ]
+    nn.init.uniform_(layers[1].weight, 0.5, 2)
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: Gated(nn.Conv2d, 8), [4, 8, 9, 9]),
+        (lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), Gated(nn.Conv1d, 8)), [4, 3, 50]),
+        (upsampling, [4, 3, 6, 6]),
+    ],
+    ids=["gates", "signals", "transposed"],
+)
+def test_other_layers_stay_on_integers(build, shape):
+    torch.manual_seed(0)
+    net, x = build().eval(), Draw(0).floats(shape, -2, 2)
+    torch.onnx.export(net, (torch.tensor(x),), file := io.BytesIO(), input_names=["x"], dynamo=False)
+    small, expected = rg.load(file.getvalue()).quantize("int8", {"x": x}), net(torch.tensor(x)).detach().numpy()
+    content = small.to_bytes("tflite")
+    assert on_floats(content) == ["QUANTIZE"]
+    assert tflite.ops_of(content).count("DEQUANTIZE") == 1
+    assert_runs_as(content, {"x": x}, expected, 0.04)
+    assert distance(onnxruntime.InferenceSession(small.to_bytes("onnx")).run(None, {"x": x})[0], expected) < 0.04
+
+
+def test_a_signal_from_tensorflow_stays_on_integers():
+    x, filters, bias = Draw(0).floats([4, 30, 8]), Draw(1).floats([2, 3, 8, 8]), Draw(2).floats([8])
+
+    @tf.function(autograph=False)
+    def call(x):
+        return tf.nn.conv1d(tf.nn.relu(tf.nn.conv1d(x, filters[0], 2, "SAME") + bias), filters[1], 1, "VALID") + bias
+
+    source = call.get_concrete_function(tf.TensorSpec([None, 30, 8], name="x")).graph.as_graph_def()
+    content = rg.load(source.SerializeToString()).quantize("int8", {"x": x}).to_bytes("tflite")
+    assert [op for op in tflite.ops_of(content) if op != "RESHAPE"] == ["QUANTIZE", "CONV_2D", "CONV_2D", "DEQUANTIZE"]
+    assert_runs_as(content, {"x": x}, call(x).numpy(), 0.03)
+
+
 def test_a_kept_layer_keeps_its_floats():
     graph = rg.load(network()[1])
     small = graph.quantize("int8", FEEDS, keep="*block*2*")

@@ -287,12 +287,32 @@ struct Layer {
 constexpr Layer kFusingLayers[] = {
     {"CONV_2D", 0}, {"DEPTHWISE_CONV_2D", 3}, {"CONV_3D", 4}, {"TRANSPOSE_CONV", 0}, {"FULLY_CONNECTED", 0}};
 
+/// What `x` is a view of, if that keeps its channels. A layer gives a signal as an image of one row.
+Tensor before_view(Tensor x) {
+  const ir::Node& node = x->producer();
+  const bool keeps_channels = node.def->kind == OpKind::view && x.rank() > 0 && node.input(0).rank() > 0 &&
+                              x->type().dim(-1).is_static() && x->type().dim(-1) == node.input(0)->type().dim(-1);
+  return keeps_channels && x->users().size() == 1 ? node.input(0) : x;
+}
+
 /// Null unless nothing else reads what the layer gives, and it has no activation yet.
 const Layer* open_layer(Tensor result) {
+  result = before_view(result);
   const ir::Node& node = result->producer();
   const Layer* layer = std::ranges::find(kFusingLayers, node.op, &Layer::op);
   const bool is_open = node.is(standard_op) && result->users().size() == 1 && !node.attrs.contains(kFusedActivation);
   return is_open && layer != std::end(kFusingLayers) ? layer : nullptr;
+}
+
+/// What takes the place of the `result` of an open layer, once that has these operands and options.
+Tensor rebuild_layer(Tensor result, const Tensors& inputs, const Attributes& options) {
+  const Tensor own = before_view(result);
+  const Tensor fused = builtin(own->producer().op, inputs, own->type(), options);
+  if (own == result) return fused;
+  const ir::Node& view = result->producer();
+  Tensors operands = view.inputs();
+  operands[0] = fused;
+  return emit(*view.def, operands, view.params);
 }
 
 /// Folds a constant for each channel into the layer before it, such as those of a batch norm.
@@ -306,7 +326,8 @@ Tensor into_layer(const CoreNode& n) {
   if (!layer || !operand->known() || operand.rank() > result.rank()) return {};
   const Tensor vector =
       operand->known().size() == 1 ? reshape(operand, {1}) : parameter_along(operand, result, {result.rank() - 1});
-  Tensors inputs = result->producer().inputs();
+  const ir::Node& node = before_view(result)->producer();
+  Tensors inputs = node.inputs();
   if (!vector || !inputs[1]->known()) return {};
   inputs.back() = emit(op, {inputs.back(), vector});
   if (scales) {
@@ -315,13 +336,13 @@ Tensor into_layer(const CoreNode& n) {
     if (!std::ranges::all_of(operand->known().to_doubles(), is_regular)) return {};
     inputs[1] = emit(op, {inputs[1], align_with_axis(vector, layer->output_axis, inputs[1].rank())});
   }
-  return builtin(layer->op, inputs, n.type(), result->producer().attrs);
+  return rebuild_layer(result, inputs, node.attrs);
 }
 
 Tensor fuse_activation(const CoreNode& n) {
   const bool is_relu6 = n.node().is(clip_op) && number_in(n.input(1)) == 0 && number_in(n.input(2)) == 6;
   const Tensor x = n.input(0);
-  const ir::Node& before = x->producer();
+  const ir::Node& before = (open_layer(x) ? before_view(x) : x)->producer();
   if ((!is_relu6 && !n.node().is(relu_op)) || x.rank() != n.type().rank()) return {};
   Attributes options = before.is(standard_op) ? before.attrs : Attributes{};
   options[kFusedActivation] = std::string(is_relu6 ? "RELU6" : "RELU");
@@ -329,7 +350,7 @@ Tensor fuse_activation(const CoreNode& n) {
   if (before.is(add_op) && x->users().size() == 1 && number_in(before.input(1)) != 3)
     return broadcasting("ADD", before.inputs(), n.type(), options);
   if (before.op == "TRANSPOSE_CONV") options[kVersion] = int64_t{4};
-  return open_layer(x) ? builtin(before.op, before.inputs(), n.type(), options) : Tensor();
+  return open_layer(x) ? rebuild_layer(x, before.inputs(), options) : Tensor();
 }
 
 /// `where(x > 0, x, x * slope)`, or with the test the other way round.
