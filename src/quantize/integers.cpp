@@ -98,14 +98,20 @@ struct Placement {
   Tensor measured(Tensor x) const { return results.contains(x) ? results.at(x).measured : x; }
 };
 
-std::unordered_set<Tensor> find_heads(const ir::Nodes& products) {
+/// Those that no other follows.
+ir::Nodes last_of(ir::Nodes products) {
   ir::Nodes sources;
   for (const ir::Node* product : products) sources.push_back(&product->input(0)->producer());
   sources = ir::ancestors(sources);
   const std::unordered_set<const ir::Node*> inner(sources.begin(), sources.end());
+  std::erase_if(products, [&](const ir::Node* product) { return inner.contains(product); });
+  return products;
+}
+
+std::unordered_set<Tensor> find_heads(const ir::Nodes& last_products) {
   std::unordered_set<Tensor> heads;
-  for (const ir::Node* product : products) {
-    if (!product->is(matmul_op) || product->output().rank() != 2 || inner.contains(product)) continue;
+  for (const ir::Node* product : last_products) {
+    if (!product->is(matmul_op) || product->output().rank() != 2) continue;
     const ir::Node* sum = bias_after(*product);
     heads.insert(after_clamping((sum ? sum : product)->output()));
   }
@@ -136,12 +142,15 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
     results[in_order.emplace_back(result)] = {node, result};
   }
 
+  const ir::Nodes last = last_of(placement.products);
   std::unordered_set<Tensor> needed;
   for (const ir::Node* product : placement.products) needed.insert(product->input(0));
   std::ranges::reverse(in_order);
   for (const Tensor result : in_order) {
     const ir::Node& owner = *results.at(result).owner;
-    if (is_weighted_layer(owner) || needed.contains(result)) {
+    // What a last transposed convolution gives, such as a picture or a mask, would lose too much.
+    const bool is_inner = owner.is(conv_input_grad_op) && std::ranges::count(last, &owner) == 0;
+    if (owner.is(conv_op) || is_inner || needed.contains(result)) {
       needed.insert(owner.inputs().begin(), owner.inputs().end());
       // Parts that are rounded to the grid of the whole are only copied.
       for (const Tensor part : owner.is(concatenate_op) ? owner.inputs() : Tensors()) {
@@ -152,7 +161,7 @@ Placement place_roundings(const ir::Nodes& nodes, const std::function<bool(const
       results.erase(result);
     }
   }
-  placement.heads = find_heads(placement.products);
+  placement.heads = find_heads(last);
   return placement;
 }
 

@@ -108,6 +108,14 @@ Tensors plain_clip(const ir::Node& node) {
 }
 
 bool with_channels_first(const ir::Node& node, Layouts& layouts) {
+  // The transpose of a single pixel has become a reshape, which would hide the bias too.
+  if (const Tensor x = node.is(reshape_op) ? node.input(0) : Tensor(); x && x->produced_by(conv_op) && x.rank() == 4) {
+    const Dims& dims = x->type().dims();
+    if (node.output()->type().dims() == Dims{dims[0], 1, 1, dims[1]}) {
+      layouts.place(node.output(), x, {{0, 3, 1, 2}});
+      return true;
+    }
+  }
   return node.is(max_pool_op) || node.is(avg_pool_op) || through_movement(node, layouts);
 }
 

@@ -130,10 +130,21 @@ def upsampling():
         nn.ConvTranspose2d(3, 16, 4, 2, 1),
         nn.BatchNorm2d(16),
         nn.LeakyReLU(),
-        nn.ConvTranspose2d(16, 3, 4, 2, 1),
+        nn.ConvTranspose2d(16, 8, 4, 2, 1),
     ]
     nn.init.uniform_(layers[1].weight, 0.5, 2)
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers, nn.Conv2d(8, 3, 1))
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 4, 3)
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 8, 1), nn.ReLU(), nn.Conv2d(8, 16, 1))
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x * torch.sigmoid(self.gate(x)))
 
 
 @pytest.mark.parametrize(
@@ -142,18 +153,20 @@ def upsampling():
         (lambda: Gated(nn.Conv2d, 8), [4, 8, 9, 9]),
         (lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), Gated(nn.Conv1d, 8)), [4, 3, 50]),
         (upsampling, [4, 3, 6, 6]),
+        (Excited, [1, 3, 9, 9]),
     ],
-    ids=["gates", "signals", "transposed"],
+    ids=["gates", "signals", "transposed", "one pixel"],
 )
 def test_other_layers_stay_on_integers(build, shape):
     torch.manual_seed(0)
     net, x = build().eval(), Draw(0).floats(shape, -2, 2)
     torch.onnx.export(net, (torch.tensor(x),), file := io.BytesIO(), input_names=["x"], dynamo=False)
     small, expected = rg.load(file.getvalue()).quantize("int8", {"x": x}), net(torch.tensor(x)).detach().numpy()
-    content = small.to_bytes("tflite")
-    assert on_floats(content) == ["QUANTIZE"]
-    assert tflite.ops_of(content).count("DEQUANTIZE") == 1
-    assert_runs_as(content, {"x": x}, expected, 0.04)
+    from_tflite = rg.load(rg.load(file.getvalue()).to_bytes("tflite")).quantize("int8", {"x": x})
+    for content in (small.to_bytes("tflite"), from_tflite.to_bytes("tflite")):
+        assert [op for op in on_floats(content) if op not in ("RESHAPE", "TRANSPOSE")] == ["QUANTIZE"]
+        assert tflite.ops_of(content).count("DEQUANTIZE") == 1
+        assert_runs_as(content, {"x": x}, expected, 0.04)
     assert distance(onnxruntime.InferenceSession(small.to_bytes("onnx")).run(None, {"x": x})[0], expected) < 0.04
 
 

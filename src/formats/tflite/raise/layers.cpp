@@ -287,12 +287,19 @@ struct Layer {
 constexpr Layer kFusingLayers[] = {
     {"CONV_2D", 0}, {"DEPTHWISE_CONV_2D", 3}, {"CONV_3D", 4}, {"TRANSPOSE_CONV", 0}, {"FULLY_CONNECTED", 0}};
 
-/// What `x` is a view of, if that keeps its channels. A layer gives a signal as an image of one row.
+/// The axis of `x`, a view of `source`, that is the last axis of that. Negative if none is.
+int64_t channel_axis(Tensor x, Tensor source) {
+  const Dim channels = source->type().dim(-1);
+  int64_t axis = x.rank() - 1;
+  while (axis >= 0 && channels != 1 && x->type().dim(axis) == 1) --axis;
+  return axis >= 0 && x->type().dim(axis) == channels ? axis : -1;
+}
+
+/// What `x` is a view of, if that keeps its channels. Such a view drops the row of a signal, or transposes one pixel.
 Tensor before_view(Tensor x) {
   const ir::Node& node = x->producer();
-  const bool keeps_channels = node.def->kind == OpKind::view && x.rank() > 0 && node.input(0).rank() > 0 &&
-                              x->type().dim(-1).is_static() && x->type().dim(-1) == node.input(0)->type().dim(-1);
-  return keeps_channels && x->users().size() == 1 ? node.input(0) : x;
+  if (node.def->kind != OpKind::view || x->users().size() != 1 || node.input(0).rank() == 0) return x;
+  return channel_axis(x, node.input(0)) >= 0 ? node.input(0) : x;
 }
 
 /// Null unless nothing else reads what the layer gives, and it has no activation yet.
@@ -324,9 +331,10 @@ Tensor into_layer(const CoreNode& n) {
   const Tensor operand = n.input(1 - side);
   const Layer* layer = open_layer(result);
   if (!layer || !operand->known() || operand.rank() > result.rank()) return {};
-  const Tensor vector =
-      operand->known().size() == 1 ? reshape(operand, {1}) : parameter_along(operand, result, {result.rank() - 1});
   const ir::Node& node = before_view(result)->producer();
+  const Tensor vector = operand->known().size() == 1
+                            ? reshape(operand, {1})
+                            : parameter_along(operand, result, {channel_axis(result, node.output())});
   Tensors inputs = node.inputs();
   if (!vector || !inputs[1]->known()) return {};
   inputs.back() = emit(op, {inputs.back(), vector});
