@@ -28,6 +28,9 @@ bool is_restated_shape(const ir::Node& node, size_t input) {
          node.output()->type().is_static() && has_declared_shape(node.output()->type(), *record_of(node)->tensor);
 }
 
+/// Whether the file has it as a variable. A checkpoint also makes state of a constant that was trained by name.
+bool is_variable(const ir::Node& leaf) { return leaf.role == ir::Role::state && leaf.op == kVariableOp; }
+
 /// The stored tensors, if every node that the outputs need is as it was read.
 std::optional<ir::Nodes> leaves_if_unedited(const ir::Graph& graph, const TfliteDialect& file) {
   const auto is_same = [](const auto& now, const auto& then) {
@@ -50,7 +53,7 @@ std::optional<ir::Nodes> leaves_if_unedited(const ir::Graph& graph, const Tflite
     }
     if (node->role == ir::Role::input && !has_declared_shape(node->output()->declared, *record.tensor))
       return std::nullopt;
-    if (node->cell && node->role != ir::Role::state) leaves.push_back(node);
+    if (node->cell && !is_variable(*node)) leaves.push_back(node);
   }
   return leaves;
 }
@@ -200,7 +203,7 @@ class Updater {
 bool round_as_stored(ir::Graph& graph) {
   bool has_any = false;
   for (ir::Node* leaf : graph.nodes()) {
-    if (!leaf->cell || leaf->role == ir::Role::state || !record_of(*leaf) || !record_of(*leaf)->tensor) continue;
+    if (!leaf->cell || is_variable(*leaf) || !record_of(*leaf) || !record_of(*leaf)->tensor) continue;
     TensorInfo tensor = *record_of(*leaf)->tensor;
     const Array value = leaf->cell->read();
     if (value.dtype() != DType::float32 || size_of(tensor.dtype) >= 4 || value.shape() != tensor.shape) continue;

@@ -209,3 +209,15 @@ def test_a_saved_model_passes_tensorflows_converter(tmp_path):
     rg.load(exported(net, x)).save(tmp_path / "saved", "savedmodel")
     content = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved")).convert()
     assert_close(tflite.interpret(content, {"x": x.numpy()})["y"], net(x).detach().numpy())
+
+
+def test_a_constant_that_a_checkpoint_restores_is_written(tmp_path):
+    source = rg.Graph()
+    source.outputs["y"] = source.input("x", (1, 3)) * source.constant(np.float32(2))
+    data, feeds = source.to_bytes("tflite"), {"x": np.ones((1, 3), "f4")}
+    trained, restored = rg.load(data), rg.load(data)
+    (factor,) = [node.outputs[0] for node in trained.nodes if not node.inputs and node.outputs[0].shape == ()]
+    trained.run(rg.optim.SGD(0.25).minimize(ops.sum(trained["y"]), weights=[factor]), feeds)
+    rg.train.save_checkpoint(trained, tmp_path / "checkpoint")
+    rg.train.load_checkpoint(restored, tmp_path / "checkpoint")
+    assert rg.load(restored.to_bytes("tflite")).run("y", feeds).tolist() == [[1.25] * 3]
