@@ -1,12 +1,31 @@
 #include "passes/cases.h"
 
+#include <algorithm>
+
+#include "base/save_and_restore.h"
 #include "passes/pipeline.h"
 
 namespace regraft {
+namespace {
+
+/// Whether it is the same in every run. The value of a list is never known, so what it is made of has to be.
+bool is_settled(Tensor x) {
+  if (!x || x->known()) return true;
+  const ir::Node& maker = x->producer();
+  const auto is_known = [](Tensor input) { return input && input->known(); };
+  return x->type().is_list() && !maker.inputs().empty() && std::ranges::all_of(maker.inputs(), is_known);
+}
+
+}  // namespace
 
 Tensors CaseLowering::build(const ir::Node& node, const Tensors& inputs) {
-  // The nodes of a region have their own cases, and a derivative reads more than its inputs.
-  if (!node.regions.empty() || (node.def && node.def->is_target)) return Lowering::build(node, inputs);
+  // A derivative reads more than its inputs.
+  if (is_plain_ || (node.def && node.def->is_target)) return Lowering::build(node, inputs);
+  if (!node.regions.empty()) {
+    // Its nodes have their own cases. Those would keep a loop over constants that changes a rank from being unrolled.
+    const SaveAndRestore plain(is_plain_, !inputs.empty() && std::ranges::all_of(inputs, is_settled));
+    return Lowering::build(node, inputs);
+  }
   const auto build_case = [&](const Tensors& given) { return Lowering::build(node, given); };
   return ops::build_by_cases(graph(), inputs, build_case, coincidences_);
 }

@@ -15,6 +15,8 @@ class CaseLowering : public Lowering {
   Tensors build(const ir::Node& node, const Tensors& inputs) override;
 
   ops::Coincidences coincidences_;
+  /// Within a node whose inputs are the same in every run, so that there is only one case.
+  bool is_plain_ = false;
 };
 
 /// As `lower`, for a file that can branch and can have tensors of unknown rank.

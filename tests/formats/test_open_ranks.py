@@ -174,3 +174,21 @@ def test_branches_of_two_ranks_are_saved_with_what_follows_them(length, tmp_path
     rg.load(parse(SQUEEZE_IF_ONE)).save(tmp_path / "saved")
     x = rng.normal(size=(2, 3, length)).astype("f4")
     assert_close(tf_models.run_in_tensorflow(tmp_path / "saved", ["y"], x=x)[0], x.max((1, 2)))
+
+
+def test_a_loop_over_constants_that_changes_a_rank_is_saved_without_cases(tmp_path):
+    """PyTorch exports `as_strided` so, and ConvNeXt's pooling has one."""
+    text = """g (float[2] x) => (y) {
+        empty = SequenceEmpty<dtype=7>()
+        indices, ones = Loop(count, "", start, empty) <body = b (int64 i, bool go, h, s) => (bool on, next, more) {
+            on = Identity(go)
+            more = SequenceInsert(s, one)
+            shape = ConcatFromSequence<axis=0>(more)
+            next = Reshape(h, shape)
+        }>
+        y = Gather(x, indices)
+    }"""
+    rg.load(parse(text, count=3, start=1, one=[1])).save(tmp_path / "saved")
+    x = np.float32([5, 7])
+    assert tf_models.run_in_tensorflow(tmp_path / "saved", ["y"], x=x)[0].tolist() == [[[7]]]
+    assert rg.load(tmp_path / "saved").run("y", {"x": x}).tolist() == [[[7]]]
