@@ -84,8 +84,9 @@ wheel: deps
 	@tools/make-venv build/wheel-requirements.txt build/wheel-venv
 	build/wheel-venv/bin/python tools/make-wheel.py dist --verbose
 
+# Not a unity build, so that it finds the objects of `make build` in ccache.
 test-wheel: venv
-	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR)
+	tools/check-wheel $(PYTHON) -Ccmake.define.REGRAFT_WERROR=$(WERROR) -Ccmake.define.REGRAFT_UNITY=OFF
 
 # Debian 12 has oneDNN 2.6. This tests the kernels against version 3, from conda-forge, and needs micromamba.
 test-onednn3: venv
