@@ -183,12 +183,13 @@ def test_a_loop_over_constants_that_changes_a_rank_is_saved_without_cases(tmp_pa
         indices, ones = Loop(count, "", start, empty) <body = b (int64 i, bool go, h, s) => (bool on, next, more) {
             on = Identity(go)
             more = SequenceInsert(s, one)
-            shape = ConcatFromSequence<axis=0>(more)
-            next = Reshape(h, shape)
+            length = Add(i, one)
+            shape = Slice(sizes, zero, length)
+            next = Expand(h, shape)
         }>
         y = Gather(x, indices)
     }"""
-    rg.load(parse(text, count=3, start=1, one=[1])).save(tmp_path / "saved")
+    rg.load(parse(text, count=3, start=1, zero=[0], one=[1], sizes=[1, 1, 1])).save(tmp_path / "saved")
     x = np.float32([5, 7])
     assert tf_models.run_in_tensorflow(tmp_path / "saved", ["y"], x=x)[0].tolist() == [[[7]]]
     assert rg.load(tmp_path / "saved").run("y", {"x": x}).tolist() == [[[7]]]
