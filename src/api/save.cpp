@@ -65,7 +65,7 @@ void Graph::save(const std::string& path, const SaveOptions& options) const {
     const Tensors outputs = values_of(options.outputs.value_or(graph_->outputs));
     const Tensors inputs = values_of(options.inputs.value_or(NamedTensors()));
     const bool is_refusal = error.kind() == Error::Kind::unsupported;
-    if (const auto advice = is_refusal ? advice_on_strings(*graph_, outputs, inputs) : std::nullopt) {
+    if (const auto advice = is_refusal ? advice_on_strings(*graph_, outputs, inputs, AdviceFor::file) : std::nullopt) {
       // Another opset may take the nodes for strings as they are.
       const std::string cause = options.opset ? text("{}; besides, ", error.what()) : "";
       unsupported("cannot save {}: {}{}", destination.path, cause, *advice);

@@ -100,7 +100,8 @@ NamedTensors inputs_of_text(const ir::Graph& graph, const ir::Nodes& needed) {
 
 bool holds_strings(Tensor tensor) { return tensor && tensor->declared.dtype == DType::string; }
 
-std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tensors& results, const Tensors& feeds) {
+std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tensors& results, const Tensors& feeds,
+                                             AdviceFor purpose) {
   const auto takes_text = [](const auto& input) { return holds_strings(input.second); };
   if (std::ranges::none_of(results, holds_strings) &&
       (std::ranges::none_of(graph.inputs, takes_text) || inputs_of_text(graph, needed_for(results, feeds)).empty()))
@@ -137,9 +138,10 @@ std::optional<std::string> advice_on_strings(const ir::Graph& graph, const Tenso
     }
   }
   return text(
-      "the model takes strings as {}, which are not supported; feed the numbers that it makes of them as {}, or "
-      "make those its inputs",
-      quote_names(inputs), quote_tensors(numbers));
+      "the model takes strings as {}, which are not supported; {} the numbers that it makes of them as {}, {} with "
+      "input_shapes (--shape)",
+      quote_names(inputs), purpose == AdviceFor::run ? "feed" : "it holds", quote_tensors(numbers),
+      purpose == AdviceFor::run ? "or make those its inputs" : "so make those its inputs");
 }
 
 }  // namespace regraft

@@ -7,6 +7,7 @@
 #include "ir/graph.h"
 #include "nn/regularization.h"
 #include "regraft/inspect.h"
+#include "regraft/linear.h"
 #include "regraft/named.h"
 #include "regraft/text.h"
 #include "train/classes.h"
@@ -18,7 +19,11 @@ namespace {
 
 using data::shaped_like;
 
-constexpr const char* kNewHeadAdvice = "--new-head gives the model a head that fits";
+/// Nothing for a model that has no head to replace.
+const char* advice_on_head(Tensor output) {
+  const bool has_head = std::ranges::any_of(output.graph().linear_layers(), &Linear::is_head);
+  return has_head ? "; --new-head gives the model a head that fits" : "";
+}
 
 /// `a` and `A` may well be two classes, but `cat` and `Cat.` hardly are.
 void note_lookalikes(const std::vector<std::string>& classes) {
@@ -129,7 +134,7 @@ SupervisedLoss::SupervisedLoss(std::string name, Tensor output, const data::Exam
   if (class_axis_ && is_float(labels.dtype())) {
     const int64_t count = labels.shape()[*class_axis_];
     if (const Dim outputs = output_dims()[*class_axis_]; outputs.is_static() && outputs != count)
-      fail("the labels have {} classes, but {} has {}; {}", count, output_, outputs, kNewHeadAdvice);
+      fail("the labels have {} classes, but {} has {}{}", count, output_, outputs, advice_on_head(output_));
   }
   Graph graph = output.graph();
   Dims dims(labels.shape().begin(), labels.shape().end());
@@ -185,8 +190,8 @@ void SupervisedLoss::number_classes(std::vector<std::string> classes) {
     return;
   }
   if (limit < std::ssize(classes) || (class_axis_ && outputs.is_static() && limit > std::ssize(classes))) {
-    fail("the data has {} classes ({}), but {} has {}{}; {}", classes.size(), quote_all(classes), output_,
-         limit < std::ssize(classes) ? "only " : "", limit, kNewHeadAdvice);
+    fail("the data has {} classes ({}), but {} has {}{}{}", classes.size(), quote_all(classes), output_,
+         limit < std::ssize(classes) ? "only " : "", limit, advice_on_head(output_));
   }
   print_note(text("the {} classes are numbered from 0: {}", classes.size(), quote_all(classes)));
   order_ = std::move(classes);
@@ -236,9 +241,12 @@ void SupervisedLoss::check_range(const Array& labels) const {
   }
   const Dim outputs = output_dims()[*class_axis_];
   const int64_t last = outputs.is_static() ? outputs.size() - 1 : INT64_MAX;
+  const auto is_allowed = [&](int64_t x) { return (x >= 0 && x <= last) || x == ignore_index_; };
+  // The advice takes a walk through the graph.
+  if (std::ranges::all_of(labels.values<int64_t>(), is_allowed)) return;
   refuse_outside(
-      labels.values<int64_t>(), [&](int64_t x) { return (x >= 0 && x <= last) || x == ignore_index_; },
-      text("classes from 0 to {}; --ignore-index leaves a label out, and {}", outputs - 1, kNewHeadAdvice));
+      labels.values<int64_t>(), is_allowed,
+      text("classes from 0 to {}; --ignore-index leaves a label out{}", outputs - 1, advice_on_head(output_)));
 }
 
 }  // namespace

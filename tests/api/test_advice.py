@@ -69,6 +69,14 @@ def test_an_input_of_strings_is_an_obstacle():
     assert_close(g.run("y", {"numbers": X}), -X)
 
 
+def test_saving_does_not_advise_a_feed_in_place_of_strings(tmp_path):
+    model = parse("g (string[2] x) => (float[2] y) { numbers = Cast<to = 1>(x) y = Neg(numbers) }")
+    with pytest.raises(rg.UnsupportedError, match="supported; it holds .* as 'numbers', so make those its inputs"):
+        rg.convert(model, tmp_path / "saved")
+    rg.convert(model, tmp_path / "saved", input_shapes={"numbers": (2,)})
+    assert_close(rg.load(tmp_path / "saved").run("y", {"numbers": X}), -X)
+
+
 def test_every_flag_that_a_message_names_exists():
     flag = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
     known = {
