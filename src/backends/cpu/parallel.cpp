@@ -4,9 +4,12 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cstdlib>
 #include <set>
 #include <vector>
 
+#include "backends/cpu/team_account.h"
 #include "base/interrupt.h"
 
 namespace regraft::cpu {
@@ -17,6 +20,12 @@ namespace {
 void pause_before_forks() {
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+}
+
+/// Whoever sets it has chosen how threads wait.
+bool has_wait_policy() {
+  static const bool is_set = std::getenv("OMP_WAIT_POLICY") != nullptr;
+  return is_set;
 }
 
 }  // namespace
@@ -70,13 +79,29 @@ void allow_interrupt() {
 }
 
 void detail::run_ranges(int threads, int64_t count, const void* body, void (*call)(const void*, Range)) {
+  using Clock = TeamAccount::Clock;
+  thread_local TeamAccount account;
+  const Clock::time_point start = Clock::now();
+  const auto share = [&](int thread, int workers) {
+    call(body, {count * thread / workers, count * (thread + 1) / workers, thread});
+  };
+  if (!account.pays(start) && !has_wait_policy()) {
+    // In the same parts, which give the same sums.
+    for (int thread = 0; thread < threads; ++thread) share(thread, threads);
+    return;
+  }
+  std::atomic<Clock::rep> worked = 0;
   // The whole team always starts, since OpenMP ends the threads that a smaller one leaves out.
 #pragma omp parallel
   {
     const int workers = std::min(threads, omp_get_num_threads());
-    const int thread = omp_get_thread_num();
-    if (thread < workers) call(body, {count * thread / workers, count * (thread + 1) / workers, thread});
+    if (const int thread = omp_get_thread_num(); thread < workers) {
+      const Clock::time_point own = Clock::now();
+      share(thread, workers);
+      worked.fetch_add((Clock::now() - own).count(), std::memory_order_relaxed);
+    }
   }
+  account.record(Clock::duration(worked), start, Clock::now());
 }
 
 }  // namespace regraft::cpu

@@ -1,10 +1,29 @@
 // Runs inside a program that uses OpenMP itself.
 #include <omp.h>
 
+#include "backends/cpu/team_account.h"
 #include "sweep.h"
 
 namespace regraft::test {
 namespace {
+
+TEST(TeamAccount, RestsATeamThatKeepsLosingTimeAndTriesItAgain) {
+  using std::chrono::microseconds;
+  cpu::TeamAccount account;
+  cpu::TeamAccount::Clock::time_point now;
+  const auto run_op = [&](microseconds wait) {
+    const auto start = std::exchange(now, now + microseconds(50) + wait);
+    account.record(microseconds(100), start, now);
+    return account.pays(now);
+  };
+  const microseconds time_slice(8000);
+  for (int i = 0; i < 10000; ++i) ASSERT_TRUE(run_op(i % 1000 == 0 ? time_slice : microseconds(2)));
+  for (int i = 0; i < 3; ++i) ASSERT_TRUE(run_op(time_slice));
+  EXPECT_FALSE(run_op(time_slice));
+  now += std::chrono::seconds(1);
+  EXPECT_TRUE(run_op(microseconds(200)));
+  EXPECT_FALSE(run_op(time_slice));
+}
 
 /// Convolutions of each method with their gradients, and a product. The numbers are whole, so all sums are exact.
 class OpenMp : public ::testing::TestWithParam<int> {
