@@ -8,8 +8,8 @@ namespace regraft::raising {
 /// In a logarithmic number of steps.
 Tensor raise_recurrence(const CoreNode& n);
 
-/// The `x`, if the node ends `x / 2 * (1 + erf(x / sqrt(2)))`, however that is grouped, or the same with erfc. Else
-/// null.
-Tensor argument_of_gelu(const ir::Node& node);
+/// The core op for an exact float32 GELU that the node ends, or null. TFLite has no Erf, and TensorFlow's converter
+/// knows a GELU only as that op's decomposition groups it.
+Tensor regroup_gelu(const ir::Node& node);
 
 }  // namespace regraft::raising

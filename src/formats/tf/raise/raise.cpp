@@ -24,10 +24,9 @@ Tensor random_run_key(ir::Graph& graph) {
   return standard("RandomUniformInt", inputs, Type::of(DType::int64, {}), {{"Tout", DType::int64}});
 }
 
-/// TensorFlow's TFLite converter has no Erf, but knows a GELU as the core op's decomposition groups it.
-Tensors regroup_gelu(const ir::Node& node) {
-  const Tensor x = ops::has_ranks(node) ? argument_of_gelu(node) : Tensor();
-  return x && x.dtype() == DType::float32 ? Tensors{gelu(x)} : Tensors{};
+Tensors as_converter_knows(const ir::Node& node) {
+  const Tensor whole = regroup_gelu(node);
+  return whole ? Tensors{whole} : Tensors{};
 }
 
 Raiser early_raiser(Target& target) {
@@ -51,7 +50,7 @@ void put_channels_last(ir::Graph& lowered) {
       {"layout", lay_out},
       rewriting("simplify"),
       rewriting("fuse-norms", fuse_batch_normalization),
-      rewriting("regroup-gelus", regroup_gelu),
+      rewriting("regroup-gelus", as_converter_knows),
   };
   run_passes(lowered, passes);
 }

@@ -7,6 +7,7 @@
 #include "formats/images.h"
 #include "formats/tflite/raise/table.h"
 #include "formats/tflite/record.h"
+#include "passes/activations.h"
 #include "passes/patterns.h"
 
 namespace regraft::tflite {
@@ -380,31 +381,12 @@ Tensor fuse_leaky_relu(const CoreNode& n) {
   return {};
 }
 
-/// Whether `y` is `slope * x + offset`.
-bool is_line(Tensor y, Tensor x, double slope, double offset) {
-  const ir::Node* total = y->produced_by(add_op);
-  if (!total || number_in(total->input(1)) != offset) return false;
-  const Product product = factorize(total->input(0), x);
-  return product.factors == Tensors{x} && product.divisors.empty() && std::abs(product.coefficient / slope - 1) < 1e-6;
-}
-
 Tensor fuse_hard_swish(const CoreNode& n) {
-  const auto [coefficient, factors, divisors] = factorize(n.node().output());
-  for (int side = 0; factors.size() == 2 && divisors.empty() && side < 2; ++side) {
-    const Tensor x = factors[side];
-    const ir::Node* gate = factors[1 - side]->produced_by(clip_op);
-    const double top = gate && number_in(gate->input(1)) == 0 ? number_in(gate->input(2)).value_or(0) : 0;
-    if (std::abs(coefficient * top - 1) < 1e-6 && is_line(gate->input(0), x, top / 6, top / 2) &&
-        same_shape(x, n.node().output()))
-      return builtin("HARD_SWISH", {x}, n.type());
-  }
-  return {};
+  const Tensor x = match_hard_swish(n.node());
+  return x ? builtin("HARD_SWISH", {x}, n.type()) : x;
 }
 
-Tensor fuse_gelu(const CoreNode& n) {
-  const Tensor x = argument_of_gelu(n.node());
-  return x ? gelu(x) : x;
-}
+Tensor fuse_gelu(const CoreNode& n) { return regroup_gelu(n.node()); }
 
 constexpr Raising kFusions[] = {
     {&add_op, into_layer, kFloat},         {&subtract_op, into_layer, kFloat},
