@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "array/grid.h"
 #include "ops/all.h"
@@ -124,17 +125,92 @@ Tensor scaled_weights(Tensor weights, Tensor scale, Tensor images, int64_t axis)
                                                                            : Tensor();
 }
 
+/// The convolution that makes `images`, or null. Nothing else may read what lies between.
+const ir::Node* convolution_behind(Tensor images) {
+  const Tensor source = Transposed(images).source;
+  return has_one_reader(images) && has_one_reader(source) ? source->produced_by(conv_op) : nullptr;
+}
+
+/// The result of a convolution, with the stored vector that is added to it, if there is one.
+struct Biased {
+  explicit Biased(Tensor x) : images(x) {
+    const ir::Node* sum = has_one_reader(x) ? x->produced_by(add_op) : nullptr;
+    for (int side = 0; sum && side < 2; ++side) {
+      const Tensor other = sum->input(1 - side);
+      if (!convolution_behind(sum->input(side)) || !same_shape(sum->input(side), x) || !is_vector(other) ||
+          !is_stored(other))
+        continue;
+      images = sum->input(side);
+      bias = other;
+    }
+  }
+
+  Tensor images;
+  Tensor bias = {};
+};
+
 Tensors fold_output_scale(const ir::Node& product) {
   for (const int side : {0, 1}) {
-    const Tensor images = product.input(side);
-    const Transposed result(images);
-    const ir::Node* node = result.source->produced_by(conv_op);
-    if (!node || !has_one_reader(images) || !has_one_reader(result.source)) continue;
-    const int64_t axis = inverse_permutation(result.order)[1];
-    if (const Tensor weights = scaled_weights(node->input(1), product.input(1 - side), images, axis))
-      return {transpose(copy_precision(*node, emit(conv_op, {node->input(0), weights}, node->params)), result.order)};
+    const auto [images, bias] = Biased(product.input(side));
+    const ir::Node* node = convolution_behind(images);
+    if (!node) continue;
+    const Axes order = Transposed(images).order;
+    const Tensor scale = product.input(1 - side);
+    const Tensor weights = scaled_weights(node->input(1), scale, images, inverse_permutation(order)[1]);
+    if (!weights) continue;
+    const Tensor scaled =
+        transpose(copy_precision(*node, emit(conv_op, {node->input(0), weights}, node->params)), order);
+    return {bias ? scaled + bias * scale : scaled};
   }
   return {};
+}
+
+Tensors fold_second_bias(const ir::Node& sum) {
+  for (const int side : {0, 1}) {
+    const auto [images, bias] = Biased(sum.input(side));
+    const Tensor other = sum.input(1 - side);
+    if (bias && same_shape(bias, other) && is_stored(other) && !may_be_coarse(convolution_behind(images)->input(1)))
+      return {images + (bias + other)};
+  }
+  return {};
+}
+
+/// The parts of images that are joined along their channels for this reader alone, as it would see each. Or none.
+Tensors joined_channels(Tensor images) {
+  const Transposed whole(images);
+  const ir::Node* joining = whole.source->produced_by(concatenate_op);
+  if (!joining || joining->params.as<OnAxis>().axis != whole.order[1] || !has_one_reader(images) ||
+      !has_one_reader(whole.source) || !all_static(joining->inputs()))
+    return {};
+  Tensors parts;
+  for (const Tensor part : joining->inputs()) parts.push_back(transpose(part, whole.order));
+  return parts;
+}
+
+/// A layer that narrows joined channels reads each part where it lies, which moves less than joining them.
+Tensors convolve_parts(const ir::Node& node) {
+  const Tensor weights = node.input(1);
+  const ir::Node* joining = Transposed(node.input(0)).source->produced_by(concatenate_op);
+  if (!joining || node.params.as<Convolution>().groups > 1 || !weights->type().is_static() || !is_stored(weights))
+    return {};
+  const Shape shape = weights->type().static_shape();
+  if (element_count(shape) != shape[0] * shape[1] || 2 * std::ssize(joining->inputs()) * shape[0] > shape[1]) return {};
+  Tensor total;
+  int64_t first = 0;
+  for (const Tensor part : joined_channels(node.input(0))) {
+    const int64_t end = first + part->type().dim(1).size();
+    const Tensor own = slice(weights, Shape{std::exchange(first, end)}, Shape{end}, {1});
+    const Tensor term = copy_precision(node, emit(conv_op, {part, own}, node.params));
+    total = total ? term + total : term;
+  }
+  return total ? Tensors{total} : Tensors{};
+}
+
+/// Less is left to join afterwards.
+Tensors pool_parts(const ir::Node& node) {
+  Tensors parts = joined_channels(node.input(0));
+  for (Tensor& part : parts) part = emit(*node.def, {part}, node.params);
+  return parts.empty() ? Tensors{} : Tensors{emit(concatenate_op, parts, OnAxis{1})};
 }
 
 Tensors fold_gradient_scale(const ir::Node& node) {
@@ -209,7 +285,13 @@ Tensors overlap_add(const ir::Node& node) {
 Tensors absorb_padding(const ir::Node& node) { return node.is(conv_op) ? fold_padding(node) : Tensors{}; }
 
 Tensors absorb_into_convolution(const ir::Node& node) {
-  if (node.is(conv_op) || node.is(conv_weights_grad_op)) return fold_padding(node);
+  if (node.is(conv_op)) {
+    const Tensors padded = fold_padding(node);
+    return padded.empty() ? convolve_parts(node) : padded;
+  }
+  if (node.is(conv_weights_grad_op)) return fold_padding(node);
+  if (node.is(max_pool_op) || node.is(avg_pool_op)) return pool_parts(node);
+  if (node.is(add_op)) return fold_second_bias(node);
   if (node.is(conv_input_grad_op)) {
     const Tensors sums = overlap_add(node);
     return sums.empty() ? fold_gradient_scale(node) : sums;

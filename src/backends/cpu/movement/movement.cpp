@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "array/index_math.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/movement/strided.h"
+#include "backends/cpu/parallel.h"
 #include "nn/bitcast.h"
 #include "ops/shape.h"
 #include "ops/slicing.h"
@@ -74,15 +76,33 @@ Kernel make_slice_add(const KernelRequest& request) {
 }
 
 Kernel make_concatenate(const KernelRequest& request) {
-  const int axis = request.params<ops::OnAxis>().axis;
-  Placement to = Placement::dense(request.output_shape());
-  std::vector<Move> moves;
-  for (size_t i = 0; i < request.inputs.size(); ++i) {
-    const Shape part = request.shape(i);
-    moves.push_back({i, {request.dtype(), part, Placement::dense(part), to}});
-    to.offset += part[axis] * to.strides[axis];
-  }
-  return moving(std::move(moves));
+  // A band of rows at a time stays in the cache, so that the result is written once, and in order.
+  constexpr int64_t kBandElements = 4096;
+  const Shape shape = request.output_shape();
+  const int64_t rows = element_count({shape.begin(), shape.begin() + request.params<ops::OnAxis>().axis});
+  const int64_t pitch = element_count(shape) / rows;
+  Shape widths;
+  for (size_t i = 0; i < request.inputs.size(); ++i) widths.push_back(element_count(request.shape(i)) / rows);
+  const auto moves_of = [&](int64_t count) {
+    std::vector<Move> moves;
+    for (int64_t i = 0, offset = 0; i < std::ssize(widths); offset += widths[i++]) {
+      moves.push_back(
+          {static_cast<size_t>(i), {request.dtype(), {count, widths[i]}, {{widths[i], 1}}, {{pitch, 1}, offset}}});
+    }
+    return moves;
+  };
+  const int64_t band = kBandElements / pitch;
+  if (band == 0 || rows <= band) return moving(moves_of(rows));
+  const auto bytes = static_cast<int64_t>(size_of(request.dtype()));
+  return {[=, whole = moves_of(band), rest = moves_of(rows % band)](const Buffers& buffers) {
+    parallel_for(divide_up(rows, band), 4 * band * pitch, [&](Range range) {
+      for (int64_t row = range.begin * band; row < range.end * band; row += band) {
+        for (const auto& [input, copy] : row + band <= rows ? whole : rest)
+          copy(buffers.in<std::byte>(input) + row * widths[input] * bytes,
+               buffers.out<std::byte>() + row * pitch * bytes);
+      }
+    });
+  }};
 }
 
 /// Peels the margins off one axis after another, so that every element is written once. What is left is the operand.

@@ -78,6 +78,36 @@ bool transpose_quads(const Tile& tile) {
 bool transpose_quads(const Tile&) { return false; }
 #endif
 
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+/// Squares of whole cache lines, each read and written once. Parting even from odd lanes four times transposes one.
+bool transpose_squares(const Tile& tile) {
+  constexpr int64_t kSide = 16;
+  if (tile.lines < kSide || tile.length < kSide) return false;
+  const hn::ScalableTag<uint32_t> d;
+  const auto [source, destination, lines, length, from_pitch, to_pitch] = tile;
+  for (int64_t j = 0; j < lines; j += kSide) {
+    const int64_t line = clamped_start(j, kSide, lines);
+    for (int64_t i = 0; i < length; i += kSide) {
+      const int64_t element = clamped_start(i, kSide, length);
+      hn::Vec<decltype(d)> rounds[5][kSide];
+#pragma GCC unroll 16
+      for (int k = 0; k < kSide; ++k) rounds[0][k] = hn::LoadU(d, source + (line + k) * from_pitch + element);
+#pragma GCC unroll 32
+      for (int pair = 0; pair < 4 * kSide / 2; ++pair) {
+        const auto* const before = rounds[pair / 8] + pair % 8 * 2;
+        rounds[pair / 8 + 1][pair % 8] = hn::ConcatEven(d, before[1], before[0]);
+        rounds[pair / 8 + 1][pair % 8 + 8] = hn::ConcatOdd(d, before[1], before[0]);
+      }
+#pragma GCC unroll 16
+      for (int k = 0; k < kSide; ++k) hn::StoreU(rounds[4][k], d, destination + (element + k) * to_pitch + line);
+    }
+  }
+  return true;
+}
+#else
+bool transpose_squares(const Tile&) { return false; }
+#endif
+
 /// Three planes into pixels, or pixels into three planes.
 bool transpose_colours(const Tile& tile) {
   const hn::CappedTag<uint32_t, 8> d;
@@ -110,7 +140,7 @@ bool transpose_colours(const Tile& tile) {
 void transpose_tile(const void* from, void* to, const Stride& rows, const Stride& columns) {
   const Tile tile{
       static_cast<const uint32_t*>(from), static_cast<uint32_t*>(to), columns.size, rows.size, columns.from, rows.to};
-  if (transpose_quads(tile) || transpose_colours(tile)) return;
+  if (transpose_squares(tile) || transpose_quads(tile) || transpose_colours(tile)) return;
   for (int64_t i = 0; i < tile.length; ++i) {
     for (int64_t j = 0; j < tile.lines; ++j) tile.to[i * tile.to_pitch + j] = tile.from[j * tile.from_pitch + i];
   }
