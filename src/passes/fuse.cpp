@@ -40,6 +40,8 @@ bool reduces_rows(const ir::Node& node) {
          x.dim(-1).size() >= kShortestReducedRow && x.dim(-1).size() <= kLongestReducedRow;
 }
 
+bool is_only_instruction(const ir::Node& node) { return node.is(sum_chunks_op) || node.is(sum_bands_op); }
+
 bool feeds_only_its_loop(Tensor value) {
   return std::ranges::all_of(
       value->users(), [&](const ir::Node* user) { return is_fusable(*user) && same_shape(user->output(), value); });
@@ -61,6 +63,27 @@ Tensor sum_rows_first(const ir::Node& node) {
   shape.back() = divide_up(shape.back(), kChunkOfRow);
   const ir::Node& chunks = emit_typed(node.graph(), {.def = &sum_chunks_op}, {x}, {{Type::of(x.dtype(), shape)}});
   return emit(ops::sum_op, {chunks.output()}, how);
+}
+
+/// The same for a sum of all rows, as the gradient of a scale is.
+Tensor sum_bands_first(const ir::Node& node) {
+  constexpr int64_t kRowsInBand = 32;
+  // Threads take whole bands.
+  constexpr int64_t kBandsUnit = 16;
+  const Tensor x = node.input(0);
+  if (!has_static_rows(x->type()) || !is_fusable(x->producer()) || x->users().size() > 1) return {};
+  const Shape shape = x->type().static_shape();
+  const int64_t columns = shape.back();
+  if (columns < kShortestReducedRow || columns > kLongestReducedRow ||
+      node.output()->type().element_count() != columns ||
+      std::ranges::count(node.params.as<ops::Reduce>().axes, x.rank() - 1) > 0)
+    return {};
+  const int64_t rows = element_count(shape) / columns;
+  if (rows < 8 * kBandsUnit || rows * columns <= kLongestReducedRow) return {};
+  const int64_t rows_in_band = std::max(kRowsInBand, 8 * kChunkOfRow / columns);
+  const Type bands = Type::of(x.dtype(), Shape{round_up(divide_up(rows, rows_in_band), kBandsUnit), columns});
+  const Tensor total = ops::sum(emit_typed(node.graph(), {.def = &sum_bands_op}, {x}, {{bands}}).output(), {0});
+  return ops::reshape(total, node.output()->type().static_shape());
 }
 
 /// Moves a reshape that cuts rows into shorter ones ahead of the ops that shift and scale those rows. They can then
@@ -112,8 +135,9 @@ Tensor cut_rows_first(const ir::Node& node, IsCheap is_cheap) {
 void expose_fusions(ir::Graph& graph, IsCheap is_cheap) {
   for (const ir::Node* node : ir::live_nodes(graph)) {
     const CursorScope beside(*node);
-    if (const Tensor same = node->is(ops::sum_op) ? sum_rows_first(*node) : cut_rows_first(*node, is_cheap))
-      ir::replace_uses(node->output(), same);
+    Tensor same = node->is(ops::sum_op) ? sum_rows_first(*node) : cut_rows_first(*node, is_cheap);
+    if (!same && node->is(ops::sum_op)) same = sum_bands_first(*node);
+    if (same) ir::replace_uses(node->output(), same);
   }
   ir::remove_dead_nodes(graph);
 }
@@ -166,7 +190,8 @@ class FusionPlanner {
   void join_or_close(ir::Node& node) {
     FusionGroup* own = nullptr;
     if (is_fusable(node)) own = &groups_.emplace_back(FusionGroup{node.output()->type().static_shape()});
-    if (reduces_rows(node)) own = &groups_.emplace_back(FusionGroup{node.input(0)->type().static_shape(), true});
+    if (reduces_rows(node) || node.is(sum_bands_op))
+      own = &groups_.emplace_back(FusionGroup{node.input(0)->type().static_shape(), true});
     if (node.is(sum_chunks_op))
       own = &groups_.emplace_back(FusionGroup{node.input(0)->type().static_shape(), false, true});
     for (const Tensor input : node.inputs()) {
@@ -265,7 +290,7 @@ void replace_by_fused_node(ir::Nodes members, const Shape& shape) {
   Fused fused{shape};
   const Tensors read = inputs;
   for (Tensor& input : inputs) std::tie(input, fused.windows.emplace_back()) = window_for(input);
-  if (members.empty() || (members.size() == 1 && inputs == read && !members[0]->is(sum_chunks_op))) return;
+  if (members.empty() || (members.size() == 1 && inputs == read && !is_only_instruction(*members[0]))) return;
   Tensors escaping;
   for (const ir::Node* member : members) {
     const Tensor output = member->output();
@@ -290,6 +315,7 @@ void replace_by_fused_node(ir::Nodes members, const Shape& shape) {
 // Only made with static types, which are set directly, so they need no type rule.
 constinit const OpDef fused_op{.name = "fused"};
 constinit const OpDef sum_chunks_op{.name = "sum_chunks"};
+constinit const OpDef sum_bands_op{.name = "sum_bands"};
 
 Attributes Fused::describe() const {
   std::vector<std::string> names;

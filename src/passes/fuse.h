@@ -13,6 +13,10 @@ extern const OpDef fused_op;
 extern const OpDef sum_chunks_op;
 inline constexpr int64_t kChunkOfRow = 1024;
 
+/// Shares all rows among as many bands as its result has rows, and adds up those of each. It too is only an
+/// instruction.
+extern const OpDef sum_bands_op;
+
 /// The most instructions in one node. Beyond it, their intermediate blocks no longer fit the first-level cache.
 inline constexpr size_t kLargestFusion = 48;
 
@@ -22,7 +26,7 @@ struct Fused {
     const OpDef* op;
     DType dtype;
     std::vector<int> operands;
-    /// Whether it gives one element for each row, as a reduction does, or for each chunk of a row.
+    /// Whether it gives one element for each row, as a reduction does, or is one of the partial sums.
     bool is_per_row = false;
     bool operator==(const Instruction&) const = default;
   };

@@ -106,7 +106,7 @@ def test_kept_tensors_are_not_computed_twice():
 
     def calls(tensor, **options):
         profile = g.compile(gradients, memory_budget=budget, **options).profile(x)
-        return sum(op.calls for op in profile if op.op == "tanh" and f"'{tensor.node.name}'" in op.origin)
+        return sum(op.calls for op in profile if op.op == "tuned_matmul" and f"'{tensor.node.name}'" in op.origin)
 
     repeated = [tensor for tensor in hidden[1:10] if calls(tensor) > 1]
     assert repeated

@@ -13,6 +13,7 @@
 #include "backends/cpu/matmul/tuned.h"
 #include "ops/complex.h"
 #include "ops/elementwise.h"
+#include "passes/activations.h"
 #include "passes/convolutions.h"
 #include "passes/fuse.h"
 #include "passes/logits.h"
@@ -57,6 +58,14 @@ Tensors widen_halves(const ir::Node& node) {
 Tensors legalize(const ir::Node& node) {
   Tensors widened = widen_halves(node);
   return !widened.empty() || entry_for(*node.def) ? widened : decompose(node);
+}
+
+Tensors canonicalize(const ir::Node& node) {
+  if (node.def->kind != OpKind::elementwise || node.output().dtype() != DType::float32) return legalize(node);
+  if (const Tensor x = match_silu(node)) return {emit(silu_op, {x})};
+  if (const Tensor x = match_hard_swish(node)) return {emit(hard_swish_op, {x})};
+  const auto [x, approximate] = match_gelu(node);
+  return x ? Tensors{emit(approximate ? gelu_tanh_op : gelu_erf_op, {x})} : legalize(node);
 }
 
 Tensors fuse_comparison(const ir::Node& node) {
@@ -125,7 +134,7 @@ class Cpu final : public Backend {
         {"hoist-invariants", hoist_invariants},
         {"sink-variables", read_variables_in_regions},
         {"assign-layouts", [](ir::Graph& graph) { assign_layouts(graph, place_convolution); }},
-        rewriting("canonicalize", cpu::legalize),
+        rewriting("canonicalize", canonicalize),
         rewriting("fuse-epilogues", fuse_epilogues),
         {"hoist-invariants", hoist_invariants},
         {"prune", prune},

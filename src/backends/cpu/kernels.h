@@ -44,8 +44,8 @@ bool place_convolution(const ir::Node& node, Layouts& layouts);
 /// The Rewrite that moves an op into the epilogue of the tuned convolution before it.
 Tensors fuse_epilogue(const ir::Node& node);
 
-/// The Rewrite that gives a float32 matmul what is added to it as its starting value, and inside a region packs its
-/// right operand in a node of its own, which can then leave the loop.
+/// The Rewrite that gives a float32 matmul what is added to it as its starting value, and an activation as its
+/// epilogue. Inside a region it packs the right operand in a node of its own, which can then leave the loop.
 Tensors tune_matmul(const ir::Node& node);
 /// 0 unless the node is a matmul.
 double matmul_flops(const ir::Node& node);

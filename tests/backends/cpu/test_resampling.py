@@ -9,13 +9,7 @@ import regraft as rg
 from regraft import ops
 from support import onnx_models
 
-
-@pytest.fixture(params=[1, 3], autouse=True)
-def threads(request):
-    before = rg.get_threads()
-    rg.set_threads(request.param)
-    yield
-    rg.set_threads(before)
+pytestmark = pytest.mark.usefixtures("threads")
 
 
 def compare(ours, theirs, arrays, dtype="float32"):

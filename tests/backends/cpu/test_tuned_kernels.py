@@ -13,13 +13,7 @@ from torch.nn import functional
 import regraft as rg
 from regraft import ops
 
-
-@pytest.fixture(params=[1, 3], autouse=True)
-def threads(request):
-    before = rg.get_threads()
-    rg.set_threads(request.param)
-    yield
-    rg.set_threads(before)
+pytestmark = pytest.mark.usefixtures("threads")
 
 
 def assert_near(got, expected):

@@ -1,10 +1,9 @@
-
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "array/index_math.h"
 #include "backends/cpu/conv/method.h"
-#include "backends/cpu/elementwise/element_loops.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/parallel.h"
 #include "ops/elementwise.h"
@@ -138,28 +137,25 @@ Tensor emit_tuned(const ConvolutionProblem& problem, Tensors operands, const Sha
 /// Adds `node`, which reads a convolution as its operand `side`, to the epilogue. Returns whether it could.
 bool extend_epilogue(ConvolutionProblem& problem, Tensors& operands, const ir::Node& node, size_t side) {
   Epilogue& epilogue = problem.epilogue;
-  if (problem.dtype != DType::float32 || epilogue.relu || epilogue.relu_mask) return false;
-  const auto is_whole = [&](Tensor operand) {
-    return problem.method->has_epilogue && operand.shape() == node.output().shape();
-  };
-  if (node.is(ops::relu_op)) return epilogue.relu = problem.method->has_epilogue;
-  if (node.is(ops::clip_op) && side == 0 && number_in(node.input(1)) == 0 && number_in(node.input(2)) > 0) {
-    epilogue.ceiling = static_cast<float>(*number_in(node.input(2)));
-    return epilogue.relu = problem.method->has_epilogue;
+  const ConvolutionMethod& method = *problem.method;
+  const bool forward = problem.direction == Direction::forward;
+  if (problem.dtype != DType::float32 || epilogue.has_nonlinearity()) return false;
+  if (!node.is(ops::add_op)) {
+    return method.has_epilogue && epilogue.add_nonlinearity(node, side, operands) &&
+           (!epilogue.activation || (method.has_activation && forward));
   }
-  if (node.is(select_less_equal_op)) {
-    operands.push_back(node.input(0));
-    return epilogue.relu_mask =
-               side == 3 && is_whole(node.input(0)) && number_in(node.input(1)) == 0 && number_in(node.input(2)) == 0;
+  const Tensor other = node.input(1 - side);
+  if (method.has_epilogue && same_shape(other, node.output())) {
+    operands.push_back(other);
+    return !std::exchange(epilogue.addend, true);
   }
-  if (!node.is(ops::add_op) || epilogue.addend) return false;
-  const Tensor other = operands.emplace_back(node.input(1 - side));
-  if (is_whole(other)) return epilogue.addend = true;
+  if (!forward || !other->type().is_static()) return false;
   Shape channels(problem.y.size(), 1);
   channels[1] = problem.y[1];
-  const bool is_bias =
-      other->type().is_static() && other->type().static_shape() == problem.y_layout.physical_shape(channels);
-  return epilogue.bias = is_bias && !epilogue.bias && problem.direction == Direction::forward;
+  Shape shape = other->type().static_shape();
+  shape.insert(shape.begin(), channels.size() - shape.size(), 1);
+  operands.insert(operands.begin() + 2, other);
+  return shape == problem.y_layout.physical_shape(channels) && !std::exchange(epilogue.bias, true);
 }
 
 constexpr KernelEntry kKernels[] = {
@@ -173,12 +169,6 @@ constexpr KernelEntry kKernels[] = {
 }  // namespace
 
 constinit const OpDef tuned_conv_op{.name = "tuned_conv"};
-
-EpilogueArgs Epilogue::on(const Buffers& buffers) const {
-  size_t operand = 2;
-  const auto next_if = [&](bool is_present) { return is_present ? buffers.in<float>(operand++) : nullptr; };
-  return {next_if(bias), next_if(addend), next_if(relu_mask), relu, ceiling};
-}
 
 void put_channels_last(ConvolutionProblem& problem) {
   problem.x_layout = problem.y_layout = Layout::channels_last(static_cast<int>(problem.x.size()));

@@ -184,6 +184,7 @@ constinit const ConvolutionMethod depthwise_method{
                                                               : make_image_convolution(problem);
         },
     .has_epilogue = true,
+    .has_activation = true,
     .may_overwrite_epilogue = true,
 };
 

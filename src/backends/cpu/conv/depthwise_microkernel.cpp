@@ -6,8 +6,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/conv/depthwise_microkernel.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/conv/epilogue-inl.h"
 #include "backends/cpu/conv/sliding-inl.h"
+#include "backends/cpu/epilogue-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::HWY_NAMESPACE {
@@ -78,12 +78,14 @@ HWY_NOINLINE HWY_FLATTEN void sum_pixels(const DepthwiseSums& job, const PixelRu
 void sum_run(const DepthwiseSums& job, PixelRun run) {
   constexpr decltype(&sum_pixels<1>) kByPixels[] = {sum_pixels<1>, sum_pixels<2>, sum_pixels<3>,
                                                     sum_pixels<4>, sum_pixels<5>, sum_pixels<kMostPixels>};
+  const Progression all = run.pixels;
   for (auto& [left, start, step] = run.pixels; left > 0;) {
     const int64_t count = left > kMostPixels && left < 2 * kMostPixels ? left / 2 : std::min(left, kMostPixels);
     kByPixels[count - 1](job, run);
     left -= count;
     start = {start.first + count * step.first, start.second + count * step.second};
   }
+  job.epilogue.activate(job.result + all.start.second, all.count * job.channels);
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "backends/cpu/conv/epilogue.h"
 #include "backends/cpu/conv/implicit/indirect_matmul.h"
+#include "backends/cpu/epilogue.h"
 
 // The inner loop of depthwise convolutions. Channels lie last, and never mix. Offsets and steps are in floats.
 namespace regraft::cpu {
@@ -29,7 +29,7 @@ struct DepthwiseSums {
   const float* b;
   /// In a and b.
   std::span<const implicit::Offsets> lines;
-  /// Its operands may be the result's own memory.
+  /// Its operands may be the result's own memory. With an activation, the pixels must lie side by side.
   EpilogueArgs epilogue;
   float* result;
 };

@@ -1,28 +1,11 @@
 #pragma once
 
-#include "backends/cpu/conv/epilogue.h"
+#include "backends/cpu/epilogue.h"
 #include "ops/convolution.h"
 #include "passes/layout.h"
 #include "runtime/backend.h"
 
 namespace regraft::cpu {
-
-/// What a tuned convolution does to its result before storing it, in this order. All but `relu` bring an operand.
-struct Epilogue {
-  /// One number for each channel.
-  bool bias = false;
-  bool addend = false;
-  bool relu = false;
-  /// Of the ReLU, as 6 is of a ReLU6.
-  float ceiling = INFINITY;
-  /// Zeroes the result where the operand is not positive, as the derivative of a ReLU does.
-  bool relu_mask = false;
-
-  bool operator==(const Epilogue&) const = default;
-  size_t operand_count() const { return (bias ? 1 : 0) + (addend ? 1 : 0) + (relu_mask ? 1 : 0); }
-  /// Its operands, which follow the images and the weights.
-  EpilogueArgs on(const Buffers& buffers) const;
-};
 
 struct ConvolutionMethod;
 
@@ -66,6 +49,8 @@ struct ConvolutionMethod {
   Kernel (*make_convolution)(const ConvolutionProblem&);
   /// Whether it takes more of an Epilogue than the bias.
   bool has_epilogue = false;
+  /// Whether that includes an activation, in the forward direction.
+  bool has_activation = false;
   bool may_overwrite_epilogue = false;
   /// Whether the plain weights follow the operands of the epilogue.
   bool also_reads_plain_weights = false;

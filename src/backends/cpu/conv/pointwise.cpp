@@ -34,7 +34,8 @@ Kernel make_convolution(const ConvolutionProblem& problem) {
   const MatmulShape shape = matmul_of(problem);
   const bool is_of_weights = problem.direction == Direction::weights_grad;
   const BlockedMatmul matmul(shape, !is_of_weights, threads_for(shape.cost(), 1),
-                             {is_of_weights && problem.allows_bfloat16 ? bfloat16_arithmetic() : Arithmetic::plain});
+                             {is_of_weights && problem.allows_bfloat16 ? bfloat16_arithmetic() : Arithmetic::plain},
+                             is_of_weights);
   const auto run = [=](const Buffers& buffers) {
     const EpilogueArgs epilogue = problem.epilogue.on(buffers);
     matmul({buffers.in<float>(is_of_weights ? 1 : 0), buffers.in<float>(is_of_weights ? 0 : 1), buffers.out<float>(),
@@ -62,6 +63,7 @@ constinit const ConvolutionMethod pointwise_method{
     },
     .make_convolution = make_convolution,
     .has_epilogue = true,
+    .has_activation = true,
 };
 
 }  // namespace regraft::cpu

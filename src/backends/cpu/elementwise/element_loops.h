@@ -15,6 +15,8 @@ using RowLoop = void (*)(void* result, const void* const* operands, int64_t rows
 
 /// where(a < b, x, y) and where(a <= b, x, y) on float32 or float64, which need no mask in memory.
 extern const OpDef select_less_op, select_less_equal_op;
+/// Activations of float32 in one loop each, which an epilogue can then run.
+extern const OpDef silu_op, hard_swish_op, gelu_erf_op, gelu_tanh_op;
 
 /// A loop in the best instruction set of this processor, or null if the op has none for this dtype.
 ElementLoop vector_loop(const OpDef& op, DType dtype);

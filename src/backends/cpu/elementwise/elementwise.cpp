@@ -20,6 +20,8 @@ namespace {
 constexpr int64_t kTile = 512;
 /// For a loop that goes row by row.
 constexpr int64_t kShortestRow = 16;
+/// It is worth a call of each loop.
+constexpr int64_t kLongRow = 128;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMargin = kCacheLine;
 constexpr size_t kMostOperands = 4;
@@ -82,6 +84,11 @@ class Elementwise {
       tile_columns_ = kChunkOfRow;
     column_tiles_ = divide_up(columns, tile_columns_);
     tile_rows_ = std::clamp<int64_t>((has_rows ? kChunkOfRow : kTile) / tile_columns_, 1, rows);
+    // Long rows of a slice are read where they lie, one at a time.
+    const auto is_sliced = [&](const Input& input) {
+      return input.strides.back() != 0 && input.strides.end()[-2] > columns;
+    };
+    if (columns >= kLongRow && std::ranges::any_of(inputs_, is_sliced)) tile_rows_ = 1;
     row_tiles_ = divide_up(rows, tile_rows_);
     tiles_ = element_count({shape_.begin(), shape_.end() - 2}) * row_tiles_ * column_tiles_;
     plan_steps(fused, request);
@@ -92,10 +99,20 @@ class Elementwise {
       cost_ += tile_rows_ * tile_columns_ * cost_per_element(instruction);
   }
 
-  size_t scratch_bytes() const { return thread_bytes_ * threads_for(tiles_, cost_); }
+  size_t scratch_bytes() const {
+    return thread_bytes_ * (bands_ == 0 ? threads_for(tiles_, cost_) : threads_for(bands_, cost_of_band()));
+  }
 
   void operator()(const Buffers& buffers) const {
-    parallel_for(tiles_, cost_, [&](Range range) { run(buffers, range); });
+    if (bands_ == 0) return parallel_for(tiles_, cost_, [&](Range range) { run(buffers, range, 0); });
+    parallel_for(bands_, cost_of_band(), [&](Range range) {
+      for (int64_t band = range.begin; band < range.end; ++band) {
+        for (const Step& step : steps_) {
+          if (step.add) std::fill_n(sums_of(buffers, step, band), shape_.back() * step.width, std::byte{});
+        }
+        run(buffers, {tiles_ * band / bands_, tiles_ * (band + 1) / bands_, range.thread}, band);
+      }
+    });
   }
 
  private:
@@ -118,6 +135,8 @@ class Elementwise {
     ElementLoop loop = nullptr;
     RowLoop by_row = nullptr;
     FoldFunction reduce = nullptr;
+    /// If it is there, `reduce` sums the rows of a tile in the buffer, and this adds them to those of its band.
+    ElementLoop add = nullptr;
     /// Spreads one element for each row over the tile.
     Expand expand = nullptr;
     int64_t width = static_cast<int64_t>(size_of(to));
@@ -135,6 +154,11 @@ class Elementwise {
 
   /// Each input is two values: its tile, and its element for each row. The results of the steps follow.
   int first_result() const { return 2 * static_cast<int>(inputs_.size()); }
+
+  int64_t cost_of_band() const { return divide_up(tiles_ * cost_, bands_); }
+  std::byte* sums_of(const Buffers& buffers, const Step& step, int64_t band) const {
+    return buffers.out<std::byte>(step.output) + band * shape_.back() * step.width;
+  }
 
   /// Joins neighbouring axes that every input walks as one, and leaves at least two.
   void collapse_axes(const Fused& fused, const KernelRequest& request, bool keeps_last) {
@@ -233,6 +257,11 @@ class Elementwise {
       }
       const auto output = std::ranges::find(fused.outputs, std::ssize(forms));
       if (output != fused.outputs.end()) step.output = static_cast<int>(output - fused.outputs.begin());
+      if (op == &sum_bands_op) {
+        step.add = vector_loop(ops::add_op, dtype);
+        step.buffer = add_buffer(step.width);
+        bands_ = request.output_shape(step.output)[0];
+      }
       const int value = add(std::move(step));
       forms.push_back({dtype, is_per_row ? -1 : value, is_per_row ? value : -1, is_per_row});
     }
@@ -284,7 +313,7 @@ class Elementwise {
     return buffers.in<std::byte>(input) + offset * inputs_[input].width;
   }
 
-  void run(const Buffers& buffers, Range range) const {
+  void run(const Buffers& buffers, Range range, int64_t band) const {
     std::byte* const scratch = static_cast<std::byte*>(buffers.scratch) + range.thread * thread_bytes_;
     const int64_t all_rows = shape_.end()[-2];
     const int64_t all_columns = shape_.end()[-1];
@@ -314,7 +343,7 @@ class Elementwise {
         expanded[i] = source;
         expanded_count[i] = rows * columns;
       }
-      run_steps(buffers, scratch, values, {matrix * all_rows + row, rows, column, columns});
+      run_steps(buffers, scratch, values, {matrix * all_rows + row, rows, column, columns, band});
 
       if ((column += columns) < all_columns) continue;
       column = 0;
@@ -329,7 +358,14 @@ class Elementwise {
     int64_t rows;
     int64_t column;
     int64_t columns;
+    int64_t band;
   };
+
+  static void add_to_band(const Step& step, const void* terms, const Tile& tile, void* buffer, void* sums) {
+    if (tile.rows > 1) step.reduce(terms, buffer, {1, tile.rows, tile.columns, tile.columns});
+    const void* const operands[] = {sums, tile.rows > 1 ? buffer : terms};
+    step.add(sums, operands, tile.columns);
+  }
 
   void run_steps(const Buffers& buffers, std::byte* scratch, const void** values, const Tile& tile) const {
     int next = first_result();
@@ -345,6 +381,11 @@ class Elementwise {
       }
       const void* operands[kMostOperands] = {};
       for (size_t k = 0; k < step.operands.size(); ++k) operands[k] = values[step.operands[k]];
+      if (step.add) {
+        add_to_band(step, operands[0], tile, scratch + step.buffer, sums_of(buffers, step, tile.band));
+        ++next;
+        continue;
+      }
       const int64_t offset = step.is_per_row ? tile.row * column_tiles_ + tile.column / kChunkOfRow
                                              : tile.row * shape_.back() + tile.column;
       const int64_t count = step.is_per_row ? tile.rows : size;
@@ -376,6 +417,8 @@ class Elementwise {
   int64_t row_tiles_;
   int64_t column_tiles_;
   int64_t tiles_;
+  /// Of the tiles, if rows are summed.
+  int64_t bands_ = 0;
   int64_t cost_ = 0;
   size_t thread_bytes_ = 0;
 };

@@ -174,6 +174,12 @@ HWY_INLINE V unless_zero(V test, V value) {
   return hn::IfThenZeroElse(hn::Eq(test, hn::Zero(hn::DFromV<V>())), value);
 }
 
+/// x (1 + odd) / 2
+template <class D>
+HWY_INLINE hn::Vec<D> gated(const At<D>& x, hn::Vec<D> odd) {
+  return hn::Mul(x[0], hn::MulAdd(odd, x.all(0.5), x.all(0.5)));
+}
+
 using LoopEntry = std::pair<const OpDef*, ElementLoop>;
 
 ElementLoop look_up(std::span<const LoopEntry> table, const OpDef* op) {
@@ -275,6 +281,18 @@ ElementLoop float_loop(const OpDef* op) {
     {&tanh_op, padded_loop<float>([](auto x) HWY_ATTR { return hyperbolic_tangent(x.d, x[0]); })},
     {&erf_op, padded_loop<float>([](auto x) HWY_ATTR { return error_function(x.d, x[0]); })},
     {&erfc_op, padded_loop<float>([](auto x) HWY_ATTR { return complementary_error_function(x.d, x[0]); })},
+    {&silu_op, padded_loop<float>([](auto x) HWY_ATTR { return hn::Mul(x[0], logistic(x.d, x[0])); })},
+    {&hard_swish_op, loop<float, 1>([](auto x) HWY_ATTR {
+       return hn::Mul(x[0], hn::Min(hn::Max(hn::MulAdd(x[0], x.all(1.0 / 6), x.all(0.5)), x.all(0)), x.all(1)));
+     })},
+    {&gelu_erf_op, padded_loop<float>([](auto x) HWY_ATTR {
+       return gated(x, error_function(x.d, hn::Mul(x[0], x.all(1 / std::numbers::sqrt2))));
+     })},
+    {&gelu_tanh_op, padded_loop<float>([](auto x) HWY_ATTR {
+       constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+       const auto slope = hn::MulAdd(hn::Mul(x[0], x[0]), x.all(kSlope * 0.044715), x.all(kSlope));
+       return gated(x, hyperbolic_tangent(x.d, hn::Mul(x[0], slope)));
+     })},
 #if HWY_NATIVE_FMA
     // In float64, so that a power which float32 can hold is exact.
     {&power_op, padded_loop<float, 2, double>([](auto x) HWY_ATTR {
@@ -362,13 +380,17 @@ HWY_EXPORT(find_loop);
 HWY_EXPORT(find_row_loop);
 HWY_EXPORT(find_cheap_loop);
 
-Types infer_selection(const InferArgs& op) { return {ops::broadcast_type(op, op.input(0).dtype)}; }
+Types like_first_operand(const InferArgs& op) { return {ops::broadcast_type(op, op.input(0).dtype)}; }
 
 }  // namespace
 
-constinit const OpDef select_less_op{.name = "select_less", .kind = OpKind::elementwise, .infer = infer_selection};
+constinit const OpDef select_less_op{.name = "select_less", .kind = OpKind::elementwise, .infer = like_first_operand};
 constinit const OpDef select_less_equal_op{
-    .name = "select_less_equal", .kind = OpKind::elementwise, .infer = infer_selection};
+    .name = "select_less_equal", .kind = OpKind::elementwise, .infer = like_first_operand};
+constinit const OpDef silu_op{.name = "silu", .kind = OpKind::elementwise, .infer = like_first_operand};
+constinit const OpDef hard_swish_op{.name = "hard_swish", .kind = OpKind::elementwise, .infer = like_first_operand};
+constinit const OpDef gelu_erf_op{.name = "gelu_erf", .kind = OpKind::elementwise, .infer = like_first_operand};
+constinit const OpDef gelu_tanh_op{.name = "gelu_tanh", .kind = OpKind::elementwise, .infer = like_first_operand};
 
 ElementLoop vector_loop(const OpDef& op, DType dtype) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op, dtype); }
 RowLoop row_loop(const OpDef& op, DType dtype, size_t side) {

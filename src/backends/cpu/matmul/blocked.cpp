@@ -1,6 +1,7 @@
 #include "backends/cpu/matmul/blocked.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <type_traits>
 
@@ -18,6 +19,8 @@ constexpr int64_t kBlockBytes = int64_t{192} * 1024;
 constexpr int64_t kFewRows = 48;
 /// The rows of a transposed or encoded a that are copied at a time.
 constexpr int64_t kCopiedRows = 1536;
+/// A thread's share of a sum is at least this long.
+constexpr int64_t kLeastSharedDepth = 256;
 /// Blocks of an encoded matrix start at a multiple of this, and so at a whole word, byte and vector.
 constexpr int64_t kEncodedUnit = 16;
 
@@ -31,7 +34,8 @@ int64_t MatmulShape::depth_of_round(int64_t block) const {
 }
 
 template <class T>
-BlockedMatmulOf<T>::BlockedMatmulOf(const MatmulShape& shape, bool is_packed, int threads, const MatmulFormats& formats)
+BlockedMatmulOf<T>::BlockedMatmulOf(const MatmulShape& shape, bool is_packed, int threads, const MatmulFormats& formats,
+                                    bool may_cut_depth)
     : shape_(shape), formats_(formats), is_packed_(is_packed) {
   const auto [m, n, k, transpose_a, transpose_b] = shape;
   if (formats.arithmetic != Arithmetic::plain) {
@@ -40,17 +44,20 @@ BlockedMatmulOf<T>::BlockedMatmulOf(const MatmulShape& shape, bool is_packed, in
   }
   const int64_t width = panel_width<T>();
   is_direct_ = !is_packed && !formats_.b && !transpose_b && n % (width / 2) == 0 && (m <= 2 * kMR || n * k <= 8192);
-  choose_parts(threads);
+  choose_parts(threads, may_cut_depth);
 
   constexpr int64_t kSize = sizeof(T);
   const int64_t terms = terms_per_word(formats.arithmetic);
-  depth_ = part_size(k, divide_up(k, kDepthBytes / kSize * terms), formats_.a || formats_.b ? kEncodedUnit * terms : 1);
+  const int64_t depth_blocks = round_up(divide_up(k, kDepthBytes / kSize * terms), depth_parts_);
+  depth_ = part_size(k, depth_blocks, formats_.a || formats_.b ? kEncodedUnit * terms : 1);
+  part_depth_ = part_size(k, depth_parts_, depth_);
+  depth_parts_ = divide_up(k, part_depth_);
   round_ = shape.depth_of_round(depth_);
   const int64_t words = depth_ / terms;
   is_streamed_ = is_packed && part_rows_ <= kFewRows;
   // The microkernel may take two panels at a time.
   const int64_t blocks = divide_up(part_columns_ * words * kSize, kBlockBytes);
-  columns_ = is_streamed_ ? width : std::min(part_columns_, part_size(part_columns_, blocks, 2 * width));
+  columns_ = is_streamed_ ? 2 * width : std::min(part_columns_, part_size(part_columns_, blocks, 2 * width));
   rows_ = part_rows_;
   int64_t copy_of_a = 0;
   if (formats_.a) {
@@ -64,21 +71,27 @@ BlockedMatmulOf<T>::BlockedMatmulOf(const MatmulShape& shape, bool is_packed, in
 }
 
 // Threads that share rows each read those of a, and threads that share columns each pack those of b. Other kernels give
-// each thread whole rows, so cutting rows also moves a and c between the cores. Times are for each unit of k.
+// each thread whole rows, so cutting rows also moves a and c between the cores, which costs most in a loop. Threads
+// that share a sum read nothing twice, but their results must then be added up. Times are for each unit of k.
 template <class T>
-void BlockedMatmulOf<T>::choose_parts(int threads) {
+void BlockedMatmulOf<T>::choose_parts(int threads, bool may_cut_depth) {
   const auto [m, n, k, transpose_a, transpose_b] = shape_;
   int64_t least_time = std::numeric_limits<int64_t>::max();
-  for (int64_t parts = 1; parts <= threads; ++parts) {
-    const int64_t rows = std::min(m, part_size(m, parts, formats_.a && transpose_a ? kEncodedUnit : 2));
-    const int64_t columns = part_size(n, threads / parts, panel_width<T>());
-    const int64_t reading = rows * (transpose_a ? 12 : 3) + columns * (is_packed_ || is_direct_ ? 3 : 12);
-    const int64_t moving = columns < n ? 8 * (rows + rows * columns / k) : 0;
-    const int64_t time = rows * columns + reading + moving;
-    if (time >= least_time) continue;
-    least_time = time;
-    part_rows_ = rows;
-    part_columns_ = columns;
+  const int64_t most_sharers = may_cut_depth ? std::clamp<int64_t>(k / kLeastSharedDepth, 1, threads) : 1;
+  for (int64_t sharers = 1; sharers <= most_sharers; ++sharers) {
+    for (int64_t parts = 1; parts * sharers <= threads; ++parts) {
+      const int64_t rows = std::min(m, part_size(m, parts, formats_.a && transpose_a ? kEncodedUnit : 2));
+      const int64_t columns = part_size(n, threads / sharers / parts, panel_width<T>());
+      const int64_t reading = rows * (transpose_a ? 12 : 3) + columns * (is_packed_ || is_direct_ ? 3 : 12);
+      const int64_t moving = columns < n ? (is_packed_ ? 28 : 8) * (rows + rows * columns / k) : 0;
+      const int64_t adding = sharers > 1 ? (24 * rows * columns + kGrainSize) / k : 0;
+      const int64_t time = (rows * columns + reading + moving) / sharers + adding;
+      if (time >= least_time) continue;
+      least_time = time;
+      part_rows_ = rows;
+      part_columns_ = columns;
+      depth_parts_ = sharers;
+    }
   }
   row_parts_ = divide_up(m, part_rows_);
   column_parts_ = divide_up(n, part_columns_);
@@ -151,7 +164,7 @@ void BlockedMatmulOf<T>::multiply_part(int64_t part, int64_t first_k, int64_t en
         const MatrixLines columns{
             {formats_.b, operands.b}, transpose_b, column, std::min(columns_, end_column - column), k0, depth};
         T* const out = operands.c + row * n + column;
-        const MatrixOf<T> so_far = k0 == 0 ? operands.start.from(row, column) : MatrixOf<T>{out, n};
+        const MatrixOf<T> so_far = k0 % part_depth_ == 0 ? operands.start.from(row, column) : MatrixOf<T>{out, n};
         const EpilogueArgs epilogue = k0 + depth == k ? operands.epilogue.from(row * n + column) : EpilogueArgs{};
         const PanelMatmulOf<T> block{rows.count, columns.count, words,       strips,  panels_of(columns, words), out,
                                      n,          so_far,        is_a_packed, epilogue};
@@ -170,14 +183,31 @@ void BlockedMatmulOf<T>::multiply_part(int64_t part, int64_t first_k, int64_t en
 
 template <class T>
 void BlockedMatmulOf<T>::operator()(const MatmulOperandsOf<T>& operands, void* scratch) const {
-  for (int64_t k0 = 0; k0 < shape_.k; k0 += round_) {
+  const int64_t grid = row_parts_ * column_parts_;
+  T* const partials = static_cast<T*>(scratch) + parts() * scratch_per_part_;
+  for (int64_t k0 = 0; k0 < part_depth_; k0 += round_) {
     if (k0 > 0) allow_interrupt();
     parallel_for(parts(), kGrainSize, [&](Range range) {
-      for (int64_t part = range.begin; part < range.end; ++part)
-        multiply_part(part, k0, std::min(shape_.k, k0 + round_), operands,
+      for (int64_t part = range.begin; part < range.end; ++part) {
+        const int64_t sharer = part / grid;
+        const int64_t first = sharer * part_depth_;
+        const int64_t end = std::min(shape_.k, first + std::min(k0 + round_, part_depth_));
+        multiply_part(part % grid, first + k0, end,
+                      sharer == 0
+                          ? operands
+                          : MatmulOperandsOf<T>{operands.a, operands.b, partials + (sharer - 1) * partial_size()},
                       static_cast<T*>(scratch) + part * scratch_per_part_);
+      }
     });
   }
+  if (depth_parts_ == 1) return;
+  parallel_for(shape_.m * shape_.n, depth_parts_, [&](Range range) {
+    for (int64_t i = 0; i + 1 < depth_parts_; ++i) {
+      const T* const partial = partials + i * partial_size();
+      std::transform(partial + range.begin, partial + range.end, operands.c + range.begin, operands.c + range.begin,
+                     std::plus<>());
+    }
+  });
 }
 
 template class BlockedMatmulOf<float>;

@@ -53,11 +53,15 @@ struct MatmulOperandsOf {
 template <class T>
 class BlockedMatmulOf {
  public:
-  /// With `is_packed`, b comes as the panels of `pack_panels`, and the arithmetic is plain.
-  BlockedMatmulOf(const MatmulShape& shape, bool is_packed, int threads, const MatmulFormats& formats = {});
+  /// With `is_packed`, b comes as the panels of `pack_panels`, and the arithmetic is plain. With
+  /// `may_cut_depth`, parts may share a sum, so there can be no epilogue, and `run_part` cannot be used.
+  BlockedMatmulOf(const MatmulShape& shape, bool is_packed, int threads, const MatmulFormats& formats = {},
+                  bool may_cut_depth = false);
 
-  int64_t parts() const { return row_parts_ * column_parts_; }
-  size_t scratch_bytes() const { return sizeof(T) * scratch_per_part_ * parts(); }
+  int64_t parts() const { return row_parts_ * column_parts_ * depth_parts_; }
+  size_t scratch_bytes() const {
+    return sizeof(T) * (scratch_per_part_ * parts() + partial_size() * (depth_parts_ - 1));
+  }
   void operator()(const MatmulOperandsOf<T>& operands, void* scratch) const;
   /// On this thread, with one part's share of the scratch memory.
   void run_part(int64_t part, const MatmulOperandsOf<T>& operands, void* scratch) const {
@@ -65,7 +69,8 @@ class BlockedMatmulOf {
   }
 
  private:
-  void choose_parts(int threads);
+  int64_t partial_size() const { return round_up(shape_.m * shape_.n, 16); }
+  void choose_parts(int threads, bool may_cut_depth);
   void multiply_part(int64_t part, int64_t first_k, int64_t end_k, const MatmulOperandsOf<T>& operands,
                      T* scratch) const;
   PrefetchRegion region_of_b(const MatrixData& b, int64_t k0, int64_t column, int64_t columns) const;
@@ -75,13 +80,15 @@ class BlockedMatmulOf {
   bool is_packed_;
   /// Whether b is read where it is, because too few rows would share a packed copy.
   bool is_direct_;
-  /// Whether each packed panel is a block of its own. The processor then foresees the next, and is not told.
+  /// Whether each pair of packed panels is a block of its own. The processor then foresees the next, and is not told.
   bool is_streamed_;
   // The grid of threads, and the part of c that each has.
   int64_t row_parts_ = 1;
   int64_t column_parts_ = 1;
+  int64_t depth_parts_ = 1;
   int64_t part_rows_ = 0;
   int64_t part_columns_ = 0;
+  int64_t part_depth_;
   // The size of a block.
   int64_t rows_;
   int64_t columns_;

@@ -45,6 +45,8 @@ struct Problem {
   MatmulFormats formats = {};
   Start start = Start::zeros;
   bool is_packed = false;
+  Epilogue epilogue = {};
+  size_t first_of_epilogue = 0;
 
   bool is_plain() const { return formats.arithmetic == Arithmetic::plain && !formats.a && !formats.b && !is_packed; }
 
@@ -56,6 +58,7 @@ struct Problem {
                               buffers.out<T>() + offset};
     if (start == Start::row) found.start = {buffers.in<T>(0), 0};
     if (start == Start::whole) found.start = {buffers.in<T>(0) + offset, n};
+    found.epilogue = epilogue.on(buffers, first_of_epilogue).from(offset);
     return found;
   }
 };
@@ -106,8 +109,8 @@ struct OneDnnMatmul {
   /// costs nothing to call.
   static bool suits(const Problem& problem) {
     const MatmulShape& shape = problem.batch.shape;
-    // It reads what is to be added in a pass of its own, which only long sums make up for.
-    if (problem.start != Start::zeros && (shape.k <= 384 || shape.transpose_b)) return false;
+    // It is slow to pack a transposed b, and reads what is to be added in a pass that only long sums make up for.
+    if (shape.transpose_b || (problem.start != Start::zeros && shape.k <= 384)) return false;
     return problem.is_plain() && panel_width() > 16 && std::min({shape.m, shape.n, shape.k}) > 128;
   }
 
@@ -160,6 +163,11 @@ template <class T>
 Kernel make_products(const Problem& problem) {
   const MatmulShape& shape = problem.batch.shape;
   const auto [parts, is_spread] = split_batch(problem.batch.count(), cost_in_batch(shape));
+  const auto blocked = [&, parts = parts, is_spread = is_spread](bool may_cut_depth) {
+    const BlockedMatmulOf<T> method(shape, problem.is_packed, parts, problem.formats, may_cut_depth);
+    return make_batch<T>(problem, method, is_spread);
+  };
+  if (problem.epilogue.has_nonlinearity()) return blocked(false);
   if (PlainMatmul<T>::suits(problem)) return make_batch<T>(problem, PlainMatmul<T>{shape}, is_spread);
   if (!problem.is_packed && ThinMatmul<T>::suits(shape, problem.formats))
     return make_batch<T>(problem, ThinMatmul<T>(shape, problem.formats, parts, !is_spread), is_spread);
@@ -167,7 +175,7 @@ Kernel make_products(const Problem& problem) {
     const bool is_its_own_split = parts == (is_spread ? 1 : thread_count());
     if (is_its_own_split && OneDnnMatmul::suits(problem)) return make_batch<T>(problem, OneDnnMatmul{shape}, is_spread);
   }
-  return make_batch<T>(problem, BlockedMatmulOf<T>(shape, problem.is_packed, parts, problem.formats), is_spread);
+  return blocked(!is_spread);
 }
 
 /// Integers of 8 and 16 bits wrap around, so they are the low bits of a product in 32.
@@ -200,7 +208,7 @@ Kernel make_matmul(const KernelRequest& request) {
 }
 
 Kernel make_tuned_matmul(const KernelRequest& request) {
-  const auto& [how, a, b, is_packed, may_use_bfloat16, allows_fixed_point] = request.params<TunedMatmul>();
+  const auto& [how, a, b, is_packed, may_use_bfloat16, allows_fixed_point, epilogue] = request.params<TunedMatmul>();
   const MatmulBatch batch(how, a.shape.empty() ? request.shape(1) : a.shape,
                           b.shape.empty() ? request.shape(2) : b.shape, request.output_shape());
   Problem problem = problem_of(batch, 1, request.dtype(1), request.dtype(2));
@@ -216,6 +224,8 @@ Kernel make_tuned_matmul(const KernelRequest& request) {
   };
   problem.formats.a = encode(a.encoding, batch.shape.stored_a(request.dtype(1)), problem.a);
   problem.formats.b = encode(b.encoding, batch.shape.stored_b(request.dtype(2)), problem.b);
+  problem.epilogue = epilogue;
+  problem.first_of_epilogue = next;
   if (allows_fixed_point && batch.count() == 1 && FixedPointMatmul::suits(batch.shape, problem.formats)) {
     const FixedPointMatmul method(batch.shape, problem.formats);
     return {[=](const Buffers& buffers) { method(problem.operands<float>(buffers, 0), buffers.scratch); },

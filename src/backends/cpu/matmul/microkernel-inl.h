@@ -10,7 +10,7 @@
 #include <type_traits>
 
 #include "array/index_math.h"
-#include "backends/cpu/conv/epilogue-inl.h"
+#include "backends/cpu/epilogue-inl.h"
 #include "backends/cpu/matmul/microkernel.h"
 #include "backends/cpu/matmul/vectors-inl.h"
 
@@ -27,6 +27,11 @@ struct Destination {
 
   Destination from(int64_t row, int64_t column) const {
     return {c + row * stride + column, stride, start.from(row, column), epilogue.from(row * stride + column)};
+  }
+  void move_down(int64_t rows) {
+    c += rows * stride;
+    if (start.data) start.data += rows * start.row_stride;
+    epilogue.advance(rows * stride);
   }
 };
 
@@ -131,9 +136,9 @@ HWY_NOINLINE void multiply_strip(const Strip<T>& strip, Prefetcher& next_block, 
     next_block.fetch_some();
     next_strip.fetch_some();
     // The tile below this one.
-    for (int64_t row = Rows; row < Rows + kMR; ++row) __builtin_prefetch(to.c + row * to.stride + column, 1);
-    if (source) {
-      for (int64_t row = Rows; row < Rows + kMR; ++row) __builtin_prefetch(source + row * to.stride + column);
+    for (int64_t line = column; line < column + kWidth; line += 64 / sizeof(T)) {
+      for (int64_t row = Rows; row < Rows + kMR; ++row) __builtin_prefetch(to.c + row * to.stride + line, 1);
+      for (int64_t row = Rows; source && row < Rows + kMR; ++row) __builtin_prefetch(source + row * to.stride + line);
     }
   };
   int64_t column = 0;
@@ -159,25 +164,34 @@ void multiply_panels(const PanelMatmulOf<T>& matmul, const PrefetchRegion& next)
                                                                multiply_strip<Step, 3>, multiply_strip<Step, 4>,
                                                                multiply_strip<Step, 5>, multiply_strip<Step, kMR>};
   const auto& [m, n, k, a, b, c, c_stride, start, is_a_packed, epilogue] = matmul;
-  const Destination<T> result{c, c_stride, start, epilogue};
   const int64_t panels = divide_up(n, 2 * kLanesOf<T>);
   Prefetcher next_block(next, divide_up(m, kMR) * panels);
   PrefetchRegion following;
   if (next.data && is_a_packed) following = {a.data, 1, k * kMR};
-  // The processor foresees rows that follow each other in memory.
-  if (next.data && !is_a_packed && a.column_stride == 1 && a.row_stride > 256)
+  // The processor foresees short rows that follow each other in memory.
+  if (next.data && !is_a_packed && a.column_stride == 1 && a.row_stride >= 64)
     following = {a.data, kMR, k, a.row_stride};
   Prefetcher next_strip(following, panels);
   const auto strip_at = [&](int64_t row) {
     return matmul.is_a_packed ? MatrixOf<T>{matmul.a.data + packed_a_size(row, matmul.k), 1, kMR}
                               : matmul.a.from(row, 0);
   };
+  // Only its addresses change, since copying it would wait for the stores of the strip before.
+  Strip<T> strip{k, n, strip_at(0), b, {c, c_stride, start, epilogue}};
   for (int64_t row = 0, rows = 0; row < m; row += rows) {
     // A short strip cannot hide the latency of its sums, so the last few share the shortfall.
     const int64_t left = m - row;
-    rows = is_a_packed ? std::min(left, kMR) : divide_up(left, divide_up(left, kMR));
-    next_strip.restart_at(strip_at(row + rows).data);
-    kByRows[rows - 1]({k, n, strip_at(row), b, result.from(row, 0)}, next_block, next_strip);
+    rows = is_a_packed || left >= kMR * kMR ? std::min(left, kMR) : divide_up(left, divide_up(left, kMR));
+    const T* const below = strip_at(row + rows).data;
+    next_strip.restart_at(below);
+    kByRows[rows - 1](strip, next_block, next_strip);
+    if constexpr (std::is_same_v<T, float>) {
+      const int64_t together = c_stride == n ? rows : 1;
+      for (int64_t i = 0; epilogue.activation && i < rows; i += together)
+        epilogue.activate(strip.to.c + i * c_stride, together * n);
+    }
+    strip.a.data = below;
+    strip.to.move_down(rows);
   }
 }
 

@@ -23,7 +23,7 @@ void transpose_panel(MatrixOf<T> b, int64_t k, int64_t n, T* panel) {
   constexpr int64_t kWidth = 2 * kLanesOf<T>;
   if constexpr (sizeof(T) == 4) {
     // Few columns at a time, since they may all lie in one set of the cache.
-    constexpr int64_t kColumns = 8;
+    constexpr int64_t kColumns = std::max<int64_t>(kLanesOf<T>, 8);
     constexpr int64_t kRows = 128;
     const TileFunction transpose = transposing_tile();
     for (int64_t row = 0; row < k; row += kRows) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/conv/epilogue.h"
+#include "backends/cpu/epilogue.h"
 #include "backends/cpu/matmul/prefetch.h"
 
 // The microkernel, macrokernel and packing, as in BLIS, that matmuls and convolutions are built from.

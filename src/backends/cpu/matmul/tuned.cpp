@@ -8,6 +8,7 @@
 #include "backends/cpu/matmul/words.h"
 #include "ir/order.h"
 #include "ops/elementwise.h"
+#include "passes/patterns.h"
 #include "passes/precision.h"
 #include "passes/quantized.h"
 
@@ -39,7 +40,7 @@ struct Product {
     return Product{{.how = node.params.as<Matmul>(), .may_use_bfloat16 = rounds}, {{}, node.input(0), node.input(1)}};
   }
 
-  bool starts_from_zeros() const { return !inputs[0] || inputs[0].rank() == 0; }
+  bool can_take_addend() const { return (!inputs[0] || inputs[0].rank() == 0) && !params.epilogue.has_nonlinearity(); }
 
   /// In the place of `result`, whose type it has.
   Tensor emit_for(Tensor result) {
@@ -100,13 +101,34 @@ Tensors start_from_addend(const ir::Node& sum) {
     std::optional<Product> product = Product::of(sum.input(side)->producer());
     const Type& result = sum.input(side)->type();
     const Tensor addend = sum.input(1 - side);
-    if (!product || !product->starts_from_zeros() || sum.input(side)->users().size() > 1 || !result.is_static() ||
+    if (!product || !product->can_take_addend() || sum.input(side)->users().size() > 1 || !result.is_static() ||
         !addend->type().is_static() || addend.rank() == 0)
       continue;
     const bool is_row = addend->type().dim(-1) == result.dim(-1) && addend->type().element_count() == result.dim(-1);
     if (sum.output()->type().shape != result.shape || (!is_row && addend.shape() != result.shape)) continue;
     product->inputs[0] = addend;
     return {product->emit_for(sum.output())};
+  }
+  return {};
+}
+
+Tensors end_with_nonlinearity(const ir::Node& node) {
+  // Smaller products have other methods, and their results stay in the cache anyway.
+  constexpr int64_t kLeastSide = 16;
+  for (size_t side = 0; side < node.inputs().size(); ++side) {
+    const Tensor result = node.input(side);
+    std::optional<Product> product = Product::of(result->producer());
+    if (!product || result->users().size() > 1 || !all_static(result->producer().inputs()) ||
+        !same_shape(result, node.output()) || product->params.allows_fixed_point)
+      continue;
+    const Shape shape = result->type().static_shape();
+    const bool is_stacked = product->inputs[2].rank() == 2 || product->params.is_packed;
+    const int64_t rows = is_stacked && !product->params.how.transpose_a
+                             ? element_count({shape.begin(), shape.end() - 1})
+                             : shape.end()[-2];
+    const bool is_large = shape.back() >= kLeastSide && rows > 3 * kLeastSide && matmul_flops(result->producer()) > 0;
+    if (is_large && product->params.epilogue.add_nonlinearity(node, side, product->inputs))
+      return {product->emit_for(node.output())};
   }
   return {};
 }
@@ -157,6 +179,7 @@ void absorb_into_matmuls(ir::Graph& graph) {
 Tensors tune_matmul(const ir::Node& node) {
   if (const Tensor unpacked = unpack_constant(node)) return {unpacked};
   if (node.is(ops::add_op)) return start_from_addend(node);
+  if (node.def->kind == OpKind::elementwise) return end_with_nonlinearity(node);
   return node.is(ops::matmul_op) ? pack_invariant_operand(node) : Tensors{};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cpu/epilogue.h"
 #include "backends/cpu/matmul/encoding.h"
 #include "nn/quantization.h"
 #include "ops/matmul.h"
@@ -7,8 +8,9 @@
 // The back end's own forms of a float32 matmul.
 namespace regraft::cpu {
 
-/// (start, a, b), and then the scale and the zero point of a and of b, as far as they have them. `start` is a scalar
-/// that stands for zeros, one row, or as large as the result. An operand may be of 16-bit floats.
+/// (start, a, b), and then the scale and the zero point of a and of b, as far as they have them, and the
+/// operands of the epilogue. `start` is a scalar that stands for zeros, one row, or as large as the result. An operand
+/// may be of 16-bit floats.
 extern const OpDef tuned_matmul_op;
 /// (b) with Matmul.
 extern const OpDef pack_panels_op;
@@ -30,6 +32,8 @@ struct TunedMatmul {
   bool may_use_bfloat16 = false;
   /// As b's QuantizedLayout says.
   bool allows_fixed_point = false;
+  /// Only a nonlinearity, since what is added is `start`.
+  Epilogue epilogue = {};
 
   bool operator==(const TunedMatmul&) const = default;
   Attributes describe() const;

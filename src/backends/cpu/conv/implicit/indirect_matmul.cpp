@@ -9,8 +9,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/conv/implicit/indirect_matmul.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/conv/epilogue-inl.h"
 #include "backends/cpu/conv/sliding-inl.h"
+#include "backends/cpu/epilogue-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::implicit::HWY_NAMESPACE {
@@ -245,6 +245,25 @@ TileShape<T> best_tile(int64_t rows, int64_t vectors) {
   });
 }
 
+/// In as few runs as the results lie in.
+void activate(const IndirectMatmul& matmul) {
+  float* const c = static_cast<float*>(matmul.c);
+  int64_t begin = 0;
+  int64_t end = 0;
+  for (const Offsets& row : matmul.rows) {
+    for (const Columns& columns : matmul.vectors) {
+      const int64_t adjacent = matmul.column_stride == 1 ? columns.count : 1;
+      for (int64_t lane = 0; lane < columns.count; lane += adjacent, end += adjacent) {
+        const int64_t at = row.second + columns.c + lane * matmul.column_stride;
+        if (at == end) continue;
+        matmul.epilogue.activate(c + begin, end - begin);
+        begin = end = at;
+      }
+    }
+  }
+  matmul.epilogue.activate(c + begin, end - begin);
+}
+
 /// A few rows, and all columns.
 template <class T>
 void multiply_rows(const IndirectMatmul& matmul, TileShape<T> shape) {
@@ -263,6 +282,7 @@ void multiply_rows(const IndirectMatmul& matmul, TileShape<T> shape) {
     }
     if (strip.epilogue.bias && !strip.has_bias_by_row) strip.epilogue.bias += std::ssize(strip.vectors) * kLanes<T>;
   }
+  if (matmul.epilogue.activation) activate(matmul);
 }
 
 template <class T>

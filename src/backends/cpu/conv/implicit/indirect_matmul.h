@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backends/cpu/conv/epilogue.h"
+#include "backends/cpu/epilogue.h"
 #include "regraft/array.h"
 
 // A matmul whose operands are found through tables of offsets, so that a matrix of windows need never be written out.

@@ -74,7 +74,7 @@ double time_of(const Sliding& sliding, bool is_planar) {
     const bool converts = sliding.problem.groups * sliding.results > 1;
     const double transposing = last.source_stride * last.source_step == 1 ? 0 : 0.6;
     // Its loads are not aligned.
-    return 1.2 * terms * sliding.product_time(sliding.results, last.positions()) + (is_dense ? 0.2 : 1.5) +
+    return 1.3 * terms * sliding.product_time(sliding.results, last.positions()) + (is_dense ? 0.2 : 1.5) +
            (converts ? 0.8 : 0) + transposing * terms / static_cast<double>(sliding.taps * sliding.results);
   }
   const int64_t columns = sliding.results * divide_up(last.result_step, std::ssize(last.phases));
@@ -263,6 +263,7 @@ constinit const ConvolutionMethod implicit_method{
         [](const ConvolutionProblem& problem) { return implicit::make_packer(implicit::Sliding(problem)); },
     .make_convolution = implicit::make_convolution,
     .has_epilogue = true,
+    .has_activation = true,
     .may_overwrite_epilogue = true,
 };
 

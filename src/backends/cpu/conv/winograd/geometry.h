@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "array/index_math.h"
-#include "backends/cpu/conv/epilogue.h"
 #include "backends/cpu/conv/scratch.h"
+#include "backends/cpu/epilogue.h"
 
 namespace regraft::cpu {
 struct ConvolutionProblem;

@@ -332,6 +332,9 @@ bool suits(const ConvolutionProblem& problem) {
   if (std::max({geometry.batch, geometry.in.pixels(), geometry.out.pixels()}) > INT32_MAX / 2) return false;
   const auto [fewer, more] = std::minmax(geometry.in.channels, geometry.out.channels);
   const bool fills_tiles = 4 * geometry.out.pixels() >= 3 * geometry.tile_rows * geometry.tile_columns * kSide * kSide;
+  // With few terms for each of many results, transforming the results is most of the work.
+  if (problem.direction != Direction::weights_grad && geometry.in.channels < 24 && geometry.out.channels >= 32)
+    return false;
   // The weights grow fourfold, and enough tiles must share the cost of reading them.
   return fewer >= 16 && fewer % kBlock == 0 && more % kBlock == 0 && fills_tiles && geometry.tile_count() >= 32 &&
          fewer * more <= 512 * 512;

@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/conv/winograd/transforms.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/conv/epilogue-inl.h"
+#include "backends/cpu/epilogue-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::winograd::HWY_NAMESPACE {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "backends/cpu/conv/epilogue.h"
 #include "backends/cpu/conv/winograd/geometry.h"
+#include "backends/cpu/epilogue.h"
 
 // The transforms between images and the 36 points at which Winograd's algorithm multiplies. They come from evaluating
 // polynomials at 0, +-5/8, +-3/2 and infinity, which loses far less precision than the textbook's 0, +-1 and +-2.

@@ -8,7 +8,7 @@
 
 #include <hwy/highway.h>
 
-#include "backends/cpu/conv/epilogue.h"
+#include "backends/cpu/epilogue.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace regraft::cpu::HWY_NAMESPACE {
