@@ -61,7 +61,7 @@ Expand expander(DType dtype) {
 int64_t cost_per_element(const Fused::Instruction& instruction) {
   const OpDef& op = *instruction.op;
   if (instruction.is_per_row || is_cheap(op) || &op == &ops::cast_op) return 1;
-  return vector_loop(op, instruction.dtype) ? 6 : 4 * kScalarCost;
+  return vector_loop(op, instruction.dtype) ? 10 : 4 * kScalarCost;
 }
 
 /// Whether a cast gives the same in two steps. An integer that float32 rounds is infinite as a float16.

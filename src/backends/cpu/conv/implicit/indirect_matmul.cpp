@@ -19,8 +19,9 @@ namespace {
 using namespace cpu::HWY_NAMESPACE;
 
 constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || hn::MaxLanes(hn::ScalableTag<float>()) == 16;
-/// So many terms of a tile's columns stay in the first-level cache, or nearly.
+/// So many terms of a tile's columns stay in the first-level cache, or nearly. More do if it is one vector wide.
 constexpr int64_t kDepth = 192;
+constexpr int64_t kDepthOfOneVector = 450;
 /// So many rows take turns with those terms, and their sums wait on the stack meanwhile.
 constexpr int64_t kMostRows = 144;
 // Among the shapes of a tile.
@@ -269,8 +270,9 @@ template <class T>
 void multiply_rows(const IndirectMatmul& matmul, TileShape<T> shape) {
   HWY_ALIGN T totals[(kMostRows + 2 * kTallest) * kWidest * kLanes<T>];
   const int64_t terms = std::ssize(matmul.terms);
+  const int64_t deepest = matmul.vectors.size() == 1 ? kDepthOfOneVector : kDepth;
   // Whole lines of a 3x3 kernel.
-  const int64_t depth = 3 * std::max<int64_t>(divide_up(terms, 3 * std::max<int64_t>(divide_up(terms, kDepth), 1)), 1);
+  const int64_t depth = 3 * std::max<int64_t>(divide_up(terms, 3 * std::max<int64_t>(divide_up(terms, deepest), 1)), 1);
   const int64_t blocks = std::max<int64_t>(divide_up(terms, depth), 1);
   IndirectMatmul strip = matmul;
   for (std::span<const Columns> left = matmul.vectors; !left.empty(); left = left.subspan(strip.vectors.size())) {
