@@ -51,6 +51,8 @@ def peak_rate() -> float:
 
 
 def measure(name: str, workload: Workload, seconds: float, compiled: bool) -> dict:
+    # After a few models of one class, torch.compile would quietly stop compiling.
+    torch.compiler.reset()
     path = workload.export(name)
     x = workload.example.numpy()
     options = onnxruntime.SessionOptions()

@@ -1,11 +1,13 @@
-"""Times the gradients and forward passes of 20 networks from many fields, as speed.py does those of its six."""
+"""Times, as speed.py does its six, 20 networks from many fields, or the 20 small ones of twins.py."""
 
 import argparse
+import functools
 import itertools
 import sys
 from collections.abc import Callable
 
 import torch
+import twins
 from gradients import gradients
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -210,9 +212,20 @@ NETWORKS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
 }
 
 
+def twin(name: str) -> tuple[nn.Module, Tensor]:
+    network, shape = twins.NETWORKS[name]
+    model, example = twins.TorchLayers(network), torch.randn(shape)
+    # It makes its layers in the first call.
+    model(example)
+    return model, example
+
+
+SMALL = {f"small {name}": functools.partial(twin, name) for name in twins.NETWORKS}
+
+
 def build(name: str) -> Workload:
     torch.manual_seed(0)
-    model, example = NETWORKS[name]()
+    model, example = (NETWORKS | SMALL)[name]()
     # Statistics that keep the activations in range.
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -224,7 +237,8 @@ def build(name: str) -> Workload:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=NETWORKS, default=NETWORKS, help="default: all")
+    parser.add_argument("--workloads", nargs="+", choices=NETWORKS | SMALL, default=NETWORKS)
+    parser.add_argument("--small", dest="workloads", action="store_const", const=SMALL, help="those of twins.py")
     parser.add_argument("--seconds", type=float, default=4, help="for each comparison of gradients")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.set_defaults(picture=None)

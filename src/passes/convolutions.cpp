@@ -169,8 +169,9 @@ Tensors fold_second_bias(const ir::Node& sum) {
   for (const int side : {0, 1}) {
     const auto [images, bias] = Biased(sum.input(side));
     const Tensor other = sum.input(1 - side);
-    if (bias && same_shape(bias, other) && is_stored(other) && !may_be_coarse(convolution_behind(images)->input(1)))
-      return {images + (bias + other)};
+    if (!bias || !same_shape(bias, other) || !is_stored(other)) continue;
+    const Tensor weights = convolution_behind(images)->input(1);
+    if (is_stored(weights) && !may_be_coarse(weights)) return {images + (bias + other)};
   }
   return {};
 }
