@@ -13,12 +13,10 @@
 #include "backends/cpu/matmul/tuned.h"
 #include "ops/complex.h"
 #include "ops/elementwise.h"
-#include "passes/activations.h"
 #include "passes/convolutions.h"
 #include "passes/fuse.h"
 #include "passes/logits.h"
 #include "passes/loops.h"
-#include "passes/patterns.h"
 #include "passes/precision.h"
 #include "passes/prune.h"
 #include "passes/recompute.h"
@@ -61,23 +59,8 @@ Tensors legalize(const ir::Node& node) {
 }
 
 Tensors canonicalize(const ir::Node& node) {
-  if (node.def->kind != OpKind::elementwise || node.output().dtype() != DType::float32) return legalize(node);
-  if (const Tensor x = match_silu(node)) return {emit(silu_op, {x})};
-  if (const Tensor x = match_hard_swish(node)) return {emit(hard_swish_op, {x})};
-  const auto [x, approximate] = match_gelu(node);
-  return x ? Tensors{emit(approximate ? gelu_tanh_op : gelu_erf_op, {x})} : legalize(node);
-}
-
-Tensors fuse_comparison(const ir::Node& node) {
-  if (!node.is(where_op) || !vector_loop(select_less_op, node.output().dtype())) return {};
-  const ir::Node& test = node.input(0)->producer();
-
-  // A mask that others read, or a small one that is broadcast, is worth making once.
-  if (node.input(0)->users().size() > 1 || !same_shape(node.input(0), node.output())) return {};
-  if (test.is(and_op)) return {where(test.input(0), where(test.input(1), node.input(1), node.input(2)), node.input(2))};
-  if ((!test.is(less_op) && !test.is(less_equal_op)) || test.input(0).dtype() != node.output().dtype()) return {};
-  return {emit(test.is(less_op) ? select_less_op : select_less_equal_op,
-               {test.input(0), test.input(1), node.input(1), node.input(2)})};
+  const Tensor whole = fuse_formula(node);
+  return whole ? Tensors{whole} : legalize(node);
 }
 
 Tensors fuse_epilogues(const ir::Node& node) {

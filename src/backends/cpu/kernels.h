@@ -36,6 +36,10 @@ KernelTable user_kernels();
 
 /// For any elementwise op, and for `fused_op`.
 Kernel make_elementwise(const KernelRequest& request);
+/// One op for the float32 activation or requantisation that the node ends, or null.
+Tensor fuse_formula(const ir::Node& node);
+/// The Rewrite that moves a comparison into the `where` that reads it.
+Tensors fuse_comparison(const ir::Node& node);
 
 /// A convolution in the layouts of its ConvolutionProblem, on packed weights.
 extern const OpDef tuned_conv_op;

@@ -1,6 +1,7 @@
 """What moves into a product or a convolution, against PyTorch in float64."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional
@@ -78,6 +79,30 @@ def test_activations_of_convolutions(name, channels, kernel, stride, rng):
         on_grid(rng, kernel[0], 1, 1) + 1 / 8,
     )
     assert set(kernels) <= {"tuned_conv", "transpose", "reshape"}
+
+
+def test_a_mask_that_is_also_added_to_the_product(rng):
+    a, b, c = on_grid(rng, 100, 900), on_grid(rng, 900, 64), on_grid(rng, 100, 64)
+    g = rg.Graph()
+    gate = -g.input("c", c.shape)
+    y = ops.where(gate <= 0, 0, g.input("a", a.shape) @ g.input("b", b.shape) + gate)
+    np.testing.assert_array_equal(g.run(ops.sum(y, 0), {"a": a, "b": b, "c": c}), np.where(c >= 0, 0, a @ b - c).sum(0))
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("uint8", 0), ("uint8", 131), ("int8", 0), ("int8", -128)])
+def test_rounding_to_levels_and_back(dtype, zero_point, rng):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 19]>
+        rounded (float[1003] x) => (float[1003] y) <float scale = {{0.75}}, {dtype} zero = {{{zero_point}}}> {{
+            levels = QuantizeLinear(x, scale, zero)
+            y = DequantizeLinear(levels, scale, zero)
+        }}""")
+    x = np.concatenate([rng.normal(size=501) * 100, np.arange(-250, 250) * 0.375, [np.inf, -np.inf]]).astype("f")
+    limits = np.iinfo(dtype)
+    expected = (np.clip(np.rint(x / np.float32(0.75)) + zero_point, limits.min, limits.max) - zero_point) * 0.75
+    run = rg.load(model).compile("y")
+    np.testing.assert_array_equal(run(x), expected)
+    assert [op.op for op in run.profile(x)] == ["requantize"]
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -17,6 +17,8 @@ using RowLoop = void (*)(void* result, const void* const* operands, int64_t rows
 extern const OpDef select_less_op, select_less_equal_op;
 /// Activations of float32 in one loop each, which an epilogue can then run.
 extern const OpDef silu_op, hard_swish_op, gelu_erf_op, gelu_tanh_op;
+/// (x, scale, zero point, lowest level) in float32: to one of 256 levels, and back. NaN becomes level 0, as in a cast.
+extern const OpDef requantize_op;
 
 /// A loop in the best instruction set of this processor, or null if the op has none for this dtype.
 ElementLoop vector_loop(const OpDef& op, DType dtype);

@@ -285,6 +285,11 @@ ElementLoop float_loop(const OpDef* op) {
     {&hard_swish_op, loop<float, 1>([](auto x) HWY_ATTR {
        return hn::Mul(x[0], hn::Min(hn::Max(hn::MulAdd(x[0], x.all(1.0 / 6), x.all(0.5)), x.all(0)), x.all(1)));
      })},
+    {&requantize_op, padded_loop<float, 4>([](auto x) HWY_ATTR {
+       const auto level = hn::Add(hn::Round(hn::Div(x[0], x[1])), x[2]);
+       const auto bounded = hn::Min(hn::Max(level, x[3]), hn::Add(x[3], x.all(255)));
+       return hn::Mul(hn::Sub(hn::IfThenZeroElse(hn::IsNaN(level), bounded), x[2]), x[1]);
+     })},
     {&gelu_erf_op, padded_loop<float>([](auto x) HWY_ATTR {
        return gated(x, error_function(x.d, hn::Mul(x[0], x.all(1 / std::numbers::sqrt2))));
      })},
@@ -391,6 +396,7 @@ constinit const OpDef silu_op{.name = "silu", .kind = OpKind::elementwise, .infe
 constinit const OpDef hard_swish_op{.name = "hard_swish", .kind = OpKind::elementwise, .infer = like_first_operand};
 constinit const OpDef gelu_erf_op{.name = "gelu_erf", .kind = OpKind::elementwise, .infer = like_first_operand};
 constinit const OpDef gelu_tanh_op{.name = "gelu_tanh", .kind = OpKind::elementwise, .infer = like_first_operand};
+constinit const OpDef requantize_op{.name = "requantize", .kind = OpKind::elementwise, .infer = like_first_operand};
 
 ElementLoop vector_loop(const OpDef& op, DType dtype) { return HWY_DYNAMIC_DISPATCH(find_loop)(&op, dtype); }
 RowLoop row_loop(const OpDef& op, DType dtype, size_t side) {
