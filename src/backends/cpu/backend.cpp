@@ -118,6 +118,7 @@ class Cpu final : public Backend {
         {"sink-variables", read_variables_in_regions},
         {"assign-layouts", [](ir::Graph& graph) { assign_layouts(graph, place_convolution); }},
         rewriting("canonicalize", canonicalize),
+        {"pack-weights", pack_small_weights},
         rewriting("fuse-epilogues", fuse_epilogues),
         {"hoist-invariants", hoist_invariants},
         {"prune", prune},

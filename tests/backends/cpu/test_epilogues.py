@@ -81,6 +81,17 @@ def test_activations_of_convolutions(name, channels, kernel, stride, rng):
     assert set(kernels) <= {"tuned_conv", "transpose", "reshape"}
 
 
+@pytest.mark.parametrize("rows", [(17,), (3, 40), (256,)])
+def test_packed_weights_follow_their_variable(rows, rng):
+    x, first, second = on_grid(rng, *rows, 500), on_grid(rng, 70, 500), on_grid(rng, 70, 500)
+    g = rg.Graph()
+    weight = g.variable("w", first.astype("f"))
+    run = g.compile(g.input("x", x.shape) @ weight.T)
+    np.testing.assert_array_equal(run(x), x @ first.T)
+    g.set_value(weight, second.astype("f"))
+    np.testing.assert_array_equal(run(x), x @ second.T)
+
+
 def test_a_mask_that_is_also_added_to_the_product(rng):
     a, b, c = on_grid(rng, 100, 900), on_grid(rng, 900, 64), on_grid(rng, 100, 64)
     g = rg.Graph()

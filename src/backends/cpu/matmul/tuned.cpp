@@ -82,18 +82,31 @@ Tensor absorb_operands(const ir::Node& node) {
   return is_same ? Tensor() : product->emit_for(node.output());
 }
 
-Tensors pack_invariant_operand(const ir::Node& node) {
+/// How many rows share each matrix on the right.
+int64_t rows_of(const Product& product, Tensor result) {
+  const Shape shape = result->type().static_shape();
+  const bool is_stacked =
+      (product.inputs[2].rank() == 2 || product.params.is_packed) && !product.params.how.transpose_a;
+  return is_stacked ? element_count({shape.begin(), shape.end() - 1}) : shape.end()[-2];
+}
+
+bool can_pack(const ir::Node& node) {
+  if (!node.is(ops::matmul_op) || node.output().dtype() != DType::float32) return false;
   const Tensor b = node.input(1);
-  if (&node.graph() == &node.graph().root() || b->producer().role == ir::Role::computed || b.rank() != 2) return {};
+  return b->producer().role != ir::Role::computed && b.rank() == 2 && b->type().element_count() != 0 &&
+         all_static(node.inputs());
+}
+
+Tensor with_packed_operand(const ir::Node& node) {
+  const Tensor b = node.input(1);
   std::optional<Product> product = Product::of(node);
-  if (!product || !node.output()->type().is_static() || b->type().element_count() == 0) return {};
   TunedMatmul& params = product->params;
   params.is_packed = true;
   params.b.shape = b->type().static_shape();
   const int64_t panels = divide_up(node.output()->type().dim(-1).size(), panel_width());
   const Shape packed{panels, params.b.shape[params.how.transpose_b ? 1 : 0], panel_width()};
   product->inputs[2] = emit_static(pack_panels_op, Matmul{false, params.how.transpose_b}, {b}, packed);
-  return {product->emit_for(node.output())};
+  return product->emit_for(node.output());
 }
 
 Tensors start_from_addend(const ir::Node& sum) {
@@ -121,12 +134,8 @@ Tensors end_with_nonlinearity(const ir::Node& node) {
     if (!product || result->users().size() > 1 || !all_static(result->producer().inputs()) ||
         !same_shape(result, node.output()) || product->params.allows_fixed_point)
       continue;
-    const Shape shape = result->type().static_shape();
-    const bool is_stacked = product->inputs[2].rank() == 2 || product->params.is_packed;
-    const int64_t rows = is_stacked && !product->params.how.transpose_a
-                             ? element_count({shape.begin(), shape.end() - 1})
-                             : shape.end()[-2];
-    const bool is_large = shape.back() >= kLeastSide && rows > 3 * kLeastSide && matmul_flops(result->producer()) > 0;
+    const bool is_large = result->type().dim(-1).size() >= kLeastSide && rows_of(*product, result) > 3 * kLeastSide &&
+                          matmul_flops(result->producer()) > 0;
     if (is_large && product->params.epilogue.add_nonlinearity(node, side, product->inputs))
       return {product->emit_for(node.output())};
   }
@@ -176,11 +185,34 @@ void absorb_into_matmuls(ir::Graph& graph) {
   if (has_changed) ir::remove_dead_nodes(graph);
 }
 
+void pack_small_weights(ir::Graph& graph) {
+  // Fewer rows read the weights where they lie, and more make up for packing them.
+  constexpr int64_t kLeastRows = 17;
+  constexpr int64_t kMostRows = 256;
+  constexpr int64_t kMostElements = 8 << 20;
+  ir::Nodes products;
+  int64_t elements = 0;
+  for (ir::Node* node : ir::live_nodes(graph)) {
+    // Such is the gradient of a weight, and training would pack them anew in each step.
+    if (node->is(ops::matmul_op) && node->params.as<Matmul>().transpose_a) return;
+    if (!can_pack(*node) || node->input(1)->producer().role == ir::Role::input) continue;
+    const int64_t rows = rows_of(*Product::of(*node), node->output());
+    if (rows < kLeastRows || rows > kMostRows || node->output()->type().dim(-1).size() < panel_width()) continue;
+    products.push_back(node);
+    elements += node->input(1)->type().element_count().size();
+  }
+  if (elements > kMostElements) return;
+  for (const ir::Node* node : products) {
+    const CursorScope beside(*node);
+    ir::replace_uses(node->output(), with_packed_operand(*node));
+  }
+}
+
 Tensors tune_matmul(const ir::Node& node) {
   if (const Tensor unpacked = unpack_constant(node)) return {unpacked};
   if (node.is(ops::add_op)) return start_from_addend(node);
   if (node.def->kind == OpKind::elementwise) return end_with_nonlinearity(node);
-  return node.is(ops::matmul_op) ? pack_invariant_operand(node) : Tensors{};
+  return &node.graph() != &node.graph().root() && can_pack(node) ? Tensors{with_packed_operand(node)} : Tensors{};
 }
 
 double matmul_flops(const ir::Node& node) {

@@ -42,6 +42,9 @@ struct TunedMatmul {
 /// The pass that lets matmuls read 16-bit and quantised operands as they are stored, and act on the mark of precision.
 void absorb_into_matmuls(ir::Graph& graph);
 
+/// The pass that keeps a packed copy of weights which few rows share, if all of those are small together.
+void pack_small_weights(ir::Graph& graph);
+
 /// How the operands of a `dequantize_op` are read. The last two may be null.
 Encoding encoding_of(const ops::QuantizedLayout& layout, const Type& levels, const Type* scale, const Type* zero_point);
 
