@@ -74,6 +74,31 @@ std::optional<NodeSet> walk_upstream(Tensor tensor, Tensor cut, const NodeSet& b
   return found;
 }
 
+const ir::Node* reader_of_kind(Tensor tensor, NodeKind kind) {
+  const auto& readers = tensor->users();
+  const auto found = std::ranges::find_if(readers, [&](const ir::Node* reader) { return kind_of(*reader) == kind; });
+  return found == readers.end() ? nullptr : *found;
+}
+
+/// A loop that is spelt out as edges has some on which no op may lie. For such a tensor, gives the nearest that holds
+/// the same value and can be edited.
+Tensor editable_twin(Tensor tensor) {
+  const ir::Node& source = tensor->producer();
+  if (const ir::Node* exit = reader_of_kind(tensor, NodeKind::exit_loop)) return exit->output();
+  if (source.inputs().size() != 1) return {};
+  const auto is_back_edge = [](Tensor input) {
+    return input && kind_of(input->producer()) == NodeKind::next_iteration;
+  };
+  for (const ir::Node* reader : tensor->users()) {
+    const bool feeds_variable =
+        kind_of(*reader) == NodeKind::merge_branches && std::ranges::any_of(reader->inputs(), is_back_edge);
+    const bool is_condition = kind_of(*reader) == NodeKind::switch_branch && reader->inputs().back() == tensor &&
+                              reader_of_kind(reader->output(), NodeKind::exit_loop);
+    if (feeds_variable || is_condition) return source.input(0);
+  }
+  return {};
+}
+
 /// Gives the owner one more operand, and each of its drafts a parameter for that. Returns the parameter's position.
 size_t pass_in(const Drafts& drafts, Tensor outer, Transaction& edit) {
   ir::Node& owner = *drafts.owner;
@@ -334,6 +359,10 @@ std::string check_stand_in(const ir::Graph& graph, Tensor old, Tensor replacemen
   if (!compatible({old.dtype()}, {replacement.dtype()})) fail(Error::Kind::dtype, "{}: their dtypes differ", context);
   if (old.has_rank() && replacement.has_rank() && old.rank() != replacement.rank())
     fail("{}: their ranks differ", context);
+  if (const Tensor twin = editable_twin(old); twin && replacement->producer().op != old->producer().op) {
+    unsupported("{}: {} is part of a loop's frame, and its readers must read it directly; edit {} instead", context,
+                old->producer().describe(), quote(twin.name()));
+  }
   return context;
 }
 

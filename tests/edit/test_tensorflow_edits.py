@@ -85,6 +85,35 @@ def test_edits_in_and_around_a_frame(frames, source, load, unchanged):
             graph.override_gradient("while/Merge", "stop")
 
 
+@pytest.mark.parametrize(
+    ("tensor", "twin", "expected"),
+    [
+        ("while/Enter_1:0", "x:0", 4 * 5**3),
+        ("while/NextIteration_1:0", "while/step:0", 2 * 6**3),
+        ("while/Switch_1:0", "while/Exit_1:0", 2 * 54),
+    ],
+)
+def test_nothing_is_put_between_the_parts_of_a_frame(frames, source, load, unchanged, tensor, twin, expected):
+    graph = load(power_loop(source))
+    with unchanged(graph), pytest.raises(rg.UnsupportedError, match=f"{tensor[:-2]}.*loop's frame.*edit '{twin}'"):
+        graph.insert(tensor, lambda t: t * 2)
+    graph.insert(twin, lambda t: t * 2)
+    assert graph.run("y", {"x": 2}) == expected
+
+
+def test_an_insertion_in_a_frame_is_refused_or_runs(frames, source, load):
+    model = power_loop(source)
+    refused = set()
+    for name in [t.name for op in source.get_operations() for t in op.outputs]:
+        graph = load(model)
+        try:
+            graph.insert(name, rg.ops.identity)
+        except rg.UnsupportedError:
+            refused.add(graph[name].node.op)
+        assert graph.run("y", {"x": 2}) == 54, name
+    assert refused == {"Enter", "NextIteration", "Switch", "LoopCond"}
+
+
 def test_a_frame_is_copied_whole_and_runs_inside_a_body(frames, source, load):
     model = load(power_loop(source))
     twin = model.copy_with("y", {"factor": model["x"] * 2})
