@@ -115,6 +115,23 @@ def test_selecting(g):
     assert names(gde.get_walks_union_ops([g["left/out"]], [g["late"]])) == ["left/out", "total", "d", "late"]
 
 
+def test_walks_and_colocations_follow_each_edit(g):
+    controls = gde.ControlOutputs(g)
+    g["late"].set_control_inputs([g["right/sum"]])
+    g["total"].colocation_groups = ("right/sum",)
+    g.rename_node("right/sum", "moved")
+    assert g["total"].colocation_groups == ("moved",)
+    assert controls.get_all() == {g["moved"]: [g["late"]]}
+    assert names(gde.get_forward_walk_ops(g["c"], False, control_outputs=controls))[-1] == "late"
+    assert "late" not in names(gde.get_forward_walk_ops(g["a"], control_outputs=controls))
+
+    g["right/out"].replace_input(0, g["a:0"])
+    g.remove_node_by_name("moved")
+    assert (g["late"].control_inputs, controls.get_all()) == ((), {})
+    assert names(gde.get_backward_walk_ops(g["right/out"])) == ["a", "right/factor", "right/out"]
+    assert run(g, "total:0") == 9
+
+
 def test_matching(g):
     assert gde.OpMatcher("total").input_ops("left", gde.OpMatcher(gde.op_type("Mul")).input_ops("right", None))(
         g["total"]

@@ -1,7 +1,7 @@
 """Graph, and the ways to it from TensorFlow and back.
 
 An editor's graph may be incomplete between two calls, which one of regraft's never is. So it holds TensorFlow's own
-messages, and hands them to regraft for each walk and rewrite.
+messages, and hands them to regraft for each rewrite.
 """
 
 import itertools
@@ -24,8 +24,6 @@ from regraft.compat.graph_def_editor.node import Node, Tensor, Variable, import_
 
 _VARIABLE_COLLECTIONS = {*tf.compat.v1.GraphKeys._VARIABLE_COLLECTIONS, tf.compat.v1.GraphKeys.GLOBAL_STEP}
 _CONTEXTS = (tf.compat.v1.GraphKeys.WHILE_CONTEXT, tf.compat.v1.GraphKeys.COND_CONTEXT)
-# Only these may close a cycle.
-_LOOP_OPS = ("Merge", "RefMerge", "NextIteration", "RefNextIteration")
 
 
 @dataclass
@@ -54,12 +52,13 @@ class Graph:
         self._version = 0
         self._ids = itertools.count()
         self._nodes: dict[str, Node] = {}
+        #: The nodes that have ever named another in their `_class` attribute.
+        self._colocated: set[Node] = set()
         self._variables: dict[str, Variable] = {}
         self._collections: dict[str, dict[Any, None]] = {}
         self._saver_info = saver_info
         self._bodies: dict[str, Graph] = {}
         self._function: Function | None = None
-        self._skeleton_cache: tuple[int, rg.Graph] | None = None
 
         source = g if isinstance(g, tf.Graph) else None
         if source is not None:
@@ -203,8 +202,9 @@ class Graph:
         if check_for_refs and (readers := [reader for output in outputs for reader in output.consumers()]):
             raise rg.InvalidError(f"cannot remove {node}, since {readers[0]} reads it")
         node.set_inputs(())
-        for other in self._nodes.values():
-            other._control_inputs = tuple(before for before in other._control_inputs if before is not node)
+        node.set_control_inputs(())
+        for user in list(node._control_users):
+            user.set_control_inputs(before for before in user.control_inputs if before is not node)
         variable = self._variables.pop(f"{name}:0", None)
         for member in [node, *outputs, *([variable] if variable else [])]:
             member.remove_from_collections()
@@ -221,7 +221,7 @@ class Graph:
         def renamed(name: str) -> str:
             return new_name + name[len(old_name) :] if name.partition(":")[0] == old_name else name
 
-        for other in self._nodes.values():
+        for other in self._colocated:
             if old_name in other.colocation_groups:
                 other.colocation_groups = tuple(map(renamed, other.colocation_groups))
         for signature in self.signatures.values():
@@ -236,7 +236,7 @@ class Graph:
 
     def infer_shapes_and_dtypes(self, starting_nodes: Iterable[Node] | None = None) -> None:
         imported = import_nodes(self.to_graph_def(add_shapes=False))
-        for node in self.nodes if starting_nodes is None else self._walk(rg.forward_walk, starting_nodes):
+        for node in self.nodes if starting_nodes is None else self._walk(starting_nodes, forwards=True):
             node._take_outputs(imported.get_operation_by_name(node.name))
 
     # Traversing.
@@ -275,7 +275,7 @@ class Graph:
         exits = enters
         for op_type in ("Merge", "Switch", "Exit"):
             exits = [after for node in exits for after in node.output(0).consumers() if after.op_type.endswith(op_type)]
-        return tuple(self._walk(rg.forward_walk, enters, stop_at=exits, inclusive=False, control_edges=True))
+        return tuple(self._walk(enters, forwards=True, stop_at=exits, inclusive=False, control_edges=True))
 
     def node_to_frame_names(self, n: Node) -> tuple[str, ...]:
         """From the outermost frame inwards."""
@@ -340,38 +340,34 @@ class Graph:
     def __repr__(self) -> str:
         return f"<gde.Graph {self.name!r} of {len(self._nodes)} nodes>"
 
-    # The work that regraft does.
-
     def _walk(
         self,
-        walk: Callable[..., list[rg.Node]],
         seeds: Iterable[Node],
+        forwards: bool,
         within: Iterable[Node] | None = None,
         stop_at: Iterable[Node | Tensor] = (),
-        **options: bool,
+        inclusive: bool = True,
+        control_edges: bool = False,
     ) -> list[Node]:
-        def look_up(members: Iterable[Node | Tensor]) -> list[Any]:
-            listed = list(members)
-            self._check_members(listed, (Node, Tensor))
-            skeleton = self._skeleton()
-            return [skeleton.node(each.name) if isinstance(each, Node) else skeleton[each.name] for each in listed]
-
-        found = walk(look_up(seeds), None if within is None else look_up(within), look_up(stop_at), **options)
-        return [self._nodes[node.name] for node in found]
-
-    def _skeleton(self) -> rg.Graph:
-        """The edges alone, without the weights, and whatever state the attributes are in."""
-        if self._skeleton_cache is None or self._skeleton_cache[0] != self.version:
-            bare = tf.compat.v1.GraphDef()
-            for node in self.nodes:
-                op = node.op_type if node.op_type in _LOOP_OPS else "Opaque"
-                shapes = (
-                    bare.node.add(name=node.name, op=op, input=node._input_names()).attr["_output_shapes"].list.shape
-                )
-                for _ in node._outputs or ():
-                    shapes.add(unknown_rank=True)
-            self._skeleton_cache = (self.version, rg.load(bare))
-        return self._skeleton_cache[1]
+        """On the editor's own edges, since scripts walk between edits, and a copy would cost the whole graph each."""
+        first, stops, allowed = list(seeds), list(stop_at), None if within is None else list(within)
+        self._check_members([*first, *stops, *(allowed or ())], (Node, Tensor))
+        barriers, is_allowed = set(stops), None if allowed is None else set(allowed).__contains__
+        found: set[Node] = set()
+        pending = list(first)
+        while pending:
+            node = pending.pop()
+            if node in found or (is_allowed and not is_allowed(node)):
+                continue
+            found.add(node)
+            if node in barriers:
+                continue
+            for tensor in (node._outputs or ()) if forwards else node.inputs:
+                if tensor not in barriers:
+                    pending += tensor._consumers if forwards else [tensor.node]
+            if control_edges:
+                pending += node._control_users if forwards else node.control_inputs
+        return sorted(found if inclusive else found.difference(first), key=lambda node: node.id_in_graph)
 
     def _rewrite(self, edit: Callable[[rg.Graph], object]) -> None:
         """Makes one of regraft's edits. Nodes that keep their names stay the same objects."""

@@ -79,6 +79,7 @@ class Node(_Member):
         self.id_in_graph = id_in_graph
         self._inputs: tuple[Tensor, ...] = ()
         self._control_inputs: tuple[Node, ...] = ()
+        self._control_users: set[Node] = set()
         self._outputs: tuple[Tensor, ...] | None = None
         self._adopt(node_def)
 
@@ -132,6 +133,10 @@ class Node(_Member):
         nodes = tuple(new_control_inputs)
         self.graph._check_members(nodes, Node)
         self.graph._note_edit()
+        for before in self._control_inputs:
+            before._control_users.discard(self)
+        for before in nodes:
+            before._control_users.add(self)
         self._control_inputs = nodes
 
     @property
@@ -220,6 +225,8 @@ class Node(_Member):
         self._def.CopyFrom(node_def)
         self._def.ClearField("input")
         self._def.attr.pop("_output_shapes", None)
+        if self.has_attr("_class"):
+            self.graph._colocated.add(self)
 
     def _take_outputs(self, operation: Any) -> None:
         self.set_outputs_from_pairs((output.dtype, output.shape) for output in operation.outputs)
@@ -236,6 +243,8 @@ class Node(_Member):
         encoded = to_attr_value(value)
         self.graph._note_edit()
         self._def.attr[key].CopyFrom(encoded)
+        if key == "_class":
+            self.graph._colocated.add(self)
 
 
 class Variable(_Member):

@@ -178,10 +178,10 @@ def get_forward_walk_ops(
         return []
     within = _within(seeds[0].graph, within_ops, within_ops_fn)
     return seeds[0].graph._walk(
-        rg.forward_walk,
         seeds,
-        None if within is None else within + seeds,
-        make_list_of_t(stop_at_ts),
+        forwards=True,
+        within=None if within is None else within + seeds,
+        stop_at=make_list_of_t(stop_at_ts),
         inclusive=bool(inclusive),
         control_edges=check_cios(False, control_outputs)[1] is not None,
     )
@@ -200,10 +200,10 @@ def get_backward_walk_ops(
     if not seeds:
         return []
     return seeds[0].graph._walk(
-        rg.backward_walk,
         seeds,
-        _within(seeds[0].graph, within_ops, within_ops_fn),
-        make_list_of_t(stop_at_ts),
+        forwards=False,
+        within=_within(seeds[0].graph, within_ops, within_ops_fn),
+        stop_at=make_list_of_t(stop_at_ts),
         inclusive=bool(inclusive),
         control_edges=bool(control_inputs),
     )

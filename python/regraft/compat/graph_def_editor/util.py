@@ -30,26 +30,19 @@ T = TypeVar("T")
 
 
 class ControlOutputs:
-    """The nodes that wait for each node."""
+    """The nodes that wait for each node. It is never out of date."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._version = -1
-        self._users: dict[Node, list[Node]] = {}
 
     def update(self) -> "ControlOutputs":
-        if self._version != self.graph.version:
-            self._version, self._users = self.graph.version, {}
-            for node in self.graph.nodes:
-                for before in node.control_inputs:
-                    self._users.setdefault(before, []).append(node)
         return self
 
     def get_all(self) -> dict[Node, list[Node]]:
-        return self.update()._users
+        return {node: self.get(node) for node in self.graph.nodes if node._control_users}
 
     def get(self, op: Node) -> list[Node]:
-        return self.get_all().get(op, [])
+        return sorted(op._control_users, key=lambda node: node.id_in_graph)
 
 
 class ListView(Sequence[T]):
