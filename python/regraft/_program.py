@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress, count
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -19,9 +20,15 @@ Precision: TypeAlias = Literal["float32", "bfloat16"]
 Value: TypeAlias = NDArray[Any] | DeviceArray
 
 
+@cache
+def name_of(dtype: Any) -> str:
+    """NumPy takes microseconds to spell a dtype, which a bridge would pay for each weight in each call."""
+    return str(dtype)
+
+
 def is_float(tensor: Tensor) -> bool:
     """Or complex: whether it can have a gradient."""
-    return str(tensor.dtype) in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+    return name_of(tensor.dtype) in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
 class Moving:

@@ -11,7 +11,7 @@ from tensorflow.python.eager import record
 
 from regraft._bridge import Bridge
 from regraft._core import Graph, Tensor
-from regraft._program import Flags, Precision, Program, Tape, Value, is_float
+from regraft._program import Flags, Precision, Program, Tape, Value, is_float, name_of
 from regraft._tf import operation_name, static_shape
 from regraft._typing import Keys
 
@@ -33,10 +33,9 @@ class Function(tf.Module):  # type: ignore[misc]
 
     def __call__(self, /, *args: Any, training: bool = False, **kwargs: Any) -> Any:
         program = self._bridge.program(bool(training))
-        values = [*self._bridge.arguments(args, kwargs), *self._variables]
-        tensors = [
-            tf.convert_to_tensor(value, dtype_hint=_dtype_of(like)) for value, like in zip(values, program.inputs)
-        ]
+        values = zip(self._bridge.arguments(args, kwargs), program.inputs)
+        tensors = [tf.convert_to_tensor(value, dtype_hint=_dtype_of(like)) for value, like in values]
+        tensors += [variable.value() for variable in self._variables]
         others = self._variables[len(self.weights) :]
         wanted = [x.dtype.real_dtype.is_floating and i < len(tensors) - len(others) for i, x in enumerate(tensors)]
         seed = tf.random.uniform((), maxval=2**62, dtype=tf.int64)
@@ -76,7 +75,7 @@ def _make_variables(tensors: Mapping[str, Tensor], trainable: bool) -> list[Any]
 
 
 def _dtype_of(tensor: Tensor) -> Any:
-    return tf.as_dtype(str(tensor.dtype))
+    return tf.as_dtype(name_of(tensor.dtype))
 
 
 #: Computes a program's results, from the arrays and the seed.
@@ -118,7 +117,7 @@ def _call(
             flags = wanted + (True,) * len(grads)
             results = _call(backward, seed, [*arguments, *grads], flags, (), from_tape) if backward else []
             found = dict(zip(positions, results))
-            return [tf.cast(found[i], x.dtype) if i in found else None for i, x in enumerate(arguments)]
+            return [_cast(found[i], x.dtype) if i in found else None for i, x in enumerate(arguments)]
 
         specs = [tf.TensorSpec(static_shape(output), _dtype_of(output)) for output in program.outputs]
         specs += [tf.TensorSpec(variable.shape, variable.dtype) for variable in moving]
@@ -135,7 +134,7 @@ def _run_key(arrays: Sequence[NDArray[Any]], seed: int) -> tuple[Any, ...]:
 def _run(compute: _Compute, seed: Any, tensors: Sequence[Any], specs: list[Any]) -> list[Any]:
     def eagerly(seed: Any, *tensors: Any) -> list[Any]:
         arrays = compute([_to_array(tensor) for tensor in tensors], int(seed))
-        return [tf.cast(_to_tensor(np.asarray(array)), spec.dtype) for array, spec in zip(arrays, specs)]
+        return [_cast(_to_tensor(np.asarray(array)), spec.dtype) for array, spec in zip(arrays, specs)]
 
     if tf.executing_eagerly():
         return eagerly(seed, *tensors)
@@ -146,10 +145,15 @@ def _run(compute: _Compute, seed: Any, tensors: Sequence[Any], specs: list[Any])
 
 
 def _to_array(tensor: Any) -> NDArray[Any]:
-    with tf.device("CPU:0"):
-        # NumPy has no bfloat16.
-        on_host = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tf.identity(tensor)
-    return np.from_dlpack(on_host)
+    # NumPy has no bfloat16.
+    wide = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+    # This views a tensor that lies on the host, and copies any other.
+    return np.asarray(wide)
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    """`tf.cast` takes several microseconds to find that it has nothing to do, and a call has one for each weight."""
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 
 def _to_tensor(array: NDArray[Any]) -> Any:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from regraft._bridge import Bridge
 from regraft._core import DeviceArray, Graph, Tensor, _dlpack_device, device_view, find_device
 from regraft._errors import InvalidError, UnsupportedError
-from regraft._program import Flags, Precision, Program, Seed, Tape, Value
+from regraft._program import Flags, Precision, Program, Seed, Tape, Value, name_of
 from regraft._typing import Keys
 
 __all__ = ["Module"]
@@ -259,4 +259,4 @@ def _share(value: Value, place: torch.device) -> torch.Tensor:
 
 
 def _to_tensor(value: Value, like: Tensor, place: torch.device) -> torch.Tensor:
-    return _share(value, place).to(place, torch.bfloat16 if str(like.dtype) == "bfloat16" else None)
+    return _share(value, place).to(place, torch.bfloat16 if name_of(like.dtype) == "bfloat16" else None)
