@@ -229,6 +229,7 @@ Csv decode_csv(std::string_view bytes, const CsvOptions& options) {
   const char decimal_mark = decimal_mark_of(records);
   std::set<size_t> gaps;
   std::vector<double> reals;
+  reals.reserve(element_count(shape));
   std::vector<int64_t> integers;
   for (const Record& row : rows) {
     for (size_t column = 0; column < width; ++column) {
@@ -245,6 +246,7 @@ Csv decode_csv(std::string_view bytes, const CsvOptions& options) {
       if (const auto words = csv.words.find(column); words != csv.words.end())
         value = static_cast<double>(std::ranges::lower_bound(words->second, cell, std::less()) - words->second.begin());
       const double real = reals.emplace_back(value.value_or(0));
+      if (integers.size() + 1 < reals.size()) continue;  // A fraction came before.
       if (const std::optional<int64_t> exact = parse_integer(cell)) {
         integers.push_back(*exact);
       } else if (real == std::trunc(real) && std::abs(real) < 0x1p63) {

@@ -7,9 +7,11 @@
 #include <array>
 #include <climits>
 #include <cmath>
+#include <limits>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include "base/limits.h"
 #include "io/file.h"
 #include "regraft/message.h"
@@ -68,6 +70,33 @@ Orientation orientation_of(std::string_view image) {
   return {.transposed = tag >= 5 && tag <= 8,
           .rows_reversed = tag == 3 || tag == 4 || tag == 6 || tag == 7,
           .columns_reversed = tag == 2 || tag == 3 || tag == 7 || tag == 8};
+}
+
+/// Frees the decoder's `pixels`, which are [height, width, channels].
+template <class Level>
+Array upright(Level* pixels, const Shape& stored, Orientation turn) {
+  const std::unique_ptr<Level, void (*)(void*)> levels(pixels, stbi_image_free);
+  if (!levels) fail(Error::Kind::file, "the image is damaged, or is a kind of PNG or JPEG that is not supported");
+  const int64_t channels = stored[2];
+  const Level* corner = levels.get();
+  int64_t down = stored[1] * channels;
+  int64_t across = channels;
+  if (turn.rows_reversed) corner += (stored[0] - 1) * std::exchange(down, -down);
+  if (turn.columns_reversed) corner += (stored[1] - 1) * std::exchange(across, -across);
+  if (turn.transposed) std::swap(down, across);
+
+  std::vector<float> shares(std::numeric_limits<Level>::max() + 1);
+  for (size_t i = 0; i < shares.size(); ++i) shares[i] = static_cast<float>(i) / std::numeric_limits<Level>::max();
+  const Shape shape = turn.transposed ? Shape{stored[1], stored[0], channels} : stored;
+  Array image = Array::empty(DType::float32, shape);
+  float* next = image.mutable_values<float>().data();
+  for (int64_t y = 0; y < shape[0]; ++y) {
+    for (int64_t x = 0; x < shape[1]; ++x) {
+      const Level* pixel = corner + y * down + x * across;
+      next = std::transform(pixel, pixel + channels, next, [&](Level level) { return shares[level]; });
+    }
+  }
+  return image;
 }
 
 using Colour = std::array<float, 3>;
@@ -164,26 +193,12 @@ Array decode_image(std::string_view bytes, int channels) {
   if (stbi_info_from_memory(data, size, &width, &height, &stored_channels)) {
     check_memory(element_count({height, width, std::max(channels, stored_channels)}) * sizeof(float));
   }
-  const std::unique_ptr<uint16_t, void (*)(void*)> pixels(
-      stbi_load_16_from_memory(data, size, &width, &height, &stored_channels, channels), stbi_image_free);
-  if (!pixels) fail(Error::Kind::file, "the image is damaged, or is a kind of PNG or JPEG that is not supported");
-  if (channels == 0) channels = stored_channels;
-
   const Orientation turn = orientation_of(bytes);
-  const Shape shape = turn.transposed ? Shape{width, height, channels} : Shape{height, width, channels};
-  Array image = Array::empty(DType::float32, shape);
-  float* next = image.mutable_values<float>().data();
-  for (int64_t y = 0; y < shape[0]; ++y) {
-    for (int64_t x = 0; x < shape[1]; ++x) {
-      auto [row, column] = turn.transposed ? std::pair(x, y) : std::pair(y, x);
-      if (turn.rows_reversed) row = height - 1 - row;
-      if (turn.columns_reversed) column = width - 1 - column;
-      const uint16_t* pixel = pixels.get() + (row * width + column) * channels;
-      next = std::transform(pixel, pixel + channels, next,
-                            [](uint16_t level) { return static_cast<float>(level) / UINT16_MAX; });
-    }
-  }
-  return image;
+  const auto decode = [&](auto load) {
+    auto* pixels = load(data, size, &width, &height, &stored_channels, channels);
+    return upright(pixels, {height, width, channels > 0 ? channels : stored_channels}, turn);
+  };
+  return stbi_is_16_bit_from_memory(data, size) ? decode(stbi_load_16_from_memory) : decode(stbi_load_from_memory);
 }
 
 std::optional<Layout> layout_of(const Dims& dims, Layout chosen) {

@@ -4,9 +4,10 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
-#include <cstring>
 #include <memory>
+#include <numeric>
 #include <utility>
+#include "array/arrangement.h"
 #include "base/limits.h"
 #include "io/checksum.h"
 #include "io/file.h"
@@ -73,22 +74,14 @@ DType parse_type_code(std::string_view descr) {
        descr.starts_with('[') ? "a structured array" : "NumPy's dtype " + quote(code));
 }
 
-/// Copies elements that are stored with the first axis varying fastest.
-void copy_from_fortran_order(const char* from, Array& array) {
-  const Shape& shape = array.shape();
-  const size_t width = size_of(array.dtype());
-  auto* to = static_cast<char*>(array.mutable_data());
-  for (int64_t source = 0; source < array.size(); ++source) {
-    int64_t target = 0;
-    int64_t rest = source;
-    for (const int64_t size : shape) {
-      target = target * size + rest % size;
-      rest /= size;
-    }
-    std::memcpy(to + target * width, from + source * width, width);
-  }
+/// For elements that are stored with the first axis varying fastest.
+Array from_fortran_order(const Array& stored) {
+  Shape axes(stored.rank());
+  std::iota(axes.rbegin(), axes.rend(), 0);
+  return transposed(stored.reshaped({stored.shape().rbegin(), stored.shape().rend()}), axes);
 }
 
+constexpr uint64_t kLongestHeader = 1 << 20;
 constexpr std::string_view kSuffix = ".npy";
 
 struct Release {
@@ -116,24 +109,43 @@ Owned<zip_t> open_archive(zip_source_t* source, int flags) {
   return archive;
 }
 
-/// Reads to the end, where the checksum is verified, but no further than the size that the archive states.
-std::string read_member(zip_t* archive, zip_int64_t index) {
-  const Owned<zip_file_t> member(zip_fopen_index(archive, index, 0));
-  zip_stat_t stated;
-  if (!member || zip_stat_index(archive, index, 0, &stated) != 0) {
-    fail(Error::Kind::file, "cannot unpack it: {}", zip_strerror(archive));
+/// An archive's member, which is read in order.
+class Member {
+ public:
+  Member(zip_t* archive, zip_int64_t index) : file_(zip_fopen_index(archive, index, 0)) {
+    zip_stat_t stated;
+    if (!file_ || zip_stat_index(archive, index, 0, &stated) != 0)
+      fail(Error::Kind::file, "cannot unpack it: {}", zip_strerror(archive));
+    check_memory(stated.size);
+    left_ = stated.size;
   }
-  check_memory(stated.size);
-  std::string contents;
-  contents.reserve(stated.size);
-  char block[1 << 16];
-  while (const zip_int64_t count = zip_fread(member.get(), block, sizeof block)) {
-    if (count < 0) fail(Error::Kind::file, "cannot unpack it: {}", zip_file_strerror(member.get()));
-    contents.append(block, count);
-    if (contents.size() > stated.size) fail(Error::Kind::file, "it is larger than the archive says");
+
+  uint64_t left() const { return left_; }
+
+  /// The checksum is verified with the last byte.
+  void read(char* destination, uint64_t length) {
+    for (const char* end = destination + length; destination < end;) {
+      // In blocks, so that the checksum finds them in the cache.
+      const zip_int64_t count = read_some(destination, std::min<uint64_t>(end - destination, 1 << 18));
+      if (count == 0) fail(Error::Kind::file, "it is smaller than the archive says");
+      destination += count;
+    }
+    left_ -= length;
+    char beyond = 0;
+    if (length > 0 && left_ == 0 && read_some(&beyond, 1) > 0)
+      fail(Error::Kind::file, "it is larger than the archive says");
   }
-  return contents;
-}
+
+ private:
+  zip_int64_t read_some(char* destination, uint64_t most) {
+    const zip_int64_t count = zip_fread(file_.get(), destination, most);
+    if (count < 0) fail(Error::Kind::file, "cannot unpack it: {}", zip_file_strerror(file_.get()));
+    return count;
+  }
+
+  Owned<zip_file_t> file_;
+  uint64_t left_ = 0;
+};
 
 /// `contents` must live until the archive is closed.
 void add_member(zip_t* archive, const std::string& name, const Npy& contents) {
@@ -171,6 +183,7 @@ NpyHeader parse_header(std::string_view bytes, uint64_t file_size) {
 
 /// For an array that holds the file's own bytes.
 Array to_native(Array array, const NpyHeader& header) {
+  if (header.is_fortran_order) array = from_fortran_order(array);
   auto* data = static_cast<char*>(array.mutable_data());
   if (header.is_big_endian) {
     const size_t part = size_of(real_dtype(header.dtype));
@@ -182,6 +195,18 @@ Array to_native(Array array, const NpyHeader& header) {
   return array;
 }
 
+/// Unpacks the elements straight into the array.
+Array read_array(Member member) {
+  const uint64_t size = member.left();
+  std::string head(std::min(size, kLongestHeader), '\0');
+  member.read(head.data(), head.size());
+  const NpyHeader header = parse_header(head, size);
+  Array array = Array::empty(header.dtype, header.shape);
+  auto* data = static_cast<char*>(array.mutable_data());
+  member.read(data + head.copy(data, array.bytes(), header.offset), member.left());
+  return to_native(std::move(array), header);
+}
+
 }  // namespace
 
 bool is_npy(std::string_view bytes) { return bytes.starts_with(kMagic); }
@@ -190,11 +215,7 @@ Array decode_npy(std::string_view bytes) {
   const NpyHeader header = parse_header(bytes, bytes.size());
   bytes.remove_prefix(header.offset);
   Array array = Array::empty(header.dtype, header.shape);
-  if (header.is_fortran_order) {
-    copy_from_fortran_order(bytes.data(), array);
-  } else {
-    bytes.copy(static_cast<char*>(array.mutable_data()), bytes.size());
-  }
+  bytes.copy(static_cast<char*>(array.mutable_data()), bytes.size());
   return to_native(std::move(array), header);
 }
 
@@ -206,7 +227,8 @@ std::shared_ptr<const NpyFile> NpyFile::open_if_large(const std::string& path) {
   return file->header_.is_fortran_order ? nullptr : file;
 }
 
-NpyFile::NpyFile(const std::string& path) : file_(path), header_(parse_header(file_.read(0, 1 << 20), file_.size())) {}
+NpyFile::NpyFile(const std::string& path)
+    : file_(path), header_(parse_header(file_.read(0, kLongestHeader), file_.size())) {}
 
 Array NpyFile::empty_rows(int64_t count) const {
   Shape sizes = shape();
@@ -256,7 +278,7 @@ NamedArrays decode_npz(std::string_view bytes, std::vector<std::pair<std::string
     if (!name.ends_with(kSuffix) || name.starts_with("__MACOSX/")) continue;
     name.resize(name.size() - kSuffix.size());
     try {
-      arrays.emplace_back(name, decode_npy(read_member(archive.get(), index)));
+      arrays.emplace_back(name, read_array(Member(archive.get(), index)));
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::dtype || !faults) throw error.within("array " + quote(name));
       faults->emplace_back(name, error.within("array " + quote(name)));

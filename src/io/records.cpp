@@ -25,8 +25,10 @@ std::string normalized(std::string_view utf8, const icu::Normalizer2* (*form)(UE
 }
 
 std::string_view trimmed(std::string_view cell) {
-  cell.remove_prefix(std::min(cell.find_first_not_of(" \t"), cell.size()));
-  return cell.substr(0, cell.find_last_not_of(" \t") + 1);
+  const auto is_blank = [](char character) { return character == ' ' || character == '\t'; };
+  while (!cell.empty() && is_blank(cell.front())) cell.remove_prefix(1);
+  while (!cell.empty() && is_blank(cell.back())) cell.remove_suffix(1);
+  return cell;
 }
 
 class Tokenizer {
@@ -43,7 +45,9 @@ class Tokenizer {
   Records read(std::string_view rest, size_t limit = SIZE_MAX) && {
     records_.text.reserve(rest.size());
     for (; !rest.empty() && records_.rows.size() < limit; ++line_) {
-      size_t length = std::min(rest.find_first_of("\r\n"), rest.size() - 1) + 1;
+      // `find_first_of` would call memchr for each character.
+      const auto ends_line = [](char character) { return character == '\n' || character == '\r'; };
+      size_t length = std::find_if(rest.begin(), rest.end() - 1, ends_line) - rest.begin() + 1;
       if (rest.substr(length - 1).starts_with("\r\n")) ++length;
       if (row_.fields == 0 && parser_.entry_pos == 0) row_.line = line_;
       if (csv_parse(&parser_, rest.data(), length, add_cell, end_row, this) != length) throw std::bad_alloc();

@@ -163,6 +163,36 @@ def test_writing_pictures(pixels):
         rg.data.read_image("a.png", mean=[1, 2])
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_of_large_arrays(rng, tmp_path, save):
+    block = rng.normal(size=(70, 60, 50))
+    arrays = {"plain": block, "fortran": np.asfortranarray(block), "swapped": block.astype(">f8"), "none": block[:0]}
+    path = tmp_path / "large.npz"
+    save(path, **arrays)
+    found = rg.data.read_arrays(path)
+    for name, array in arrays.items():
+        assert_array_equal(found[name], array)
+
+    content = bytearray(path.read_bytes())
+    content[len(content) // 4] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(rg.FileError, match="array 'plain'"):
+        rg.data.read_arrays(path)
+
+
+def test_feeds_are_rounded_to_float16_as_numpy_rounds():
+    graph = rg.Graph()
+    half, single = graph.input("half", (None,), "float16"), graph.input("single", (None,))
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert_array_equal(graph.run(single, {single: every}), every.astype(np.float32))
+
+    levels = np.append(np.unique(every[np.isfinite(every)]).astype(np.float64), 2.0**16)
+    ties = (levels[1:] + levels[:-1]) / 2
+    values = np.concatenate([every, ties, np.nextafter(ties, 0), ties * (1 + 2**-52), [1e308, -5e-324, -np.inf]])
+    with np.errstate(over="ignore"):
+        assert_array_equal(graph.run(half, {half: values}), values.astype(np.float16))
+
+
 def test_complex_arrays(rng):
     z = rng.normal(size=(3, 2)) + 1j * rng.normal(size=(3, 2))
     np.savez("a.npz", narrow=z.astype(">c8"), wide=z)
