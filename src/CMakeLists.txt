@@ -40,6 +40,11 @@ regraft_layer(edit ${RE2_LIBRARY})
 target_include_directories(regraft_edit SYSTEM PRIVATE ${RE2_INCLUDE_DIR})
 regraft_layer(runtime)
 
+# These loop over every element of a model's weights or feeds. The precompiled header is for -O1 only.
+set_source_files_properties(
+  array/arrangement.cpp array/convert.cpp array/narrow_dtypes.cpp quantize/levels.cpp verify/compare.cpp
+  PROPERTIES COMPILE_OPTIONS "$<IF:$<BOOL:${REGRAFT_SANITIZE}>,-O1,-O3>;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+
 find_package(OpenMP REQUIRED)
 find_package(dnnl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)

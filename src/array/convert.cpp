@@ -46,6 +46,10 @@ void convert_chunk(const void* from, DType from_dtype, void* to, DType to_dtype,
     return store(whole, to, to_dtype, count);
   }
   dispatch_number(from_dtype, [&]<class T>(T) {
+    if (to_dtype == DType::float32) {
+      std::copy_n(static_cast<const T*>(from), count, static_cast<float*>(to));
+      return;
+    }
     using Integer = std::conditional_t<std::is_same_v<T, uint64_t>, uint64_t, int64_t>;
     std::conditional_t<std::is_floating_point_v<T>, double, Integer> wide[kChunk];
     std::copy_n(static_cast<const T*>(from), count, wide);

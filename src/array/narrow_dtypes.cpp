@@ -1,6 +1,7 @@
 #include "array/narrow_dtypes.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "regraft/message.h"
@@ -17,6 +18,10 @@ enum class Specials : uint8_t {
   negative_zero_is_nan,
   none,
 };
+
+// These two stand for ldexp and ilogb, which are calls, and would take most of the time.
+double power_of_two(int exponent) { return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52U); }
+int exponent_of(double value) { return static_cast<int>(std::bit_cast<uint64_t>(std::abs(value)) >> 52U) - 1023; }
 
 /// A sign, an exponent and a fraction.
 struct SmallFloat {
@@ -41,17 +46,17 @@ struct SmallFloat {
     if (magnitude <= largest()) {
       const int exponent = std::max(magnitude >> fraction_bits, 1);
       // What is left of the exponent field is the hidden bit.
-      value = std::ldexp(magnitude - ((exponent - 1) << fraction_bits), exponent - bias - fraction_bits);
+      value = (magnitude - ((exponent - 1) << fraction_bits)) * power_of_two(exponent - bias - fraction_bits);
     }
-    return negative ? -value : value;
+    return std::copysign(value, negative ? -1.0 : 1.0);
   }
 
   int encode(double value) const {
     const int sign = std::signbit(value) ? sign_bit() : 0;
     int magnitude = largest() + 1;
     if (std::isfinite(value)) {
-      const int exponent = std::max(value == 0 ? 1 - bias : std::ilogb(value), 1 - bias);
-      const auto scaled = static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
+      const int exponent = std::max(exponent_of(value), 1 - bias);
+      const auto scaled = static_cast<int>(std::rint(std::abs(value) * power_of_two(fraction_bits - exponent)));
       // The hidden bit of `scaled` carries into the exponent field.
       magnitude = std::min(((exponent + bias - 1) << fraction_bits) + scaled, magnitude);
     }

@@ -19,30 +19,37 @@ constexpr float kLeastScale = 1e-18f;
 
 constexpr float kTopNibble = 15;
 
+/// As `rint` below 2^22, but without a branch.
+float nearest_integer(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
 float nibble_of(float weight, Grid grid) {
-  return std::clamp(std::rint(weight / grid.scale) + static_cast<float>(grid.zero_point), 0.0f, kTopNibble);
+  return std::clamp(nearest_integer(weight / grid.scale) + static_cast<float>(grid.zero_point), 0.0f, kTopNibble);
 }
 
 /// Of those that about span the block and zero, the one with the least squared error.
 Grid best_block_grid(std::span<const float> block) {
   const float low = std::min(std::ranges::min(block), 0.0f);
   const float span = std::max(std::ranges::max(block), 0.0f) - low;
-  Grid best{1, 0};
-  if (span < kLeastScale) return best;
+  if (span < kLeastScale) return {1, 0};
   const float zero_level = std::min(-low / span * kTopNibble, kTopNibble);
-  float least_error = std::numeric_limits<float>::infinity();
-  for (const float zero_point : {std::floor(zero_level), std::ceil(zero_level)}) {
-    for (const float share : {1.03f, 1.0f, 0.97f, 0.94f, 0.91f, 0.88f}) {
-      const Grid grid{span * share / kTopNibble, static_cast<uint8_t>(zero_point)};
-      float error = 0;
-      for (const float weight : block) {
-        const float difference = (nibble_of(weight, grid) - zero_point) * grid.scale - weight;
-        error += difference * difference;
-      }
-      if (error < least_error) std::tie(best, least_error) = std::pair(grid, error);
+  // All grids are tried side by side, in a loop that the compiler vectorises.
+  constexpr std::array kShares{1.03f, 1.0f, 0.97f, 0.94f, 0.91f, 0.88f};
+  constexpr size_t kGrids = 2 * kShares.size();
+  std::array<float, kGrids> scales, lowest, highest, errors{};
+  for (size_t k = 0; k < kGrids; ++k) {
+    scales[k] = span * kShares[k % kShares.size()] / kTopNibble;
+    lowest[k] = k < kShares.size() ? -std::floor(zero_level) : -std::ceil(zero_level);
+    highest[k] = lowest[k] + kTopNibble;
+  }
+  for (const float weight : block) {
+    for (size_t k = 0; k < kGrids; ++k) {
+      const float level = std::min(std::max(nearest_integer(weight / scales[k]), lowest[k]), highest[k]);
+      const float difference = level * scales[k] - weight;
+      errors[k] += difference * difference;
     }
   }
-  return best;
+  const size_t best = std::ranges::min_element(errors) - errors.begin();
+  return std::isfinite(errors[best]) ? Grid{scales[best], static_cast<uint8_t>(-lowest[best])} : Grid{1, 0};
 }
 
 Grid grid_between(double low, double high) {

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <unordered_map>
 #include "array/arrangement.h"
+#include "array/convert.h"
 
 namespace regraft::verify {
 namespace {
@@ -90,30 +91,49 @@ double distance(double a, double b) {
   return std::isnan(a - b) ? INFINITY : std::abs(a - b);
 }
 
-std::vector<double> distances(const Array& a, const Array& b) {
-  if (is_complex(a.dtype()) || is_complex(b.dtype())) {
-    const auto pairs = [](const Array& z) { return z.cast(DType::complex128).view_as_real(); };
-    std::vector<double> parts = distances(pairs(a), pairs(b));
-    for (int64_t i = 0; i < a.size(); ++i) parts[i] = std::hypot(parts[2 * i], parts[2 * i + 1]);
-    parts.resize(a.size());
+/// A large array is read in pieces of this many elements, which stay in the cache.
+constexpr int64_t kPiece = 2048;
+
+/// The piece of a real array that starts at `first`.
+template <class T>
+std::vector<T> piece_of(const Array& array, int64_t first, int64_t length = kPiece) {
+  std::vector<T> piece(std::min(length, array.size() - first));
+  convert(static_cast<const std::byte*>(array.data()) + first * size_of(array.dtype()), array.dtype(), piece.data(),
+          std::is_integral_v<T> ? DType::int64 : DType::float64, std::ssize(piece));
+  return piece;
+}
+
+/// For a piece. The arrays are both real or both complex.
+std::vector<double> distances(const Array& a, const Array& b, int64_t first, int64_t length = kPiece) {
+  if (is_complex(a.dtype())) {
+    std::vector<double> parts = distances(a.view_as_real(), b.view_as_real(), 2 * first, 2 * length);
+    for (size_t i = 0; i < parts.size() / 2; ++i) parts[i] = std::hypot(parts[2 * i], parts[2 * i + 1]);
+    parts.resize(parts.size() / 2);
     return parts;
   }
-  std::vector<double> result = a.to_doubles();
-  std::ranges::transform(result, b.to_doubles(), result.begin(), distance);
+  std::vector<double> result = piece_of<double>(a, first, length);
+  std::ranges::transform(result, piece_of<double>(b, first, length), result.begin(), distance);
   if (is_integer(a.dtype()) && is_integer(b.dtype())) {
     // Neighbours above 2^53 are the same double.
-    const std::vector<int64_t> left = a.to_integers();
-    const std::vector<int64_t> right = b.to_integers();
+    const std::vector<int64_t> left = piece_of<int64_t>(a, first);
+    const std::vector<int64_t> right = piece_of<int64_t>(b, first);
     for (size_t i = 0; i < result.size(); ++i) result[i] = std::max(result[i], left[i] == right[i] ? 0.0 : 1.0);
   }
   return result;
 }
 
-Comparison measured(Comparison pair, const DiffOptions& options) {
+double largest_finite_magnitude(const Array& array) {
   double magnitude = 0;
-  for (const double element : pair.value.view_as_real().to_doubles()) {
-    if (std::isfinite(element)) magnitude = std::max(magnitude, std::abs(element));
+  for (int64_t first = 0; first < array.size(); first += kPiece) {
+    for (const double element : piece_of<double>(array, first)) {
+      if (std::abs(element) > magnitude && std::isfinite(element)) magnitude = std::abs(element);
+    }
   }
+  return magnitude;
+}
+
+Comparison measured(Comparison pair, const DiffOptions& options) {
+  const double magnitude = largest_finite_magnitude(pair.value.view_as_real());
   const Tolerance first = tolerance_for(pair.value.dtype());
   const Tolerance second = tolerance_for(pair.other_value.dtype());
   pair.tolerance = options.atol.value_or(std::max(first.absolute, second.absolute)) +
@@ -122,10 +142,18 @@ Comparison measured(Comparison pair, const DiffOptions& options) {
   pair.error = pair.value.shape() == pair.other_value.shape() ? 0 : INFINITY;
   if (pair.error > 0 || pair.value.size() == 0) return pair;
 
-  const std::vector<double> errors = distances(pair.value, pair.other_value);
-  const auto largest = std::ranges::max_element(errors);
-  pair.error = *largest;
-  pair.position = position_of(largest - errors.begin(), pair.value.shape());
+  const bool is_mixed = is_complex(pair.value.dtype()) != is_complex(pair.other_value.dtype());
+  const Array a = is_mixed ? pair.value.cast(DType::complex128) : pair.value;
+  const Array b = is_mixed ? pair.other_value.cast(DType::complex128) : pair.other_value;
+  int64_t worst = 0;
+  for (int64_t start = 0; start < a.size(); start += kPiece) {
+    const std::vector<double> errors = distances(a, b, start);
+    if (std::ranges::none_of(errors, [&](double error) { return error > pair.error; })) continue;
+    const auto largest = std::ranges::max_element(errors);
+    pair.error = *largest;
+    worst = start + (largest - errors.begin());
+  }
+  pair.position = position_of(worst, a.shape());
   return pair;
 }
 

@@ -205,3 +205,17 @@ def test_inputs_at_the_end_of_a_pipeline_are_generated():
         v1.saved_model.simple_save(session, "saved", {"x": x}, {"y": x * 2})
     result = rg.convert("saved", "out.onnx")
     np.testing.assert_array_equal(result.outputs[0].other_value, 2 * next(iter(result.feeds.values())))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "complex64"])
+def test_the_first_of_the_largest_errors_is_found_anywhere_in_a_large_tensor(dtype):
+    graph = rg.Graph()
+    graph.outputs["y"] = rg.ops.identity(graph.input("x", (3, 5001), dtype))
+    x = np.ones((3, 5001), dtype)
+    x[2, -2] = 1000
+    y = x.copy()
+    y[0, 7] += 1
+    y[1, 4000] += 50j if dtype == "complex64" else 50
+    y[2, -1] += 50
+    (output,) = rg.diff(graph, {"x": x, "y": y}, rtol=0.01, atol=0).outputs
+    assert (output.error, tuple(output.position), output.tolerance) == (50, (1, 4000), 10)
