@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 import zipfile
 
 import numpy as np
@@ -200,6 +201,49 @@ def test_weights_inside_a_loop_are_trained_and_saved():
     assert_close(
         interpret(graph.to_bytes("tflite"), feeds)["y"], function(tf.constant(feeds["x"]), matrix * 3)["y"].numpy()
     )
+
+
+def test_a_loop_sets_the_items_of_a_list_in_place():
+    def function(x):
+        def step(k, h, items):
+            h = tf.tanh(h @ WEIGHTS[3][:4] + x[k])
+            return k + 1, h, items.write(4 - k, h)
+
+        empty = tf.TensorArray(tf.float32, 6, element_shape=[2, 4])
+        return {"y": tf.while_loop(lambda k, *_: k < 5, step, [0, x[0], empty])[2].stack() ** 2}
+
+    feeds = {"x": r.floats([5, 2, 4])}
+    content = tflite.convert(function, feeds)
+    graph = rg.load(content)
+    assert re.search(r"\bput\b", str(graph.lower()))
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.constant(feeds["x"]))
+        y = function(x)["y"]
+    assert_close(graph.run(graph.gradients(graph["y"], [graph["x"]])[0], feeds), tape.gradient(y, x).numpy())
+    expected = interpret(content, feeds)["y"]
+    assert_close(graph.run("y", feeds), expected)
+    assert_close(onnxruntime.InferenceSession(graph.to_bytes("onnx")).run(None, feeds)[0], expected)
+    graph.simplify()
+    assert_close(interpret(graph.to_bytes("tflite"), feeds)["y"], expected)
+
+
+@pytest.mark.parametrize(("skipped", "rows"), [(1, 1), (2, 1), (1, 2)])
+def test_slices_that_are_joined_around_other_rows(skipped, rows):
+    def function(x, item, k):
+        at = lambda index, rest: tf.concat([tf.reshape(index, [1]), [rest]], 0)  # noqa: E731
+        return {"y": tf.concat([tf.slice(x, [0, 0], at(k, -1)), item, tf.slice(x, at(k + skipped, 0), [-1, -1])], 0)}
+
+    feeds = {"x": r.floats([5, 3]), "item": r.floats([rows, 3]), "k": np.array(2, np.int32)}
+    graph = rg.load(tflite.convert(function, feeds))
+    assert bool(re.search(r"\bput\b", str(graph.lower()))) == (skipped == rows == 1)
+    assert_close(graph.run("y", feeds), function(**feeds)["y"].numpy())
+    with pytest.raises(rg.InvalidError, match="outside"):
+        graph.run("y", feeds | {"k": 5})
+
+    before = next(node for node in graph.nodes if node.op == "SLICE").outputs[0]
+    value, slope = graph.run([before, *graph.gradients(graph["y"], [before])], feeds)
+    assert_close(slope, np.ones_like(value))
+    assert (graph.run("y", feeds | {before: value * 0}) == 0).sum() == value.size
 
 
 def test_variables_last_from_run_to_run_and_signatures_share_them(tmp_path):

@@ -11,6 +11,11 @@ using namespace ops;
 
 std::vector<Operand> operands_of(const TfliteNode& n) { return {n.inputs().begin(), n.inputs().end()}; }
 
+Tensor join_along_axis(const TfliteNode& n) {
+  const Tensor list = set_list_item(n);
+  return list ? list : concatenate(operands_of(n), n.integer("axis"));
+}
+
 /// Old files have the shape as an option, where [0] stands for a scalar.
 Tensor reshape_to(const TfliteNode& n) {
   const Tensor given = n.optional_input(1);
@@ -179,7 +184,7 @@ constexpr Lowering kArrays[] = {
     {"SLICE", [](const TfliteNode& n) { return slice_block(n.input(0), n.input(1), n.input(2)); }},
     {"STRIDED_SLICE", slice_by_masks},
     {"DYNAMIC_UPDATE_SLICE", update_slice},
-    {"CONCATENATION", [](const TfliteNode& n) { return concatenate(operands_of(n), n.integer("axis")); }},
+    {"CONCATENATION", join_along_axis},
     {"PACK", [](const TfliteNode& n) { return stack(operands_of(n), n.integer("axis")); }},
     {"UNPACK", unpack},
     {"SPLIT", split_evenly},

@@ -63,6 +63,9 @@ std::function<Tensor(Tensor)> fused_activation(const TfliteNode& n, bool is_recu
 /// The weights are [outputs, inputs], and the bias may be null.
 Tensor affine(Tensor x, Tensor weights, Tensor bias);
 
+/// For a CONCATENATION that sets one item of a list. Null for any other.
+Tensor set_list_item(const TfliteNode& n);
+
 /// Whether an input of a WHILE is the same in every iteration.
 bool is_loop_invariant(const ir::Node& loop, size_t input);
 
