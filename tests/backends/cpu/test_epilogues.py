@@ -88,7 +88,7 @@ def test_packed_weights_follow_their_variable(rows, rng):
     weight = g.variable("w", first.astype("f"))
     run = g.compile(g.input("x", x.shape) @ weight.T)
     np.testing.assert_array_equal(run(x), x @ first.T)
-    g.set_value(weight, second.astype("f"))
+    g.assign(weight, second.astype("f"))
     np.testing.assert_array_equal(run(x), x @ second.T)
 
 
