@@ -28,6 +28,7 @@ def test_the_kernels_agree_with_their_oracles(settings):
         pytest.skip("the processor has nothing above AVX2")
     names = ["backends/cpu/test_tuned_kernels", "runtime/test_structured_data", "passes/test_random_networks"]
     names += ["backends/cpu/test_matmuls", "backends/cpu/test_attention"]
+    names += ["backends/cpu/test_epilogues"] if "REGRAFT_MAX_ISA" in settings else []
     files = [TESTS / f"{name}.py" for name in names]
     files += [f"{TESTS}/nn/test_fft.py::test_rows_keep_their_digits_and_do_not_meet"]
     command = [sys.executable, "-m", "pytest", "-q", "-x", *files]
