@@ -193,3 +193,13 @@ def test_sums_of_rows_in_the_loop_that_makes_them(dtype, shape, rng):
     feeds = {g.input(f"x{i}", x.shape, dtype): x for i, x in enumerate((a, b, gate))}
     for got, expected in zip(g.run(sums(ops, *feeds), feeds), sums(np, a, b, gate), strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.parametrize("width", [4096, 20001])
+def test_threads_that_share_long_rows_of_a_scatter(width, rng):
+    x, seed, rows = on_grid(rng, 5, width), on_grid(rng, 7, width), np.array([4, 0, 4, -1, 2, 0, 4])
+    expected = np.zeros_like(x)
+    np.add.at(expected, rows, seed)
+    g = rg.Graph()
+    table = g.input("x", x.shape)
+    np.testing.assert_array_equal(g.run(g.gradients(ops.take(table, rows, 0), [table], seed), {"x": x})[0], expected)

@@ -37,7 +37,7 @@ HWY_INLINE void add_product(V& sum, V left, V right) {
 template <int Count, class V, class Pixel, class Tap>
 HWY_INLINE void add_sliding(V* sums, const Pixel& pixel, const Tap& tap) {
   const V taps[] = {in_register(tap(0)), in_register(tap(1)), in_register(tap(2))};
-#pragma GCC unroll 12
+#pragma GCC unroll 14
   for (int i = 0; i < Count + 2; ++i) {
     const V value = in_register(pixel(i));
 #pragma GCC unroll 3

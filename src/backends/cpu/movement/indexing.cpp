@@ -154,10 +154,18 @@ auto dispatch_put(const KernelRequest& request, const Body& body) {
   }
 }
 
-/// Writes those updates of one matrix that go to the rows from `begin` up to `end`, in the order of the indices.
+/// Threads share rows of this length by their columns, as they do those of the op that made the updates.
+constexpr int64_t kLongRow = 4096;
+
+/// Writes the updates to one of the parts of a matrix, in the order of the indices.
 template <class Op, class T>
-void put_rows(const Rows& rows, const Buffers& buffers, int64_t matrix, int64_t begin, int64_t end) {
+void put_rows(const Rows& rows, const Buffers& buffers, int64_t matrix, int64_t part, int64_t parts) {
   const auto [outer, size, inner] = rows.view;
+  const auto share_of = [&](int64_t whole, bool is_shared) {
+    return is_shared ? std::pair(whole * part / parts, whole * (part + 1) / parts) : std::pair(int64_t{0}, whole);
+  };
+  const auto [begin, end] = share_of(size, inner < kLongRow);
+  const auto [left, right] = share_of(inner, inner >= kLongRow);
   const int64_t count = rows.count;
   const auto* indices = buffers.in<int64_t>(1);
   const T* __restrict from = buffers.in<T>(2) + matrix * count * inner;
@@ -172,7 +180,7 @@ void put_rows(const Rows& rows, const Buffers& buffers, int64_t matrix, int64_t 
   for (int64_t i = 0; i < count; ++i, from += inner) {
     const int64_t row = wrap(indices[i], size);
     if (row < begin || row >= end) continue;
-    for (int64_t j = 0; j < inner; ++j) out[row * inner + j] = Op::apply(out[row * inner + j], from[j]);
+    for (int64_t j = left; j < right; ++j) out[row * inner + j] = Op::apply(out[row * inner + j], from[j]);
   }
 }
 
@@ -183,16 +191,14 @@ Kernel make_put(const KernelRequest& request) {
   const AxisView view = rows.view;
   // Threads that share a matrix each own some of its rows, and each reads all indices. Short rows are not worth that.
   constexpr int64_t kShortestSharedRow = 32;
-  const int64_t work = rows.count * (view.inner + kScalarCost);
+  const int64_t work = rows.count * (view.inner < kLongRow ? view.inner + kScalarCost : view.inner * kScalarCost);
   const int64_t parts = view.inner < kShortestSharedRow ? 1 : divide_up(threads_for(view.outer * work, 1), view.outer);
   return {[=](const Buffers& buffers) {
     checked_indices(buffers, rows.count, view.size);
     copy_base(buffers);
     parallel_for(view.outer * parts, work / parts, [&](Range range) {
-      for (int64_t item = range.begin; item < range.end; ++item) {
-        const int64_t part = item % parts;
-        write(rows, buffers, item / parts, view.size * part / parts, view.size * (part + 1) / parts);
-      }
+      for (int64_t item = range.begin; item < range.end; ++item)
+        write(rows, buffers, item / parts, item % parts, parts);
     });
   }};
 }

@@ -25,7 +25,7 @@ constexpr int64_t kDepthOfOneVector = 450;
 /// So many rows take turns with those terms, and their sums wait on the stack meanwhile.
 constexpr int64_t kMostRows = 144;
 // Among the shapes of a tile.
-constexpr int64_t kTallest = 8;
+constexpr int64_t kTallest = 12;
 constexpr int64_t kWidest = 8;
 
 template <class T>
@@ -287,11 +287,23 @@ void multiply_rows(const IndirectMatmul& matmul, TileShape<T> shape) {
   if (matmul.epilogue.activation) activate(matmul);
 }
 
+/// How many of the first rows are evenly spaced in a.
+[[maybe_unused]] int64_t line_length(std::span<const Offsets> rows) {
+  int64_t length = 1;
+  while (length < std::ssize(rows) && rows[length].first - rows[length - 1].first == rows[1].first - rows[0].first)
+    ++length;
+  return length;
+}
+
 template <class T>
 void multiply(const IndirectMatmul& matmul) {
   const int64_t rows = std::ssize(matmul.rows);
   if (rows == 0 || matmul.vectors.empty()) return;
-  const TileShape<T> shape = best_tile<T>(rows, std::ssize(matmul.vectors));
+  TileShape<T> shape = best_tile<T>(rows, std::ssize(matmul.vectors));
+  // Eight sums only just hide their latency. More pay if a tile does not straddle lines, and so shares its loads.
+  if constexpr (std::is_same_v<T, float> && kHas32Registers) {
+    if (matmul.vectors.size() == 1 && line_length(matmul.rows) % kTallest == 0) shape = kTile<T, kTallest, 1>;
+  }
   // With few terms, what counts is to write the result nearly in order.
   const bool is_shallow = matmul.terms.size() <= 32 && std::ssize(matmul.vectors) > shape.vectors;
   const int64_t most = is_shallow ? 2 * shape.rows : kMostRows;
