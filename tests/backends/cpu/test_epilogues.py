@@ -203,3 +203,21 @@ def test_threads_that_share_long_rows_of_a_scatter(width, rng):
     g = rg.Graph()
     table = g.input("x", x.shape)
     np.testing.assert_array_equal(g.run(g.gradients(ops.take(table, rows, 0), [table], seed), {"x": x})[0], expected)
+
+
+@pytest.mark.parametrize("depth", [2001, 9000])
+def test_threads_that_share_a_long_sum_of_levels(depth, rng):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 19]>
+        products (uint8[45, {depth}] a, int8[{depth}, 40] b) => (int32[45, 40] whole, float[45, 40] scaled)
+        <uint8 za = {{7}}, int8 zb = {{-3}}, float half = {{0.5}}> {{
+            whole = MatMulInteger(a, b, za, zb)
+            floats = Cast<to = 1>(a)
+            weights = DequantizeLinear(b, half, zb)
+            scaled = MatMul(floats, weights)
+        }}""")
+    a, b = rng.integers(0, 20, (45, depth), np.uint8), rng.integers(-20, 20, (depth, 40), np.int8)
+    for precision in ("float32", "bfloat16"):
+        whole, scaled = rg.load(model).run(["whole", "scaled"], {"a": a, "b": b}, precision=precision)
+        np.testing.assert_array_equal(whole, (a.astype(int) - 7) @ (b.astype(int) + 3))
+        np.testing.assert_array_equal(scaled, a.astype(int) @ (b.astype(int) + 3) / 2)
