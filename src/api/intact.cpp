@@ -13,17 +13,17 @@
 namespace regraft {
 namespace {
 
-struct Container {
+struct Candidate {
   std::string dialect;
   std::string file;
 };
 
 /// In order of preference.
-std::vector<Container> containers_for(const std::set<std::string>& dialects) {
-  std::vector<Container> all{{"tf", "saved_model"}, {"onnx", "model.onnx"}, {"keras", "model.keras"}};
+std::vector<Candidate> candidates_for(const std::set<std::string>& dialects) {
+  std::vector<Candidate> all{{"tf", "saved_model"}, {"onnx", "model.onnx"}, {"keras", "model.keras"}};
   // A TFLite file does not note what it lacks.
   if (dialects == std::set<std::string>{"tflite"}) all.push_back({"tflite", "model.tflite"});
-  std::stable_partition(all.begin(), all.end(), [&](const Container& each) { return dialects.contains(each.dialect); });
+  std::stable_partition(all.begin(), all.end(), [&](const Candidate& each) { return dialects.contains(each.dialect); });
   return all;
 }
 
@@ -33,7 +33,7 @@ struct SavedInterface {
 };
 
 /// In order of preference.
-std::vector<SavedInterface> interfaces_for(const Graph& graph, const ModelParts& parts, const Container& container) {
+std::vector<SavedInterface> interfaces_for(const Graph& graph, const ModelParts& parts, const Candidate& candidate) {
   const auto is_found_by_name = [&](const auto& part) {
     return graph.contains(part.first) && graph[part.first] == part.second;
   };
@@ -50,7 +50,7 @@ std::vector<SavedInterface> interfaces_for(const Graph& graph, const ModelParts&
   NamedTensors outputs = parts.outputs;
   std::vector<std::string> added;
   for (const auto& [name, variable] : parts.variables) {
-    const std::string key = (container.dialect == "onnx" ? "" : "pinned_") + name;
+    const std::string key = (candidate.dialect == "onnx" ? "" : "pinned_") + name;
     if (std::ranges::count(parts.outputs, key, &NamedTensors::value_type::first) == 0)
       outputs.emplace_back(added.emplace_back(key), variable);
   }
@@ -70,9 +70,9 @@ void check_parts(const Graph& copy, const ModelParts& parts) {
 }
 
 /// A file notes on its weights what it lacks, so without any only a SavedModel is sure to have all derivatives.
-void check_conversion(const Graph& copy, const Container& container) {
+void check_conversion(const Graph& copy, const Candidate& candidate) {
   const auto has_lost = [](const ir::Node* node) { return node->attrs.contains(ops::kLostTermsAttribute); };
-  if (std::ranges::any_of(copy->nodes(), has_lost) || (copy.weights().empty() && container.dialect != "tf"))
+  if (std::ranges::any_of(copy->nodes(), has_lost) || (copy.weights().empty() && candidate.dialect != "tf"))
     unsupported("it lacks dropout, a regulariser or a custom gradient");
 }
 
@@ -83,17 +83,17 @@ IntactFile save_intact(const Graph& graph, const std::string& folder, const Mode
   std::set<std::string> dialects;
   for (const Node node : graph.nodes()) dialects.insert(node.dialect());
   std::string faults;
-  for (const Container& container : containers_for(dialects)) {
+  for (const Candidate& candidate : candidates_for(dialects)) {
     std::string fault;
-    for (const auto& [options, added_outputs] : interfaces_for(graph, parts, container)) {
+    for (const auto& [options, added_outputs] : interfaces_for(graph, parts, candidate)) {
       const ScratchFolder scratch(folder, "in " + folder);
-      const std::string trial = fs::path(scratch.path()) / container.file;
+      const std::string trial = fs::path(scratch.path()) / candidate.file;
       try {
         graph.save(trial, options);
         Graph copy = load(trial);
         for (const std::string& name : added_outputs) copy.remove_output(name);
         check_parts(copy, parts);
-        if (dialects != std::set{container.dialect}) check_conversion(copy, container);
+        if (dialects != std::set{candidate.dialect}) check_conversion(copy, candidate);
       } catch (const Error& error) {
         fault = error.what();
         continue;
@@ -101,9 +101,9 @@ IntactFile save_intact(const Graph& graph, const std::string& folder, const Mode
       // A large ONNX model is two files.
       for (const fs::path& made : std::vector<fs::path>(fs::directory_iterator(scratch.path()), {}))
         fs::rename(made, folder / made.filename());
-      return {container.file, added_outputs};
+      return {candidate.file, added_outputs};
     }
-    faults += text("{}as {}, {}", faults.empty() ? "" : "; ", container.file, fault);
+    faults += text("{}as {}, {}", faults.empty() ? "" : "; ", candidate.file, fault);
   }
   unsupported("no file holds all of this model: {}", faults);
 }
